@@ -1,0 +1,28 @@
+# Every target makes the virtual environment and installs what it needs.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.project
+	$(BIN)/python -m qcomm demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.project: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable .
+	touch $@
+
+# TorchRec asks for FBGEMM's GPU build, so it comes without its dependencies.
+$(VENV)/.dev: $(VENV)/.project requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
+	touch $@

@@ -1,0 +1,85 @@
+"""Argument checks that several layers share. Each error names the argument and the way out."""
+
+from typing import Any
+
+import torch
+
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+
+
+def tensor(name: str, value: Any) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(
+            f"{name} must be a tensor, not {type(value).__name__}; use torch.as_tensor({name})"
+        )
+    if value.layout is not torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise TypeError(f"{name} is a {kind} tensor; pass a dense one, such as {name}.to_dense()")
+
+
+def floating(name: str, value: Any) -> None:
+    """Require a dense tensor of a dtype that the kernels read and write."""
+    tensor(name, value)
+    if value.dtype not in KERNEL_DTYPES:
+        remedy = f"torch.view_as_real({name})" if value.is_complex() else f"{name}.float()"
+        raise TypeError(
+            f"{name} has dtype {value.dtype}, but must be float32, float16, bfloat16 or float64; "
+            f"pass {remedy}"
+        )
+
+
+def payload(name: str, value: Any) -> None:
+    tensor(name, value)
+    if value.dtype is not torch.uint8:
+        raise TypeError(
+            f"{name} has dtype {value.dtype}, but encoded bytes are torch.uint8; "
+            "pass a uint8 tensor"
+        )
+
+
+def count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    if value < 0:
+        raise ValueError(f"{name}={value} is negative; pass a count of values")
+
+
+def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    if value.device != other.device:
+        raise ValueError(
+            f"{name} is on {value.device}, but {other_name} is on {other.device}; "
+            "put both on one device"
+        )
+
+
+def distinct_elements(name: str, value: torch.Tensor) -> None:
+    """Require that no two elements of a tensor about to be written share memory."""
+    if value.is_contiguous():
+        return
+    reach = 0
+    for stride, size in sorted(zip(value.stride(), value.shape, strict=True)):
+        if size > 1 and stride <= reach:
+            raise ValueError(
+                f"{name} has shape {tuple(value.shape)} and strides {value.stride()}, so its "
+                f"elements may share memory and cannot be written; pass {name}.contiguous()"
+            )
+        reach += stride * (size - 1)
+
+
+def apart(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    """Require that the memory spanned by two real tensors of one device does not overlap."""
+    start, other_start = value.data_ptr(), other.data_ptr()
+    if start > other_start:
+        overlap = start < other_start + _span(other) and value.numel()
+    else:
+        overlap = other_start < start + _span(value) and other.numel()
+    if overlap:
+        raise ValueError(f"{name} overlaps {other_name} in memory; pass a separate buffer")
+
+
+def _span(value: torch.Tensor) -> int:
+    """Bytes from a tensor's first element to the end of its last."""
+    if value.is_contiguous():  # which an empty tensor always is
+        return value.nbytes
+    reach = sum(step * (size - 1) for step, size in zip(value.stride(), value.shape, strict=True))
+    return (reach + 1) * value.element_size()

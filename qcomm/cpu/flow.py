@@ -1,0 +1,77 @@
+"""Memory and run-time control flow for staged code (see `vector.py`)."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from qcomm.cpu.vector import I32, I64, U8, Lane, Operand, Vector, broadcast, builder
+
+
+class Pointer:
+    """The address of an array of one lane type. Accesses need no alignment and are unchecked."""
+
+    def __init__(self, address: Vector | Any, lane: Lane) -> None:
+        kind = lane.llvm().as_pointer()
+        if isinstance(address, Vector):
+            self._pointer = builder().inttoptr(address.value, kind)
+        else:
+            self._pointer = builder().bitcast(address, kind)
+        self.lane = lane
+
+    def __add__(self, index: Operand) -> "Pointer":
+        return Pointer(builder().gep(self._pointer, [broadcast(index, I64).value]), self.lane)
+
+    def view(self, lane: Lane) -> "Pointer":
+        return Pointer(self._pointer, lane)
+
+    def _at(self, index: Operand, lanes: int) -> Any:
+        return builder().bitcast((self + index)._pointer, self.lane.llvm(lanes).as_pointer())
+
+    def load(self, index: Operand = 0, lanes: int = 1) -> Vector:
+        return Vector(builder().load(self._at(index, lanes), align=1), self.lane)
+
+    def store(self, index: Operand, x: Vector) -> None:
+        builder().store(broadcast(x, self.lane, x.lanes).value, self._at(index, x.lanes), align=1)
+
+    def prefetch(self, index: Operand) -> None:
+        """Ask for a cache line. This is a hint, not an access: any address will do."""
+        address = (self + index).view(U8)._pointer
+        kind = ir.FunctionType(ir.VoidType(), [address.type] + [I32.llvm()] * 3)
+        function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
+        builder().call(function, [address] + [I32.llvm()(flag) for flag in (0, 3, 1)])
+
+
+def stack(lane: Lane, count: int) -> Pointer:
+    """An uninitialised array on the stack."""
+    memory = cgutils.alloca_once(builder(), ir.ArrayType(lane.llvm(), count))
+    memory.align = 64
+    return Pointer(memory, lane)
+
+
+class Variable:
+    """A Vector that can change inside `loop` or `when`. It lives in registers."""
+
+    def __init__(self, first: Vector) -> None:
+        self._slot, self._lane = cgutils.alloca_once(builder(), first.value.type), first.lane
+        self.set(first)
+
+    def get(self) -> Vector:
+        return Vector(builder().load(self._slot), self._lane)
+
+    def set(self, x: Vector) -> None:
+        builder().store(x.value, self._slot)
+
+
+def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:
+    """`for i in loop(...)` emits its body once, as a run-time loop over a 64-bit index."""
+    bounds = [broadcast(x, I64).value for x in (start, stop, step)]
+    with cgutils.for_range_slice(builder(), *bounds) as (index, _):
+        yield Vector(index, I64)
+
+
+def when(condition: Vector, likely: bool | None = None) -> AbstractContextManager[Any]:
+    """`with when(...)` runs its body only if a scalar condition holds at run time."""
+    return builder().if_then(condition.value, likely=likely)

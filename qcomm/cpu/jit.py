@@ -1,0 +1,119 @@
+"""Compile kernels with Numba, and keep them on disk between runs.
+
+Numba's cache shares one index file among a function's variants, so ranks that start together can
+file one variant's code under another's entry. It also misses edits to anything but the function's
+own file. So each variant gets a name of its own, made from its key, the processor and the source
+of every file that can shape it; racing writers then write the same thing.
+"""
+
+import functools
+import hashlib
+import pickle
+import types
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import cgutils
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from qcomm.cpu.vector import F32, F64, I64, Lane, Vector, emitting
+
+Staged = Callable[..., None]
+
+_NUMBA_TYPES = {I64: numba.int64, F32: numba.float32, F64: numba.float64}
+_routines: list[Any] = []  # their addresses are only good while they live
+
+
+def staged(body: Staged, parameters: Sequence[Lane]) -> Any:
+    """Let Numba code run a staged function inline, as `f((a, b, ...))` with scalar arguments."""
+    kind = _tuple_of(parameters)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        with emitting(builder):
+            body(*map(Vector, cgutils.unpack_tuple(builder, args[0]), parameters))
+        return context.get_dummy_value()
+
+    return intrinsic(lambda typing, arguments: (numba.void(kind), emit))
+
+
+def kernel(key: str, body: Staged, parameters: Sequence[Lane]) -> Callable[[tuple[Any, ...]], None]:
+    """Compile a staged function for Python to call with one tuple of scalars, without the GIL.
+
+    `key` must tell this variant from every other. Tensors are passed as their `data_ptr()`.
+    """
+    entry = _variant(_kernel_entry, key, _body=staged(body, parameters))
+    return _entry_point(entry, numba.void(_tuple_of(parameters)))
+
+
+def function(plain: Callable[..., None], *parameters: Any) -> Callable[..., None]:
+    """Compile an ordinary Numba function for exactly these argument types, without the GIL."""
+    return _entry_point(_variant(plain, ""), numba.void(*parameters))
+
+
+def routine(key: str, body: Staged) -> int:
+    """Compile a staged function of six int64, and give the address for `call`."""
+    entry = _variant(_routine_entry, key, _body=staged(body, [I64] * 6))
+    signature = numba.void(*[numba.int64] * 6)
+    _routines.append(_compile(lambda cache: numba.cfunc(signature, cache=cache)(entry)))
+    return _routines[-1].address
+
+
+@intrinsic
+def call(typing: Any, address: Any, arguments: Any) -> Any:
+    """In Numba code, `call(address, (a, b, c, d, e, f))` runs a `routine`."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [I64.llvm()] * 6)
+        target = builder.inttoptr(args[0], kind.as_pointer())
+        builder.call(target, cgutils.unpack_tuple(builder, args[1]))
+        return context.get_dummy_value()
+
+    return numba.void(numba.int64, _tuple_of([I64] * 6)), emit
+
+
+_body: Any = None  # each variant of the two entries has globals of its own, where this is set
+
+
+def _kernel_entry(arguments: tuple[Any, ...]) -> None:
+    _body(arguments)
+
+
+def _routine_entry(a: int, b: int, c: int, d: int, e: int, f: int) -> None:
+    _body((a, b, c, d, e, f))
+
+
+def _tuple_of(parameters: Sequence[Lane]) -> Any:
+    return numba.types.Tuple([_NUMBA_TYPES[lane] for lane in parameters])
+
+
+def _variant(plain: Any, key: str, **names: Any) -> Any:
+    copy = types.FunctionType(plain.__code__, {**plain.__globals__, **names})
+    digest = hashlib.sha256(_fingerprint() + key.encode()).hexdigest()[:24]
+    copy.__qualname__ = f"{plain.__name__}_{digest}"
+    return copy
+
+
+@functools.cache
+def _fingerprint() -> bytes:
+    here = Path(__file__).parent
+    sources = [here.parent / "formats.py", *sorted(here.glob("*.py"))]
+    target = (numba.__version__, cpu_target.target_context.codegen().magic_tuple())
+    return hashlib.sha256(repr(target).encode() + b"".join(map(Path.read_bytes, sources))).digest()
+
+
+def _entry_point(entry: Any, signature: Any) -> Any:
+    """The compiled function itself, which saves Numba's search for an overload on every call."""
+    options = {"nogil": True, "error_model": "numpy"}
+    compiled = _compile(lambda cache: numba.njit(signature, cache=cache, **options)(entry))
+    _routines.append(compiled)
+    return compiled.get_overload(signature)
+
+
+def _compile(build: Callable[[bool], Any]) -> Any:
+    try:
+        return build(True)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
+        return build(False)  # no folder can be written, the disk is full, or a file is cut short

@@ -1,0 +1,138 @@
+"""Encode and decode tensors: check the arguments, make the buffers, call a kernel."""
+
+import torch
+from torch import Tensor
+
+from qcomm import checks, ops
+from qcomm.formats import Format, get_format
+
+
+def encoded_size(numel: int, format: str | Format) -> int:
+    """The number of bytes that `encode` gives for `numel` values."""
+    checks.count("numel", numel)
+    return get_format(format).nbytes(numel)
+
+
+def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor:
+    """Encode a float tensor of any shape and stride, in row-major order, as flat uint8.
+
+    The last group is padded. `out`, if given, is contiguous uint8 of exactly
+    `encoded_size(x.numel(), format)` bytes; it is filled and returned.
+    """
+    fmt = get_format(format)
+    x = readable("x", x)
+    numel = x.numel()
+    if out is None:
+        out = x.new_empty(fmt.nbytes(numel), dtype=torch.uint8)
+    else:
+        checks.payload("out", out)
+    ops.encode(x, out, fmt.spec, numel, 1.0, None, None, ops.draw_seed(fmt, x.device))
+    return out
+
+
+def decode(
+    payload: Tensor,
+    format: str | Format,
+    numel: int | None = None,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Decode what `encode` gave into a flat tensor, or into `out` in row-major order.
+
+    Args:
+        numel: how many values were encoded. Defaults to the size of `out`, or else to every value
+            in the payload, the last group's padding included.
+        dtype: defaults to the dtype of `out`, or else to float32. Values are narrowed once.
+    """
+    fmt = get_format(format)
+    checks.payload("payload", payload)
+    if numel is not None:
+        checks.count("numel", numel)
+    if out is None:
+        if numel is None:
+            numel = capacity("payload", payload.numel(), fmt)
+        out = payload.new_empty(numel, dtype=_output_dtype(dtype))
+    else:
+        _check_out(out, numel, dtype)
+    ops.decode(_flat(payload), out, fmt.spec, out.numel())
+    return out
+
+
+def encode_rows(x: Tensor, fmt: Format, name: str = "x") -> Tensor:
+    """Encode each last-axis row by itself, padded to whole groups: [..., K] -> [..., bytes]."""
+    x = readable(name, x)
+    out = empty_rows(x, fmt, name)
+    ops.encode(x, out, fmt.spec, x.shape[-1], 1.0, None, None, ops.draw_seed(fmt, x.device))
+    return out
+
+
+def decode_rows(
+    payload: Tensor, fmt: Format, dtype: torch.dtype = torch.float32, name: str = "payload"
+) -> Tensor:
+    """Undo `encode_rows`. The padding stays: [..., bytes] -> [..., groups * group_size]."""
+    out = empty_decoded_rows(payload, fmt, dtype, name)
+    ops.decode(_flat(payload), out, fmt.spec, out.numel())
+    return out
+
+
+def empty_rows(x: Tensor, fmt: Format, name: str) -> Tensor:
+    """The buffer that `encode_rows` fills. An empty tensor keeps its shape."""
+    *outer, width = _row_shape(name, x)
+    return x.new_empty((*outer, fmt.nbytes(width) if x.numel() else width), dtype=torch.uint8)
+
+
+def empty_decoded_rows(payload: Tensor, fmt: Format, dtype: torch.dtype, name: str) -> Tensor:
+    """The buffer that `decode_rows` fills. An empty tensor keeps its shape."""
+    checks.payload(name, payload)
+    *outer, width = _row_shape(name, payload)
+    if payload.numel():
+        width = capacity(f"a row of {name}" if outer else name, width, fmt)
+    return payload.new_empty((*outer, width), dtype=_output_dtype(dtype))
+
+
+def capacity(name: str, nbytes: int, fmt: Format) -> int:
+    """The number of values in `nbytes` of whole groups."""
+    if nbytes % fmt.group_bytes:
+        raise ValueError(
+            f"{name} has {nbytes} bytes, which is no whole number of {fmt} groups of "
+            f"{fmt.group_bytes} bytes; pass all of it, with the format and group size that "
+            "encoded it"
+        )
+    return nbytes // fmt.group_bytes * fmt.group_size
+
+
+def readable(name: str, x: Tensor) -> Tensor:
+    """`x` if the kernels read its dtype, or a float32 copy if it is one of torch's 8-bit floats."""
+    if isinstance(x, Tensor) and x.dtype.is_floating_point and x.dtype.itemsize == 1:
+        x = x.float()
+    checks.floating(name, x)
+    return x
+
+
+def _flat(payload: Tensor) -> Tensor:
+    payload = payload.contiguous()
+    return payload if payload.dim() == 1 else payload.view(-1)
+
+
+def _row_shape(name: str, tensor: Tensor) -> torch.Size:
+    if tensor.dim() == 0:
+        raise ValueError(f"{name} has no dimensions, so it has no rows; pass {name}.reshape(1)")
+    return tensor.shape
+
+
+def _output_dtype(dtype: torch.dtype | None) -> torch.dtype:
+    if dtype is not None and dtype not in checks.KERNEL_DTYPES:
+        raise TypeError(
+            f"dtype={dtype} cannot hold decoded values; use float32, float16, bfloat16 or float64"
+        )
+    return dtype or torch.float32
+
+
+def _check_out(out: Tensor, numel: int | None, dtype: torch.dtype | None) -> None:
+    checks.floating("out", out)
+    if dtype is not None and dtype != out.dtype:
+        raise TypeError(f"out has dtype {out.dtype}, but dtype={dtype}; leave dtype out")
+    if numel is not None and numel != out.numel():
+        raise ValueError(f"out has {out.numel()} values, but numel={numel}; make them agree")
+    if out.requires_grad and torch.is_grad_enabled():
+        raise ValueError("out requires grad, but decode is not differentiable; pass out.detach()")

@@ -1,0 +1,214 @@
+"""Each format's arithmetic, to be read beside docs/formats.md.
+
+An encoder takes fp32 [groups, group_size] and gives uint8 codes (one to a byte, even 4-bit ones)
+and scale bytes; a decoder does the reverse. The caller packs, pads and poisons, so an encoder of a
+scaled format may give anything for a group that is not finite.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qcomm.formats import (
+    FLOAT32_MAX,
+    INT4_FLIPS,
+    INT4_LEVELS,
+    INT4_THRESHOLDS,
+    MX4_MAGNITUDES,
+    MX4_THRESHOLDS,
+    Format,
+    RoundingMode,
+)
+from qcomm.ref.noise import random_bits
+
+Encoded = tuple[Tensor, Tensor]
+
+
+def constant(value: float | Sequence[float], like: Tensor) -> Tensor:
+    """An fp32 tensor. torch divides by a Python number, or divides one, through a reciprocal."""
+    return torch.tensor(value, dtype=torch.float32, device=like.device)
+
+
+def _reinterpret(columns: Tensor, dtype: torch.dtype) -> Tensor:
+    """The bytes of each row as another dtype. The copy aligns them."""
+    return columns.flatten().clone().view(dtype).view(len(columns), -1)
+
+
+def _amax(x: Tensor) -> Tensor:
+    return x.abs().amax(dim=1, keepdim=True)
+
+
+def _count_reached(x: Tensor, thresholds: Sequence[float]) -> Tensor:
+    return torch.bucketize(x.contiguous(), constant(thresholds, x), right=True)
+
+
+def _keep_finite(x: Tensor, finite_scale: Tensor) -> Tensor:
+    """Turn overflow into FLT_MAX. An Inf that a scale from another encoder causes stays Inf."""
+    return x.clamp(-FLOAT32_MAX, FLOAT32_MAX).where(finite_scale, x)
+
+
+def _powers_of_two(exponent: Tensor) -> Tensor:
+    """2**exponent, exactly, for -127 to 127; NaN for 128, which is E8M0's byte 255."""
+    table = constant([2.0**e for e in range(-127, 128)] + [float("nan")], exponent)
+    return table[exponent.long() + 127]
+
+
+def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """a * b + c with one rounding. Rounding the float64 sum to odd makes narrowing it exact."""
+    product, addend = a.double() * b.double(), c.double()
+    total = product + addend
+    share = total - product
+    lost = (product - (total - share)) + (addend - share)
+    move = (lost.abs() > 0) & (total.view(torch.int64) & 1 == 0)
+    return torch.where(move, total.nextafter(lost * torch.inf), total).float()
+
+
+def _encode_cast(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    if fmt.clamp:
+        x = x.clamp(-torch.finfo(fmt.dtype).max, torch.finfo(fmt.dtype).max)
+    codes = _reinterpret(x.to(fmt.dtype), torch.uint8)
+    return codes, codes[:, :0]
+
+
+def _decode_cast(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    return _reinterpret(codes, fmt.dtype).float()
+
+
+def _hfp8_magnitudes(fmt: Format, like: Tensor) -> Tensor:
+    steps = 2 ** (7 - fmt.ebits)
+    fields = [divmod(code, steps) for code in range(128)]
+    return constant(
+        [((e > 0) + m / steps) * 2.0 ** (max(e, 1) - fmt.bias) for e, m in fields], like
+    )
+
+
+def _to_hfp8(x: Tensor, fmt: Format) -> Tensor:
+    magnitudes = _hfp8_magnitudes(fmt, x)
+    midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
+    limited = x.abs().where(x.abs() < fmt.top, fmt.top).contiguous()
+    down = torch.bucketize(limited, midpoints)
+    up = torch.bucketize(limited, midpoints, right=True)  # differs from `down` only on a tie
+    return (torch.where(down % 2 == 0, down, up) + 128 * x.signbit()).byte()
+
+
+def _from_hfp8(codes: Tensor, fmt: Format) -> Tensor:
+    magnitudes = _hfp8_magnitudes(fmt, codes)
+    return torch.cat([magnitudes, -magnitudes])[codes.long()]
+
+
+def _encode_hfp8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    codes = _to_hfp8(x, fmt)
+    return codes, codes[:, :0]
+
+
+def _decode_hfp8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    return _from_hfp8(codes, fmt)
+
+
+def _encode_fp8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    scale = constant(fmt.top, x) / (1e-20 + _amax(x).clamp(min=1e-20))
+    scales = torch.cat([scale, torch.zeros_like(scale)], dim=1)
+    return _to_hfp8(x * scale, fmt), _reinterpret(scales, torch.uint8)
+
+
+def _decode_fp8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    scale = _reinterpret(scales, torch.float32)[:, :1]
+    return _keep_finite(_from_hfp8(codes, fmt) / scale, scale != 0)
+
+
+def _encode_int8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    lo = x.amin(dim=1, keepdim=True) + 0.0  # turns -0.0 into +0.0
+    hi = x.amax(dim=1, keepdim=True) + 0.0
+    half = torch.where((hi - lo).isinf(), constant(0.5, x), constant(1, x))
+    span = hi * half - lo * half
+    inverse = constant(255, x) / (span + 1e-20)
+    codes = ((x * half - lo * half) * inverse).round().byte()
+    return codes, _reinterpret(torch.cat([span / (255 * half), lo], dim=1), torch.uint8)
+
+
+def _decode_int8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    scale, lo = _reinterpret(scales, torch.float32).split(1, dim=1)
+    return _keep_finite(_fma(codes, scale, lo), scale.isfinite() & lo.isfinite())
+
+
+def _encode_mx4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    noise_bits = 23 - fmt.mbits
+    bits = _amax(x).view(torch.int32).long() + fmt.rounding_offset
+    if seed is not None and fmt.rounding == RoundingMode.stochastic:
+        bits += random_bits(~seed, len(x), noise_bits)[:, None]
+    exponent = ((bits >> 23) - 127 - fmt.ebits).clamp(-127, 125)
+    scaled = x.abs() * _powers_of_two(-exponent)
+    if seed is not None and fmt.stochastic_casting:
+        magnitudes = MX4_MAGNITUDES[fmt.ebits, fmt.mbits]
+        below = _count_reached(scaled, magnitudes[1:-1])
+        a, b = constant(magnitudes, x)[below], constant(magnitudes, x)[below + 1]
+        chance = ((scaled - a) / (b - a) * 2**noise_bits).round()
+        noise = random_bits(seed, x.numel(), noise_bits).view(x.shape)
+        index = below + (chance + noise >= 2**noise_bits)
+    else:
+        index = _count_reached(scaled, MX4_THRESHOLDS[fmt.ebits, fmt.mbits])
+    return (index + 8 * x.signbit()).byte(), (exponent + 127).byte()
+
+
+def _decode_mx4(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    magnitudes = constant(MX4_MAGNITUDES[fmt.ebits, fmt.mbits], codes)
+    values = torch.cat([magnitudes, 0.0 - magnitudes])[codes.long()]  # nibble 8 is +0.0
+    return (values * _powers_of_two(scales.int() - 127)).clamp(-FLOAT32_MAX, FLOAT32_MAX)
+
+
+def _encode_mxfp8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    limits = _powers_of_two(torch.arange(-127, 127, device=x.device)) * 448
+    exponent = torch.bucketize(_amax(x), limits) - 127  # the least with amax <= 448 * 2**exponent
+    codes = (x * _powers_of_two(-exponent)).to(torch.float8_e4m3fn)
+    return codes.view(torch.uint8), (exponent + 127).byte()
+
+
+def _decode_mxfp8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    values = codes.view(torch.float8_e4m3fn).float()
+    return (values * _powers_of_two(scales.int() - 127)).clamp(-FLOAT32_MAX, FLOAT32_MAX)
+
+
+def _butterflies(x: Tensor) -> Tensor:
+    """The unnormalised 32-point Walsh-Hadamard transform, in the order that the format fixes."""
+    for distance in (1, 2, 4, 8, 16):
+        low, high = x.reshape(-1, 2, distance).unbind(dim=1)
+        x = torch.stack([low + high, low - high], dim=1)
+    return x.view(-1, 32)
+
+
+def _int4_signs(like: Tensor) -> Tensor:
+    return constant([-1 if INT4_FLIPS >> j & 1 else 1 for j in range(32)], like)
+
+
+def _encode_int4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    y = _butterflies(x * _int4_signs(x) * 2**-5)
+    lo, hi = y.amin(dim=1, keepdim=True), y.amax(dim=1, keepdim=True)
+    peak = torch.where(hi >= -lo, hi, lo)
+    scale = (peak * 2**-7).bfloat16()
+    codes = ((_count_reached(y / scale.float(), INT4_THRESHOLDS) + 9) % 16).byte()
+    visible = peak.abs() >= 2**-110
+    return codes.where(visible, 0), _reinterpret(scale, torch.uint8).where(visible, 0)
+
+
+def _decode_int4(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    scale = _reinterpret(scales, torch.bfloat16).float()
+    levels = constant(INT4_LEVELS, codes)[codes.long()]
+    return _keep_finite(_butterflies(levels) * _int4_signs(codes) * scale + 0.0, scale.isfinite())
+
+
+class Codec(NamedTuple):
+    encode: Callable[[Tensor, Format, Tensor | None], Encoded]
+    decode: Callable[[Tensor, Tensor, Format], Tensor]
+
+
+CODECS = {
+    "cast": Codec(_encode_cast, _decode_cast),
+    "hfp8": Codec(_encode_hfp8, _decode_hfp8),
+    "fp8": Codec(_encode_fp8, _decode_fp8),
+    "int8": Codec(_encode_int8, _decode_int8),
+    "mx4": Codec(_encode_mx4, _decode_mx4),
+    "mxfp8": Codec(_encode_mxfp8, _decode_mxfp8),
+    "int4": Codec(_encode_int4, _decode_int4),
+}

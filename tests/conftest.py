@@ -1,0 +1,68 @@
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import qcomm
+from tests.ranks import Ranks
+
+# Triton reads this when a kernel is defined, so it must be set before the back end loads.
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=30,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("quick")
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+
+def _use(name):
+    on_gpu = name == "triton" and torch.cuda.is_available()
+    with qcomm.use_backend(name):
+        yield Backend(name, "cuda" if on_gpu else "cpu")
+
+
+@pytest.fixture(params=["ref", "cpu", "triton"])
+def backend(request):
+    """Run the test on each back end. Put its tensors on `backend.device`."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(params=["cpu", "triton"])
+def compiled_backend(request):
+    """Likewise, for tests that compare with ref."""
+    yield from _use(request.param)
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="module")
+def ranks():
+    """`ranks(n)` gives n gloo processes; see tests/ranks.py. A failure replaces them."""
+    pools = {}
+
+    def get(world):
+        if world in pools and not pools[world].usable:
+            pools.pop(world).close()
+        if world not in pools:
+            pools[world] = Ranks(world)
+        return pools[world]
+
+    yield get
+    for pool in pools.values():
+        pool.close()
