@@ -1,0 +1,40 @@
+"""Conversions to and from fp32 that give the same bits on a GPU and in Triton's interpreter."""
+
+import triton
+import triton.language as tl
+
+from qcomm.triton import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def to_bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@triton.jit
+def from_bits(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def widen(x: tl.tensor) -> tl.tensor:
+    """fp16, bf16 or fp32 to fp32, exactly; fp64 to fp32 by RNE."""
+    if _INTERPRETED and x.dtype == tl.bfloat16:  # the interpreter's own cast loses subnormals
+        wide = from_bits(x.to(tl.uint16, bitcast=True).to(tl.int32) << 16)
+    else:
+        wide = x.to(tl.float32)
+    return wide
+
+
+@triton.jit
+def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """fp32 to fp16, bf16, fp32 or fp64 by RNE. Overflow gives Inf, and NaN stays NaN."""
+    if _INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own cast truncates
+        bits = to_bits(x)
+        rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
+        result = tl.where(x == x, rounded, 0x7FFF).to(tl.int16).to(tl.bfloat16, bitcast=True)
+    else:
+        result = x.to(dtype)
+    return result

@@ -1,0 +1,23 @@
+"""Start a kernel on the device that holds its tensors."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from qcomm.triton import INTERPRETED
+
+
+def launch(kernel: Any, grid: tuple[int, ...], device: int, *args: Any, **options: Any) -> None:
+    """Queue `kernel` on the current stream of `device`, a tensor's `get_device()`.
+
+    Triton itself launches on the current device, wherever the tensors are.
+    """
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # a GPU overflows and makes NaN without a warning
+            kernel.run(*args, grid=grid, warmup=False, **options)
+    elif device < 0 or device == torch.cuda.current_device():
+        kernel.run(*args, grid=grid, warmup=False, **options)
+    else:
+        with torch.cuda.device(device):
+            kernel.run(*args, grid=grid, warmup=False, **options)

@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+from tests.triton_compile import Compiler
+
+
+@pytest.fixture(scope="package")
+def compiler():
+    with Compiler() as process:
+        yield process
+
+
+@pytest.fixture
+def device():
+    return "cuda" if torch.cuda.is_available() else "cpu"
