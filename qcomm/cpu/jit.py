@@ -74,6 +74,17 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
     return numba.void(numba.int64, _tuple_of([I64] * 6)), emit
 
 
+@intrinsic
+def pointer(typing: Any, address: Any, dtype: Any) -> Any:
+    """In Numba code, `pointer(address, np.float32)` can be indexed, unchecked."""
+    kind = numba.types.CPointer(dtype.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(kind))
+
+    return kind(numba.int64, dtype), emit
+
+
 _body: Any = None  # each variant of the two entries has globals of its own, where this is set
 
 

@@ -1,0 +1,234 @@
+"""Staged loops that take whole groups between fp32 and bytes, around any element codec.
+
+Each becomes a routine of (values, payload, groups, group_size, first_group, seed), where the first
+two are addresses and the last two serve only to make noise. A variant serves every group size with
+the same `Width`.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from qcomm.cpu.elements import CODECS, Codec
+from qcomm.cpu.flow import Pointer, Variable, loop, stack
+from qcomm.cpu.vector import (
+    F32,
+    I64,
+    U8,
+    U16,
+    U32,
+    Lane,
+    Vector,
+    constant,
+    minimum,
+    reduce,
+    shuffle,
+    where,
+)
+from qcomm.formats import Format, round_up
+
+_LANES = 32
+_BATCH = 8  # groups whose scales are worked out together, one in each lane
+_AHEAD = 1024  # values; the processor's own prefetching stops at every page
+
+
+class Width(NamedTuple):
+    """How a group is cut into vectors."""
+
+    lanes: int
+    whole: bool  # one vector is the whole group, so the group size is a constant
+
+    @classmethod
+    def of(cls, fmt: Format) -> "Width":
+        lanes = min(_LANES, 1 << fmt.group_size.bit_length() - 1)
+        return cls(lanes, lanes == fmt.group_size)
+
+
+class _Groups:
+    """Where things are in a run of groups."""
+
+    def __init__(self, fmt: Format, values: Vector, payload: Vector, size: Vector) -> None:
+        self.fmt = fmt
+        self.lanes, self.whole = Width.of(fmt)
+        self.size = constant(self.lanes, I64) if self.whole else size
+        self.code_bytes = round_up(self.size * fmt.code_bits // 8, fmt.code_alignment)  # type: ignore[arg-type]
+        self._values, self._payload = Pointer(values, F32), Pointer(payload, U8)
+
+    def values(self, group: Vector) -> Pointer:
+        return self._values + group * self.size
+
+    def codes(self, group: Vector) -> Pointer:
+        return self._payload + group * (self.code_bytes + len(self.fmt.poison))
+
+    def scale(self, group: Vector) -> Pointer:
+        return (self.codes(group) + self.code_bytes).view(Lane("u", 8 * len(self.fmt.poison)))
+
+    def columns(self) -> Iterator[Vector]:
+        """The start of each vector in a group. The last overlaps its neighbour, to end in time."""
+        if self.whole:
+            yield constant(0, I64)
+        else:
+            for column in loop(0, self.size, self.lanes):
+                yield minimum(column, self.size - self.lanes)
+
+    def store_codes(self, group: Vector, column: Vector, codes: Vector) -> None:
+        if self.fmt.code_bits == 4:
+            pairs = codes.view(U16)
+            column, codes = column >> 1, (pairs | pairs >> 4).to(U8)
+        self.codes(group).store(column, codes)
+
+    def load_codes(self, group: Vector, column: Vector) -> Vector:
+        if self.fmt.code_bits == 8:
+            return self.codes(group).load(column, self.lanes)
+        pairs = self.codes(group).load(column >> 1, self.lanes // 2).to(U16)
+        return (pairs | pairs << 4).view(U8) & 15
+
+
+def encode(fmt: Format, *args: Vector) -> None:
+    (_encode_scaled if fmt.poison else _encode_unscaled)(CODECS[fmt.codec](fmt), *args)
+
+
+def decode(fmt: Format, *args: Vector) -> None:
+    (_decode_scaled if fmt.poison else _decode_unscaled)(CODECS[fmt.codec](fmt), *args[:4])
+
+
+def _encode_scaled(
+    codec: Codec,
+    values: Vector,
+    payload: Vector,
+    count: Vector,
+    size: Vector,
+    first_group: Vector,
+    seed: Vector,
+) -> None:
+    fmt = codec.fmt
+    groups = _Groups(fmt, values, payload, size)
+    lanes = groups.lanes
+    transforms = type(codec).transform is not Codec.transform
+    transformed = stack(F32, _BATCH * lanes)  # a format that transforms has one vector to a group
+    partials = [stack(lane, _BATCH * _BATCH) for lane, _ in codec.extremes]
+
+    for batch in loop(0, count, _BATCH):
+        filled = minimum(count - batch, _BATCH)
+        for slot in loop(0, _BATCH):
+            source = groups.values(batch + minimum(slot, filled - 1))
+            first = codec.transform(source.load(0, lanes))
+            if transforms:
+                transformed.store(slot * lanes, first)
+            measured = _measure(codec, groups, source, first)
+            for partial, extreme in zip(partials, measured, strict=True):
+                partial.store(slot * _BATCH, extreme)
+
+        extremes = [
+            _fold_rows([partial.load(row * _BATCH, _BATCH) for row in range(_BATCH)], pick)
+            for partial, (_, pick) in zip(partials, codec.extremes, strict=True)
+        ]
+        plan = codec.plan(extremes, functools.partial(_noise, ~seed, first_group + batch, _BATCH))
+        scales = _spill(where(plan.finite, plan.scale, int.from_bytes(fmt.poison, "little")))
+        kept = _spill(where(plan.finite, constant(0xFF, U8), 0))
+        factors = [_spill(factor) for factor in plan.factors]
+
+        for slot in loop(0, filled):
+            group = batch + slot
+            source = transformed + slot * lanes if transforms else groups.values(group)
+            if fmt.code_alignment > 1 and not (groups.whole and lanes >= fmt.code_alignment):
+                gap = constant([0] * fmt.code_alignment, U8)
+                groups.codes(group).store(groups.code_bytes - fmt.code_alignment, gap)
+            own_factors, keep = [factor.load(slot) for factor in factors], kept.load(slot)
+            for column in groups.columns():
+                _prefetch(groups.values(group) + column, lanes)
+                position = (first_group + group) * groups.size + column
+                noise = functools.partial(_noise, seed, position, lanes)
+                codes = codec.quantize(source.load(column, lanes), own_factors, noise)
+                groups.store_codes(group, column, where(keep != 0, codes, 0))
+            groups.scale(group).store(0, scales.load(slot))
+
+
+def _measure(codec: Codec, groups: _Groups, source: Pointer, first: Vector) -> list[Vector]:
+    """Each of a group's extremes, narrowed down to `_BATCH` candidates."""
+
+    def candidates(x: Vector) -> list[Vector]:
+        bits = codec.measure(x)[[lane % x.lanes for lane in range(max(x.lanes, _BATCH))]]
+        return [reduce(bits.view(lane), pick, _BATCH) for lane, pick in codec.extremes]
+
+    if groups.whole:
+        return candidates(first)
+    best = [Variable(candidate) for candidate in candidates(first)]
+    for column in loop(groups.lanes, groups.size, groups.lanes):
+        more = candidates(source.load(minimum(column, groups.size - groups.lanes), groups.lanes))
+        for variable, candidate, (_, pick) in zip(best, more, codec.extremes, strict=True):
+            variable.set(pick(variable.get(), candidate))
+    return [variable.get() for variable in best]
+
+
+def _fold_rows(rows: Sequence[Vector], pick: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Reduce eight vectors at once: lane i of the result is the pick of `rows[i]`."""
+    neighbours = ([0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15])
+    halves = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
+    for left, right in (neighbours, neighbours, halves):
+        pairs = zip(rows[0::2], rows[1::2], strict=True)
+        rows = [pick(shuffle(a, b, left), shuffle(a, b, right)) for a, b in pairs]
+    return rows[0]
+
+
+def _decode_scaled(
+    codec: Codec, values: Vector, payload: Vector, count: Vector, size: Vector
+) -> None:
+    groups = _Groups(codec.fmt, values, payload, size)
+    for group in loop(0, count):
+        scale = groups.scale(group).load()
+        for column in groups.columns():
+            decoded = codec.dequantize(groups.load_codes(group, column), scale)
+            groups.values(group).store(column, decoded)
+
+
+def _encode_unscaled(
+    codec: Codec, values: Vector, payload: Vector, count: Vector, *_: Vector
+) -> None:
+    source, target = Pointer(values, F32), Pointer(payload, codec.code_lane)
+    for index, lanes in _vectors(count):
+        _prefetch(source + index, lanes)
+        target.store(index, codec.quantize(source.load(index, lanes), (), _no_noise))
+
+
+def _decode_unscaled(
+    codec: Codec, values: Vector, payload: Vector, count: Vector, *_: Vector
+) -> None:
+    source, target = Pointer(payload, codec.code_lane), Pointer(values, F32)
+    for index, lanes in _vectors(count):
+        _prefetch(source + index, lanes)
+        target.store(index, codec.dequantize(source.load(index, lanes), constant(0, U8)))
+
+
+def _vectors(count: Vector) -> Iterator[tuple[Vector, int]]:
+    """(index, lanes) over `count` values: whole vectors, then the rest one by one."""
+    rest = count - count % _LANES
+    for index in loop(0, rest, _LANES):
+        yield index, _LANES
+    for index in loop(rest, count):
+        yield index, 1
+
+
+def _prefetch(source: Pointer, lanes: int) -> None:
+    if lanes > 1:
+        for offset in range(0, lanes, 512 // source.lane.bits):
+            source.prefetch(_AHEAD + offset)
+
+
+def _spill(x: Vector) -> Pointer:
+    memory = stack(x.lane, x.lanes)
+    memory.store(0, x)
+    return memory
+
+
+def _noise(seed: Vector, position: Vector, lanes: int, bits: int) -> Vector:
+    """`ref/noise.py`, for `lanes` positions in a row."""
+    state = position.to(U32) * 0x9E3779B9 + seed.to(U32)
+    state += constant([lane * 0x9E3779B9 % 2**32 for lane in range(lanes)], U32)
+    state = (state ^ state >> 16) * 0x85EBCA6B
+    state = (state ^ state >> 13) * 0xC2B2AE35
+    return state >> 32 - bits
+
+
+def _no_noise(bits: int) -> Vector:
+    raise NotImplementedError("only scaled formats are stochastic")
