@@ -38,3 +38,19 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     else:
         result = x.to(dtype)
     return result
+
+
+@triton.jit
+def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
+    """a * b + c in fp32, with one rounding."""
+    if _INTERPRETED:  # its tl.fma rounds twice; a float64 sum rounded to odd narrows exactly
+        product = a.to(tl.float64) * b.to(tl.float64)
+        total = product + c.to(tl.float64)
+        share = total - product
+        lost = (product - (total - share)) + (c.to(tl.float64) - share)
+        bits = total.to(tl.int64, bitcast=True)
+        odd = (bits - ((lost < 0) != (total < 0)).to(tl.int64)) | 1
+        result = tl.where(tl.abs(lost) > 0, odd, bits).to(tl.float64, bitcast=True).to(tl.float32)
+    else:
+        result = tl.fma(a, b, c)
+    return result
