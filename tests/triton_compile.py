@@ -147,7 +147,8 @@ def _read_cubin(compiled):
         file.write(compiled.asm["cubin"])
         file.flush()
         usage = subprocess.check_output([tools.cuobjdump.path, "-res-usage", file.name], text=True)
-        sass = subprocess.check_output([tools.nvdisasm.path, "-c", "-ndf", file.name], text=True)
+        listing = [tools.nvdisasm.path, "-c", "-ndf", file.name]
+        sass = subprocess.run(listing, capture_output=True, check=True, text=True).stdout
     lines = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+\s+)?(.*?)\s*;", sass)
     return {
         "assembly": compiled.asm["ptx"],
