@@ -1,10 +1,15 @@
 """Encode and decode tensors: check the arguments, make the buffers, call a kernel."""
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from qcomm import checks, ops
+from qcomm import backends, checks, ops
 from qcomm.formats import Format, get_format
+
+_remembered_format = functools.lru_cache(maxsize=1024, typed=True)(get_format)
 
 
 def encoded_size(numel: int, format: str | Format) -> int:
@@ -21,13 +26,10 @@ def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor
     """
     fmt = get_format(format)
     x = readable("x", x)
-    numel = x.numel()
     if out is None:
-        out = x.new_empty(fmt.nbytes(numel), dtype=torch.uint8)
-    else:
-        checks.payload("out", out)
-    ops.encode(x, out, fmt.spec, numel, 1.0, None, None, ops.draw_seed(fmt, x.device))
-    return out
+        return encode_flat(x, fmt)
+    checks.payload("out", out)
+    return _encode_into(out, x, fmt, x.numel())
 
 
 def decode(
@@ -58,20 +60,50 @@ def decode(
     return out
 
 
-def encode_rows(x: Tensor, fmt: Format, name: str = "x") -> Tensor:
-    """Encode each last-axis row by itself, padded to whole groups: [..., K] -> [..., bytes]."""
+def encode_flat(x: Tensor, fmt: Format) -> Tensor:
+    """`encode`, for a tensor that has been through `readable`."""
+    numel = x.numel()
+    return _encode_into(x.new_empty(fmt.nbytes(numel), dtype=torch.uint8), x, fmt, numel)
+
+
+def decode_flat(payload: Tensor, fmt: Format, dtype: torch.dtype, name: str) -> Tensor:
+    """`decode` of every value in the payload, which errors call `name`."""
+    checks.payload(name, payload)
+    numel = capacity(name, payload.numel(), fmt)
+    out = payload.new_empty(numel, dtype=dtype)
+    ops.decode(_flat(payload), out, fmt.spec, numel)
+    return out
+
+
+def encode_rows(x: Tensor, fmt: Format, name: str = "x", reference: bool = False) -> Tensor:
+    """Encode each last-axis row by itself, padded to whole groups: [..., K] -> [..., bytes].
+
+    `reference` runs this one call on the ref back end, whichever the process has chosen.
+    """
     x = readable(name, x)
     out = empty_rows(x, fmt, name)
-    ops.encode(x, out, fmt.spec, x.shape[-1], 1.0, None, None, ops.draw_seed(fmt, x.device))
+    if not reference:
+        _encode_into(out, x, fmt, x.shape[-1])
+    elif x.numel():
+        kernels = backends.kernels("codec", f"encode {fmt}", x, "ref")
+        kernels.encode(x, out, fmt, x.shape[-1], 1.0, None, None, ops.draw_seed(fmt, x.device))
     return out
 
 
 def decode_rows(
-    payload: Tensor, fmt: Format, dtype: torch.dtype = torch.float32, name: str = "payload"
+    payload: Tensor,
+    fmt: Format,
+    dtype: torch.dtype = torch.float32,
+    name: str = "payload",
+    reference: bool = False,
 ) -> Tensor:
     """Undo `encode_rows`. The padding stays: [..., bytes] -> [..., groups * group_size]."""
     out = empty_decoded_rows(payload, fmt, dtype, name)
-    ops.decode(_flat(payload), out, fmt.spec, out.numel())
+    if not reference:
+        ops.decode(_flat(payload), out, fmt.spec, out.numel())
+    elif out.numel():
+        kernels = backends.kernels("codec", f"decode {fmt}", out, "ref")
+        kernels.decode(_flat(payload), out, fmt, out.numel(), 1.0)
     return out
 
 
@@ -107,6 +139,20 @@ def readable(name: str, x: Tensor) -> Tensor:
         x = x.float()
     checks.floating(name, x)
     return x
+
+
+def format_with(format: str, **options: Any) -> Format:
+    """`get_format` for callers that get their options anew in every call."""
+    find = get_format if torch.compiler.is_compiling() else _remembered_format
+    return find(format, **options)
+
+
+def _encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
+    if fmt.is_stochastic:
+        ops.encode(x, out, fmt.spec, row_length, seed=ops.draw_seed(fmt, x.device))
+    else:  # the dispatcher charges for each argument
+        ops.encode(x, out, fmt.spec, row_length)
+    return out
 
 
 def _flat(payload: Tensor) -> Tensor:

@@ -1,13 +1,12 @@
 """`quantize_mx` and `dequantize_mx`, as functions and as the ops of the same names."""
 
-import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qcomm import checks, functional, ops
-from qcomm.formats import Format, RoundingMode, as_rounding_mode, get_format
+from qcomm.formats import Format, RoundingMode, as_rounding_mode
 
 _E2M1 = {"scale_bits": 8, "elem_ebits": 2, "elem_mbits": 3, "elem_max_norm": 6.0}
 
@@ -41,10 +40,9 @@ def dequantize_mx(input: Tensor, mx_group_size: int = 32) -> Tensor:
     return _dequantize_op(input, mx_group_size)
 
 
-@functools.lru_cache(maxsize=256)
 def _mx4(group_size: int, rounding_mode: int | None = None) -> Format:
     rounding = as_rounding_mode(rounding_mode, "rounding_mode")
-    return get_format("mx4", group_size=group_size, rounding=rounding)
+    return functional.format_with("mx4", group_size=group_size, rounding=rounding)
 
 
 def _spelt(*args: Any) -> Format:
