@@ -1,0 +1,127 @@
+"""Staged arithmetic on a norm's statistics, which `ref/norm.py` defines.
+
+Values are summed in fp32 only a short way, about a pivot near their mean. Those sums are added,
+and everything that happens once for a set or a channel is done, in float64.
+"""
+
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from qcomm.cpu.flow import Pointer, Variable, loop, when
+from qcomm.cpu.norm_blocks import Blocks, Total
+from qcomm.cpu.vector import (
+    BOOL,
+    F32,
+    F64,
+    Operand,
+    Vector,
+    constant,
+    maximum,
+    minimum,
+    multiply_add,
+    reduce,
+    sqrt,
+)
+
+_STRETCH = 2048  # values summed in fp32, across a block's lanes
+
+
+class Standardizer(NamedTuple):
+    """x_hat = (x - mean - remainder) * scale, with float64 scalars. The mean is exact in fp32."""
+
+    mean: Vector
+    remainder: Vector
+    scale: Vector
+
+    def affine(self, weight: Vector, bias: Vector) -> tuple[Vector, Vector]:
+        """(a, b) such that x_hat * weight + bias = (x - mean) * a + b."""
+        a = self.scale * weight.to(F64)
+        return a, bias.to(F64) - self.remainder * a
+
+    def correction(self, slope: Vector, level: Vector) -> tuple[Vector, Vector]:
+        """(a, b) such that -(level + x_hat * slope) * scale = (x - mean) * a + b."""
+        return self.affine(-slope * self.scale, -level * self.scale)
+
+
+class Statistics:
+    """The table of [3, sets]."""
+
+    def __init__(self, address: Vector, sets: Vector, eps: Vector) -> None:
+        self._rows = [Pointer(address, F32) + sets * row for row in range(3)]
+        self._eps = eps
+
+    def store(self, index: Vector, pivot: Vector, offset: Vector, square: Vector) -> None:
+        """Store a set's, given the means of (x - pivot) and of its square."""
+        mean = (pivot + offset).to(F32)
+        remainder = (pivot - mean.to(F64)) + offset
+        variance = maximum(square - offset * offset, 0.0)
+        for row, value in zip(self._rows, (mean, remainder, variance), strict=True):
+            row.store(index, value.to(F32))
+
+    def load(self, index: Vector) -> Standardizer:
+        mean, remainder, variance = (row.load(index).to(F64) for row in self._rows)
+        poison = variance - variance  # NaN if it is infinite
+        return Standardizer(mean, remainder, 1.0 / sqrt(variance + self._eps) + poison)
+
+
+def stretches(length: Vector) -> Iterator[tuple[Vector, Vector]]:
+    """Cut a run into pieces short enough to sum in fp32."""
+    for start in loop(0, length, _STRETCH):
+        yield start, minimum(start + _STRETCH, length)
+
+
+def measure(
+    blocks: Blocks, x: Pointer, length: Vector, runs: Operand, stride: Operand, centered: bool
+) -> tuple[Vector, Vector, Vector]:
+    """What `Statistics.store` takes, for a set that is `runs` runs of `length` values.
+
+    The pivot is the mean of the first block. If that proves to be more than two deviations from
+    the set's mean, the variance would lose bits, so the set is summed again about its mean.
+    """
+    share = 1.0 / (length * runs).to(F64)
+    zero = constant(0.0, F64)
+
+    def means(pivot: Vector | None) -> tuple[Vector, Vector]:
+        total, total_squares = Total(blocks), Total(blocks)
+        for run in loop(0, runs):
+            for start, stop in stretches(length):
+                sums, squares = Variable(blocks.zeros()), Variable(blocks.zeros())
+                for _, at, fresh in blocks.counting(start, stop):
+                    values = blocks.load(x + run * stride, at)
+                    shifted = fresh(values if pivot is None else values - pivot)
+                    sums.set(sums.get() + shifted)
+                    squares.set(multiply_add(shifted, shifted, squares.get()))
+                total.add(sums.get())
+                total_squares.add(squares.get())
+        return total.get() * share, total_squares.get() * share
+
+    if not centered:
+        return zero, zero, means(None)[1]
+    pivot = Variable(reduce(blocks.load(x, 0) * (1 / blocks.lanes), operator.add))
+    offset, square, needed = Variable(zero), Variable(zero), Variable(constant(1, BOOL))
+    for _ in loop(0, 2):
+        with when(needed.get()):
+            pivot.set((pivot.get().to(F64) + offset.get()).to(F32))
+            first, second = means(pivot.get())
+            offset.set(first)
+            square.set(second)
+            needed.set(first * first * 1.25 > second)
+    return pivot.get().to(F64), offset.get(), square.get()
+
+
+def add_parts(
+    parts: Vector, count: Vector, channels: Vector, grad_weight: Vector, grad_bias: Vector
+) -> None:
+    """A kernel: sum float64 [count, 2, channels] into two fp32 rows, skipping a null one.
+
+    The first part is overwritten.
+    """
+    sums = Pointer(parts, F64)
+    for part in loop(1, count):
+        for index in loop(0, 2 * channels):
+            sums.store(index, sums.load(index) + sums.load(part * 2 * channels + index))
+    for row, address in enumerate((grad_weight, grad_bias)):
+        with when(address != 0):
+            for channel in loop(0, channels):
+                Pointer(address, F32).store(channel, sums.load(channels * row + channel).to(F32))

@@ -1,0 +1,186 @@
+"""The norms with `torch.nn.functional`'s signatures.
+
+Each promotes its input to fp32, uses its parameters at full precision, and narrows once, to the
+input's dtype. Any pairing of fp32, fp16, bf16 and float64 works, and autocast changes nothing.
+"""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from qcomm import backends, checks
+from qcomm.norm import native, ops, views
+from qcomm.ref import norm as ref
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel of (batch, channels, ...). The output keeps the input's layout.
+
+    Training uses the batch's statistics and moves the running ones, if given, towards them by
+    `momentum`. It needs more than one value per channel. Inference uses the running statistics.
+    """
+    check_batch_options(running_mean, running_var, training, momentum, eps)
+    running = {"running_mean": running_mean, "running_var": running_var}
+    parameters = {"weight": weight, "bias": bias, **running}
+    view = views.of_channels(input, None, **parameters)
+    if training:
+        views.check_enough_values(view.set_size, input)
+    if native.wanted_for_batch_norm(input):
+        options = {"training": training, "momentum": float(momentum), "eps": eps}
+        written = tuple(running) if training else ()
+        return native.call("batch", F.batch_norm, input, parameters, written, **options)
+    given = (None, None) if training else (running_mean, running_var)
+    if _transformed():
+        out, statistics = _composite(input, view, weight, bias, eps, *given)
+    else:
+        out, statistics = ops.batch_norm(input, weight, bias, eps, *given)
+    if training and running_mean is not None and running_var is not None:
+        mean, _, variance = statistics
+        track(running_mean, running_var, mean, variance, view.set_size, momentum)
+    return out
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize over the last dimensions, whose sizes are `normalized_shape`."""
+    if native.wanted(input):
+        parameters = {"weight": weight, "bias": bias}
+        shape = normalized_shape
+        return native.call(
+            "layer", F.layer_norm, input, parameters, normalized_shape=shape, eps=eps
+        )
+    return _row_norm(input, normalized_shape, weight, bias, eps, centered=True)
+
+
+def rms_norm(
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
+) -> Tensor:
+    """Divide by the root mean square over the last dimensions.
+
+    As in torch, `eps` defaults to the machine epsilon of fp32, or of float64 for float64 input.
+    """
+    if native.wanted(input) or (isinstance(input, Tensor) and input.is_complex()):
+        parameters, shape = {"weight": weight}, normalized_shape
+        return native.call("rms", F.rms_norm, input, parameters, normalized_shape=shape, eps=eps)
+    if eps is None:
+        checks.floating("input", input)
+        eps = torch.finfo(views.precision(input)).eps
+    return _row_norm(input, normalized_shape, weight, None, eps, centered=False)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each sample's groups of channels. The output keeps the input's layout."""
+    checks.count("num_groups", num_groups)
+    parameters = {"weight": weight, "bias": bias}
+    view = views.of_channels(input, num_groups, **parameters)
+    if view.outer * view.set_size == 1:  # torch refuses this too
+        views.check_enough_values(1, input)
+    if native.wanted(input):
+        return native.call("group", F.group_norm, input, parameters, num_groups=num_groups, eps=eps)
+    if _transformed():
+        return _composite(input, view, weight, bias, eps)[0]
+    return ops.group_norm(input, weight, bias, eps, num_groups)[0]
+
+
+def check_batch_options(
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    training: bool,
+    momentum: float | Tensor,
+    eps: float,
+) -> None:
+    if (running_mean is None) != (running_var is None):
+        raise ValueError("only one of running_mean and running_var is given; pass both or neither")
+    if running_mean is None and not training:
+        raise ValueError("running_mean and running_var are None; pass them, or training=True")
+    for name, value in (("running_mean", running_mean), ("running_var", running_var)):
+        if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
+            raise ValueError(f"{name} requires grad, but batch norm gives it none; detach it")
+    if momentum is None:
+        raise TypeError("momentum is None, which only the modules take; pass a number")
+    if eps < 0 or (training and eps == 0):
+        needed = "positive during training" if training else "non-negative"
+        raise ValueError(f"batch_norm eps must be {needed}, but got {eps}")
+
+
+def track(
+    running_mean: Tensor,
+    running_var: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    count: int | Tensor,
+    momentum: float | Tensor,
+) -> None:
+    """Move the running statistics towards a batch's, rounding each to its own dtype once."""
+    for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+        running, dtype = running.detach(), views.precision(running, batch)
+        moved = running.to(dtype).lerp_(batch.to(dtype).view_as(running), momentum)
+        if running.dtype is not dtype:
+            running.copy_(moved)
+
+
+def _row_norm(
+    input: Tensor,
+    shape: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centered: bool,
+) -> Tensor:
+    if not isinstance(shape, Sequence):
+        raise TypeError(f"normalized_shape={shape!r} is not a sequence; pass one such as (768,)")
+    view = views.of_rows(input, weight, bias, shape, centered)
+    if _transformed():
+        return _composite(input, view, weight, bias, eps)[0]
+    return ops.layer_norm(input, weight, bias, eps, shape, centered)[0]
+
+
+def _transformed() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work. An op would drop their tangents."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _composite(
+    input: Tensor,
+    view: ref.View,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    mean: Tensor | None = None,
+    variance: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The reference, in the open, for transforms to see through."""
+    if not torch.compiler.is_compiling():
+        backends.log(ops.label(view.kind, "forward", weight=weight, bias=bias), "ref", input)
+    dtype = views.precision(input, weight, bias)
+    if mean is None or variance is None:
+        statistics = ref.moments(input, view, dtype)
+    else:
+        statistics = ops.given_statistics(mean, variance, dtype)
+    return ref.normalize(input, view, weight, bias, eps, statistics), statistics.detach()

@@ -1,0 +1,173 @@
+"""Subclasses of torch's norm modules that differ only in `forward`, and `convert`."""
+
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm as _TorchBatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+from qcomm import checks
+from qcomm.norm import functional, native, synced, views
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class _BatchNorm(_TorchBatchNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        if not isinstance(input, Tensor):
+            checks.tensor("input", input)
+        self._check_input_dim(input)
+        mean, var, batches = self.running_mean, self.running_var, None
+        if self.training and self.track_running_stats:
+            batches = self.num_batches_tracked
+        elif self.training:
+            mean = var = None
+        momentum: float | Tensor = self.momentum or 0.0
+        if self.momentum is None and batches is not None:  # a plain average over all batches
+            momentum = (batches + 1).to(views.precision(input, mean)).reciprocal()
+        out = self._normalize(input, mean, var, momentum)
+        if batches is not None:
+            batches.add_(1)  # only now, so that a refused batch is not counted
+        return out
+
+    def _normalize(
+        self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float | Tensor
+    ) -> Tensor:
+        training = self.training or (mean is None and var is None)
+        return functional.batch_norm(
+            input, mean, var, self.weight, self.bias, training, momentum, self.eps
+        )
+
+
+class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
+    """`torch.nn.BatchNorm1d` on qcomm's kernels."""
+
+
+class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
+    """`torch.nn.BatchNorm2d` on qcomm's kernels."""
+
+
+class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
+    """`torch.nn.BatchNorm3d` on qcomm's kernels."""
+
+
+class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
+    """`torch.nn.SyncBatchNorm` on qcomm's kernels. It also runs on the CPU, over gloo.
+
+    In training, all ranks of `process_group` must call it, though their batches may differ in
+    size or be empty.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self._syncs() and native.wanted_for_batch_norm(input) and input.is_cuda:
+            return nn.SyncBatchNorm.forward(self, input)
+        return super().forward(input)
+
+    def _syncs(self) -> bool:
+        started = self.training and dist.is_available() and dist.is_initialized()
+        return started and dist.get_world_size(self.process_group) > 1
+
+    def _normalize(
+        self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float | Tensor
+    ) -> Tensor:
+        if not self._syncs():
+            return super()._normalize(input, mean, var, momentum)
+        return synced.batch_norm(
+            input, mean, var, self.weight, self.bias, momentum, self.eps, self.process_group
+        )
+
+    @classmethod
+    def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
+        """Replace every batch norm in `module` with this class, keeping its parameters."""
+        module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
+        for layer in module.modules():
+            if type(layer) is nn.SyncBatchNorm:
+                layer.__class__ = cls
+        return module
+
+
+class LayerNorm(nn.LayerNorm):
+    """`torch.nn.LayerNorm` on qcomm's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`torch.nn.RMSNorm` on qcomm's kernels."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`torch.nn.GroupNorm` on qcomm's kernels."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
+
+
+_OURS: dict[type, type[nn.Module]] = {
+    getattr(nn, ours.__name__): ours
+    for ours in (
+        BatchNorm1d,
+        BatchNorm2d,
+        BatchNorm3d,
+        SyncBatchNorm,
+        LayerNorm,
+        RMSNorm,
+        GroupNorm,
+    )
+}
+
+
+def convert(model: Model, dtype: torch.dtype | None = None) -> Model:
+    """Turn each of torch's norm modules in `model` into ours, in place, and return `model`.
+
+    Modules, parameters, buffers and hooks stay the same objects. A subclass of torch's modules may
+    have a `forward` of its own, so it keeps its class.
+
+    With `dtype`, the rest of the model's floating-point tensors are cast to it, while the
+    parameters and statistics of all its norms are kept in fp32.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    if dtype is not None and dtype not in checks.KERNEL_DTYPES:
+        raise TypeError(
+            f"dtype={dtype!r} cannot hold a model; pass torch.bfloat16 or torch.float16"
+        )
+    for module in model.modules():
+        if type(module) in _OURS:
+            module.__class__ = _OURS[type(module)]
+        if dtype is not None:
+            is_norm = isinstance(module, (_TorchBatchNorm, *_OURS))
+            _cast(module, torch.promote_types(dtype, torch.float32) if is_norm else dtype)
+    return model
+
+
+def _cast(module: nn.Module, dtype: torch.dtype) -> None:
+    """`module.to(dtype)`, without its children."""
+    module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
+
+
+def _let_ddp_take_ours_on_cpu() -> None:
+    """DDP refuses a CPU model that holds any subclass of torch's GPU-only SyncBatchNorm.
+
+    It has no option for this, so its check is wrapped to pass over our class and no other.
+    """
+    name = "_passing_sync_batchnorm_handle"
+    check = getattr(DistributedDataParallel, name, None)
+    if check is None:
+        return
+
+    def check_others(ddp: DistributedDataParallel, module: nn.Module) -> None:
+        layers = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+        if not layers or not all(isinstance(layer, SyncBatchNorm) for layer in layers):
+            check(ddp, module)
+
+    setattr(DistributedDataParallel, name, check_others)
+
+
+_let_ddp_take_ours_on_cpu()

@@ -1,0 +1,62 @@
+"""Hand norms to torch's own kernels: when the user asks, and for tensors that only they take."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcomm import backends
+from qcomm.norm import ops, views
+
+
+def wanted(input: Any) -> bool:
+    if not isinstance(input, Tensor):
+        return False  # so that our own checks name the argument
+    is_dtensor = hasattr(input, "placements")  # importing the class would take a second
+    return backends.requested() == "torch" or input.is_nested or is_dtensor
+
+
+def wanted_for_batch_norm(input: Any) -> bool:
+    if os.environ.get("QCOMM_NHWC_BATCHNORM") == "0":
+        view = views.of_channels(input, None)
+        if view.channels_last and view.inner != 1:
+            return True
+    return wanted(input)
+
+
+def call(
+    kind: str,
+    function: Callable[..., Tensor],
+    input: Tensor,
+    parameters: dict[str, Tensor | None],
+    written: Sequence[str] = (),
+    **options: Any,
+) -> Tensor:
+    """Run one of `torch.nn.functional`'s norms, promoting whatever pairing it would refuse.
+
+    `written` names the `parameters` that it updates in place.
+    """
+    x, promoted = input, parameters
+    if any(value is not None and value.dtype != input.dtype for value in parameters.values()):
+        dtype = views.precision(input, *parameters.values())
+        promoted = {name: None if t is None else t.to(dtype) for name, t in parameters.items()}
+        takes_mixed = kind == "batch" or (input.is_cpu and kind != "rms")
+        if dtype is torch.float64 or not takes_mixed:
+            x = input.to(dtype)
+    out = function(x, **promoted, **options)
+    for name in written:
+        target, source = parameters[name], promoted[name]
+        if target is not None and source is not None and target is not source:
+            target.copy_(source)
+    if not (torch.compiler.is_compiling() or input.is_nested):
+        _log(kind, input, parameters, out)
+    return out.to(input.dtype)
+
+
+def _log(kind: str, input: Tensor, parameters: dict[str, Tensor | None], out: Tensor) -> None:
+    backends.log(ops.label(kind, "forward", **parameters), "torch", input)
+    if out.grad_fn is not None and os.environ.get("QCOMM_LOG"):
+        name = ops.label(kind, "backward", weight=parameters["weight"])
+        out.grad_fn.register_prehook(lambda grads: backends.log(name, "torch", grads[0]))

@@ -1,0 +1,109 @@
+"""Check a norm's tensors against each other, and say how the kernels see its input."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from qcomm import checks
+from qcomm.ref.norm import View
+
+
+def of_rows(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], centered: bool
+) -> View:
+    """Layer norm's view, or RMS norm's if not `centered`."""
+    checks.floating("input", input)
+    shape = tuple(shape)
+    if not shape or input.shape[-len(shape) :] != shape:
+        raise ValueError(
+            f"normalized_shape={shape} is not the end of input's shape {tuple(input.shape)}; "
+            "pass the sizes of its last one or more dimensions"
+        )
+    if bias is not None and not centered:
+        raise ValueError("bias is given, but RMS norm has none; pass None")
+    for name, value in (("weight", weight), ("bias", bias)):
+        if value is not None:
+            _check_beside(name, value, input)
+            if value.shape != shape:
+                raise ValueError(
+                    f"{name} has shape {tuple(value.shape)}; pass one of normalized_shape={shape}"
+                )
+    rows = math.prod(input.shape[: -len(shape)])
+    return View("layer" if centered else "rms", rows, math.prod(shape), 1, 1, True)
+
+
+def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) -> View:
+    """Group norm's view, or batch norm's if `groups` is None."""
+    checks.floating("input", input)
+    shape = input.shape
+    if len(shape) < 2:
+        raise ValueError(f"input has shape {tuple(shape)}; pass one of (batch, channels, ...)")
+    channels, inner = shape[1], math.prod(shape[2:])
+    for name, value in by_channel.items():
+        if value is not None:
+            _check_beside(name, value, input)
+            if value.numel() != channels:
+                raise ValueError(
+                    f"{name} has {value.numel()} values, but input of shape {tuple(shape)} has "
+                    f"{channels} channels; pass one value for each"
+                )
+    last = inner == 1 or _is_channels_last(input)
+    if groups is None:
+        return View("batch", shape[0], channels, inner, channels, last)
+    if groups < 1 or channels % groups:
+        raise ValueError(
+            f"num_groups={groups}, but input of shape {tuple(shape)} has {channels} channels; "
+            "pass a positive number that divides them"
+        )
+    return View("group", shape[0], channels, inner, groups, last)
+
+
+def check_enough_values(count: int, input: Tensor, where: str = "") -> None:
+    if count <= 1:
+        raise ValueError(
+            f"Expected more than 1 value per channel when training, got input size {input.shape}"
+            f"{where}; use a larger batch, or drop a last batch this small"
+        )
+
+
+def check_table(name: str, value: Tensor, shape: tuple[int, int], input: Tensor) -> None:
+    """Require statistics or means as the kernels read them."""
+    checks.same_device(name, value, "input", input)
+    dtypes = (precision(input), torch.float64)
+    if value.shape != shape or value.dtype not in dtypes or not value.is_contiguous():
+        raise ValueError(
+            f"{name} is {value.dtype} of shape {tuple(value.shape)} and strides {value.stride()}; "
+            f"pass contiguous {dtypes[0]} of shape {shape}"
+        )
+
+
+def precision(*tensors: Tensor | None) -> torch.dtype:
+    """The dtype that a norm of these tensors computes in."""
+    for tensor in tensors:
+        if tensor is not None and tensor.dtype is torch.float64:
+            return torch.float64
+    return torch.float32
+
+
+def dense(tensor: Tensor, view: View) -> Tensor:
+    """`tensor` in the view's order in memory, copied only if it is not in that order already."""
+    if not view.channels_last or view.inner == 1:
+        return tensor.contiguous()
+    moved = tensor.movedim(1, -1)
+    return tensor if moved.is_contiguous() else moved.contiguous().movedim(-1, 1)
+
+
+def _is_channels_last(input: Tensor) -> bool:
+    """Whether the channels are nearest together in memory, as also in a slice of NHWC."""
+    if input.is_contiguous():
+        return False
+    shape, strides = input.shape, input.stride()
+    spatial = (strides[dim] for dim in range(2, len(shape)) if shape[dim] > 1)
+    return shape[1] > 1 and all(0 < strides[1] < stride for stride in spatial)
+
+
+def _check_beside(name: str, value: Tensor, input: Tensor) -> None:
+    checks.floating(name, value)
+    checks.same_device(name, value, "input", input)

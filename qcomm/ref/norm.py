@@ -1,0 +1,169 @@
+"""The norms as plain torch operations: promote, compute, narrow. The other back ends follow this.
+
+    x_hat = (x - mean) / sqrt(variance + eps)          over each set of values
+    y     = x_hat * weight + bias                      with one weight and bias for each channel
+
+    grad_bias   = sum(dy)                              over each channel
+    grad_weight = sum(dy * x_hat)
+    grad_input  = (g - mean(g) - x_hat * mean(g * x_hat)) / sqrt(variance + eps),  g = dy * weight
+
+RMS norm takes the mean of x, and with it mean(g), to be zero.
+
+`statistics` is [3, sets]: the mean rounded to fp32, what that rounding left over, and the biased
+variance. The second row keeps x_hat accurate however far the mean is from zero. An infinite
+variance makes its set NaN, where the formula would give plausible zeros.
+
+Every back end has `forward` and `backward`. They write into the caller's buffers, which are not
+empty. `out`, `grad` and `grad_input` have the dtype and the dense layout of `x`, and the rest are
+contiguous. `statistics`, `means` and the parameters' gradients are fp32, or float64 here alone.
+"""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class View(NamedTuple):
+    """A norm's input seen as (outer, channels, inner), and the sets that share statistics.
+
+    In batch norm a set is a channel, and `groups` equals `channels`. Otherwise it is one group of
+    channels at one outer index: layer and RMS norm have one group, and an `inner` of 1.
+    """
+
+    kind: Literal["batch", "group", "layer", "rms"]
+    outer: int
+    channels: int
+    inner: int
+    groups: int
+    channels_last: bool  # the order in memory is (outer, inner, channels)
+
+    @property
+    def sets(self) -> int:
+        return self.groups if self.kind == "batch" else self.outer * self.groups
+
+    @property
+    def set_size(self) -> int:
+        return self.inner * (self.outer if self.kind == "batch" else self.channels // self.groups)
+
+
+def forward(
+    x: Tensor,
+    view: View,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    statistics: Tensor,
+    measure: bool,
+    out: Tensor | None,
+) -> None:
+    """Write `statistics` if `measure`, or else read them. Then write `out`, if there is one.
+
+    Only batch norm goes without either half.
+    """
+    if measure:
+        statistics.copy_(moments(x, view, statistics.dtype))
+    if out is not None:
+        out.copy_(normalize(x, view, weight, bias, eps, statistics))
+
+
+def backward(
+    grad: Tensor,
+    x: Tensor,
+    view: View,
+    weight: Tensor | None,
+    eps: float,
+    statistics: Tensor,
+    means: Tensor | None,
+    grad_input: Tensor | None,
+    grad_parameters: tuple[Tensor, Tensor] | None,
+) -> None:
+    """Write `grad_input`, `grad_parameters` (the weight's, then the bias's), or both.
+
+    For batch norm, `means` may supply mean(dy * x_hat) and mean(dy) as [2, channels]: they are
+    zeros in inference, and span all ranks in a synced norm. RMS norm leaves the bias's unwritten.
+    """
+    dx, grad_weight, grad_bias = gradients(grad, x, view, weight, eps, statistics, means)
+    if grad_input is not None:
+        grad_input.copy_(dx)
+    if grad_parameters is not None:
+        grad_parameters[0].copy_(grad_weight)
+        if view.kind != "rms":
+            grad_parameters[1].copy_(grad_bias)
+
+
+def moments(x: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+    """The statistics of `x`, computed in `dtype`. This and the next two are differentiable."""
+    values = _split(x, view).to(dtype)
+    if view.kind == "rms":
+        variance = _mean(values.square(), view)
+        mean = remainder = torch.zeros_like(variance)
+    else:
+        rough = _mean(values, view)
+        mean = (rough + _mean(values - rough, view)).detach()
+        shifted = values - mean
+        remainder = _mean(shifted, view)
+        variance = _mean((shifted - remainder).square(), view)
+    return torch.stack((mean, remainder, variance)).flatten(1)
+
+
+def normalize(
+    x: Tensor,
+    view: View,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    statistics: Tensor,
+) -> Tensor:
+    y, _ = _standardize(x, view, eps, statistics)
+    if weight is not None:
+        y = y * _by_channel(weight, view, y.dtype)
+    if bias is not None:
+        y = y + _by_channel(bias, view, y.dtype)
+    return y.to(x.dtype).reshape(x.shape)
+
+
+def gradients(
+    grad: Tensor,
+    x: Tensor,
+    view: View,
+    weight: Tensor | None,
+    eps: float,
+    statistics: Tensor,
+    means: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    dtype = statistics.dtype
+    dy = _split(grad, view).to(dtype)
+    x_hat, scale = _standardize(x, view, eps, statistics)
+    gain = 1.0 if weight is None else _by_channel(weight, view, dtype)
+    g = dy * gain
+    if means is None:
+        slope = _mean(g * x_hat, view)
+        level = 0.0 if view.kind == "rms" else _mean(g, view)
+    else:
+        slope, level = (_by_channel(row, view, dtype) * gain for row in means)
+    dx = ((g - level - x_hat * slope) * scale).to(x.dtype).reshape(x.shape)
+    return dx, (dy * x_hat).sum((0, 3)).flatten(), dy.sum((0, 3)).flatten()
+
+
+def _standardize(x: Tensor, view: View, eps: float, statistics: Tensor) -> tuple[Tensor, Tensor]:
+    outer = 1 if view.kind == "batch" else view.outer
+    mean, remainder, variance = statistics.reshape(3, outer, view.groups, 1, 1)
+    scale = (variance + eps).rsqrt().masked_fill(variance.isinf(), torch.nan)
+    return (_split(x, view).to(statistics.dtype) - mean - remainder) * scale, scale
+
+
+def _split(x: Tensor, view: View) -> Tensor:
+    return x.reshape(view.outer, view.groups, _group_width(view), view.inner)
+
+
+def _by_channel(parameter: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+    return parameter.to(dtype).reshape(view.groups, _group_width(view), 1)
+
+
+def _group_width(view: View) -> int:
+    return view.channels and view.channels // view.groups
+
+
+def _mean(values: Tensor, view: View) -> Tensor:
+    return values.mean((0, 3) if view.kind == "batch" else (2, 3), keepdim=True)
