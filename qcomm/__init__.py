@@ -1,20 +1,40 @@
 """Compressed collectives for PyTorch."""
 
 from qcomm.backends import use_backend
+from qcomm.collectives.api import (
+    all_gather_into_tensor,
+    all_reduce,
+    all_to_all_single,
+    reduce_scatter_tensor,
+)
+from qcomm.collectives.differentiable import all_to_all
 from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.functional import decode, encode, encoded_size
+from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
+from qcomm.integrations.fsdp import compress_fsdp
+from qcomm.metrics.monitor import Monitor
 from qcomm.mx import dequantize_mx, quantize_mx
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Format",
+    "HookState",
+    "Monitor",
     "RoundingMode",
+    "all_gather_into_tensor",
+    "all_reduce",
+    "all_to_all",
+    "all_to_all_single",
+    "allreduce_hook",
+    "compress_ddp",
+    "compress_fsdp",
     "decode",
     "dequantize_mx",
     "encode",
     "encoded_size",
     "get_format",
     "quantize_mx",
+    "reduce_scatter_tensor",
     "use_backend",
 ]

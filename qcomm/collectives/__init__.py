@@ -1,0 +1,1 @@
+"""Who sends which encoded chunk to whom. Encoded bytes are never summed."""

@@ -1,0 +1,112 @@
+"""Check and normalise the arguments of collectives and hooks."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from qcomm import checks
+from qcomm.formats import Format, get_format
+
+Group = dist.ProcessGroup | DeviceMesh | None
+
+
+def wire_format(name: str, format: str | Format) -> Format:
+    fmt = get_format(format)
+    if not fmt.keeps_non_finite:
+        other = fmt.name if fmt.clamp else "fp8"
+        raise ValueError(
+            f"{name}={fmt.spec!r} turns NaN or Inf into a finite value, which would hide an "
+            f"overflow from the other ranks; use {other!r}"
+        )
+    return fmt
+
+
+def averages(op: Any) -> bool:
+    if isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
+        if op == dist.ReduceOp.SUM or op == dist.ReduceOp.AVG:
+            return bool(op == dist.ReduceOp.AVG)
+        op = getattr(op, "op", op)
+    raise ValueError(
+        f"op={op} cannot be compressed; use ReduceOp.SUM or ReduceOp.AVG, "
+        "or torch.distributed for the others"
+    )
+
+
+def groups(group: Group, most: int = 1) -> list[dist.ProcessGroup]:
+    """The process group of each level, outermost first. Empty if this rank is not a member."""
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "there is no process group; call torch.distributed.init_process_group() first"
+        )
+    if isinstance(group, DeviceMesh):
+        if group.ndim > most:
+            raise ValueError(
+                f"group is a mesh of {group.ndim} dimensions, but at most {most} will do here; "
+                "pass a sub-mesh"
+            )
+        return [] if group.get_coordinate() is None else group.get_all_groups()
+    group = dist.group.WORLD if group is None else group
+    if isinstance(group, dist.ProcessGroup):
+        return [group]
+    if isinstance(group, int) and group == dist.GroupMember.NON_GROUP_MEMBER:
+        return []
+    raise TypeError(f"group must be a ProcessGroup, a DeviceMesh or None, not {group!r}")
+
+
+def values(name: str, tensor: Tensor) -> None:
+    checks.floating(name, tensor)
+    if hasattr(tensor, "to_local"):
+        raise TypeError(f"{name} is a {type(tensor).__name__}; pass {name}.to_local()")
+
+
+def pair(output_name: str, output: Tensor, input_name: str, input: Tensor) -> None:
+    values(input_name, input)
+    values(output_name, output)
+    checks.same_device(output_name, output, input_name, input)
+    checks.distinct_elements(output_name, output)
+
+
+def multiple(name: str, whole: Tensor, part_name: str, part: Tensor, world: int) -> None:
+    if whole.numel() != world * part.numel():
+        raise ValueError(
+            f"{name} has {whole.numel()} values, but {world} ranks with {part.numel()} in "
+            f"{part_name} make {world * part.numel()}; resize one of them"
+        )
+
+
+def row_counts(name: str, sizes: Sequence[int] | None, world: int) -> list[int] | None:
+    """Split sizes as integers. As in torch, an empty list means None."""
+    if sizes is None or len(sizes) == 0:
+        return None
+    try:
+        counts = [operator.index(size) for size in sizes]
+    except TypeError:
+        raise TypeError(f"{name}={sizes!r} must hold integers; convert them with int()") from None
+    if len(counts) != world or min(counts) < 0:
+        raise ValueError(
+            f"{name}={counts} must have a count of 0 or more for each of {world} ranks"
+        )
+    return counts
+
+
+def splits(
+    name: str, sizes: Sequence[int] | None, tensor_name: str, tensor: Tensor, world: int
+) -> list[int]:
+    """The values in each rank's split of a tensor, from sizes along its first dimension."""
+    if tensor.dim() == 0:
+        raise ValueError(f"{tensor_name} has no dimension to split; pass {tensor_name}.reshape(1)")
+    rows, counts = len(tensor), row_counts(name, sizes, world)
+    if counts is None and rows % world:
+        raise ValueError(
+            f"{tensor_name} has {rows} rows, which {world} ranks cannot share evenly; pass {name}"
+        )
+    if counts is not None and sum(counts) != rows:
+        raise ValueError(
+            f"{name}={counts} adds up to {sum(counts)}, but {tensor_name} has {rows} rows; "
+            "make them agree"
+        )
+    return [count * tensor.shape[1:].numel() for count in counts or [rows // world] * world]
