@@ -1,0 +1,134 @@
+"""The frozen records that measurements come back as."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+from qcomm.metrics.tally import Tally
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErrorStatistics:
+    """How decoded values differ from the originals. docs/measuring-error.md defines each field.
+
+    NaN and Inf in the input, and the groups that they spoil, are counted and otherwise left out.
+    A finite value that overflows has an infinite error. A statistic of no values is NaN.
+    """
+
+    numel: int
+    snr_db: float
+    relative_l2_error: float
+    max_abs_error: float
+    mean_abs_error: float
+    min_relative_error: float
+    mean_relative_error: float
+    max_relative_error: float
+    bias: float
+    underflow_ratio: float
+    overflow_ratio: float
+    nan_count: int
+    inf_count: int
+    non_finite_output_count: int
+    min_value: float
+    max_value: float
+
+    @classmethod
+    def _of(cls, tally: Tally, **more: Any) -> Self:
+        signal, error = tally.signal, tally.error
+        _, mean_abs, max_abs = error.summary()
+        least, mean, most = tally.relative.summary(0.0 if error.count else math.nan)
+        bias = tally.drift / error.count * error.most if error.count else math.nan
+        if tally.lost:
+            snr_db, bias = -math.inf, math.nan
+            mean_abs = max_abs = mean = most = math.inf
+            least = min(tally.relative.least, math.inf)
+        elif not error.most:
+            snr_db = math.inf if error.count else math.nan
+        elif not signal.most:
+            snr_db = -math.inf
+        else:
+            snr_db = 20 * (math.log10(signal.most) - math.log10(error.most))
+            snr_db += 10 * math.log10(signal.squares / error.squares)
+        has_range = tally.low <= tally.high
+        return cls(
+            numel=int(tally.numel),
+            snr_db=snr_db,
+            relative_l2_error=math.inf if snr_db < -6160 else 10 ** (-snr_db / 20),
+            max_abs_error=max_abs,
+            mean_abs_error=mean_abs,
+            min_relative_error=least,
+            mean_relative_error=mean,
+            max_relative_error=most,
+            bias=bias,
+            underflow_ratio=tally.underflows.count / max(1, tally.numel),
+            overflow_ratio=tally.overflows / max(1, tally.numel),
+            nan_count=int(tally.nans),
+            inf_count=int(tally.infs),
+            non_finite_output_count=int(tally.non_finite_outputs),
+            min_value=tally.low if has_range else math.nan,
+            max_value=tally.high if has_range else math.nan,
+            **more,
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as plain Python values."""
+        return dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        lines = {
+            "SNR": f"{self.snr_db:.2f} dB (relative L2 error {self.relative_l2_error:.3g})",
+            "absolute error": f"mean {self.mean_abs_error:.3g}, max {self.max_abs_error:.3g}, "
+            f"bias {self.bias:.3g}",
+            "relative error": f"min {self.min_relative_error:.3g}, "
+            f"mean {self.mean_relative_error:.3g}, max {self.max_relative_error:.3g}",
+            "out of range": f"{percent(self.underflow_ratio)} became zero, "
+            f"{percent(self.overflow_ratio)} overflowed or were clamped",
+            "not finite": f"{self.nan_count:,} NaN and {self.inf_count:,} Inf in the input, "
+            f"{self.non_finite_output_count:,} in the output",
+            "input range": f"{self.min_value:.4g} to {self.max_value:.4g}",
+        }
+        return "\n".join([self._title(), *(f"  {key:<16}{text}" for key, text in lines.items())])
+
+    def _title(self) -> str:
+        return f"{self.numel:,} values"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ErrorReport(ErrorStatistics):
+    """What `measure_error` returns."""
+
+    format: str
+    bits_per_value: float  # of the payload, with its scales and padding
+
+    def _title(self) -> str:
+        return f"{super()._title()} as {self.format}, {self.bits_per_value:.4g} bits each"
+
+
+@dataclass(frozen=True, kw_only=True)
+class GradientReport(ErrorStatistics):
+    """The gradients that one rank sent in one step."""
+
+    bytes_sent: int
+    bytes_saved: int
+
+    def _title(self) -> str:
+        return f"{super()._title()}, {self.bytes_sent:,} bytes sent, {self.bytes_saved:,} saved"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample:
+    """What a `Monitor` hands its sink after each sampled step."""
+
+    step: int
+    total: GradientReport  # over all parameters
+    parameters: dict[str, GradientReport]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as plain Python values."""
+        return dataclasses.asdict(self)
+
+
+def percent(ratio: float) -> str:
+    """A share, which shows as 0% only if it is zero."""
+    return f"{100 * ratio:.3g}%"

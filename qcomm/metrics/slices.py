@@ -1,0 +1,41 @@
+"""Walk a tensor of any size and stride through a small buffer."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from qcomm.formats import round_up
+
+
+def slices(x: Tensor, unit: int = 1) -> Iterator[Tensor]:
+    """Flat copies of `x` in row-major order, cut at multiples of `unit`. Each overwrites the last.
+
+    They are float32, unless `x` is float64.
+    """
+    # A CPU's slice stays in cache, with its float64 copies. A GPU's must be worth the launches.
+    length = round_up(1 << 15 if x.is_cpu else 1 << 18, unit)
+    dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
+    x, numel = x.detach(), x.numel()
+    if x.is_contiguous():
+        x = x.view(-1)
+    buffer = torch.empty(min(length, numel), dtype=dtype, device=x.device)
+    for start in range(0, numel, length):
+        piece = buffer[: numel - start]
+        _fill(piece, x, start)
+        yield piece
+
+
+def _fill(out: Tensor, x: Tensor, start: int) -> None:
+    """Copy `x.flatten()[start:]` until `out` is full, without flattening `x`."""
+    row = x.numel() // len(x)
+    while room := out.numel():
+        index, offset = divmod(start, row)
+        if offset or room < row:
+            done = min(row - offset, room)
+            _fill(out[:done], x[index], offset)
+        else:
+            rows = x[index : index + room // row]
+            done = rows.numel()
+            out[:done].view(rows.shape).copy_(rows)
+        out, start = out[done:], start + done
