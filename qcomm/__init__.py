@@ -1,5 +1,6 @@
 """Compressed collectives for PyTorch."""
 
+from qcomm import norm, quantize_utils
 from qcomm.backends import use_backend
 from qcomm.collectives.api import (
     all_gather_into_tensor,
@@ -14,6 +15,8 @@ from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
 from qcomm.integrations.fsdp import compress_fsdp
 from qcomm.metrics.monitor import Monitor
 from qcomm.mx import dequantize_mx, quantize_mx
+from qcomm.quantize_comm import QuantizationContext, QuantizedCommCodec
+from qcomm.split_embedding_configs import SparseType
 
 __version__ = "0.1.0"
 
@@ -21,7 +24,10 @@ __all__ = [
     "Format",
     "HookState",
     "Monitor",
+    "QuantizationContext",
+    "QuantizedCommCodec",
     "RoundingMode",
+    "SparseType",
     "all_gather_into_tensor",
     "all_reduce",
     "all_to_all",
@@ -34,7 +40,9 @@ __all__ = [
     "encode",
     "encoded_size",
     "get_format",
+    "norm",
     "quantize_mx",
+    "quantize_utils",
     "reduce_scatter_tensor",
     "use_backend",
 ]

@@ -70,6 +70,7 @@ class HookState(State):
         }
         self._names: dict[Tensor, str] = {}
         self._knows_model = False
+        self._loaded = False  # without the model, `_shapes` came from a state_dict
         self._last_bucket_comes = False
         self._queue: list[_Bucket] = []
         self._in_step = False
@@ -101,15 +102,17 @@ class HookState(State):
             check_shape(name, saved.get(name), self._shapes[name])
         if any(not name.startswith("#") for name in saved):
             raise ValueError("state_dict comes from compress_ddp; load it into the state of one")
-        self._shapes = {name: list(shape) for name, shape in saved.items()}  # checked on arrival
+        if saved:  # the rest are checked as they arrive
+            self._shapes, self._loaded = {name: list(shape) for name, shape in saved.items()}, True
 
     def _widths(self, parameters: Sequence[Tensor]) -> dict[str, int]:
         """The values that each parameter takes in its bucket."""
         for parameter in parameters:
             if parameter not in self._names:
                 name, shape = f"#{len(self._names)}", list(parameter.shape)
-                check_shape(name, self._shapes.setdefault(name, shape), shape)
-                self._names[parameter] = name
+                if self._loaded:
+                    check_shape(name, self._shapes.get(name), shape)
+                self._names[parameter], self._shapes[name] = name, shape
         return {self._names[p]: p.numel() * (1 + p.is_complex()) for p in parameters}
 
     def _start(self, flat: Tensor, parameters: Sequence[Tensor]) -> Future[Tensor]:
@@ -161,6 +164,12 @@ class HookState(State):
             self._monitor._end_step()
         self._in_step = False
 
+    def _check_all_arrived(self) -> None:
+        if self._loaded and self._residuals:
+            name = f"#{len(self._names)}"
+            if name in self._shapes:
+                check_shape(name, self._shapes[name], None)
+
 
 def _forward(source: Future[Tensor], target: Future[Tensor]) -> None:
     def settle(done: Future[Tensor]) -> None:
@@ -193,6 +202,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
         gradient.detach().copy_(future.wait().view(gradient.shape))
     if not alone and bucket.is_last():
         state._end_step()
+        state._check_all_arrived()
     elif (alone or not state._last_bucket_comes) and torch._C._current_graph_task_id() != -1:
         # skip_all_reduce_unused_params may skip the last bucket. Join calls hooks outside backward.
         torch.autograd.Variable._execution_engine.queue_callback(state._end_step)

@@ -1,0 +1,151 @@
+"""Train a small language model with plain DDP and with compressed gradients, and compare."""
+
+import argparse
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from qcomm.cli import language_model, launch
+from qcomm.cli.errors import UsageError
+from qcomm.collectives.arguments import wire_format
+from qcomm.formats import Format
+from qcomm.integrations.ddp import compress_ddp
+from qcomm.metrics.monitor import Monitor
+
+
+class Result(NamedTuple):
+    name: str
+    loss: float
+    bytes_per_step: float
+    seconds_per_step: float
+    snr_db: float | None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--formats",
+        nargs="+",
+        default=["int8", "mx4"],
+        metavar="FORMAT",
+        help="separated by spaces or commas (default: int8 mx4)",
+    )
+    parser.add_argument(
+        "--text", type=Path, metavar="FILE", help="to train on (default: Python's own manual)"
+    )
+    parser.add_argument("--steps", type=int, default=200, help="of each run (default: 200)")
+    parser.add_argument(
+        "--error-feedback", action="store_true", help="add what rounding lost to the next step"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    names = [name for word in args.formats for name in word.split(",") if name]
+    try:
+        formats = [wire_format("--formats", name) for name in names]
+    except (ValueError, TypeError, NotImplementedError) as error:
+        raise UsageError(error) from None
+    if args.steps < 1:
+        raise UsageError(f"--steps {args.steps} trains nothing; use 1 or more")
+    job = (_read(args.text), formats, args.steps, args.error_feedback)
+    if launch.under_torchrun():
+        launch.join_torchrun(_compare, *job)
+    else:
+        launch.start_ranks(2, _compare, *job)
+    return 0
+
+
+def _read(path: Path | None) -> bytes:
+    if path is None:
+        return language_model.python_manual()
+    try:
+        text = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read --text {str(path)!r}: {error.strerror}") from None
+    if len(text) < language_model.SHORTEST_TEXT:
+        raise UsageError(
+            f"--text {str(path)!r} has {len(text)} bytes; "
+            f"give at least {language_model.SHORTEST_TEXT}"
+        )
+    return text
+
+
+def _compare(
+    device: torch.device, text: bytes, formats: Sequence[Format], steps: int, feedback: bool
+) -> None:
+    corpus, one_machine = language_model.Corpus(text, device), launch.on_one_machine()
+    size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
+    _say(
+        f"Training {size:,} parameters on {len(text):,} bytes of text: {steps} steps, "
+        f"{dist.get_world_size()} ranks, {dist.get_backend()} on {device.type}."
+    )
+    results = [_train(device, corpus, fmt, steps, feedback) for fmt in (None, *formats)]
+    _say(f"\n{_table(results)}\n")
+    _say("Every run has the same initial weights and batches. Bytes are what each rank sends;")
+    _say("for plain DDP, what a ring all-reduce of fp32 sends. Step times are medians.")
+    if one_machine:
+        _say("These ranks share one machine, and loopback is no bottleneck, so fewer bytes save no")
+        _say("time here. To see the gain, run this command under torchrun across machines.")
+
+
+def _train(
+    device: torch.device,
+    corpus: language_model.Corpus,
+    fmt: Format | None,
+    steps: int,
+    feedback: bool,
+) -> Result:
+    torch.manual_seed(0)
+    module = language_model.Transformer().to(device)
+    model, world = DistributedDataParallel(module), dist.get_world_size()
+    name, snrs = str(fmt or "plain DDP"), list[float]()
+    if fmt:
+        monitor = Monitor(lambda sample: snrs.append(sample.snr_db), every=20)
+        state = compress_ddp(model, fmt, error_feedback=feedback, monitor=monitor)
+
+    times = []
+    for step, (loss, seconds) in enumerate(language_model.train(model, corpus, steps), 1):
+        times.append(seconds)
+        _progress(f"{name:<10} step {step}/{steps}  training loss {loss:.3f}", step, steps)
+
+    plain = 2 * (world - 1) / world * sum(parameter.nbytes for parameter in module.parameters())
+    return Result(
+        name,
+        language_model.validation_loss(module, corpus),
+        state.bytes_sent / steps if fmt else plain,
+        statistics.median(times),
+        statistics.median(snrs) if snrs else None,
+    )
+
+
+def _table(results: Sequence[Result]) -> str:
+    plain = results[0]
+    rows = [["gradients", "validation loss", "bytes on the wire", "time per step", "gradient SNR"]]
+    for result in results:
+        loss, traffic = f"{result.loss:.4f}", f"{result.bytes_per_step:,.0f} a step"
+        if result is not plain:
+            loss += f" ({result.loss / plain.loss - 1:+.2%})"
+            if result.bytes_per_step:
+                traffic += f" ({plain.bytes_per_step / result.bytes_per_step:.1f}x fewer)"
+        snr = "exact" if result.snr_db in (None, float("inf")) else f"{result.snr_db:.1f} dB"
+        rows.append([result.name, loss, traffic, f"{result.seconds_per_step * 1e3:.1f} ms", snr])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def _progress(line: str, step: int, steps: int) -> None:
+    """Rewrite one line on a terminal; in a log, write four."""
+    if sys.stdout.isatty():
+        _say(f"\r{line} ", end="\n" if step == steps else "")
+    elif step * 4 // steps > (step - 1) * 4 // steps:
+        _say(line)
+
+
+def _say(text: str, end: str = "\n") -> None:
+    if dist.get_rank() == 0:
+        print(text, end=end, flush=True)

@@ -1,0 +1,63 @@
+"""Run a function on several ranks: torchrun's if it started us, or else two of our own."""
+
+import os
+import socket
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.multiprocessing
+
+Main = Callable[..., Any]  # takes this rank's device, then the caller's arguments
+
+
+def under_torchrun() -> bool:
+    return "RANK" in os.environ and "WORLD_SIZE" in os.environ
+
+
+def on_one_machine() -> bool:
+    names: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(names, socket.gethostname())
+    return len(set(names)) == 1 and _local_ranks() == len(names)
+
+
+def join_torchrun(main: Main, *args: Any) -> Any:
+    """Be one of torchrun's ranks, with NCCL if each has a GPU and gloo if not."""
+    return _be_rank(int(os.environ.get("LOCAL_RANK", 0)), main, args)
+
+
+def start_ranks(world: int, main: Main, *args: Any) -> None:
+    """Start `world` ranks that talk over loopback, and wait for them. If one fails, all end."""
+    with tempfile.TemporaryDirectory() as folder:
+        store = Path(folder, "store").as_uri()
+        torch.multiprocessing.spawn(_child, (world, store, main, args), nprocs=world)
+
+
+def _child(rank: int, world: int, store: str, main: Main, args: tuple[Any, ...]) -> None:
+    os.environ["LOCAL_WORLD_SIZE"] = str(world)
+    for _, name in socket.if_nameindex():
+        if name in ("lo", "lo0"):
+            os.environ["GLOO_SOCKET_IFNAME"] = name
+    torch.set_num_threads(max(1, torch.get_num_threads() // world))
+    _be_rank(rank, main, args, init_method=store, rank=rank, world_size=world)
+
+
+def _local_ranks() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
+def _be_rank(local_rank: int, main: Main, args: tuple[Any, ...], **rendezvous: Any) -> Any:
+    if dist.is_nccl_available() and torch.cuda.device_count() >= _local_ranks():
+        device = torch.device("cuda", local_rank)
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", device_id=device, **rendezvous)
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo", **rendezvous)
+    result = main(device, *args)
+    dist.barrier()  # no rank closes its sockets while another still needs them
+    dist.destroy_process_group()
+    return result

@@ -1,0 +1,40 @@
+"""What each collective should give, worked out in one process with the reference codec."""
+
+import functools
+
+import torch
+
+import qcomm
+from qcomm.formats import format_names
+
+WIRE_FORMATS = [name for name in format_names() if name != "hfp8"]
+
+
+def rounded(x, format):
+    with qcomm.use_backend("ref"):
+        return qcomm.decode(qcomm.encode(x, format), format, x.numel()).view(x.shape)
+
+
+def total(parts, format, average=False):
+    """The fp32 sum, in rank order, of what each rank's part decodes to."""
+    added = functools.reduce(torch.add, [rounded(part, format) for part in parts])
+    return added / torch.tensor(float(len(parts))) if average else added
+
+
+def all_reduced(parts, format, average=False, gather_format=None):
+    return rounded(total(parts, format, average), gather_format or format).to(parts[0].dtype)
+
+
+def data(world, *shape, dtype=torch.float32):
+    """A tensor for each rank. Every rank can make them all."""
+    generator = torch.Generator().manual_seed(sum(shape))
+    return [torch.randn(shape, generator=generator).to(dtype) for _ in range(world)]
+
+
+def assert_identical(results):
+    for other in results[1:]:
+        torch.testing.assert_close(other, results[0], rtol=0, atol=0, equal_nan=True)
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())

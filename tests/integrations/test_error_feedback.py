@@ -1,0 +1,233 @@
+"""Error feedback and saved state, for DDP and FSDP2 alike."""
+
+import io
+import math
+
+import pytest
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import qcomm
+from tests.collectives.truth import data, relative_error
+from tests.integrations.models import Several, flat_gradients
+
+SIZE = 384  # whole groups on each of 2, 3 or 4 ranks, so no group holds two parameters
+WRAPPERS = [("ddp", 3), ("by-hand", 2), ("two-levels", 4), ("fsdp", 2)]
+wrappers = pytest.mark.parametrize(("kind", "world"), WRAPPERS)
+
+
+def _wrap(kind, world, count=4, size=SIZE, format="mx4", error_feedback=True, **options):
+    model, options = Several(count, size), {"error_feedback": error_feedback, **options}
+    if kind == "fsdp":
+        fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+        return model, qcomm.compress_fsdp(model, format, **options)
+    model = DDP(model, bucket_cap_mb=2 * SIZE * 4 / 2**20)
+    if kind == "by-hand":
+        state = qcomm.HookState(format, **options)
+        model.register_comm_hook(state, qcomm.allreduce_hook)
+        return model, state
+    mesh = init_device_mesh("cpu", (2, 2)) if kind == "two-levels" else None
+    return model, qcomm.compress_ddp(model, format, group=mesh, **options)
+
+
+def _step(model, rows, order=(2, 0, 3, 1), scale=lambda loss: loss):
+    """Give parameter i the gradient `rows[i]`, and return what arrives."""
+    model.zero_grad()
+    scale(model({index: rows[index] for index in order})).backward()
+    return flat_gradients(model).view(len(order), -1)
+
+
+def _owed(state, divisor):
+    """What this rank's residuals will still add to the sum over ranks, by parameter."""
+    owed = {}
+    for entry in state.state_dict()["residuals"]:
+        total, seconds = entry["first"].double(), entry["second"].double()
+        for start, stop in entry["owned"]:
+            total[0, start:stop] += divisor * seconds[: stop - start]
+            seconds = seconds[stop - start :]
+        pieces = total.split(list(entry["widths"].values()), dim=1)
+        owed.update(zip(entry["widths"], map(torch.flatten, pieces), strict=True))
+    return torch.stack([owed[name] for name in sorted(owed)])
+
+
+def _conserve(rank, world, kind):
+    model, state = _wrap(kind, world)
+    sizes = torch.tensor([1000, 0.001, 1000, 0.001])[:, None]
+    given = arrived = 0
+    for step in range(6):  # DDP rebuilds its buckets after the first
+        parts = [sizes * (part + step) for part in data(world, 4, SIZE)]
+        given = given + sum(part.double() for part in parts) / world
+        arrived = arrived + _step(model, parts[rank]).double()
+    return (given - arrived) / sizes, _owed(state, world) / world / sizes
+
+
+@wrappers
+def test_nothing_is_lost_and_no_residual_reaches_another_parameter(ranks, kind, world):
+    missing, owed = zip(*ranks(world).run(_conserve, kind), strict=True)
+    if kind == "by-hand":  # parameters are numbered as they arrive, so find each by its values
+        closest = torch.cdist(missing[0], sum(owed)).argmin(dim=1)
+        owed = [one[closest] for one in owed]
+    assert missing[0].abs().max() > 0.1
+    # Each of 6 steps makes a few fp32 roundings of values under 16, which are 1e-6 apart.
+    torch.testing.assert_close(sum(owed), missing[0], rtol=0, atol=3e-5)
+
+
+def _mean_error(rank, world, kind, feedback):
+    model, _ = _wrap(kind, world, error_feedback=feedback)
+    parts = data(world, 4, SIZE)
+    mean = sum(_step(model, parts[rank]) for _ in range(20)) / 20
+    return relative_error(mean, sum(parts) / world)
+
+
+@wrappers
+def test_the_error_of_a_steady_gradient_averages_out(ranks, kind, world):
+    without, with_feedback = (ranks(world).run(_mean_error, kind, on)[0] for on in (False, True))
+    assert with_feedback < without / 10  # one step's error, spread over 20
+
+
+def _overflow(rank, world, kind):
+    model, _ = _wrap(kind, world)
+    finite = []
+    for step in range(7):
+        rows = data(world, 4, SIZE)[rank]
+        if (step, rank) == (3, 1):
+            rows[2, 40] = math.inf
+        finite.append(bool(_step(model, rows).isfinite().all()))
+    return finite
+
+
+@wrappers
+def test_an_overflow_spoils_one_step_only(ranks, kind, world):
+    assert ranks(world).run(_overflow, kind) == [[step != 3 for step in range(7)]] * world
+
+
+def _change_scale(rank, world, kind):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16)
+    (scaled, _), (plain, _) = _wrap(kind, world, grad_scaler=scaler), _wrap(kind, world)
+    rows = data(world, 4, SIZE)[rank]
+    for step in range(5):
+        unscaled = _step(scaled, rows, scale=scaler.scale) / scaler.get_scale()
+        assert torch.equal(unscaled, _step(plain, rows))  # MX4 commutes with powers of two
+        if step == 2:
+            scaler.update(2.0**8)
+
+
+@wrappers
+def test_a_change_of_loss_scale_changes_nothing(ranks, kind, world):
+    ranks(world).run(_change_scale, kind)
+
+
+def _through_a_file(state):
+    file = io.BytesIO()
+    torch.save(state.state_dict(), file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def _resume(rank, world, kind):
+    def run(model, steps):
+        return torch.stack([_step(model, data(world, 4, SIZE)[rank] + step) for step in steps])
+
+    model, state = _wrap(kind, world)
+    run(model, range(3))
+    saved, snapshot, owed = _through_a_file(state), state.state_dict(), _owed(state, world)
+    expected, counters = run(model, range(3, 6)), (state.bytes_sent, state.bytes_saved)
+
+    for source in (saved, snapshot, snapshot):  # neither running nor loading changes a snapshot
+        state.load_state_dict(source)
+        assert torch.equal(run(model, range(3, 6)), expected)
+        assert (state.bytes_sent, state.bytes_saved) == counters
+
+    # A new process starts with other buckets. The residuals are still all there.
+    model, state = _wrap(kind, world)
+    state.load_state_dict(saved)
+    assert torch.equal(_owed(state, world), owed)
+    arrived = run(model, range(3, 6)).sum(0)
+    given = sum(sum(data(world, 4, SIZE)) / world + step for step in range(3, 6))
+    return (arrived - given).sum(), (owed - _owed(state, world)).sum() / world
+
+
+@wrappers
+def test_resuming_is_exact(ranks, kind, world):
+    extra, paid = zip(*ranks(world).run(_resume, kind), strict=True)
+    # 1536 values with fp32 errors of 1e-6 each.
+    assert float(extra[0]) == pytest.approx(float(sum(paid)), abs=2e-3)
+
+
+def _wrong_state(rank, world, kind):
+    model, state = _wrap(kind, world)
+    _step(model, data(world, 4, SIZE)[rank])
+    saved = state.state_dict()
+    damaged = [{**entry, "first": entry["first"][:, 1:]} for entry in saved["residuals"]]
+    for change, message in [
+        ({"layout": [8]}, f"world size 8, but this is world size {world}"),
+        ({"rank": 7}, f"rank 7, but this is rank {rank}"),
+        ({"kind": "other"}, "wrapper other"),
+        ({"version": 99}, "version 99.*upgrade"),
+        ({"residuals": damaged}, "damaged"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            state.load_state_dict({**saved, **change})
+    with pytest.raises(ValueError, match=r"state_dict holds \['weight'\]"):
+        state.load_state_dict({"weight": torch.ones(1)})
+    with pytest.raises(ValueError, match="error_feedback=False"):
+        _wrap(kind, world, error_feedback=False)[1].load_state_dict(saved)
+
+    for count, size in [(4, 2 * SIZE), (3, SIZE), (5, SIZE)]:
+        other, state = _wrap(kind, world, count, size)
+        with pytest.raises(ValueError, match="another model: parameter"):  # noqa: PT012
+            state.load_state_dict(saved)
+            _step(other, torch.ones(count, size), range(count))  # by hand, it shows only now
+
+
+@pytest.mark.parametrize("kind", ["ddp", "by-hand", "fsdp"])
+def test_a_state_from_elsewhere_is_refused(ranks, kind):
+    ranks(2).run(_wrong_state, kind)
+
+
+def _version_1(rank, world, kind):
+    rows = 2 if kind == "fsdp" else 1
+    model, state = _wrap(kind, world, count=1, size=64, format="fp32")
+    owned = [] if kind == "fsdp" else [[16 * rank, 16 * rank + 16]]
+    state.load_state_dict(
+        {
+            "version": 1,
+            "kind": {"ddp": "DDP", "fsdp": "FSDP2"}[kind],
+            "layout": [2],
+            "rank": rank,
+            "parameters": {"parts.0.weight": [64]},
+            "bytes_sent": 10,
+            "bytes_saved": 30,
+            "residuals": [
+                {
+                    "widths": {"parts.0.weight": 64 // rows},
+                    "first": torch.full((rows, 64 // rows), 1.0 + rank),
+                    "owned": owned,
+                    "second": torch.full((16 * len(owned),), 0.25),
+                }
+            ],
+        }
+    )
+    assert (state.bytes_sent, state.bytes_saved) == (10, 30)
+    return _step(model, torch.zeros(1, 64), [0])[0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("ddp", [1.75] * 32 + [1.5] * 32), ("fsdp", [1.5] * 64)]
+)
+def test_a_state_of_version_1_keeps_loading(ranks, kind, expected):
+    assert ranks(2).run(_version_1, kind) == [expected] * 2
+
+
+def _come_and_go(rank, world):
+    model, _ = _wrap("fsdp", world, count=2)
+    rows = torch.tensor([1000, 0.001])[:, None] * data(world, 2, SIZE)[0]
+    for index in (0, 1, 0, 1):  # the same length goes each time
+        assert (
+            relative_error(_step(model, rows, [index])[0], rows[index]) < 0.25
+        )  # 2 errors of 19 dB
+
+
+def test_fsdp_residuals_follow_parameters_that_get_no_gradient(ranks):
+    ranks(2).run(_come_and_go)

@@ -1,0 +1,139 @@
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+import qcomm
+from tests.collectives.truth import assert_identical, data, relative_error, rounded, total
+from tests.integrations.models import INT8_ERROR, Given, batch, flat_gradients, mlp
+
+
+def _sharded(shape, **options):
+    model = mlp(4)
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    fully_shard(model[0], mesh=mesh, **options)
+    fully_shard([model[1], model[2]], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
+
+
+def _backward(model, rank, step=0):
+    model(batch(rank, step)).float().square().sum().backward()
+
+
+def _against_one_process(rank, world, shape, dtype, reduce_dtype, factor, force_sum, feedback):
+    truth = mlp(4)
+    for other in range(world):
+        _backward(truth, other, 0), _backward(truth, other, 1)
+    model = _sharded(shape, mp_policy=MixedPrecisionPolicy(dtype, reduce_dtype))
+    for module in (model, model[0], model[1]):
+        module.set_force_sum_reduction_for_comms(force_sum)
+        if factor:
+            module.set_gradient_divide_factor(factor)
+    state = qcomm.compress_fsdp(model, "int8", error_feedback=feedback)
+    for step in range(2):
+        model.set_requires_gradient_sync(step == 1)
+        _backward(model, rank, step)
+
+    # 16-bit arithmetic adds about one rounding error for each of four layers.
+    bound = INT8_ERROR + 4 * torch.finfo(dtype or torch.float32).eps
+    gradients = flat_gradients(model)
+    assert 1e-4 < relative_error(gradients, flat_gradients(truth) / (factor or world)) < bound
+    # Every module is compressed, not the root alone: 10 bits a value, and some padding.
+    assert 1 < state.bytes_sent / (4 * 34 * 33 * 10 / 8 * (1 - 1 / shape[-1])) < 1.15
+    return gradients
+
+
+CASES = {
+    "plain": ((3,), None, None, None, False, False),
+    "feedback": ((3,), None, None, None, False, True),
+    "bf16": ((2,), torch.bfloat16, None, None, False, True),
+    "bf16-reduced-in-fp32": ((2,), torch.bfloat16, torch.float32, None, False, True),
+    "fp16": ((2,), torch.float16, None, None, False, False),
+    "forced-sum": ((2,), None, None, 5.0, True, False),
+    "hsdp": ((2, 2), None, None, None, False, True),
+    "factor-on-4": ((4,), None, None, 7.0, False, False),
+    "factor-on-2x2": ((2, 2), None, None, 7.0, False, False),
+    "factor-is-the-shard-count": ((2, 2), None, None, 2.0, False, False),
+}
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_gradients_match_one_process(ranks, case):
+    assert_identical(ranks(torch.Size(case[0]).numel()).run(_against_one_process, *case))
+
+
+def _exactly(rank, world):
+    model, parts = fully_shard(Given(2, 50), mesh=init_device_mesh("cpu", (2,))), data(2, 2, 50)
+    state = qcomm.compress_fsdp(model, "mx4")
+    model(parts[rank]).backward()
+    expected = total([part[rank] for part in parts], "mx4", average=True)
+    assert torch.equal(model.weight.grad.to_local()[0], expected)
+    assert (state.bytes_sent, state.bytes_saved) == (34, 200 - 34)
+
+
+def test_a_shard_gets_the_compressed_mean(ranks):
+    ranks(2).run(_exactly)
+
+
+def _weights_seen(rank, world, param_format, prefetch):
+    torch.manual_seed(0)
+    model = nn.Linear(40, 6, bias=False)
+    exact = model.weight.detach().clone()
+    fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+    qcomm.compress_fsdp(model, "int8", param_format=param_format)
+    if prefetch:
+        model.unshard(async_op=True).wait()
+    output = model(torch.eye(40))
+    output.sum().backward()
+    shards = [rounded(shard, param_format or "fp32") for shard in exact.chunk(world)]
+    assert torch.equal(output.t(), torch.cat(shards))
+    assert torch.equal(model.weight.full_tensor(), exact)
+
+
+@pytest.mark.parametrize(
+    ("param_format", "prefetch"), [(None, False), ("mx4", False), ("mx4", True)]
+)
+def test_parameters_are_compressed_only_on_request_and_alike_on_all_ranks(
+    ranks, param_format, prefetch
+):
+    ranks(3).run(_weights_seen, param_format, prefetch)
+
+
+class TwoDtypes(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.linspace(0, 1, 64))
+        self.frozen = nn.Parameter(torch.linspace(1, 2, 64).bfloat16(), requires_grad=False)
+
+    def forward(self):
+        return self.weight * self.frozen
+
+
+def _mixed_dtypes(rank, world):
+    model = fully_shard(TwoDtypes(), mesh=init_device_mesh("cpu", (world,)))
+    qcomm.compress_fsdp(model, "int8", param_format="mx4", error_feedback=True)
+    output = model()
+    output.sum().backward()
+    assert torch.equal(output, TwoDtypes()())
+
+
+def test_parameters_of_mixed_dtypes_arrive_unchanged(ranks):
+    ranks(2).run(_mixed_dtypes)
+
+
+def _misuse(rank, world):
+    with pytest.raises(ValueError, match="call fully_shard first"):
+        qcomm.compress_fsdp(mlp(), "int8")
+    model = _sharded((2, 2))
+    with pytest.raises(ValueError, match="is stochastic"):
+        qcomm.compress_fsdp(model, "int8", param_format="mx4:rounding=stochastic")
+    with pytest.raises(ValueError, match="format: int8 on rank 1; mx4 on rank 3"):
+        qcomm.compress_fsdp(model, "mx4" if rank == 3 else "int8")
+    state = qcomm.compress_fsdp(model, "int8")
+    _backward(model, rank)
+    assert state.bytes_sent
+
+
+def test_mistakes_are_refused_at_set_up(ranks):
+    ranks(4).run(_misuse)
