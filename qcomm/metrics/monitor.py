@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.metrics.reports import GradientReport, Sample, percent
+from qcomm.metrics.reports import GradientReport, Sample, decibels
 from qcomm.metrics.sinks import as_sink
-from qcomm.metrics.slices import slices
 from qcomm.metrics.tally import Tally, reduce
+from qcomm.metrics.text import percent
 
 _logger = logging.getLogger(__name__)
 
@@ -65,8 +65,7 @@ class Monitor:
 
     def _record(self, name: str, values: Tensor, decoded: Tensor) -> None:
         """Take in a piece of a parameter's gradient, and what the other ranks will decode."""
-        for before, after in zip(slices(values), slices(decoded), strict=True):
-            self._seen[name].sums.append((before.numel(), reduce(before, after)))
+        self._seen[name].sums.extend(reduce(values, decoded))
         if not values.is_cpu:
             stream = torch.accelerator.current_stream(values.device)
             self._events[stream] = stream.record_event()
@@ -143,14 +142,6 @@ class Monitor:
         new = key not in self._warned
         self._warned.add(key)
         return new
-
-
-def decibels(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number of decibels, such as 20, not {value!r}")
-    if math.isnan(value):
-        raise ValueError(f"{name} is NaN; pass a number of decibels, such as 20")
-    return float(value)
 
 
 def _report(tally: Tally, sent: float, saved: float) -> GradientReport:

@@ -2,10 +2,12 @@
 
 import dataclasses
 import math
+import numbers
 from dataclasses import dataclass
 from typing import Any, Self
 
 from qcomm.metrics.tally import Tally
+from qcomm.metrics.text import counted, percent
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class ErrorStatistics:
         if tally.lost:
             snr_db, bias = -math.inf, math.nan
             mean_abs = max_abs = mean = most = math.inf
-            least = min(tally.relative.least, math.inf)
+            least = tally.relative.least
         elif not error.most:
             snr_db = math.inf if error.count else math.nan
         elif not signal.most:
@@ -91,7 +93,7 @@ class ErrorStatistics:
         return "\n".join([self._title(), *(f"  {key:<16}{text}" for key, text in lines.items())])
 
     def _title(self) -> str:
-        return f"{self.numel:,} values"
+        return counted(self.numel, "value")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,11 +126,19 @@ class Sample:
     total: GradientReport  # over all parameters
     parameters: dict[str, GradientReport]
 
+    @property
+    def snr_db(self) -> float:
+        """The gradient SNR over all parameters."""
+        return self.total.snr_db
+
     def to_dict(self) -> dict[str, Any]:
         """Every field, as plain Python values."""
         return dataclasses.asdict(self)
 
 
-def percent(ratio: float) -> str:
-    """A share, which shows as 0% only if it is zero."""
-    return f"{100 * ratio:.3g}%"
+def decibels(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of decibels, such as 20, not {value!r}")
+    if math.isnan(value):
+        raise ValueError(f"{name} is NaN; pass a number of decibels, such as 20")
+    return float(value)

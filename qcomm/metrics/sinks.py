@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from qcomm.metrics.reports import GradientReport, Sample, percent
+from qcomm.metrics.reports import GradientReport, Sample
+from qcomm.metrics.text import percent
 
 Sink = Callable[[Sample], object]
 
@@ -36,7 +37,7 @@ def as_sink(sink: Any) -> Sink:
     )
 
 
-def _log(logger: logging.Logger, sample: Sample) -> None:
+def _log(logger: logging.Logger | logging.LoggerAdapter, sample: Sample) -> None:
     """One line for the step at INFO, and one for each parameter at DEBUG."""
     snrs = {name: r.snr_db for name, r in sample.parameters.items() if not math.isnan(r.snr_db)}
     worst = min(snrs, key=snrs.__getitem__, default=None)

@@ -9,7 +9,7 @@ from qcomm.formats import round_up
 
 
 def slices(x: Tensor, unit: int = 1) -> Iterator[Tensor]:
-    """Flat copies of `x` in row-major order, cut at multiples of `unit`. Each overwrites the last.
+    """Flat pieces of `x` in row-major order, cut at multiples of `unit`, to read and then drop.
 
     They are float32, unless `x` is float64.
     """
@@ -19,6 +19,9 @@ def slices(x: Tensor, unit: int = 1) -> Iterator[Tensor]:
     x, numel = x.detach(), x.numel()
     if x.is_contiguous():
         x = x.view(-1)
+        if x.dtype is dtype and not x.is_neg():
+            yield from (x[start : start + length] for start in range(0, numel, length))
+            return
     buffer = torch.empty(min(length, numel), dtype=dtype, device=x.device)
     for start in range(0, numel, length):
         piece = buffer[: numel - start]

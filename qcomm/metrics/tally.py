@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.functional import threshold
 
 from qcomm.formats import FLOAT32_MAX
+from qcomm.metrics.slices import slices
 
 _NAN, _INF = math.nan, math.inf
 
@@ -91,12 +92,19 @@ class Tally:
         )
 
 
-def reduce(values: Tensor, decoded: Tensor, limit: float = FLOAT32_MAX) -> Tensor:
-    """The fields of a `Tally` after `numel`, for one flat slice. The host never waits for a GPU.
+def reduce(
+    values: Tensor, decoded: Tensor, limit: float = FLOAT32_MAX
+) -> Iterator[tuple[int, Tensor]]:
+    """What `Tally.of` takes, slice by slice. The host never waits for a GPU.
 
-    `limit` is the largest magnitude that the format does not clamp. Below, NaN marks a value that
-    a statistic leaves out.
+    `limit` is the largest magnitude that the format does not clamp.
     """
+    for before, after in zip(slices(values), slices(decoded), strict=True):
+        yield before.numel(), _sums(before, after, limit)
+
+
+def _sums(values: Tensor, decoded: Tensor, limit: float) -> Tensor:
+    """NaN marks a value that a statistic leaves out. The CPU skips marks that it does not need."""
     wide = values.dtype is torch.float64
     x, y = values.double(), decoded.to(torch.float64, copy=True)
     error = y - x

@@ -1,0 +1,233 @@
+"""Try every format on some tensors, and name the cheapest that is good enough."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from qcomm.formats import Format, format_names, get_format
+from qcomm.metrics.measure import check_measurable, error_report, round_trip
+from qcomm.metrics.reports import ErrorReport, decibels
+from qcomm.metrics.tally import Tally
+from qcomm.metrics.text import counted, percent, plain, table
+
+MIN_SNR_DB = 20.0  # an error a tenth the size of the tensor
+_SHOWN = 5  # names in a list
+_CONTAINERS = (Mapping, list, tuple)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Comparison:
+    """What `compare_formats` returns. Formats are keyed by name, cheapest first."""
+
+    min_snr_db: float
+    totals: dict[str, ErrorReport]  # by format, over all tensors
+    tensors: dict[str, dict[str, ErrorReport]]  # by tensor, then by format
+    skipped: dict[str, str]  # what each entry that was not measured is
+
+    @property
+    def recommended(self) -> str | None:
+        """The cheapest format that collectives take and that gives every tensor `min_snr_db`."""
+        for format in self.totals:
+            snrs = self._snrs(format).values()
+            if get_format(format).keeps_non_finite and snrs and min(snrs) >= self.min_snr_db:
+                return format
+        return None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field and `recommended`, as plain Python values."""
+        return {"recommended": self.recommended, **dataclasses.asdict(self)}
+
+    def __repr__(self) -> str:
+        parts = self._by_format(), self._by_tensor(), self._notes(), [self._advice()]
+        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+
+    def _snrs(self, format: str) -> dict[str, float]:
+        """For each tensor that has a finite value. If NaN spoils all of those, that is -inf."""
+        reports = {name: by_format[format] for name, by_format in self.tensors.items()}
+        return {
+            name: -math.inf if math.isnan(report.snr_db) else report.snr_db
+            for name, report in reports.items()
+            if report.numel > report.nan_count + report.inf_count
+        }
+
+    def _worst(self, count: int) -> tuple[str, list[str]]:
+        """The format whose tensors most need a look, and its `count` worst."""
+        format = self.recommended
+        if format is None or min(self._snrs(format).values()) == math.inf:
+            format = next(iter(self.totals))
+        snrs = self._snrs(format)
+        return format, sorted(snrs, key=snrs.__getitem__)[:count]
+
+    def _by_format(self) -> list[str]:
+        rows = [["format", "bits", "SNR dB", "lowest", "max error", "underflow", "overflow"]]
+        for format, total in self.totals.items():
+            lowest = min(self._snrs(format).values(), default=math.nan)
+            figures = f"{total.bits_per_value:.2f}", f"{total.snr_db:.1f}", f"{lowest:.1f}"
+            shares = map(percent, (total.underflow_ratio, total.overflow_ratio))
+            rows.append([format, *figures, f"{total.max_abs_error:.2e}", *shares])
+        numel = next(iter(self.totals.values())).numel
+        title = f"{counted(len(self.tensors), 'tensor')}, {counted(numel, 'value')}"
+        return [title, *table(rows, labels=0)]
+
+    def _by_tensor(self) -> list[str]:
+        format, names = self._worst(_SHOWN)
+        if len(self.tensors) < 2 or not names:
+            return []
+        rows = [[*self.totals, "values", "tensor"]]
+        for name in names:
+            reports = self.tensors[name]
+            snrs = (f"{report.snr_db:.1f}" for report in reports.values())
+            rows.append([*snrs, f"{reports[format].numel:,}", plain(name)])
+        return [f"SNR in dB of the worst tensors for {format}", *table(rows, labels=-1)]
+
+    def _notes(self) -> list[str]:
+        first = next(iter(self.totals))
+        faults = {n: r[first].nan_count + r[first].inf_count for n, r in self.tensors.items()}
+        lists = {
+            "Skipped": [f"{plain(name)} ({what})" for name, what in self.skipped.items()],
+            "NaN or Inf, left out of the figures with the groups that they spoil": [
+                f"{count:,} in {plain(name)}" for name, count in faults.items() if count
+            ],
+            "Never recommended, as collectives refuse a format that hides NaN or Inf": [
+                format for format in self.totals if not get_format(format).keeps_non_finite
+            ],
+        }
+        return [f"{title}: {_some(items)}" for title, items in lists.items() if items]
+
+    def _advice(self) -> str:
+        goal = f"every tensor at least {self.min_snr_db:g} dB"
+        if format := self.recommended:
+            bits = self.totals[format].bits_per_value
+            return f"Recommended: {format} ({bits:.2f} bits a value), the cheapest to give {goal}"
+        if not self._snrs(next(iter(self.totals))):
+            return "No recommendation: there is no finite value to measure"
+        return f"No recommendation: none of these formats gives {goal}"
+
+
+def compare_formats(
+    tensors: Tensor | Mapping[Any, Any] | Sequence[Any],
+    min_snr_db: float = MIN_SNR_DB,
+    *,
+    formats: Iterable[str | Format] | None = None,
+) -> Comparison:
+    """Measure every format, and name in `.recommended` the cheapest that meets `min_snr_db`.
+
+    Args:
+        tensors: a tensor or a dict, such as a `state_dict`. Nested dicts and lists are searched;
+            entries that are no float tensors are listed in `.skipped`.
+        min_snr_db: what each tensor must reach. A total would hide the tensors of small values.
+        formats: the formats to try; by default, each named one.
+    """
+    if isinstance(tensors, Tensor):
+        check_measurable("tensors", tensors)
+    elif not isinstance(tensors, _CONTAINERS):
+        raise TypeError(
+            f"tensors must be a tensor, a dict or a list, not {type(tensors).__name__}; "
+            "pass model.state_dict(), or a dict of gradients by name"
+        )
+    return compare(entries(tensors), min_snr_db, formats)
+
+
+def compare(
+    named: Iterable[tuple[str, Any]],
+    min_snr_db: float,
+    formats: Iterable[str | Format] | None,
+    starting: Callable[[str, Format], object] = lambda name, fmt: None,
+) -> Comparison:
+    """`compare_formats` for entries that come one at a time. `starting` hears of each pass."""
+    min_snr_db = decibels("min_snr_db", min_snr_db)
+    if isinstance(formats, str | Format):
+        formats = [formats]
+    tallies = {get_format(f): Tally() for f in (format_names() if formats is None else formats)}
+    if not tallies:
+        raise ValueError("formats is empty; leave it out to try them all")
+    nbytes = dict.fromkeys(tallies, 0)
+    tensors: dict[str, dict[str, ErrorReport]] = {}
+    skipped: dict[str, str] = {}
+    for name, value in named:
+        if what := _unmeasurable(value):
+            skipped[name] = what
+            continue
+        tensors[name] = {}
+        for fmt in tallies:
+            starting(name, fmt)
+            tally, size = round_trip(value, fmt), fmt.nbytes(value.numel())
+            tensors[name][fmt.spec] = error_report(tally, fmt, size)
+            tallies[fmt] += tally
+            nbytes[fmt] += size
+    if not tensors:
+        held = _some([f"{plain(name)} ({what})" for name, what in skipped.items()])
+        raise NothingToMeasure(f"there is no float tensor to measure{held and f', only {held}'}")
+
+    totals = [error_report(tally, fmt, nbytes[fmt]) for fmt, tally in tallies.items()]
+    totals.sort(key=lambda total: (total.bits_per_value, -total.snr_db))
+    return Comparison(
+        min_snr_db=min_snr_db,
+        totals={total.format: total for total in totals},
+        tensors={name: {t.format: by[t.format] for t in totals} for name, by in tensors.items()},
+        skipped=skipped,
+    )
+
+
+class NothingToMeasure(ValueError):
+    """No entry is a float tensor."""
+
+
+class Unreadable(str):
+    """Stands for an entry that cannot be loaded as a tensor, and says what it is."""
+
+
+def entries(root: Any) -> Iterator[tuple[str, Any]]:
+    """The leaves of nested dicts and lists, under distinct names such as "state.0.exp_avg"."""
+    stack: list[tuple[str, Any]] = [("", root)]
+    opened: dict[int, Any] = {}  # a container may hold itself
+    names: set[str] = set()
+    while stack:
+        path, value = stack.pop()
+        children = _children(value)
+        if isinstance(value, Mapping) and not value:
+            continue
+        if not children:
+            name = path or "tensor"
+            while name in names:
+                name += "'"
+            names.add(name)
+            yield name, value
+        elif id(value) not in opened:
+            opened[id(value)] = value
+            stack += [(f"{path}.{key}" if path else str(key), each) for key, each in children[::-1]]
+
+
+def _children(value: Any) -> list[tuple[Any, Any]]:
+    """Nothing for a list of plain numbers, which counts as one entry."""
+    if isinstance(value, Mapping):
+        return list(value.items())
+    if isinstance(value, list | tuple) and any(
+        isinstance(v, (Tensor, *_CONTAINERS)) for v in value
+    ):
+        return list(enumerate(value))
+    return []
+
+
+def _unmeasurable(value: Any) -> str:
+    """What `value` is, in a word, unless it is a tensor that can be measured."""
+    try:
+        check_measurable("value", value)
+    except TypeError:
+        if not isinstance(value, Tensor) or hasattr(value, "to_local"):
+            return str(value) if isinstance(value, Unreadable) else type(value).__name__
+        if value.is_meta or value.is_nested:
+            return "meta" if value.is_meta else "nested"
+        kind = value.dtype if value.layout is torch.strided else value.layout
+        return str(kind).removeprefix("torch.")
+    return ""
+
+
+def _some(items: list[str]) -> str:
+    more = len(items) - _SHOWN
+    return ", ".join(items[:_SHOWN]) + (f" and {more:,} more" if more > 0 else "")

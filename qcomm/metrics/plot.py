@@ -1,0 +1,106 @@
+"""Draw a comparison. This is the one module that needs matplotlib."""
+
+import math
+from pathlib import Path
+
+import matplotlib
+from matplotlib import font_manager, style, ticker
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from qcomm.metrics.compare import Comparison
+from qcomm.metrics.text import counted, plain
+
+_ROWS = 24  # tensors; more cannot be read
+_LONGEST = 44  # characters of a name
+_MARKERS = "osD^vP<X>*"
+
+
+def save(comparison: Comparison, title: str, path: Path) -> None:
+    # A user's matplotlibrc could send names through TeX.
+    with style.context(["default", {"text.parse_math": False, "font.size": 9}]):
+        draw(comparison, title).savefig(path, dpi=130)
+
+
+def draw(comparison: Comparison, title: str) -> Figure:
+    figure = Figure(figsize=(12, 6), layout="constrained")
+    figure.suptitle(_label(title), fontsize=11)
+    left, right = figure.subplots(1, 2, width_ratios=(1, 1.15))
+    colours = matplotlib.colormaps["tab10"]
+    looks = {
+        format: {"color": colours(index % 10), "marker": _MARKERS[(index + index // 10) % 10]}
+        for index, format in enumerate(comparison.totals)
+    }
+    _by_format(left, comparison, looks)
+    _by_tensor(right, comparison, looks)
+    figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6)
+    return figure
+
+
+def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
+    scale = _Scale(comparison)
+    for format, total in comparison.totals.items():
+        bits, snr = total.bits_per_value, scale.place(total.snr_db)
+        lowest = scale.place(min(comparison._snrs(format).values(), default=math.nan))
+        label = format + (" (recommended)" if format == comparison.recommended else "")
+        axes.plot([bits, bits], [lowest, snr], color=looks[format]["color"], marker="_", alpha=0.6)
+        axes.plot(bits, snr, linestyle="", markersize=8, label=label, **looks[format])
+    goal = f"target, {comparison.min_snr_db:g} dB"
+    axes.axhline(scale.place(comparison.min_snr_db), color="0.3", linestyle="--", label=goal)
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_locator(ticker.LogLocator(base=2, subs=(1, 1.5)))
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set_yticks(*scale.ticks())
+    axes.set(xlabel="bits per value", ylabel="SNR, dB", ylim=scale.limits)
+    axes.set_title("All values; each line reaches down to the worst tensor")
+    axes.grid(alpha=0.25)
+
+
+def _by_tensor(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
+    scale = _Scale(comparison)
+    ranked_by, names = comparison._worst(_ROWS)
+    for format in comparison.totals:
+        snrs = comparison._snrs(format)
+        places = [scale.place(snrs[name]) for name in names]
+        axes.plot(
+            places, range(len(names)), linestyle="", markersize=5, alpha=0.85, **looks[format]
+        )
+    axes.axvline(scale.place(comparison.min_snr_db), color="0.3", linestyle="--")
+    axes.set_yticks(range(len(names)), [_label(name) for name in names])
+    axes.set_xticks(*scale.ticks())
+    axes.set(xlabel="SNR, dB", xlim=scale.limits, ylim=(max(1, len(names)) - 0.5, -0.5))
+    count = len(comparison.tensors)
+    shown = f"{len(names)} of " if len(names) < count else ""
+    axes.set_title(f"{shown}{counted(count, 'tensor')}, the worst for {ranked_by} first")
+    axes.grid(alpha=0.25)
+
+
+class _Scale:
+    """An axis of decibels, with a place beyond each end for the infinite ones."""
+
+    def __init__(self, comparison: Comparison) -> None:
+        snrs = [snr for format in comparison.totals for snr in comparison._snrs(format).values()]
+        snrs += [comparison.min_snr_db, *(total.snr_db for total in comparison.totals.values())]
+        finite = [0, 10, *filter(math.isfinite, snrs)]
+        locator = ticker.MaxNLocator(8, steps=[1, 2, 5, 10])
+        ticks = locator.tick_values(min(finite), max(finite))
+        step = ticks[1] - ticks[0]
+        self._ends = {math.inf: ticks[-1] + step, -math.inf: ticks[0] - step}
+        self._labels = {tick: f"{tick:g}" for tick in ticks}
+        for snr, word in ((math.inf, "exact"), (-math.inf, "lost")):
+            if snr in snrs:
+                self._labels[self._ends[snr]] = word
+        self.limits = (min(self._labels) - step / 3, max(self._labels) + step / 3)
+
+    def place(self, snr: float) -> float:
+        return self._ends.get(snr, snr)
+
+    def ticks(self) -> tuple[list[float], list[str]]:
+        return list(self._labels), list(self._labels.values())
+
+
+def _label(name: str) -> str:
+    """Short enough to fit, with the characters that the font lacks spelt out."""
+    font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
+    name = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in plain(name))
+    return name if len(name) <= _LONGEST else f"{name[:14]}…{name[15 - _LONGEST :]}"

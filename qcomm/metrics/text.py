@@ -1,0 +1,29 @@
+"""Put figures and users' names into plain text."""
+
+from collections.abc import Sequence
+
+
+def plain(name: str) -> str:
+    """`name` with line breaks, terminal codes and other invisible characters spelt out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
+
+
+def percent(ratio: float) -> str:
+    """A share, which shows as 0% only if it is zero."""
+    return f"{100 * ratio:.3g}%"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def table(rows: Sequence[Sequence[str]], labels: int) -> list[str]:
+    """Lines with the column `labels` to the left, and the others, which are figures, right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if index == labels % len(row) else cell.rjust(width)
+            for index, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
