@@ -1,0 +1,166 @@
+"""The monitor in DDP and FSDP2 runs on real ranks."""
+
+import warnings
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import qcomm
+from qcomm.metrics.measure import measure_error
+from tests.metrics.truth import assert_describes, decoded
+
+# Each half of each parameter is whole groups, so no group depends on how buckets are laid out.
+SHAPES = {"small": (64,), "large": (600, 1024)}
+
+both = pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+
+
+class Weights(nn.Module):
+    """A model whose gradients are its input."""
+
+    def __init__(self):
+        super().__init__()
+        for name, shape in SHAPES.items():
+            self.register_parameter(name, nn.Parameter(torch.zeros(shape)))
+
+    def forward(self, **gradients):
+        return sum((getattr(self, name) * gradient).sum() for name, gradient in gradients.items())
+
+
+def _gradients(rank, step):
+    generator = torch.Generator().manual_seed(100 * step + rank)
+    return {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+
+
+def _compressed(wrapper, format, **options):
+    model = Weights()
+    if wrapper == "ddp":
+        model = DistributedDataParallel(model, bucket_cap_mb=1)
+        return model, qcomm.compress_ddp(model, format, **options)
+    fully_shard(model, mesh=init_device_mesh("cpu", (2,)))
+    return model, qcomm.compress_fsdp(model, format, **options)
+
+
+def _train(model, rank, steps):
+    for step in range(steps):
+        model(**_gradients(rank, step)).backward()
+        yield [getattr(p.grad, "_local_tensor", p.grad).clone() for p in model.parameters()]
+        model.zero_grad()
+
+
+def _samples(rank, world, wrapper):
+    samples = []
+    model, state = _compressed(wrapper, "mx4", monitor=qcomm.Monitor(samples.append, every=2))
+    list(_train(model, rank, 4))
+    return samples, state.bytes_sent // 4, state.bytes_saved // 4
+
+
+@both
+def test_each_parameter_gets_the_error_of_what_its_rank_sent(ranks, wrapper):
+    for rank, (samples, sent, saved) in enumerate(ranks(2).run(_samples, wrapper)):
+        assert [sample.step for sample in samples] == [0, 2]
+        for sample in samples:
+            assert set(sample.parameters) == set(SHAPES)
+            for name, gradient in _gradients(rank, sample.step).items():
+                report = sample.parameters[name]
+                assert_describes(report, gradient, decoded(gradient, "mx4"))
+                # A bucket's padding, of under one group in each slice, is shared out.
+                phases = 2 if wrapper == "ddp" else 1
+                own = phases * qcomm.encoded_size(gradient.numel() // 2, "mx4")
+                assert own <= report.bytes_sent <= own + 4 * phases * 17
+        assert (sample.total.bytes_sent, sample.total.bytes_saved) == (sent, saved)
+
+
+def _unchanged(rank, world, wrapper):
+    def run(monitor):
+        torch.manual_seed(rank)
+        format = "mx4:stochastic_casting=true"
+        model, state = _compressed(wrapper, format, error_feedback=True, monitor=monitor)
+        gradients = [g.view(torch.int32) for step in _train(model, rank, 3) for g in step]
+        return [*gradients, torch.get_rng_state(), torch.tensor(state.bytes_sent)]
+
+    samples = []
+    watcher = qcomm.Monitor(lambda sample: 1 / 0, samples.append, every=1, min_snr_db=99)
+    plain = run(None)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "qcomm.Monitor")
+        watched = run(watcher if rank == 1 else None)
+    return all(map(torch.equal, plain, watched)), len(samples)
+
+
+@both
+def test_one_ranks_monitor_changes_no_bit_even_if_its_sink_raises(ranks, wrapper):
+    assert ranks(2).run(_unchanged, wrapper) == [(True, 0), (True, 3)]
+
+
+def _overflow(rank, world, wrapper):
+    model, _ = _compressed(wrapper, "fp16", monitor=qcomm.Monitor(every=1))
+    gradients = _gradients(rank, 0)
+    gradients["small"][:16] *= 1e9 if rank == 0 else 1
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for _ in range(3):
+            model(**gradients).backward()
+            model.zero_grad()
+    return [str(each.message) for each in caught if "qcomm" in str(each.message)]
+
+
+@both
+def test_the_rank_that_overflows_warns_once_and_names_the_parameter(ranks, wrapper):
+    (warning,), others = ranks(2).run(_overflow, wrapper)
+    assert "overflowed the format in 'small' (25% of its values)." in warning
+    assert not others
+
+
+def _accumulate(rank, world):
+    monitor = qcomm.Monitor(every=1)
+    model, _ = _compressed("ddp", "mx4", monitor=monitor)
+    with model.no_sync():
+        model(**_gradients(rank, 0)).backward()
+    model(**_gradients(rank, 1)).backward()
+    return monitor.latest
+
+
+def test_accumulated_gradients_are_one_step(ranks):
+    sample = ranks(2).run(_accumulate)[0]
+    total = _gradients(0, 0)["small"] + _gradients(0, 1)["small"]
+    assert sample.step == 0
+    assert_describes(sample.parameters["small"], total, decoded(total, "mx4"))
+
+
+def _write_events(rank, world, folder):
+    from torch.utils.tensorboard import SummaryWriter
+
+    samples = []
+    with SummaryWriter(f"{folder}/{rank}") as writer:
+        monitor = qcomm.Monitor(writer, samples.append, every=2)
+        list(_train(_compressed("ddp", "mx4", monitor=monitor)[0], rank, 3))
+    return samples
+
+
+def test_a_tensorboard_event_file_holds_the_samples(ranks, tmp_path):
+    reader = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    samples = ranks(2).run(_write_events, tmp_path)[1]
+    events = reader.EventAccumulator(str(tmp_path / "1")).Reload()
+    for field in ("snr_db", "max_abs_error", "underflow_ratio", "bytes_sent", "bytes_saved"):
+        tags = {f"qcomm_{field}/{name}": [s.parameters[name] for s in samples] for name in SHAPES}
+        for tag, reports in {f"qcomm/{field}": [s.total for s in samples], **tags}.items():
+            stored = torch.tensor([getattr(report, field) for report in reports]).float().tolist()
+            assert [(e.step, e.value) for e in events.Scalars(tag)] == [
+                (0, stored[0]),
+                (2, stored[1]),
+            ]
+
+
+def _measure_a_shard(rank, world):
+    parameter = _compressed("fsdp", "mx4")[0].small
+    with pytest.raises(TypeError, match=r"x is a DTensor; pass x.to_local\(\)"):
+        measure_error(parameter, "mx4")
+    return measure_error(parameter.to_local(), "mx4").numel
+
+
+def test_a_dtensor_is_refused_with_the_way_out(ranks):
+    assert ranks(2).run(_measure_a_shard) == [32, 32]

@@ -1,0 +1,236 @@
+"""`qcomm report`."""
+
+import io
+import json
+import math
+import pickle
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from qcomm.cli import main
+from qcomm.metrics.compare import compare_formats
+from tests.metrics.truth import decoded, statistics
+
+WEIGHT = torch.randn(64, 48, generator=torch.Generator().manual_seed(0))
+TENSORS = {"weight": WEIGHT, "steps": torch.arange(3)}
+ARRAYS = {name: tensor.numpy() for name, tensor in TENSORS.items()}
+ODD_NAME = "$\\frac{a$ <b>%s\x1b[2J\n权"
+
+
+def _save_safetensors(path):
+    pytest.importorskip("safetensors.torch").save_file(TENSORS, path)
+
+
+WRITERS = {
+    "a.pt": lambda path: torch.save(TENSORS, path),
+    "old.pth": lambda path: torch.save(TENSORS, path, _use_new_zipfile_serialization=False),
+    "misnamed.safetensors": lambda path: torch.save(TENSORS, path),
+    "a.safetensors": _save_safetensors,
+    "a.npz": lambda path: np.savez(path, **ARRAYS),
+    "compressed.npz": lambda path: np.savez_compressed(path, **ARRAYS),
+    "weight.npy": lambda path: np.save(path, ARRAYS["weight"]),
+}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_fresh_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def report(capsys):
+    def run(*words):
+        assert main(["report", *words]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """The one line that a failing command prints."""
+
+    def run(*words):
+        assert main(["report", *words]) == 2
+        out, err = capsys.readouterr()
+        (line,) = err.splitlines()
+        assert not out
+        return line
+
+    return run
+
+
+def _snr(x, format):
+    return pytest.approx(statistics(x, decoded(x, format))["snr_db"], rel=2**-33)
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_each_kind_of_file_is_measured(report, name):
+    WRITERS[name](name)
+    result = json.loads(report(name, "--json", "--min-snr", "40").out)
+    assert result["tensors"]["weight"]["mx4"]["snr_db"] == _snr(WEIGHT, "mx4")
+    assert result["skipped"] == ({} if name.endswith(".npy") else {"steps": "int64"})
+    assert (result["file"], result["recommended"]) == (name, "int8")
+
+
+@pytest.mark.parametrize("name", WRITERS)
+@pytest.mark.parametrize("length", [0, 1, 9, 60, 5000, -1])
+def test_a_truncated_file_gets_one_line(refusal, name, length):
+    WRITERS[name](name)
+    Path(name).write_bytes(Path(name).read_bytes()[:length])
+    assert refusal(name).startswith(f"qcomm report: {name} is truncated or damaged (")
+
+
+@pytest.mark.parametrize("dtype", [">f4", "<f2", ">f8", np.longdouble])
+def test_numpy_layouts_are_read_in_row_major_order(report, dtype):
+    values = WEIGHT.half()
+    np.save("x.npy", np.asfortranarray(values.numpy().astype(dtype)))
+    result = json.loads(report("x.npy", "--json", "--formats", "mx4").out)
+    assert result["totals"]["mx4"]["snr_db"] == _snr(values, "mx4")
+
+
+def test_odd_arrays_are_measured_or_skipped(report):
+    odd = {"objects": np.array([{}]), "text": np.array(["a"]), "complex": np.ones(2, complex)}
+    np.savez("a.npz", scalar=1.5, empty=np.empty((0, 2)), **odd)
+    result = json.loads(report("a.npz", "--json").out)
+    assert list(result["tensors"]) == ["scalar", "empty"]
+    assert result["skipped"] == {
+        "objects": "pickled objects",
+        "text": "str32",
+        "complex": "complex128",
+    }
+
+
+def test_a_training_checkpoint_gets_tables_notes_and_advice(report):
+    moments = {0: {"exp_avg_sq": WEIGHT.square() * 1e-12}}
+    torch.save({"model": TENSORS, "optimizer": {"state": moments}, "epoch": 3}, "run.ckpt")
+    out, err = report("run.ckpt", "--formats", "bf16", "fp16", "--min-snr", "50")
+    formats, tensors, notes, advice = (part.splitlines() for part in out.split("\n\n"))
+    assert formats[0] == "run.ckpt: 2 tensors, 6,144 values"
+    name, bits, snr, lowest, _, underflow, overflow = formats[2].split()
+    assert (name, bits, lowest, underflow, overflow) == ("fp16", "16.00", "0.0", "50%", "0%")
+    assert snr == f"{statistics(WEIGHT, WEIGHT.half())['snr_db']:.1f}"
+    names = {line.split()[-1] for line in tensors[2:]}
+    assert names == {"model.weight", "optimizer.state.0.exp_avg_sq"}
+    assert notes == ["Skipped: model.steps (int64), epoch (int)"]
+    assert advice[0].startswith("Recommended: bf16 ")
+    assert err.startswith("measuring 1/4: model.weight")
+
+
+def test_json_is_strict(report):
+    torch.save({"exact": torch.ones(2), "lost": torch.tensor(1e9), "no": torch.ones(0)}, "a.pt")
+    result = json.loads(report("a.pt", "--json").out, parse_constant=pytest.fail)
+    snrs = [reports["fp16"]["snr_db"] for reports in result["tensors"].values()]
+    assert snrs == ["Infinity", "-Infinity", "NaN"]
+
+
+def test_progress_on_a_terminal_is_wiped(report, monkeypatch):
+    torch.save(WEIGHT, "a.pt")
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    progress = report("a.pt").err
+    assert progress.startswith("\r\x1b[Kmeasuring 1/1: tensor as ")
+    assert progress.endswith("\r\x1b[K")
+
+
+def test_names_stay_text_in_tables_whatever_the_encoding(monkeypatch):
+    torch.save({ODD_NAME: WEIGHT, "b": WEIGHT}, "a.pt")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    assert main(["report", "a.pt"]) == 0
+    assert rb"  $\frac{a$ <b>%s\x1b[2J\n\u6743" + b"\n" in sys.stdout.buffer.getvalue()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_plot_is_written_whatever_the_names_and_values(report):
+    image = pytest.importorskip("matplotlib.image")
+    odd = {ODD_NAME: WEIGHT, "$x^$" * 99: WEIGHT * 1e9, "nan": WEIGHT * math.nan}
+    torch.save(odd, "$_$.pt")
+    report("$_$.pt", "--plot", "out.png")
+    assert image.imread("out.png").std() > 0
+
+
+def test_the_plot_shows_the_figures():
+    pytest.importorskip("matplotlib")
+    from qcomm.metrics.plot import draw
+
+    tensors = {"easy": WEIGHT.sign() + WEIGHT / 99, "hard": WEIGHT}
+    left, right = draw(compare_formats(tensors, 10, formats=["mx4", "fp32"]), "title").axes
+    marks = {line.get_label(): line.get_xydata()[0].tolist() for line in left.lines}
+    assert marks["mx4 (recommended)"] == [4.25, _snr(torch.cat([*tensors.values()]), "mx4")]
+    top = left.get_yticklabels()[-1]
+    assert (top.get_text(), marks["fp32"]) == ("exact", [32, top.get_position()[1]])
+    assert [label.get_text() for label in right.get_yticklabels()] == ["hard", "easy"]
+    assert list(right.lines[0].get_xdata()) == [_snr(tensors[n], "mx4") for n in ("hard", "easy")]
+
+
+class NeedsCode:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def _zip_of_text(path):
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("notes.txt", "hello")
+
+
+def _flip_a_bit(path):
+    np.savez(path, weight=ARRAYS["weight"])
+    data = bytearray(path.read_bytes())
+    data[9000] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+@pytest.mark.parametrize(
+    ("name", "write", "message"),
+    [
+        ("missing\n.pt", lambda path: None, r"cannot read missing\n.pt: No such file"),
+        ("folder", Path.mkdir, "is a folder"),
+        ("a.pt", lambda path: path.write_text("version https://git-lfs"), "qcomm reads .pt, "),
+        ("a.npz", _zip_of_text, "qcomm reads .pt, "),
+        ("a.npz", _flip_a_bit, "damaged (Bad CRC"),
+        ("a.pt", lambda path: torch.save({"x": NeedsCode()}, path), "needs code ("),
+        ("a.pt", lambda path: torch.save(torch.nn.Linear(1, 1), path), "needs code (torch.nn"),
+        ("a.pkl", lambda path: path.write_bytes(pickle.dumps(NeedsCode())), "never runs"),
+        ("a.pkl", lambda path: path.write_bytes(pickle.dumps([1], 2)), "torch.save did not write"),
+        ("a.pt", lambda path: torch.jit.script(torch.nn.ReLU()).save(path), "TorchScript"),
+        ("a.npy", lambda path: np.save(path, np.array([NeedsCode()])), "need code"),
+        (
+            "a.npy",
+            lambda path: np.save(path, np.arange(3)),
+            "no float tensor to measure, only a (in",
+        ),
+        ("a.pt", lambda path: torch.save({}, path), "no float tensor"),
+    ],
+)
+def test_a_file_that_cannot_be_measured_gets_one_line(refusal, name, write, message):
+    write(Path(name))
+    assert message in refusal(name)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--formats", "mx5"], "unknown format 'mx5'"),
+        (["--min-snr", "nan"], "--min-snr is NaN"),
+        (["--plot", "a.pt"], "end it in .png"),
+        (["--plot", "nowhere/a.png"], "there is no folder nowhere"),
+    ],
+)
+def test_bad_options_are_refused_before_measuring(refusal, options, message):
+    torch.save(WEIGHT, "a.pt")
+    assert message in refusal("a.pt", *options)
+
+
+def test_a_missing_extra_gets_an_install_hint(refusal, monkeypatch):
+    _save_safetensors("a.safetensors")
+    monkeypatch.delitem(sys.modules, "qcomm.metrics.plot", raising=False)
+    for extra in ("matplotlib", "safetensors"):
+        monkeypatch.setitem(sys.modules, extra, None)
+    assert "pip install 'qcomm[safetensors]'" in refusal("a.safetensors")
+    assert "pip install 'qcomm[plot]'" in refusal("a.safetensors", "--plot", "a.png")
