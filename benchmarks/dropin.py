@@ -45,7 +45,7 @@ def compare(fbgemm, precision, options, x):
             rivals["peer"] = peer
         except RuntimeError:  # FBGEMM has no rowwise FP8 on the CPU
             pass
-    rounds, calls = (40, 20) if x.numel() <= SMALL else (12, 1)
+    rounds, calls = (400, 10) if x.numel() <= SMALL else (40, 1)
     seconds = best_seconds(rivals, x.device, rounds=rounds, calls=calls)
     ours = f"{seconds['qcomm'] * 1e6:,.1f}"
     if "peer" not in seconds:

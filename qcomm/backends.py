@@ -18,6 +18,10 @@ _usable: dict[tuple[str, str], str] = {}  # (back end asked for, device type) ->
 _broken: set[str] = set()
 _modules: dict[tuple[str, str], ModuleType] = {}
 
+# os.environ finds a name unset by raising, which takes longer than a kernel on a small tensor.
+_environment = os.environ._data  # type: ignore[attr-defined]
+_BACKEND_KEY, _LOG_KEY = map(os.environ.encodekey, ("QCOMM_BACKEND", "QCOMM_LOG"))
+
 
 class use_backend:
     """Run every kernel on one back end: "ref", "cpu", "triton" or "torch".
@@ -43,7 +47,7 @@ class use_backend:
 
 def requested() -> str | None:
     """The back end that the user asked for, if any."""
-    if _override:
+    if _override or _BACKEND_KEY not in _environment:
         return _override
     name = os.environ.get("QCOMM_BACKEND")
     return _known(name, "QCOMM_BACKEND") if name else None
@@ -73,7 +77,7 @@ def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None)
 
 def log(op: str, backend: str, tensor: torch.Tensor) -> None:
     """Under QCOMM_LOG=1, log one line for a call: to stderr, unless logging is set up."""
-    if os.environ.get("QCOMM_LOG", "0") in ("", "0"):
+    if _LOG_KEY not in _environment or os.environ.get("QCOMM_LOG", "0") in ("", "0"):
         return
     if not _logger.hasHandlers():
         _logger.addHandler(logging.StreamHandler())

@@ -2,7 +2,7 @@
 
 Casts to and from the float formats are differentiable. A small tensor goes through torch's own
 operations, which cost less to call, and a large one through the kernels, which pass over it once.
-Both give the same bits. Compiled code always calls the kernels, since a compiler may drop a
+Both give the same bits. Compiled code calls the kernels at any size, since a compiler may drop a
 rounding or divide through a reciprocal.
 """
 
@@ -16,17 +16,21 @@ from qcomm.formats import Format
 
 KERNELS_FROM = 1 << 16  # values
 
+# Half a step past the largest finite value, where rounding gives Inf.
+_OVERFLOWS_AT = {torch.float16: 65520.0, torch.bfloat16: 255.5 * 2.0**120}
+
 
 def narrow(x: Tensor, fmt: Format, scale: float = 1.0, name: str = "x") -> Tensor:
     """Encode `x * scale` as a tensor of `fmt.dtype`. An fp32 tensor is its own fp32 payload."""
     x = functional.readable(name, x)
     if fmt.dtype is torch.uint8:
-        return _narrow(x, fmt.spec, scale)
+        return _narrow(x, fmt, scale)
     if fmt.dtype is torch.float32 and scale == 1:
         return x.float()
     if _wants_kernels(x):
         return _narrow_op(x, fmt.spec, scale)
-    narrowed = _scaled(x, fmt.dtype, scale)
+    scaled = x.float() if scale == 1 else x.float() * scale
+    narrowed = scaled.to(fmt.dtype, memory_format=torch.contiguous_format)
     if fmt.clamp:  # rounding keeps order, so clamping after it gives the same on half the bytes
         limit = torch.finfo(fmt.dtype).max
         narrowed = narrowed.clamp(-limit, limit)
@@ -43,8 +47,8 @@ def widen(payload: Tensor, fmt: Format, divisor: float = 1.0, name: str = "paylo
         )
     if fmt.dtype is torch.uint8:
         return _widen(payload, fmt.spec, divisor)
-    if divisor == 1 and not torch.compiler.is_compiling():
-        return payload.float()  # one pass already
+    if divisor == 1:
+        return payload.float()  # exact, and one pass already
     if _wants_kernels(payload):
         return _widen_op(payload, fmt.spec, divisor)
     return _divided(payload.float(), divisor)
@@ -54,38 +58,29 @@ def _wants_kernels(tensor: Tensor) -> bool:
     return torch.compiler.is_compiling() or tensor.numel() >= KERNELS_FROM
 
 
-def _scaled(x: Tensor, dtype: torch.dtype, scale: float) -> Tensor:
-    return (x.float() if scale == 1 else x.float() * scale).to(dtype)
-
-
 def _divided(x: Tensor, divisor: float) -> Tensor:
     return x / x.new_full((), divisor)  # a GPU divides by a Python number through its reciprocal
 
 
-def _empty_narrow(x: Tensor, format: str, scale: float) -> Tensor:
-    dtype = functional.format_with(format).dtype
-    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.empty_like(like, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def _empty_wide(payload: Tensor, format: str, divisor: float) -> Tensor:
-    return torch.empty_like(payload, dtype=torch.float32, memory_format=torch.contiguous_format)
-
-
-def _narrow(x: Tensor, format: str, scale: float) -> Tensor:
-    out = _empty_narrow(x, format, scale)
-    ops.encode(x, out if out.dtype is torch.uint8 else _bytes(out), format, x.numel(), scale)
+def _narrow(x: Tensor, fmt: Format, scale: float) -> Tensor:
+    out = _empty(x, fmt.dtype)
+    ops.encode(x, out if fmt.dtype is torch.uint8 else _bytes(out), fmt.spec, x.numel(), scale)
     return out
 
 
 def _widen(payload: Tensor, format: str, divisor: float) -> Tensor:
-    out = _empty_wide(payload, format, divisor)
+    out = _empty(payload, torch.float32)
     ops.decode(_bytes(payload.contiguous()), out, format, out.numel(), divisor)
     return out
 
 
 def _bytes(dense: Tensor) -> Tensor:
     if dense.dtype is torch.uint8:
-        return dense if dense.dim() == 1 else dense.view(-1)
+        return dense.flatten()
     # view(-1) would keep the stride of a lone value, and view(dtype) refuses any but 1.
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
@@ -99,7 +94,7 @@ def _narrow_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
     (x,) = ctx.saved_tensors
     if x is not None:  # a value that was clamped has no gradient
         grad = grad.where((x.float() * ctx.scale).abs() < _OVERFLOWS_AT[grad.dtype], 0)
-    return _scaled(grad, torch.float32, ctx.scale), None, None
+    return grad.float() * ctx.scale, None, None
 
 
 def _note_widen(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -107,17 +102,18 @@ def _note_widen(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _widen_backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-    return (grad if ctx.divisor == 1 else _divided(grad, ctx.divisor)), None, None
+    return _divided(grad, ctx.divisor), None, None
 
-
-# Half a step past the largest finite value, where rounding gives Inf.
-_OVERFLOWS_AT = {torch.float16: 65520.0, torch.bfloat16: 255.5 * 2.0**120}
 
 _narrow_op = ops.register(
-    "narrow_cast(Tensor x, str format, float scale) -> Tensor", _narrow, _empty_narrow
+    "narrow_cast(Tensor x, str format, float scale) -> Tensor",
+    lambda x, format, scale: _narrow(x, functional.format_with(format), scale),
+    lambda x, format, scale: _empty(x, functional.format_with(format).dtype),
 )
 _widen_op = ops.register(
-    "widen_cast(Tensor payload, str format, float divisor) -> Tensor", _widen, _empty_wide
+    "widen_cast(Tensor payload, str format, float divisor) -> Tensor",
+    _widen,
+    lambda payload, format, divisor: _empty(payload, torch.float32),
 )
 torch.library.register_autograd(
     _narrow_op, _narrow_backward, setup_context=_note_narrow, lib=ops.library

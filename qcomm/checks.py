@@ -45,7 +45,7 @@ def count(name: str, value: Any) -> None:
 
 
 def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
-    if value.device != other.device:
+    if not (value.is_cpu and other.is_cpu) and value.device != other.device:
         raise ValueError(
             f"{name} is on {value.device}, but {other_name} is on {other.device}; "
             "put both on one device"

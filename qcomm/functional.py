@@ -135,10 +135,13 @@ def capacity(name: str, nbytes: int, fmt: Format) -> int:
 
 def readable(name: str, x: Tensor) -> Tensor:
     """`x` if the kernels read its dtype, or a float32 copy if it is one of torch's 8-bit floats."""
-    if isinstance(x, Tensor) and x.dtype.is_floating_point and x.dtype.itemsize == 1:
-        x = x.float()
-    checks.floating(name, x)
-    return x
+    checks.tensor(name, x)
+    dtype = x.dtype
+    if dtype in checks.KERNEL_DTYPES:
+        return x
+    if not (dtype.is_floating_point and dtype.itemsize == 1):
+        checks.floating(name, x)
+    return x.float()
 
 
 def format_with(format: str, **options: Any) -> Format:

@@ -13,6 +13,7 @@ from qcomm.cpu.codec_tiles import convert
 from qcomm.formats import Format, get_format, round_up
 
 _TILE = 1024  # values; two tiles and the lines on their way in and out fit a 32 KiB cache
+_ONE_TILE = 8192  # one dense row this short takes less time to convert than to plan
 
 _STORED_AS = {
     torch.float32: get_format("fp32"),
@@ -36,6 +37,11 @@ def encode(
     seed: Tensor | None,
 ) -> None:
     numel = input.numel()
+    if row_length == numel <= _ONE_TILE and residual is seed is None and input.is_contiguous():
+        source = (input.data_ptr(), 0, 0, *_describe(_STORED_AS[input.dtype], False, True))
+        target = (out.data_ptr(), 0, 0, *_describe(fmt, True, False))
+        convert(0, 1, source, target, (numel, numel, 1, 0, 0, 0, 0), (scale, 1.0, 1.0))
+        return
     row_length = _longest_rows(input, fmt, row_length, residual)
     layout, source = _tensor_side(input, row_length, False)
     target = _payload_side(out, fmt, row_length, True, residual is not None)
@@ -44,10 +50,16 @@ def encode(
 
 
 def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> None:
+    numel = out.numel()
+    if row_length == numel <= _ONE_TILE and payload.dim() == 1 and out.is_contiguous():
+        source = (payload.data_ptr(), 0, 0, *_describe(fmt, False, True))
+        target = (out.data_ptr(), 0, 0, *_describe(_STORED_AS[out.dtype], True, False))
+        convert(0, 1, source, target, (numel, numel, 1, 0, 0, 0, 0), (1.0, divisor, 1.0))
+        return
     row_length = _longest_rows(out, fmt, row_length, None)
     source = _payload_side(payload, fmt, row_length, False, True)
     layout, target = _tensor_side(out, row_length, True)
-    _launch(source, target, out.numel(), row_length, _stack(payload), 1.0, divisor)
+    _launch(source, target, numel, row_length, _stack(payload), 1.0, divisor)
     del layout
 
 

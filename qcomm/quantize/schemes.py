@@ -86,7 +86,7 @@ class Rowwise(Scheme):
     def encode(self, x: Tensor, ctx: QuantizationContext) -> Tensor:
         fmt = self.format(ctx)
         x = functional.readable(INPUT, x)
-        check_whole_groups(f"{INPUT}.numel()", x.numel(), fmt)
+        check_whole_groups("input_tensor.numel()", x.numel(), fmt)
         ctx.row_dim_quant = fmt.group_bytes
         return functional.encode_flat(x, fmt)
 
@@ -129,7 +129,7 @@ class Fp8(Rowwise):
         return QuantizationContext(self.base.group_size if row_dim is None else row_dim)
 
     def format(self, ctx: QuantizationContext) -> Format:
-        return (super() if ctx.row_dim > 0 else _UNSCALED_FP8).format(ctx)
+        return super().format(ctx) if ctx.row_dim > 0 else _HFP8.base
 
     def pads(self) -> bool:
         setting = os.environ.get("TORCHREC_ENABLE_FP8_ROWWISE_PADDING", "0")
@@ -141,10 +141,10 @@ class Fp8(Rowwise):
             ) from None
 
     def encode(self, x: Tensor, ctx: QuantizationContext) -> Tensor:
-        return (super() if ctx.row_dim > 0 else _UNSCALED_FP8).encode(x, ctx)
+        return super().encode(x, ctx) if ctx.row_dim > 0 else _HFP8.encode(x, ctx)
 
     def decode(self, payload: Tensor, ctx: QuantizationContext) -> Tensor:
-        return (super() if ctx.row_dim > 0 else _UNSCALED_FP8).decode(payload, ctx)
+        return super().decode(payload, ctx) if ctx.row_dim > 0 else _HFP8.decode(payload, ctx)
 
 
 class Mx4(Scheme):
@@ -173,7 +173,7 @@ class Mx4(Scheme):
         return functional.decode_rows(payload, self.format(ctx), self.dtype, INPUT)
 
 
-_UNSCALED_FP8 = Scheme(get_format("hfp8"))
+_HFP8 = Scheme(get_format("hfp8"))
 
 
 def scheme_for(fmt: Format) -> type[Scheme]:
