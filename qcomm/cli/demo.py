@@ -105,7 +105,7 @@ def _train(
     model, world = DistributedDataParallel(module), dist.get_world_size()
     name, snrs = str(fmt or "plain DDP"), list[float]()
     if fmt:
-        monitor = Monitor(lambda sample: snrs.append(sample.snr_db), every=20)
+        monitor = Monitor(lambda sample: snrs.append(sample.total.snr_db), every=20)
         state = compress_ddp(model, fmt, error_feedback=feedback, monitor=monitor)
 
     times = []

@@ -1,0 +1,1 @@
+"""The collectives on a network with a known speed."""
