@@ -1,7 +1,6 @@
-"""The three codec kernels, as `ops.py` describes them: choose a tile and launch."""
+"""The three codec kernels, as `ops.py` describes them: choose a tile, and launch."""
 
 import ctypes
-import functools
 import math
 import struct
 from typing import Any
@@ -15,11 +14,19 @@ from qcomm.triton.launch import launch
 from qcomm.triton.strides import divider, layout
 from qcomm.triton.wire import Wire, describe
 
-# Values to a program. The interpreter's time goes by the number of programs, a GPU's by registers.
-TILE = 2**16 if INTERPRETED else 2048
 MAX_LANES = 2048  # a larger group is read twice: once for its scale, and once for its codes
-MAX_PROGRAMS = 2**23  # to a launch; AMD's limit is 2**32 threads
+MAX_PROGRAMS = 2**23  # in one launch: AMD's limit is under 2**32 threads
+
+# Values to a program. A larger tile spreads its fixed costs, until it runs out of registers.
+_LARGE_TILE = 4096  # for a plain encode
+_TILE = 2048
+_SMALL_TILE = 1024  # where each value has an address of its own to work out
+_INTERPRETED_TILE = 2**16  # its time goes by the number of programs
+
 _UNSCALED_GROUP = 16  # stands in for the group of a format that has none
+
+_Rows = tuple[int, int | None, int | None]  # a row's groups, their `divider`, and its padding
+_ONE_ROW: _Rows = (0, None, None)
 
 _OPTIONS = {
     "enable_fp_fusion": False,  # the formats round after every multiplication
@@ -38,45 +45,43 @@ def encode(
     seed: Tensor | None,
 ) -> None:
     wire = describe(fmt, _group_size(fmt), out.data_ptr() % 16)
-    groups, cuts, run = _cut(input.numel(), row_length, wire)
-    height, lanes = _tile(wire, groups)
+    groups, short, rows, run = _cut(input.numel(), row_length, wire)
+    step, between, within = layout(input, run)
+    _, residual_between, residual_within = layout(residual, run)
+    if within or residual_within or _unaligned(rows):
+        values = _SMALL_TILE
+    elif short or rows is not _ONE_ROW or step != 1 or residual is not None or wire.group_size % 16:
+        values = _TILE
+    else:
+        values = _LARGE_TILE
+    height, lanes = _tile(wire, groups, values)
     _launch(
         encode_kernel,
         -(-groups // height),
+        out.get_device(),
+        *(groups, short, *rows),
+        *(input, step, between, within, _factor(scale)),
         out,
-        groups,
-        *cuts,
-        input,
-        *layout(input, run),
-        _factor(scale),
-        out,
-        residual,
-        *layout(residual, run)[1:],
+        *(residual, residual_between, residual_within),
         None if residual is None else residual_scale,
         seed if fmt.is_stochastic else None,
-        wire,
-        height,
-        lanes,
+        *(wire, height, lanes),
     )
 
 
 def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> None:
     wire, source = _source(payload, fmt, _group_size(fmt), divisor)
-    groups, cuts, run = _cut(out.numel(), row_length, wire)
-    height, lanes = _tile(wire, groups)
-    programs = -(-groups // height) * -(-wire.group_size // lanes)
+    groups, short, rows, run = _cut(out.numel(), row_length, wire)
+    step, between, within = layout(out, run)
+    height, lanes = _tile(wire, groups, _SMALL_TILE if within or _unaligned(rows) else _TILE)
     _launch(
         decode_kernel,
-        programs,
-        out,
-        groups,
-        *cuts,
+        -(-groups // height) * -(-wire.group_size // lanes),
+        out.get_device(),
+        *(groups, short, *rows),
         *source,
-        out,
-        *layout(out, run),
-        wire,
-        height,
-        lanes,
+        *(out, step, between, within),
+        *(wire, height, lanes),
     )
 
 
@@ -91,55 +96,69 @@ def recode(
     residual_scale: Tensor | None,
     seed: Tensor | None,
 ) -> None:
-    # A format without groups takes the other's, since equal groups are the fast path.
-    size = _group_size(
-        out_fmt, fmt.group_size if fmt.poison and fmt.group_size <= MAX_LANES else _UNSCALED_GROUP
-    )
-    wire = describe(out_fmt, size, out.data_ptr() % 16)
-    source_wire, source = _source(payload, fmt, _group_size(fmt, size), divisor)
-    groups = -(-numel // size)
-    height, lanes = _tile(wire, groups, source_wire)
+    wire = describe(out_fmt, _group_size(out_fmt, fmt), out.data_ptr() % 16)
+    source_wire, source = _source(payload, fmt, _group_size(fmt, out_fmt), divisor)
+    groups, short, _, _ = _cut(numel, numel, wire)
+    if source_wire.mixing and wire.group_size % fmt.group_size:
+        # Each row decodes two whole groups, and picks its values from them.
+        height, lanes = _TILE // (2 * fmt.group_size), min(_lanes(wire), fmt.group_size)
+    else:
+        by_groups = source_wire.mixing or source_wire.group_size == wire.group_size
+        height, lanes = _tile(wire, groups, _TILE if by_groups else _SMALL_TILE)
     _launch(
         recode_kernel,
         -(-groups // height),
-        out,
-        groups,
-        -numel % size or None,
+        out.get_device(),
+        *(groups, short),
         *source,
         out,
         residual,
         None if residual is None else residual_scale,
         seed if out_fmt.is_stochastic else None,
-        source_wire,
-        wire,
-        height,
-        lanes,
+        *(source_wire, wire, height, lanes),
     )
 
 
-def _group_size(fmt: Format, unscaled: int = _UNSCALED_GROUP) -> int:
-    return fmt.group_size if fmt.poison else unscaled
+def _group_size(fmt: Format, other: Format | None = None) -> int:
+    """A format without groups takes those of the `other` in a recode, which is the fast path."""
+    if fmt.poison:
+        return fmt.group_size
+    if other is not None and other.poison and other.group_size <= MAX_LANES:
+        return other.group_size
+    return _UNSCALED_GROUP
 
 
-def _cut(numel: int, row_length: int, wire: Wire) -> tuple[int, tuple[int | None, ...], int]:
-    """The number of groups, how `_locate` finds them, and a length whose multiples none straddles."""
+def _cut(numel: int, row_length: int, wire: Wire) -> tuple[int, int | None, _Rows, int]:
+    """Cut values into groups, for the kernels' `_locate`.
+
+    Returns the number of groups; what the very last one lacks, or else how each row is padded;
+    and a length whose multiples no group straddles. Rows that need no padding count as one.
+    """
     size = wire.group_size
     padding = -row_length % size
     if padding and wire.scale_bytes and row_length < numel:
-        row_groups = -(-row_length // size)
-        rows = numel // row_length
-        return rows * row_groups, (None, row_groups, divider(row_groups), padding), row_length
-    return -(-numel // size), (-numel % size or None, 0, None, None), size
+        row_groups = (row_length + padding) // size
+        rows = (row_groups, divider(row_groups), padding)
+        return numel // row_length * row_groups, None, rows, row_length
+    return -(-numel // size), -numel % size or None, _ONE_ROW, size
 
 
-def _tile(wire: Wire, groups: int, source: Wire | None = None) -> tuple[int, int]:
-    """A program's rows and lanes."""
-    lanes = min(_power_of_two(wire.code_bytes * 8 // wire.code_bits), MAX_LANES)
-    width = lanes
-    if source is not None and source.group_size != wire.group_size:
-        width = 4 * max(lanes, source.group_size if source.mixing else 0)  # many more registers
-    height = max(TILE // width, 1)
-    return min(height, _power_of_two(groups)) if INTERPRETED else height, lanes
+def _unaligned(rows: _Rows) -> bool:
+    """Whether padding puts rows where Triton cannot use wide accesses."""
+    return (rows[2] or 0) % 16 != 0
+
+
+def _tile(wire: Wire, groups: int, values: int) -> tuple[int, int]:
+    """The groups and the lanes of a program that holds about so many values."""
+    lanes = _lanes(wire)
+    if INTERPRETED:
+        return min(_INTERPRETED_TILE // lanes, _power_of_two(groups)), lanes
+    return max(values // lanes, 1), lanes
+
+
+def _lanes(wire: Wire) -> int:
+    slots = wire.code_bytes // wire.unit_bytes * wire.unit_values  # the gap after the codes too
+    return min(_power_of_two(slots), MAX_LANES)
 
 
 def _power_of_two(least: int) -> int:
@@ -147,12 +166,16 @@ def _power_of_two(least: int) -> int:
 
 
 def _source(
-    payload: Tensor, fmt: Format, size: int, divisor: float
+    payload: Tensor, fmt: Format, group_size: int, divisor: float
 ) -> tuple[Wire, tuple[Any, ...]]:
-    k = len(payload) if payload.dim() == 2 else 1
+    """The format and the arguments with which a kernel sums and divides payloads."""
+    k = payload.shape[0] if payload.dim() == 2 else 1
     stride = payload.stride(0) if k > 1 else 0
-    wire = describe(fmt, size, (payload.data_ptr() | stride) % 16)
-    return wire, (payload, stride, k, *_division(divisor))
+    wire = describe(fmt, group_size, (payload.data_ptr() | stride) % 16)
+    fraction, exponent = math.frexp(divisor)
+    if fraction == 0.5 and abs(exponent) < 127:  # multiplying gives the same, for a tenth the cost
+        return wire, (payload, stride, k, _factor(1 / divisor), None)
+    return wire, (payload, stride, k, None, _factor(divisor))
 
 
 def _factor(value: float) -> int | None:
@@ -160,15 +183,6 @@ def _factor(value: float) -> int | None:
     return None if value == 1 else struct.unpack("i", ctypes.c_float(value))[0]
 
 
-def _division(divisor: float) -> tuple[int | None, int | None]:
-    """A factor or a divisor. Multiplying is ten times cheaper, and exact for a power of two."""
-    fraction, exponent = math.frexp(divisor)
-    if fraction == 0.5 and abs(exponent) < 127:
-        return _factor(1 / divisor), None
-    return None, _factor(divisor)
-
-
-def _launch(kernel: Any, programs: int, out: Tensor, *args: Any) -> None:
+def _launch(kernel: Any, programs: int, device: int, *args: Any) -> None:
     for first in range(0, programs, MAX_PROGRAMS):
-        grid = (min(programs - first, MAX_PROGRAMS),)
-        launch(kernel, grid, out.get_device(), first, *args, **_OPTIONS)
+        launch(kernel, (min(programs - first, MAX_PROGRAMS),), device, first, *args, **_OPTIONS)

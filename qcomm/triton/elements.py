@@ -17,6 +17,9 @@ import triton.language as tl
 from qcomm import formats
 from qcomm.triton.floats import fma, from_bits, narrow, to_bits, widen
 
+Extent = tuple[tl.tensor, tl.tensor, tl.tensor]  # see `measure`
+Encoded = tuple[tl.tensor, tl.tensor, tl.tensor]  # codes, scales, finite
+
 # Codecs whose every value depends on all the codes of its group. Their groups are a power of two.
 MIXING = ("int4",)
 
@@ -27,7 +30,14 @@ _INT4_LEVELS = tl.constexpr(
 
 
 @triton.jit
-def encode(x, extent, group, lane, seed, F: tl.constexpr):
+def encode(
+    x: tl.tensor,
+    extent: "Extent",
+    group: tl.tensor,
+    lane: tl.tensor,
+    seed: tl.tensor,
+    F: tl.constexpr,
+) -> "Encoded":
     if F.codec == "cast":
         encoded = _encode_cast(x, F)
     elif F.codec == "hfp8":
@@ -47,7 +57,7 @@ def encode(x, extent, group, lane, seed, F: tl.constexpr):
 
 
 @triton.jit
-def decode(codes, scale, F: tl.constexpr):
+def decode(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     if F.codec == "cast":
         x = _decode_cast(codes, F)
     elif F.codec == "hfp8":
@@ -67,7 +77,7 @@ def decode(codes, scale, F: tl.constexpr):
 
 
 @triton.jit
-def measure(x, valid):
+def measure(x: tl.tensor, valid: "tl.tensor | None") -> "Extent":
     """Each row's extent: the bits of its largest magnitude, and its least and greatest `_rank`.
 
     NaN lies beyond Inf in all three. The compiler drops those that an encoder does not use.
@@ -84,24 +94,24 @@ def measure(x, valid):
 
 
 @triton.jit
-def merge(a, b):
+def merge(a: "Extent", b: "Extent") -> "Extent":
     """The extent of two pieces of a group."""
     return tl.maximum(a[0], b[0]), tl.minimum(a[1], b[1]), tl.maximum(a[2], b[2])
 
 
 @triton.jit
-def _rank(bits):
+def _rank(bits: tl.tensor) -> tl.tensor:
     """Map a float's bits to an integer that sorts as the float does, and back."""
     return bits ^ ((bits >> 31) & 0x7FFFFFFF)
 
 
 @triton.jit
-def _is_finite(x):
+def _is_finite(x: tl.tensor) -> tl.tensor:
     return tl.abs(x) < float("inf")
 
 
 @triton.jit
-def _keep_finite(x, finite_scale):
+def _keep_finite(x: tl.tensor, finite_scale: tl.tensor) -> tl.tensor:
     """Turn overflow into FLT_MAX. An Inf that a scale from another encoder causes stays Inf."""
     limit = tl.where(finite_scale, (2 - 2.0**-23) * 2.0**127, float("inf"))
     limit = tl.broadcast_to(limit, x.shape)
@@ -109,7 +119,7 @@ def _keep_finite(x, finite_scale):
 
 
 @triton.jit
-def _noise(position, seed, BITS: tl.constexpr):
+def _noise(position: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """See ref/noise.py."""
     state = position.to(tl.uint32) * 0x9E3779B9 + seed.to(tl.uint32)
     state = (state ^ (state >> 16)) * 0x85EBCA6B
@@ -118,7 +128,7 @@ def _noise(position, seed, BITS: tl.constexpr):
 
 
 @triton.jit
-def _encode_cast(x, F: tl.constexpr):
+def _encode_cast(x: tl.tensor, F: tl.constexpr) -> "Encoded":
     dtype: tl.constexpr = getattr(tl, F.dtype)
     if F.clamp:
         top: tl.constexpr = (2 - 2.0**-dtype.fp_mantissa_width) * 2.0**dtype.exponent_bias
@@ -128,13 +138,15 @@ def _encode_cast(x, F: tl.constexpr):
 
 
 @triton.jit
-def _decode_cast(codes, F: tl.constexpr):
+def _decode_cast(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
     integer: tl.constexpr = tl.int16 if F.code_bits == 16 else tl.int32
     return widen(codes.to(integer).to(getattr(tl, F.dtype), bitcast=True))
 
 
 @triton.jit
-def _to_minifloat(x, EBITS: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr):
+def _to_minifloat(
+    x: tl.tensor, EBITS: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr
+) -> tl.tensor:
     """The nearest 8-bit float, ties to the even code. Anything past TOP, even NaN, becomes TOP.
 
     Adding a number whose last bit is worth one step rounds to whole steps and counts them. That
@@ -152,7 +164,9 @@ def _to_minifloat(x, EBITS: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr)
 
 
 @triton.jit
-def _from_minifloat(codes, WIDTH: tl.constexpr, EBITS: tl.constexpr, BIAS: tl.constexpr):
+def _from_minifloat(
+    codes: tl.tensor, WIDTH: tl.constexpr, EBITS: tl.constexpr, BIAS: tl.constexpr
+) -> tl.tensor:
     """Lay the fields over fp32's, subnormals on subnormals, then correct the exponent's bias."""
     FIELDS: tl.constexpr = (2 ** (WIDTH - 1) - 1) * 2 ** (24 + EBITS - WIDTH) - 2**31
     x = from_bits(((codes << (32 - WIDTH)) >> (8 - EBITS)) & FIELDS)
@@ -160,7 +174,7 @@ def _from_minifloat(codes, WIDTH: tl.constexpr, EBITS: tl.constexpr, BIAS: tl.co
 
 
 @triton.jit
-def _encode_fp8(x, extent, F: tl.constexpr):
+def _encode_fp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
     amax = from_bits(extent[0])
     scale = tl.div_rn(F.top, 1e-20 + tl.maximum(amax, 1e-20))
     codes = _to_minifloat(x * scale, F.ebits, F.bias, None)  # x * scale rounds to at most the top
@@ -168,7 +182,7 @@ def _encode_fp8(x, extent, F: tl.constexpr):
 
 
 @triton.jit
-def _decode_fp8(codes, scale, F: tl.constexpr):
+def _decode_fp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     divisor = from_bits(scale.to(tl.int32))
     return _keep_finite(
         tl.div_rn(_from_minifloat(codes, 8, F.ebits, F.bias), divisor), divisor != 0
@@ -176,7 +190,7 @@ def _decode_fp8(codes, scale, F: tl.constexpr):
 
 
 @triton.jit
-def _encode_int8(x, extent):
+def _encode_int8(x: tl.tensor, extent: "Extent") -> "Encoded":
     lo = from_bits(_rank(extent[1])) + 0.0  # turns -0.0 into +0.0
     hi = from_bits(_rank(extent[2])) + 0.0
     half = tl.where(hi - lo == float("inf"), 0.5, 1.0)
@@ -188,7 +202,7 @@ def _encode_int8(x, extent):
 
 
 @triton.jit
-def _decode_int8(codes, scale):
+def _decode_int8(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
     step = from_bits(scale.to(tl.int32))
     lo = from_bits((scale >> 32).to(tl.int32))
     x = fma((codes & 0xFF).to(tl.float32), step, lo)
@@ -196,13 +210,13 @@ def _decode_int8(codes, scale):
 
 
 @triton.jit
-def _unscale(x, e8m0):
+def _unscale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
     """x * 2**(127 - e8m0), for a byte up to 253."""
     return x * from_bits((254 - e8m0) << 23)
 
 
 @triton.jit
-def _rescale(x, e8m0):
+def _rescale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
     """x * 2**(e8m0 - 127), kept finite. One more bit makes byte 0 a subnormal, and 255 NaN."""
     factor = from_bits((e8m0 << 23) | tl.where((e8m0 == 0) | (e8m0 == 255), 0x400000, 0))
     top: tl.constexpr = (2 - 2.0**-23) * 2.0**127
@@ -210,7 +224,14 @@ def _rescale(x, e8m0):
 
 
 @triton.jit
-def _encode_mx4(x, extent, group, lane, seed, F: tl.constexpr):
+def _encode_mx4(
+    x: tl.tensor,
+    extent: "Extent",
+    group: tl.tensor,
+    lane: tl.tensor,
+    seed: tl.tensor,
+    F: tl.constexpr,
+) -> "Encoded":
     DROPPED: tl.constexpr = 23 - F.mbits
     BIAS: tl.constexpr = 2 ** (F.ebits - 1) - 1
     amax = extent[0]
@@ -228,50 +249,53 @@ def _encode_mx4(x, extent, group, lane, seed, F: tl.constexpr):
         position = tl.where(position < 2**DROPPED, 0, position + 2 ** (DROPPED - 1))
     else:
         position += 2 ** (DROPPED - 1)
-    index = tl.minimum(position, 7 * 2**DROPPED) >> DROPPED
+    index = (tl.minimum(position.to(tl.uint32), 7 * 2**DROPPED) >> DROPPED).to(tl.int32)
     return index | ((bits >> 28) & 8), scale, amax < 0x7F800000
 
 
 @triton.jit
-def _decode_mx4(codes, scale, F: tl.constexpr):
+def _decode_mx4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     x = _from_minifloat(codes, 4, F.ebits, 2 ** (F.ebits - 1) - 1)
     return _rescale(x + 0.0, scale)  # nibble 8 is +0.0
 
 
 @triton.jit
-def _encode_mxfp8(x, extent, F: tl.constexpr):
+def _encode_mxfp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
     amax = extent[0]
     scale = tl.maximum(((amax + 0x1FFFFF) >> 23) - 8, 0)
     return _to_minifloat(_unscale(x, scale), F.ebits, F.bias, None), scale, amax < 0x7F800000
 
 
 @triton.jit
-def _decode_mxfp8(codes, scale, F: tl.constexpr):
+def _decode_mxfp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     x = _from_minifloat(codes, 8, F.ebits, F.bias)
     return _rescale(tl.where(tl.abs(x) > 448.0, float("nan"), x), scale)
 
 
 @triton.jit
-def _butterflies(x):
+def _butterflies(x: tl.tensor) -> tl.tensor:
     """The unnormalised 32-point Walsh-Hadamard transform, in the order that the format fixes.
 
-    Each round pairs neighbours and moves that index bit to the top, so five restore the order.
+    Taking a value's bits from the sum of its pair's leaves its partner's. That compiles to nothing
+    within a thread and to one shuffle between two, where a split goes through shared memory.
     """
-    for _ in tl.static_range(5):
-        low, high = tl.split(tl.reshape(x, (x.shape[0], 16, 2)))
-        x = tl.reshape(tl.permute(tl.join(low + high, low - high), (0, 2, 1)), x.shape)
+    lane = tl.arange(0, 32)[None, :]
+    for level in tl.static_range(5):
+        bits = tl.reshape(to_bits(x), (x.shape[0], 16 >> level, 2, 1 << level))
+        partner = tl.reshape(tl.sum(bits, 2, keep_dims=True) - bits, x.shape)
+        x = tl.fma(x, tl.where((lane >> level) & 1 == 0, 1.0, -1.0), from_bits(partner))
     return x
 
 
 @triton.jit
-def _int4_signs(lane):
+def _int4_signs(lane: tl.tensor) -> tl.tensor:
     return tl.where(
         ((tl.full((), _INT4_FLIPS, tl.uint32) >> lane.to(tl.uint32)) & 1) == 1, -1.0, 1.0
     )
 
 
 @triton.jit
-def _encode_int4(x, lane):
+def _encode_int4(x: tl.tensor, lane: tl.tensor) -> "Encoded":
     y = _butterflies(x * (_int4_signs(lane) * 2.0**-5))
     extent = measure(y, None)
     lo = from_bits(_rank(extent[1]))
@@ -294,7 +318,7 @@ def _encode_int4(x, lane):
 
 
 @triton.jit
-def _decode_int4(codes, scale):
+def _decode_int4(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
     step = from_bits(scale << 16)
     first = tl.full((), _INT4_LEVELS % 2**64, tl.uint64)
     last = tl.full((), _INT4_LEVELS // 2**64, tl.uint64)
