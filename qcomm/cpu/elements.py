@@ -17,7 +17,6 @@ from qcomm.cpu.vector import (
     U32,
     U64,
     Lane,
-    Operand,
     Vector,
     constant,
     floor,
@@ -90,13 +89,6 @@ def _saturate(x: Vector, lane: Lane) -> Vector:
     """Narrow signed integers. Spelt this way, it is one pack instruction."""
     top = 2 ** (lane.bits - 1)
     return minimum(maximum(x, -top), top - 1).to(lane)
-
-
-def _count_reached(x: Vector, thresholds: Sequence[int], start: Operand = 0) -> Vector:
-    count = start
-    for threshold in thresholds:
-        count = (x >= threshold).to(I8) + count
-    return constant(0, I8) + count
 
 
 def _inverse_e8m0(byte: Vector) -> Vector:
@@ -208,7 +200,9 @@ class Mx4(Codec):
             leading = (scaled.view(I32) >> 21).to(I16)
             keys = _saturate((leading & 0x3FF) - 512, I8)
             thresholds = MX4_THRESHOLDS[self.fmt.ebits, self.fmt.mbits]
-            index = _count_reached(keys, [(bits_of(t) >> 21) - 512 for t in thresholds])
+            index = constant(0, I8)
+            for threshold in thresholds:
+                index += (keys >= (bits_of(threshold) >> 21) - 512).to(I8)
             signs = _saturate(leading, I8)
         return (index | where(signs < 0, constant(8, I8), 0)).view(U8)
 
@@ -279,7 +273,10 @@ class Int4(Codec):
 
     def quantize(self, x: Vector, factors: Sequence[Vector], noise: Noise) -> Vector:
         whole = _saturate(floor(x / factors[0]).to(I32), I8)
-        return (_count_reached(whole, INT4_THRESHOLDS, 9) & 15).view(U8)
+        # Each run of 16 integers but the lowest holds one threshold, so one comparison settles it.
+        run = whole.view(U8) >> 4
+        thresholds = [*INT4_THRESHOLDS[7:], -128, *INT4_THRESHOLDS[:7]]
+        return run + (whole >= lookup(thresholds, run)).to(U8) & 15
 
     def dequantize(self, codes: Vector, scale: Vector) -> Vector:
         step = widen(scale.view(U16), torch.bfloat16)

@@ -4,9 +4,8 @@ import platform
 import struct
 
 import torch
-from numba.core.registry import cpu_target
 
-from qcomm.cpu.vector import F16, F32, F64, I32, U16, U32, Vector, minimum, where
+from qcomm.cpu.vector import F16, F32, F64, I32, U16, U32, Vector, has_feature, minimum, where
 
 STORAGE = {torch.float32: F32, torch.float64: F64, torch.float16: U16, torch.bfloat16: U16}
 
@@ -46,8 +45,7 @@ def narrow(x: Vector, dtype: torch.dtype) -> Vector:
 
 def _converts_halves() -> bool:
     """Without an instruction for it, LLVM calls a runtime routine that Numba does not link."""
-    features = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-    return "+f16c" in features or platform.machine() in ("aarch64", "arm64")
+    return has_feature("f16c") or platform.machine() in ("aarch64", "arm64")
 
 
 def _widen_half(stored: Vector) -> Vector:

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 
 
 @dataclass(frozen=True)
@@ -160,13 +161,20 @@ def shuffle(a: Vector, b: Vector, picks: Sequence[int]) -> Vector:
     return Vector(value if len(picks) > 1 else builder().extract_element(value, _index(0)), a.lane)
 
 
+def has_feature(name: str) -> bool:
+    """Whether Numba compiles for a processor with this LLVM feature, such as "avx2"."""
+    return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+
+
 def lookup(table: Sequence[int], index: Vector) -> Vector:
-    """Signed bytes from a table of 16. LLVM folds each 16 lanes into one byte shuffle."""
+    """Signed bytes from a table of 16, for byte indices from 0 to 15."""
+    if index.lanes == 32 and has_feature("avx2"):
+        return _call("llvm.x86.avx2.pshuf.b", constant([*table, *table], I8), index)
     if index.lanes > 16:
         half = index.lanes // 2
         return shuffle(lookup(table, index[:half]), lookup(table, index[half:]), range(2 * half))
     entries, result = constant(table, I8).value, constant([0] * 16, I8).value
-    for lane in range(index.lanes):
+    for lane in range(index.lanes):  # LLVM folds this into a byte shuffle where it can
         entry = builder().extract_element(entries, index[lane].value)
         result = builder().insert_element(result, entry, _index(lane))
     return Vector(result, I8)[: index.lanes]
@@ -194,13 +202,17 @@ def reduce(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 
     return x
 
 
+def _call(symbol: str, *args: Vector) -> Vector:
+    """An LLVM intrinsic whose result and arguments all have one type."""
+    kind = ir.FunctionType(args[0].value.type, [x.value.type for x in args])
+    function = cgutils.get_or_insert_function(builder().module, kind, symbol)
+    return Vector(builder().call(function, [x.value for x in args]), args[0].lane)
+
+
 def _math(name: str, *operands: Operand) -> Vector:
     args = _alike(*operands)
     lane, lanes = args[0].lane, args[0].lanes
-    kind = ir.FunctionType(lane.llvm(lanes), [lane.llvm(lanes)] * len(args))
-    symbol = f"llvm.{name}.{f'v{lanes}' if lanes > 1 else ''}f{lane.bits}"
-    function = cgutils.get_or_insert_function(builder().module, kind, symbol)
-    return Vector(builder().call(function, [x.value for x in args]), lane)
+    return _call(f"llvm.{name}.{f'v{lanes}' if lanes > 1 else ''}f{lane.bits}", *args)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Vector:
