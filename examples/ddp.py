@@ -1,0 +1,43 @@
+"""DDP with 4-bit gradients and error feedback, saved and restored.
+
+torchrun --nproc-per-node 2 examples/ddp.py
+"""
+
+import io
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import qcomm
+
+on_gpu = torch.cuda.device_count() >= int(os.environ["LOCAL_WORLD_SIZE"])
+device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_gpu else "cpu")
+dist.init_process_group("nccl" if on_gpu else "gloo", device_id=device if on_gpu else None)
+torch.manual_seed(dist.get_rank())
+
+model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1)).to(device)
+model = DistributedDataParallel(model)
+state = qcomm.compress_ddp(model, "int4", error_feedback=True)
+optimizer = torch.optim.Adam(model.parameters(), 3e-3)
+
+losses = []
+for _ in range(100):
+    x = torch.randn(64, 64, device=device)
+    loss = nn.functional.mse_loss(model(x), x[:, :4].sum(dim=1, keepdim=True))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    losses.append(loss.item())
+
+# The residuals differ between ranks, so each rank saves its own beside the model's checkpoint.
+file = io.BytesIO()
+torch.save(state.state_dict(), file)
+state.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+
+if dist.get_rank() == 0:
+    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
+    print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,}")
+dist.destroy_process_group()
