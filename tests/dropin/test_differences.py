@@ -211,6 +211,12 @@ def test_the_loss_scale_is_undone_after_widening(tensor, numel):
     assert coder.decode(payload).eq(0xAC * 2.0**-24 / 1024).all()
 
 
+def test_bf16_decodes_within_the_graph():
+    x = torch.ones(2, requires_grad=True)
+    round_trip("BF16", x).backward(torch.tensor([2.0, 3.0]))
+    assert x.grad.tolist() == [2, 3]
+
+
 def test_an_int8_codec_honours_its_row_dim():
     coder = codec("INT8", row_dim=64)
     assert coder.create_context().row_dim == 64
