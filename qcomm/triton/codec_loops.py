@@ -22,7 +22,6 @@ from qcomm.triton.strides import Bounds, View, Wraps, divide, load_tile, store_t
 
 # Triton evaluates annotations in its own dialect of Python, so kernels quote these.
 Tile = tuple[tl.tensor, tl.tensor, Bounds]  # see `_locate`
-Rows = tuple[tl.tensor, ...]  # the groups in a row, their `divider`, and the row's padding
 Source = tuple[Any, ...]  # a view and a factor; or payloads, their stride, k, a factor, a divisor
 Feedback = tuple[View, tl.tensor]  # the residual, and its scale
 
@@ -58,11 +57,11 @@ def encode_kernel(
     source = (input, step, between, within), factor
     feedback = (residual, 1, residual_between, residual_within), residual_scale
     if short is not None and start + GROUPS >= groups:
-        last = _locate(start, groups, short, None, F, GROUPS)
+        last = _locate(start, groups, short, None, None, None, F, GROUPS)
         _encode_tile(source, last, out_payload, feedback, seed, None, F, LANES)
         tl.debug_barrier()
     else:
-        tile = _locate(start, groups, None, (row_groups, row_divider, row_padding), F, GROUPS)
+        tile = _locate(start, groups, None, row_groups, row_divider, row_padding, F, GROUPS)
         _encode_tile(source, tile, out_payload, feedback, seed, None, F, LANES)
 
 
@@ -93,11 +92,11 @@ def decode_kernel(
     base = (program % PIECES).to(tl.int32) * LANES
     source = payload, payload_stride, k, factor, divisor
     if short is not None and start + GROUPS >= groups:
-        last = _locate(start, groups, short, None, F, GROUPS)
+        last = _locate(start, groups, short, None, None, None, F, GROUPS)
         _decode_tile(source, last, base, (out, step, between, within), F, LANES)
         tl.debug_barrier()
     else:
-        tile = _locate(start, groups, None, (row_groups, row_divider, row_padding), F, GROUPS)
+        tile = _locate(start, groups, None, row_groups, row_divider, row_padding, F, GROUPS)
         _decode_tile(source, tile, base, (out, step, between, within), F, LANES)
 
 
@@ -122,13 +121,13 @@ def recode_kernel(
 ) -> None:
     start = (first_program + tl.program_id(0).to(tl.int64)) * GROUPS
     source = payload, payload_stride, k, factor, divisor
-    feedback = (residual, 1, None, None), residual_scale
+    feedback = (residual, 1, (), ()), residual_scale
     if short is not None and start + GROUPS >= groups:
-        last = _locate(start, groups, short, None, F, GROUPS)
+        last = _locate(start, groups, short, None, None, None, F, GROUPS)
         _encode_tile(source, last, out_payload, feedback, seed, SOURCE, F, LANES)
         tl.debug_barrier()
     else:
-        tile = _locate(start, groups, None, None, F, GROUPS)
+        tile = _locate(start, groups, None, None, None, None, F, GROUPS)
         _encode_tile(source, tile, out_payload, feedback, seed, SOURCE, F, LANES)
 
 
@@ -137,7 +136,9 @@ def _locate(
     start: tl.tensor,
     groups: tl.tensor,
     short: "tl.tensor | None",
-    rows: "Rows | None",
+    row_groups: "tl.tensor | None",
+    row_divider: "tl.tensor | None",
+    row_padding: "tl.tensor | None",
     F: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> "Tile":
@@ -154,11 +155,10 @@ def _locate(
     count = F.group_size
     if short is not None:
         count -= tl.where(group == groups - 1, short, 0)
-    if rows is not None and rows[2] is not None:
-        row_groups, row_divider, padding = rows
+    if row_padding is not None:
         row = divide(group, row_divider)
-        first -= row * padding
-        count -= tl.where(group + 1 == (row + 1) * row_groups, padding, 0)
+        first -= row * row_padding
+        count -= tl.where(group + 1 == (row + 1) * row_groups, row_padding, 0)
     return start, first, (place < tl.minimum(groups - start, GROUPS).to(tl.int32), count)
 
 

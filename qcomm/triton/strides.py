@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-Wraps = tuple[int, ...] | None  # divider, jump, divider, jump, ...
+Wraps = tuple[int, ...]  # divider, jump, divider, jump, ...
 View = tuple[tl.tensor, tl.tensor, Wraps, Wraps]  # a tensor, and then its `layout`
 Bounds = tuple[tl.tensor, tl.tensor]  # which of a tile's groups exist, and each one's values
 
@@ -30,14 +30,14 @@ def divide(index: tl.tensor, divider: tl.tensor) -> tl.tensor:
     return quotient.to(tl.int64)
 
 
-def layout(tensor: Tensor | None, run: int) -> tuple[int | None, Wraps, Wraps]:
+def layout(tensor: Tensor | None, run: int) -> tuple[int, Wraps, Wraps]:
     """The step, the wraps that fall between groups, and those that may fall within one.
 
     No group straddles a multiple of `run`. The first kind of wrap is worked out once for each
     group, and the second for each value.
     """
     if tensor is None or tensor.is_contiguous():
-        return 1, None, None
+        return 1, (), ()
     dims = [dim for dim in zip(tensor.shape, tensor.stride(), strict=True) if dim[0] > 1]
     period, step = dims.pop()
     reach = period * step
@@ -47,7 +47,7 @@ def layout(tensor: Tensor | None, run: int) -> tuple[int | None, Wraps, Wraps]:
         if stride != reach:
             (within if period % run else between).extend((divider(period), stride - reach))
         period, reach = period * size, size * stride
-    return step, tuple(between) or None, tuple(within) or None
+    return step, tuple(between), tuple(within)
 
 
 @triton.jit
@@ -104,12 +104,10 @@ def _address(
         lane = lane[None, :, :] + tl.arange(0, PARTS)[:, None, None] * (LANES // PARTS)
 
     at = tensor + first * step
-    if between is not None:
-        for wrap in tl.static_range(0, len(between), 2):
-            at += divide(first, between[wrap]) * between[wrap + 1]
+    for wrap in tl.static_range(0, len(between), 2):
+        at += divide(first, between[wrap]) * between[wrap + 1]
     at += lane.to(tl.int64) * step
-    if within is not None:
-        for wrap in tl.static_range(0, len(within), 2):
-            at += divide(first + lane, within[wrap]) * within[wrap + 1]
+    for wrap in tl.static_range(0, len(within), 2):
+        at += divide(first + lane, within[wrap]) * within[wrap + 1]
     exists, count = bounds
     return at, exists & (lane < count)

@@ -16,6 +16,8 @@ def values(dtype, numel, rows, layout):
     length = numel // rows
     if layout == "columns":  # as the collectives slice a tensor
         return empty(rows, length + 1024, dtype=dtype)[:, :length]
+    if layout == "gapped":  # a jump of 1, which Triton turns into a constant
+        return empty(rows, length + 1, dtype=dtype)[:, :length]
     if layout == "permuted":
         return empty(length // 15, 5, rows, 3, dtype=dtype).permute(2, 1, 3, 0)
     return empty(rows, length, dtype=dtype)

@@ -119,7 +119,9 @@ def test_aligned_rows_keep_wide_accesses(build, shape):
     assert set(build(launches.decode, "mx4", **shape).store_bits) == {128}
 
 
-def test_unusual_group_sizes_compile(build):
+def test_unusual_shapes_compile(build):
+    build(launches.encode, "int8", rows=64, numel=64 * 63, layout="gapped", feedback=True)
+    build(launches.decode, "int8", rows=64, numel=64 * 63)
     build(launches.encode, "int8:group_size=100000", numel=300_000)
     build(launches.decode, "mx4:group_size=100002", numel=300_006)
     build(launches.encode, "fp8:group_size=1")
