@@ -12,13 +12,14 @@ import torch
 from torch import Tensor
 
 from qcomm.cpu import jit, norm_columns, norm_planes, norm_rows, norm_statistics, threads
-from qcomm.cpu.norm_blocks import WIDEST, Blocks
+from qcomm.cpu.norm_blocks import WIDEST, Blocks, table_size
 from qcomm.cpu.vector import F64, I64
 from qcomm.ref.norm import View
 
 _SLAB_VALUES = 1 << 18  # a slab is worth a thread and a row of sums only if it has this many,
 _SLAB_ROWS = 64  # in this many rows
 _SLABS = 64  # in all, at most
+_STREAMED_BYTES = 8 << 20  # an output this large would not stay in cache beside its inputs
 
 
 def forward(
@@ -32,14 +33,16 @@ def forward(
     out: Tensor | None,
 ) -> None:
     tensors = (x, out, _fp32(weight, 1.0, x, view), _fp32(bias, 0.0, x, view), statistics)
-    arguments = (eps, *_addresses(*tensors))
+    blocks, arguments = _blocks(x, view, out), (eps, *_addresses(*tensors))
     if view.kind in ("layer", "rms"):
-        _by_rows(norm_rows.forward, x, view, (*arguments, view.outer, view.channels), view.outer)
+        _by_rows(
+            norm_rows.forward, blocks, x, view, (*arguments, view.outer, view.channels), view.outer
+        )
     elif view.channels_last:
         parts = _parts(x, view, _column_slabs(view)) if measure else None
-        _by_columns(norm_columns.forward, x, view, arguments, parts)
+        _by_columns(norm_columns.forward, blocks, x, view, arguments, parts)
     else:
-        _by_planes(norm_planes.forward, x, view, (*arguments, int(measure)))
+        _by_planes(norm_planes.forward, blocks, x, view, (*arguments, int(measure)))
 
 
 def backward(
@@ -54,51 +57,68 @@ def backward(
     grad_parameters: tuple[Tensor, Tensor] | None,
 ) -> None:
     tensors = (grad, x, grad_input, _fp32(weight, 1.0, x, view), statistics)
-    arguments = (eps, *_addresses(*tensors))
+    blocks, arguments = _blocks(x, view, grad_input), (eps, *_addresses(*tensors))
     summing = means is None or grad_parameters is not None
     parts: Tensor | None
     if view.kind in ("layer", "rms"):
         count = _slabs(view.outer, view.channels, _SLABS)
         parts = _parts(x, view, count)
         sizes = (parts.data_ptr(), view.outer, view.channels, count)
-        _by_rows(norm_rows.backward, x, view, arguments + sizes, count)
+        _by_rows(norm_rows.backward, blocks, x, view, arguments + sizes, count)
     elif view.channels_last:
         count = _column_slabs(view)
         parts = _parts(x, view, count) if summing else None
-        _by_columns(norm_columns.backward, x, view, (*arguments, *_addresses(means)), parts)
+        _by_columns(norm_columns.backward, blocks, x, view, (*arguments, *_addresses(means)), parts)
     else:
         count = view.sets // view.groups
         parts = _parts(x, view, count) if summing else None
-        _by_planes(norm_planes.backward, x, view, (*arguments, *_addresses(means, parts)))
+        _by_planes(norm_planes.backward, blocks, x, view, (*arguments, *_addresses(means, parts)))
     if grad_parameters is not None:
         grad_weight, grad_bias = grad_parameters
         targets = _addresses(grad_weight, None if view.kind == "rms" else grad_bias)
         _kernel(norm_statistics.add_parts)((*_addresses(parts), count, view.channels, *targets))
 
 
-def _by_rows(body: Any, x: Tensor, view: View, arguments: tuple[Any, ...], items: int) -> None:
-    kernel = _kernel(body, Blocks.fitting(x.dtype, view.channels), view.kind == "layer")
-    _run(kernel, x, arguments, items, scratch=3 * (view.channels + WIDEST))
+def _by_rows(
+    body: Any, blocks: Blocks, x: Tensor, view: View, arguments: tuple[Any, ...], items: int
+) -> None:
+    kernel = _kernel(body, blocks, view.kind == "layer")
+    _run(kernel, x, arguments, items, scratch=3 * table_size(view.channels))
 
 
-def _by_planes(body: Any, x: Tensor, view: View, arguments: tuple[Any, ...]) -> None:
-    kernel = _kernel(body, Blocks.fitting(x.dtype, view.inner))
+def _by_planes(
+    body: Any, blocks: Blocks, x: Tensor, view: View, arguments: tuple[Any, ...]
+) -> None:
+    kernel = _kernel(body, blocks)
     runs = view.outer if view.kind == "batch" else 1
     sizes = (view.sets, view.groups, view.channels // view.groups, runs, view.inner)
     threads.run(lambda *span: kernel(arguments + sizes + span), view.sets, x.numel())
 
 
 def _by_columns(
-    body: Any, x: Tensor, view: View, arguments: tuple[Any, ...], parts: Tensor | None
+    body: Any,
+    blocks: Blocks,
+    x: Tensor,
+    view: View,
+    arguments: tuple[Any, ...],
+    parts: Tensor | None,
 ) -> None:
     """Sum into `parts`, if there are any, and then apply."""
-    kernel = _kernel(body, Blocks.fitting(x.dtype, view.channels))
+    kernel = _kernel(body, blocks)
     items, samples = _column_slabs(view), view.sets // view.groups
     width, slabs = view.channels // view.groups, items // samples
     arguments += (*_addresses(parts), view.sets, view.groups, width, view.set_size // width, slabs)
     phases = [(0, 1)] if parts is None else [(1, 1)] if slabs == 1 else [(1, 0), (0, 1)]
     for phase in phases:
-        _run(kernel, x, arguments + phase, items, scratch=norm_columns.TABLES * view.channels)
+        _run(kernel, x, arguments + phase, items, scratch=norm_columns.scratch_size(view.channels))
+
+
+def _blocks(x: Tensor, view: View, out: Tensor | None) -> Blocks:
+    length = view.channels if view.channels_last else view.inner
+    target = 0 if out is None else out.data_ptr()
+    lanes = WIDEST if length >= WIDEST else 4 if length >= 4 else 1
+    streams = x.nbytes >= _STREAMED_BYTES and length % WIDEST == 0 and target % 64 == 0
+    return Blocks(x.dtype, lanes, streams)
 
 
 def _run(kernel: Any, x: Tensor, arguments: tuple[Any, ...], items: int, scratch: int) -> None:

@@ -6,51 +6,86 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
+from numba.core.registry import cpu_target
 
 from qcomm.cpu.floats import STORAGE, narrow, widen
-from qcomm.cpu.flow import Pointer, Variable, loop, when
+from qcomm.cpu.flow import Pointer, Variable, loop
 from qcomm.cpu.vector import (
     F32,
     F64,
-    I16,
     I32,
     U16,
     U32,
-    Lane,
     Operand,
     Vector,
+    builder,
     constant,
+    maximum,
     minimum,
+    multiply_add,
     reduce,
     shuffle,
     where,
 )
 
-WIDEST = 32  # lanes: enough independent sums to hide an addition's latency
+_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
+WIDEST = 32 if "+avx512bw" in _FEATURES else 16  # lanes: a register of 16-bit values
 
 _LINE = 64  # bytes in a cache line
+_BANKS = 2  # blocks in one turn of a loop, each with its own sums to hide an addition's latency
+_TABLE_GAP = 80  # values; a load waits on any earlier store that lies a multiple of 4 KiB away
+
+
+def table_size(length: int) -> int:
+    return length + WIDEST + _TABLE_GAP
+
+
+class Block(NamedTuple):
+    """One step along a run. The last is moved back to end with the run, so none is partial."""
+
+    at: Vector  # its place in the run
+    slot: Vector  # its place in a table that gives each block lanes of its own
+    bank: int
+    is_fresh: Vector | None  # the lanes that no earlier block has covered; None for all
+
+    def fresh(self, x: Vector) -> Vector:
+        return x if self.is_fresh is None else where(self.is_fresh, x, 0.0)
 
 
 class Blocks(NamedTuple):
     """Blocks of `lanes` values of one dtype, in runs of at least that many.
 
-    A run's last block is moved back to end with the run, so no access is partial. In registers, a
-    wide bf16 block holds its even values and then its odd ones, which takes no shuffle to load.
+    In registers, a wide bf16 block holds its even values and then its odd ones, which takes no
+    shuffle to load. If `streams`, stores bypass the cache, and every block must be aligned.
     """
 
     dtype: torch.dtype
     lanes: int
-
-    @classmethod
-    def fitting(cls, dtype: torch.dtype, length: int) -> "Blocks":
-        return cls(dtype, WIDEST if length >= WIDEST else 8 if length >= 8 else 1)
+    streams: bool = False
 
     @property
     def _paired(self) -> bool:
-        return self.dtype is torch.bfloat16 and self.lanes == WIDEST
+        return self.dtype is torch.bfloat16 and self.lanes >= 16
 
     def pointer(self, address: Vector) -> Pointer:
         return Pointer(address, STORAGE[self.dtype])
+
+    def along(self, start: Operand, stop: Vector) -> Iterator[Block]:
+        """The blocks of a run, for an inner loop: the body is emitted once for each bank."""
+        turn = self.lanes * _BANKS
+        whole = stop & -turn
+        for first in loop(start, whole, turn):
+            for bank in range(_BANKS):
+                at = first + bank * self.lanes
+                yield Block(at, at, bank, None)
+        yield from self.covering(stop, whole)
+
+    def covering(self, stop: Vector, start: Operand = 0) -> Iterator[Block]:
+        """The same blocks, with the body emitted once."""
+        places = self._arranged(constant(range(self.lanes), I32))
+        for slot in loop(start, stop, self.lanes):
+            at = minimum(slot, stop - self.lanes)
+            yield Block(at, slot, 0, places >= (slot - at).to(I32))
 
     def load(self, run: Pointer, at: Operand) -> Vector:
         stored = run.load(at, self.lanes)
@@ -61,15 +96,25 @@ class Blocks(NamedTuple):
 
     def store(self, run: Pointer, at: Operand, x: Vector) -> None:
         """Narrow by RNE. `x` must come from loaded blocks and `operand`s alone."""
-        if not self._paired:
-            run.store(at, narrow(x, self.dtype))
-            return
+        stored = self._narrow_pairs(x) if self._paired else narrow(x, self.dtype)
+        run.store(at, stored)
+        if self.streams:
+            store = builder().block.instructions[-1]
+            store.align = min(self.lanes * self.dtype.itemsize, _LINE)
+            store.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm()(1)]))
+
+    def finish(self) -> None:
+        """End a kernel: other threads may not see streamed stores without a fence."""
+        if self.streams:
+            builder().fence("seq_cst")
+
+    def _narrow_pairs(self, x: Vector) -> Vector:
         even, odd = x[: self.lanes // 2].view(U32), x[self.lanes // 2 :].view(U32)
         alternate = [lane + self.lanes * (lane % 2) for lane in range(self.lanes)]
         kept = shuffle((even >> 16).view(U16), odd.view(U16), alternate)
         dropped = shuffle(even.view(U16), (odd << 16).view(U16), alternate)
-        round_up = ((dropped | kept & 1) ^ 0x8000).view(I16) > 0
-        run.store(at, kept + round_up.to(U16))
+        is_even = ~kept & 1
+        return kept + ((maximum(dropped, is_even) - is_even) >> 15)
 
     def operand(self, x: Vector) -> Vector:
         """A scalar, or a block in memory's order, made ready to combine with loaded blocks.
@@ -89,56 +134,53 @@ class Blocks(NamedTuple):
     def _arranged(self, x: Vector) -> Vector:
         return x[[*range(0, self.lanes, 2), *range(1, self.lanes, 2)]] if self._paired else x
 
-    def prefetch(self, run: Pointer, at: Operand) -> None:
-        for offset in range(0, self.lanes, _LINE // self.dtype.itemsize):
-            (run + at).prefetch(offset)
+    def prefetch(self, run: Pointer, at: Vector, bank: int) -> None:
+        """Ask for the cache lines of a block, unless the bank before has."""
+        size = self.lanes * self.dtype.itemsize
+        if bank * size % _LINE == 0:
+            for offset in range(0, size, _LINE):
+                (run + at).prefetch(offset // self.dtype.itemsize)
 
-    def covering(self, length: Vector) -> Iterator[tuple[Vector, Vector]]:
-        """Each block's place in a table that gives it lanes of its own, and its place in the run."""
-        for slot in loop(0, length, self.lanes):
-            yield slot, minimum(slot, length - self.lanes)
+    def zeros(self) -> Vector:
+        return constant([0.0] * self.lanes, F32)
 
-    def counting(self, start: Operand, stop: Vector) -> Iterator[tuple[Vector, Vector, "Fresh"]]:
-        """Likewise, with a filter that zeroes the lanes that an earlier block has covered."""
-        whole = stop & -self.lanes
-        for at in loop(start, whole, self.lanes):
-            yield at, at, Fresh(None)
-        if self.lanes > 1:
-            with when(whole < stop):
-                at = stop - self.lanes
-                yield whole, at, Fresh(self._arranged(self._places()) >= (whole - at).to(I32))
+    def sums(self) -> list[Variable]:
+        """A running sum for each bank."""
+        return [Variable(self.zeros()) for _ in range(_BANKS)]
 
-    def unrepeated(self, slot: Vector, at: Vector, x: Vector) -> Vector:
-        """The same filter for a block of `covering`, in memory's order."""
-        return where(self._places() >= (slot - at).to(I32), x, 0.0)
+    def tables(self, scratch: Vector, length: Vector, count: int) -> list[Pointer]:
+        """fp32 tables with a slot for each block of a run. `table_size` bounds each."""
+        padded = ((length + (self.lanes - 1)) & -self.lanes) + _TABLE_GAP
+        return [Pointer(scratch, F32) + padded * index for index in range(count)]
 
-    def _places(self) -> Vector:
-        return constant(range(self.lanes), I32)
-
-    def zeros(self, lane: Lane = F32) -> Vector:
-        return constant([0.0] * self.lanes, lane)
-
-
-class Fresh(NamedTuple):
-    mask: Vector | None
-
-    def __call__(self, x: Vector) -> Vector:
-        return x if self.mask is None else where(self.mask, x, 0.0)
+    def arrange(self, values: Pointer, table: Pointer, length: Vector) -> None:
+        """Fill a table with the `operand`s of fp32 values."""
+        for block in self.covering(length):
+            table.store(block.slot, self.operand(values.load(block.at, self.lanes)))
 
 
 class Total:
-    """A float64 sum of all the lanes of fp32 blocks."""
+    """A float64 sum of all the lanes of fp32 sums."""
 
     def __init__(self, blocks: Blocks) -> None:
         self._lanes = min(blocks.lanes, 4)
         self._sum = Variable(constant([0.0] * self._lanes, F64))
 
-    def add(self, x: Vector) -> None:
-        self._sum.set(self._sum.get() + reduce(x, operator.add, self._lanes).to(F64))
+    def add(self, sums: list[Variable]) -> None:
+        folded = reduce(merged(sums), operator.add, self._lanes)
+        self._sum.set(self._sum.get() + folded.to(F64))
 
     def get(self) -> Vector:
         return reduce(self._sum.get(), operator.add)
 
 
-def add_to(table: Pointer, at: Operand, x: Vector) -> None:
+def merged(sums: list[Variable]) -> Vector:
+    return sum((bank.get() for bank in sums[1:]), sums[0].get())
+
+
+def add(total: Variable, x: Vector, factor: Vector | None = None) -> None:
+    total.set(total.get() + x if factor is None else multiply_add(x, factor, total.get()))
+
+
+def add_at(table: Pointer, at: Operand, x: Vector) -> None:
     table.store(at, table.load(at, x.lanes) + x)

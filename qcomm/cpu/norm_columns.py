@@ -12,13 +12,19 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from qcomm.cpu.flow import Pointer, Variable, loop, when
-from qcomm.cpu.norm_blocks import Blocks, add_to
+from qcomm.cpu.norm_blocks import Block, Blocks, add, add_at, merged, table_size
 from qcomm.cpu.norm_statistics import Statistics
-from qcomm.cpu.vector import F32, F64, Vector, constant, minimum, multiply_add
+from qcomm.cpu.vector import F32, F64, I64, Vector, constant, minimum, multiply_add, where
 
-TABLES = 6
+_TABLES = 10
+_JOINED = 256  # values in the longest run that is made of several rows
 
+_AHEAD = 2048  # values to fetch ahead while applying
 _TILE = 64  # rows that a block of columns stays in registers for
+
+
+def scratch_size(channels: int) -> int:
+    return _TABLES * table_size(max(channels, _JOINED))
 
 
 class _Slab(NamedTuple):
@@ -34,8 +40,7 @@ class _Slab(NamedTuple):
 class _Tile(NamedTuple):
     """One block of columns in some rows."""
 
-    slot: Vector  # these two as `Blocks.covering` gives them
-    at: Vector
+    block: Block
     first: Vector  # offset of the top block
     height: Vector
     ahead: Vector  # where to start fetching
@@ -53,27 +58,55 @@ class _Layout(NamedTuple):
     def channels(self) -> Vector:
         return self.groups * self.width
 
-    def walk(self, start: Vector, stop: Vector) -> Iterator[_Slab]:
-        for item in loop(start, stop):
+    @property
+    def span(self) -> Vector:
+        """Values that `across` takes in one run: narrow rows are joined, if blocks tile them."""
+        joins = (self.channels < _JOINED) & (self.channels % self.blocks.lanes == 0)
+        return where(joins, _JOINED - constant(_JOINED, I64) % self.channels, self.channels)
+
+    def walk(self, start: Vector, stop: Vector, backwards: Vector) -> Iterator[_Slab]:
+        """Going `backwards` after summing starts with the slabs that are still in cache."""
+        for step in loop(start, stop):
+            item = where(backwards, start + stop - 1 - step, step)
             sample, slab = item // self.slabs, item % self.slabs
             origin = sample * self.rows * self.channels
             ends = [self.rows * (slab + n) // self.slabs for n in (0, 1)]
             parts = [Pointer(self.parts, F64) + n * 2 * self.channels for n in (item, item - slab)]
-            yield _Slab(sample, (slab == 0) | (item == start), origin, *ends, *parts)
+            is_new = (slab == where(backwards, self.slabs - 1, 0)) | (step == start)
+            yield _Slab(sample, is_new, origin, *ends, *parts)
 
     def tiles(self, slab: _Slab) -> Iterator[_Tile]:
         for row in loop(slab.start, slab.stop, _TILE):
             height = minimum(slab.stop - row, _TILE)
             first = slab.origin + row * self.channels
-            for slot, at in self.blocks.covering(self.channels):
-                yield _Tile(slot, at, first + at, height, first + (self.channels + slot) * height)
+            for block in self.blocks.covering(self.channels):
+                ahead = first + (self.channels + block.slot) * height
+                yield _Tile(block, first + block.at, height, ahead)
 
-    def offsets(self, tile: _Tile, *fetched: Pointer) -> Iterator[Vector]:
-        """Walk down a tile, while fetching as much of the rows below it in memory's order."""
-        for row in loop(0, tile.height):
-            for tensor in fetched:
-                self.blocks.prefetch(tensor, tile.ahead + row * self.blocks.lanes)
-            yield tile.first + row * self.channels
+    def down(self, tile: _Tile, *fetched: Pointer) -> Iterator[tuple[int, Vector]]:
+        """A bank and an offset for each row, while fetching as much of the rows below the tile."""
+        pairs = tile.height & -2
+        for row in loop(0, pairs, 2):
+            for bank in range(2):
+                for tensor in fetched:
+                    ahead = tile.ahead + (row + bank) * self.blocks.lanes
+                    self.blocks.prefetch(tensor, ahead, bank)
+                yield bank, tile.first + (row + bank) * self.channels
+        with when(pairs < tile.height):
+            yield 0, tile.first + pairs * self.channels
+
+    def across(
+        self, slab: _Slab, tables: list[Pointer], *fetched: Pointer
+    ) -> Iterator[tuple[Vector, list[Vector]]]:
+        """Each block's offset, in memory's order, with its columns' entries in the tables."""
+        start, stop = (slab.origin + row * self.channels for row in (slab.start, slab.stop))
+        span = self.span
+        for first in loop(start, stop, span):
+            for block in self.blocks.along(0, minimum(stop - first, span)):
+                for tensor in fetched:
+                    self.blocks.prefetch(tensor + first + _AHEAD, block.at, block.bank)
+                entries = [table.load(block.slot, self.blocks.lanes) for table in tables]
+                yield first + block.at, entries
 
     def members(self, group: Vector) -> Iterator[Vector]:
         return loop(group * self.width, (group + 1) * self.width)
@@ -83,9 +116,8 @@ class _Layout(NamedTuple):
             slab.part.store(index, constant(0.0, F64))
 
     def add(self, slab: _Slab, tile: _Tile, *sums: Vector) -> None:
-        for row, block in enumerate(sums):
-            fresh = self.blocks.unrepeated(tile.slot, tile.at, block)
-            add_to(slab.part + self.channels * row, tile.at, fresh)
+        for row, values in enumerate(sums):
+            add_at(slab.part + self.channels * row, tile.block.at, values)
 
     def totals(self, slab: _Slab, channel: Vector) -> list[Vector]:
         """A channel's two sums over all the slabs of the sample."""
@@ -96,10 +128,12 @@ class _Layout(NamedTuple):
         return [total.get() for total in sums]
 
     def tables(self, scratch: Vector, count: int) -> list[Pointer]:
-        return [Pointer(scratch, F32) + self.channels * index for index in range(count)]
+        return self.blocks.tables(scratch, self.span, count)
 
-    def operands(self, tile: _Tile, *tables: Pointer) -> list[Vector]:
-        return [self.blocks.operand(table.load(tile.at, self.blocks.lanes)) for table in tables]
+    def arrange(self, plain: list[Pointer], arranged: list[Pointer]) -> None:
+        for values, table in zip(plain, arranged, strict=True):
+            for first in loop(0, self.span, self.channels):
+                self.blocks.arrange(values, table + first, self.channels)
 
 
 def forward(
@@ -131,23 +165,24 @@ def forward(
     layout = _Layout(blocks, parts, rows, groups, width, slabs)
     x, out = blocks.pointer(x_address), blocks.pointer(out_address)
     statistics = Statistics(statistics_address, sets, eps)
-    tables = layout.tables(scratch, 3)
+    tables = layout.tables(scratch, 6)
+    plain, arranged = tables[:3], tables[3:]
 
-    def wide(block: Vector) -> Vector:
-        return blocks.in_memory_order(block).to(F64)
+    def wide(tile: _Tile, values: Vector) -> Vector:
+        return blocks.in_memory_order(tile.block.fresh(values)).to(F64)
 
     def add_up(slab: _Slab) -> None:
         layout.clear(slab)
         for tile in layout.tiles(slab):
             pivot = blocks.load(x, tile.first)
-            sums, squares = Variable(blocks.zeros()), Variable(blocks.zeros())
-            for offset in layout.offsets(tile, x):
+            sums, squares = blocks.sums(), blocks.sums()
+            for bank, offset in layout.down(tile, x):
                 shifted = blocks.load(x, offset) - pivot
-                sums.set(sums.get() + shifted)
-                squares.set(multiply_add(shifted, shifted, squares.get()))
-            distance = wide(pivot) - wide(blocks.load(x + slab.origin, tile.at))
-            moved = _move_pivot(wide(sums.get()), wide(squares.get()), tile.height, distance)
-            layout.add(slab, tile, *moved)
+                add(sums[bank], shifted)
+                add(squares[bank], shifted, shifted)
+            distance = wide(tile, pivot) - wide(tile, blocks.load(x + slab.origin, tile.block.at))
+            totals = (wide(tile, merged(total)) for total in (sums, squares))
+            layout.add(slab, tile, *_move_pivot(*totals, tile.height, distance))
 
     def finish(slab: _Slab, group: Vector) -> None:
         def first_value(channel: Vector) -> Vector:
@@ -164,9 +199,9 @@ def forward(
         standardizer = statistics.load(slab.sample * groups + group)
         for channel in layout.members(group):
             parameters = (Pointer(address, F32).load(channel) for address in (weight, bias))
-            _store(tables, channel, standardizer.mean, *standardizer.affine(*parameters))
+            _store(plain, channel, standardizer.mean, *standardizer.affine(*parameters))
 
-    for slab in layout.walk(start, stop):
+    for slab in layout.walk(start, stop, summing == 0):
         with when(summing != 0):
             add_up(slab)
         with when((applying != 0) & slab.is_new):
@@ -174,11 +209,11 @@ def forward(
                 with when(parts != 0):
                     finish(slab, group)
                 tabulate(slab, group)
+            layout.arrange(plain, arranged)
         with when((applying != 0) & (out_address != 0)):
-            for tile in layout.tiles(slab):
-                mean, a, b = layout.operands(tile, *tables)
-                for offset in layout.offsets(tile, x, out):
-                    blocks.store(out, offset, multiply_add(blocks.load(x, offset) - mean, a, b))
+            for offset, (mean, a, b) in layout.across(slab, arranged, x):
+                blocks.store(out, offset, multiply_add(blocks.load(x, offset) - mean, a, b))
+    blocks.finish()
 
 
 def backward(
@@ -208,19 +243,23 @@ def backward(
     layout = _Layout(blocks, parts, rows, groups, width, slabs)
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
     statistics, weights = Statistics(statistics_address, sets, eps), Pointer(weight, F32)
-    centers, remainders, scales, *terms = layout.tables(scratch, TABLES)
+    remainders, scales, centers, *tables = layout.tables(scratch, _TABLES)
+    terms, arranged = tables[:3], tables[3:]
 
     def add_up(slab: _Slab) -> None:
         layout.clear(slab)
         for tile in layout.tiles(slab):
-            (mean,) = layout.operands(tile, centers)
-            products, sums = Variable(blocks.zeros()), Variable(blocks.zeros())
-            for offset in layout.offsets(tile, x, grad):
+            at = tile.block.at
+            mean = blocks.operand(centers.load(at, blocks.lanes))
+            products, sums = blocks.sums(), blocks.sums()
+            for bank, offset in layout.down(tile, x, grad):
                 dy = blocks.load(grad, offset)
-                products.set(multiply_add(dy, blocks.load(x, offset) - mean, products.get()))
-                sums.set(sums.get() + dy)
-            product, total = (blocks.in_memory_order(each.get()) for each in (products, sums))
-            remainder, scale = (table.load(tile.at, blocks.lanes) for table in (remainders, scales))
+                add(products[bank], dy, blocks.load(x, offset) - mean)
+                add(sums[bank], dy)
+            product, total = (
+                blocks.in_memory_order(tile.block.fresh(merged(each))) for each in (products, sums)
+            )
+            remainder, scale = (table.load(at, blocks.lanes) for table in (remainders, scales))
             layout.add(slab, tile, ((product - remainder * total) * scale).to(F64), total.to(F64))
 
     def tabulate(slab: _Slab, group: Vector) -> None:
@@ -236,7 +275,7 @@ def backward(
         for channel in layout.members(group):
             _store(terms, channel, weights.load(channel).to(F64) * standardizer.scale, a, b)
 
-    for slab in layout.walk(start, stop):
+    for slab in layout.walk(start, stop, summing == 0):
         with when(slab.is_new):
             for group in loop(0, groups):
                 standardizer = statistics.load(slab.sample * groups + group)
@@ -248,12 +287,13 @@ def backward(
             with when(slab.is_new):
                 for group in loop(0, groups):
                     tabulate(slab, group)
-            for tile in layout.tiles(slab):
-                mean, gain, a, b = layout.operands(tile, centers, *terms)
-                for offset in layout.offsets(tile, x, grad, grad_input):
-                    rest = multiply_add(blocks.load(x, offset) - mean, a, b)
-                    dx = multiply_add(blocks.load(grad, offset), gain, rest)
-                    blocks.store(grad_input, offset, dx)
+                layout.arrange([centers, *terms], arranged)
+            for offset, (mean, gain, a, b) in layout.across(slab, arranged, x, grad):
+                rest = multiply_add(blocks.load(x, offset) - mean, a, b)
+                blocks.store(
+                    grad_input, offset, multiply_add(blocks.load(grad, offset), gain, rest)
+                )
+    blocks.finish()
 
 
 def _move_pivot(
@@ -270,7 +310,7 @@ def _zeros() -> list[Variable]:
 
 def _add(totals: list[Variable], *values: Vector) -> None:
     for total, value in zip(totals, values, strict=True):
-        total.set(total.get() + value)
+        add(total, value)
 
 
 def _store(tables: list[Pointer], channel: Vector, *values: Vector) -> None:

@@ -6,8 +6,8 @@ twice, the second time from cache and while the next one is fetched.
 """
 
 from qcomm.cpu.flow import Pointer, Variable, loop, when
-from qcomm.cpu.norm_blocks import Blocks, Total
-from qcomm.cpu.norm_statistics import Statistics, measure, stretches
+from qcomm.cpu.norm_blocks import Blocks, Total, add
+from qcomm.cpu.norm_statistics import Load, Standardizer, Statistics, measure, stretches
 from qcomm.cpu.vector import F32, F64, Vector, constant, multiply_add
 
 
@@ -37,17 +37,17 @@ def forward(
         with when(measuring != 0):
             statistics.store(index, *measure(blocks, x, span, runs, stride, centered=True))
         with when(out_address != 0):
-            standardizer = statistics.load(index)
-            mean = blocks.operand(standardizer.mean)
-            for member in loop(0, width):
-                channel = index % groups * width + member
-                parameters = (Pointer(address, F32).load(channel) for address in (weight, bias))
-                a, b = map(blocks.operand, standardizer.affine(*parameters))
-                for run in loop(member * inner, runs * stride, stride):
-                    for _, at in blocks.covering(inner):
-                        blocks.prefetch(x + run + span, at)
-                        shifted = blocks.load(x + run, at) - mean
-                        blocks.store(out + run, at, multiply_add(shifted, a, b))
+            for standardizer, load in statistics.load(index).cases(blocks):
+                for member in loop(0, width):
+                    channel = index % groups * width + member
+                    parameters = (Pointer(address, F32).load(channel) for address in (weight, bias))
+                    a, b = map(blocks.operand, standardizer.affine(*parameters))
+                    for run in loop(member * inner, runs * stride, stride):
+                        for block in blocks.along(0, inner):
+                            blocks.prefetch(x + run + span, block.at, block.bank)
+                            y = multiply_add(load(x + run, block.at), a, b)
+                            blocks.store(out + run, block.at, y)
+    blocks.finish()
 
 
 def backward(
@@ -77,26 +77,24 @@ def backward(
     span, channels = width * inner, groups * width
     stride = groups * span
     share = 1.0 / (runs * span).to(F64)
-    for index in loop(start, stop):
+
+    def differentiate(index: Vector, standardizer: Standardizer, load: Load) -> None:
         addresses = (grad_address, x_address, grad_input_address)
         grad, x, grad_input = (blocks.pointer(address) + index * span for address in addresses)
-        standardizer = statistics.load(index)
-        mean, first_channel = blocks.operand(standardizer.mean), index % groups * width
+        first_channel = index % groups * width
         slope, level = Variable(constant(0.0, F64)), Variable(constant(0.0, F64))
         with when(parts != 0):
             for member in loop(0, width):
                 total_products, total = Total(blocks), Total(blocks)
                 for run in loop(member * inner, runs * stride, stride):
                     for first, last in stretches(inner):
-                        products, sums = Variable(blocks.zeros()), Variable(blocks.zeros())
-                        for _, at, fresh in blocks.counting(first, last):
-                            blocks.prefetch(grad + run + span, at)
-                            dy = fresh(blocks.load(grad + run, at))
-                            shifted = blocks.load(x + run, at) - mean
-                            products.set(multiply_add(dy, shifted, products.get()))
-                            sums.set(sums.get() + dy)
-                        total_products.add(products.get())
-                        total.add(sums.get())
+                        products, sums = blocks.sums(), blocks.sums()
+                        for block in blocks.along(first, last):
+                            dy = block.fresh(blocks.load(grad + run, block.at))
+                            add(products[block.bank], dy, load(x + run, block.at))
+                            add(sums[block.bank], dy)
+                        total_products.add(products)
+                        total.add(sums)
                 grad_bias = total.get()
                 centered = total_products.get() - standardizer.remainder * grad_bias
                 grad_weight = centered * standardizer.scale
@@ -116,8 +114,14 @@ def backward(
                 gain = weights.load(first_channel + member).to(F64)
                 gain = blocks.operand(gain * standardizer.scale)
                 for run in loop(member * inner, runs * stride, stride):
-                    for _, at in blocks.covering(inner):
-                        blocks.prefetch(x + run + span, at)
-                        rest = multiply_add(blocks.load(x + run, at) - mean, a, b)
-                        dx = multiply_add(blocks.load(grad + run, at), gain, rest)
-                        blocks.store(grad_input + run, at, dx)
+                    for block in blocks.along(0, inner):
+                        blocks.prefetch(x + run + span, block.at, block.bank)
+                        blocks.prefetch(grad + run + span, block.at, block.bank)
+                        rest = multiply_add(load(x + run, block.at), a, b)
+                        dx = multiply_add(blocks.load(grad + run, block.at), gain, rest)
+                        blocks.store(grad_input + run, block.at, dx)
+
+    for index in loop(start, stop):
+        for case in statistics.load(index).cases(blocks):
+            differentiate(index, *case)
+    blocks.finish()

@@ -1,14 +1,17 @@
 """Staged kernels for layer and RMS norm: each row is a set, and each column a channel.
 
-A row is read twice, the second time from cache and while the next one is fetched. `scratch` holds
-fp32 tables by column, in the order of a block's lanes, each `width` rounded up to whole blocks.
+A row is read twice, the second time from cache and while a later one is fetched. `scratch` holds
+`Blocks.tables` of one value for each column.
 """
 
-from qcomm.cpu.flow import Pointer, Variable, loop, when
-from qcomm.cpu.norm_blocks import Blocks, Total, add_to
-from qcomm.cpu.norm_statistics import Statistics, measure, stretches
-from qcomm.cpu.vector import F32, F64, Vector, constant, minimum, multiply_add
+from collections.abc import Iterable, Iterator
 
+from qcomm.cpu.flow import Pointer, Variable, loop, stack, when
+from qcomm.cpu.norm_blocks import Blocks, Total, add, add_at
+from qcomm.cpu.norm_statistics import Load, Standardizer, Statistics, measure, stretches
+from qcomm.cpu.vector import F32, F64, I64, Vector, constant, maximum, minimum, multiply_add
+
+_BATCH_VALUES, _BATCH_ROWS = 2048, 16  # the most that a batch of several rows holds
 _ROWS_IN_FP32 = 64  # rows whose parameter gradients are summed before moving to float64
 
 
@@ -29,21 +32,24 @@ def forward(
 ) -> None:
     """Normalize rows `start` to `stop`. `scratch` has room for two tables."""
     statistics = Statistics(statistics_address, rows, eps)
-    weights, biases = _tables(blocks, scratch, width, 2)
-    _arrange(blocks, weight, weights, width)
+    weights, biases = tables = blocks.tables(scratch, width, 2)
+    blocks.arrange(Pointer(weight, F32), weights, width)
     if centered:
-        _arrange(blocks, bias, biases, width)
-    for row in loop(start, stop):
-        x, out = (blocks.pointer(address) + row * width for address in (x_address, out_address))
-        statistics.store(row, *measure(blocks, x, width, 1, 0, centered))
-        standardize = _Standardize(blocks, statistics, row, centered)
-        for slot, at in blocks.covering(width):
-            blocks.prefetch(x + width, at)
-            x_hat, gain = standardize(blocks.load(x, at)), weights.load(slot, blocks.lanes)
-            if centered:
-                blocks.store(out, at, multiply_add(x_hat, gain, biases.load(slot, blocks.lanes)))
-            else:
-                blocks.store(out, at, x_hat * gain)
+        blocks.arrange(Pointer(bias, F32), biases, width)
+    x, out = blocks.pointer(x_address), blocks.pointer(out_address)
+    for first, last, ahead in _batches(start, stop, width):
+        for row in loop(first, last):
+            statistics.store(row, *measure(blocks, x + row * width, width, 1, 0, centered))
+        for row in loop(first, last):
+            for standardizer, load in _cases(blocks, statistics.load(row), centered):
+                standardize = _standardizing(blocks, standardizer, load, centered)
+                for block in blocks.along(0, width):
+                    blocks.prefetch(x + (row * width + ahead), block.at, block.bank)
+                    y = standardize(x + row * width, block.at)
+                    gain, shift = (table.load(block.slot, blocks.lanes) for table in tables)
+                    y = multiply_add(y, gain, shift) if centered else y * gain
+                    blocks.store(out + row * width, block.at, y)
+    blocks.finish()
 
 
 def backward(
@@ -69,39 +75,45 @@ def backward(
     [slabs, 2, width]. `grad_input_address` may be null.
     """
     statistics = Statistics(statistics_address, rows, eps)
-    weights, *sums = _tables(blocks, scratch, width, 3)
-    _arrange(blocks, weight, weights, width)
+    weights, *sums = blocks.tables(scratch, width, 3)
+    blocks.arrange(Pointer(weight, F32), weights, width)
     share = 1.0 / width.to(F64)
 
-    def differentiate(row: Vector) -> None:
-        addresses = (grad_address, x_address, grad_input_address)
-        grad, x, grad_input = (blocks.pointer(address) + row * width for address in addresses)
-        standardize = _Standardize(blocks, statistics, row, centered)
+    grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
+    means = stack(F64, 2 * _BATCH_ROWS)
+
+    def add_up(row: Vector, place: Vector, standardizer: Standardizer, load: Load) -> None:
+        standardize = _standardizing(blocks, standardizer, load, centered)
         total_slope, total_level = Total(blocks), Total(blocks)
         for first, last in stretches(width):
-            slopes, levels = Variable(blocks.zeros()), Variable(blocks.zeros())
-            for slot, at, fresh in blocks.counting(first, last):
-                blocks.prefetch(grad + width, at)
-                dy, gain = fresh(blocks.load(grad, at)), weights.load(slot, blocks.lanes)
-                product = dy * standardize(blocks.load(x, at))
-                slopes.set(multiply_add(product, gain, slopes.get()))
-                add_to(sums[0], slot, product)
+            slope, level = Variable(blocks.zeros()), Variable(blocks.zeros())
+            for block in blocks.along(first, last):
+                dy = block.fresh(blocks.load(grad + row * width, block.at))
+                gain = weights.load(block.slot, blocks.lanes)
                 if centered:
-                    levels.set(multiply_add(dy, gain, levels.get()))
-                    add_to(sums[1], slot, dy)
-            total_slope.add(slopes.get())
-            total_level.add(levels.get())
-        with when(grad_input_address != 0):
-            terms = standardize.exact.correction(
-                total_slope.get() * share, total_level.get() * share
-            )
-            a, b = map(blocks.operand, terms)
-            for slot, at in blocks.covering(width):
-                blocks.prefetch(x + width, at)
-                values = blocks.load(x, at)
-                rest = multiply_add(values - standardize.mean, a, b) if centered else values * a
-                g = blocks.load(grad, at) * weights.load(slot, blocks.lanes)
-                blocks.store(grad_input, at, multiply_add(g, standardize.scale, rest))
+                    add(level, dy, gain)
+                    add_at(sums[1], block.slot, dy)
+                product = dy * standardize(x + row * width, block.at)
+                add(slope, product, gain)
+                add_at(sums[0], block.slot, product)
+            total_slope.add([slope])
+            total_level.add([level])
+        means.store(place * 2, total_slope.get() * share)
+        means.store(place * 2 + 1, total_level.get() * share)
+
+    def apply(
+        row: Vector, place: Vector, ahead: Vector, standardizer: Standardizer, load: Load
+    ) -> None:
+        terms = standardizer.correction(means.load(place * 2), means.load(place * 2 + 1))
+        a, b, scale = map(blocks.operand, (*terms, standardizer.scale))
+        first = row * width
+        for block in blocks.along(0, width):
+            blocks.prefetch(x + (first + ahead), block.at, block.bank)
+            blocks.prefetch(grad + (first + ahead), block.at, block.bank)
+            values = load(x + first, block.at)
+            rest = multiply_add(values, a, b) if centered else values * a
+            g = blocks.load(grad + first, block.at) * weights.load(block.slot, blocks.lanes)
+            blocks.store(grad_input + first, block.at, multiply_add(g, scale, rest))
 
     for slab in loop(start, stop):
         part = Pointer(parts, F64) + slab * 2 * width
@@ -109,36 +121,44 @@ def backward(
             part.store(index, constant(0.0, F64))
         end = rows * (slab + 1) // slabs
         for first_row in loop(rows * slab // slabs, end, _ROWS_IN_FP32):
-            for slot, _ in blocks.covering(width):
+            for block in blocks.covering(width):
                 for table in sums:
-                    table.store(slot, blocks.zeros())
-            for row in loop(first_row, minimum(first_row + _ROWS_IN_FP32, end)):
-                differentiate(row)
-            for slot, at in blocks.covering(width):
+                    table.store(block.slot, blocks.zeros())
+            for first, last, ahead in _batches(
+                first_row, minimum(first_row + _ROWS_IN_FP32, end), width
+            ):
+                for row in loop(first, last):
+                    for case in _cases(blocks, statistics.load(row), centered):
+                        add_up(row, row - first, *case)
+                with when(grad_input_address != 0):
+                    for row in loop(first, last):
+                        for case in _cases(blocks, statistics.load(row), centered):
+                            apply(row, row - first, ahead, *case)
+            for block in blocks.covering(width):
                 for index, table in enumerate(sums):
-                    block = blocks.in_memory_order(table.load(slot, blocks.lanes))
-                    add_to(part + width * index, at, blocks.unrepeated(slot, at, block).to(F64))
+                    total = blocks.in_memory_order(table.load(block.slot, blocks.lanes))
+                    add_at(part + width * index, block.at, total.to(F64))
+    blocks.finish()
 
 
-class _Standardize:
-    """Turns one row's blocks into x_hat."""
+def _batches(start: Vector, stop: Vector, width: Vector) -> Iterator[tuple[Vector, Vector, Vector]]:
+    """A few rows, and how many values ahead the next few are.
 
-    def __init__(self, blocks: Blocks, statistics: Statistics, row: Vector, centered: bool) -> None:
-        self.exact, self._centered = statistics.load(row), centered
-        self.mean, self.scale = blocks.operand(self.exact.mean), blocks.operand(self.exact.scale)
-        self._offset = blocks.operand(-self.exact.remainder * self.exact.scale)
-
-    def __call__(self, x: Vector) -> Vector:
-        if self._centered:
-            return multiply_add(x - self.mean, self.scale, self._offset)
-        return x * self.scale
+    Taking each pass over several rows lets one row's square root overlap another's sums.
+    """
+    count = minimum(maximum(constant(_BATCH_VALUES, I64) // width, 1), _BATCH_ROWS)
+    for first in loop(start, stop, count):
+        yield first, minimum(first + count, stop), count * width
 
 
-def _tables(blocks: Blocks, scratch: Vector, width: Vector, count: int) -> list[Pointer]:
-    padded = (width + (blocks.lanes - 1)) & -blocks.lanes
-    return [Pointer(scratch, F32) + padded * index for index in range(count)]
+def _cases(
+    blocks: Blocks, standardizer: Standardizer, centered: bool
+) -> Iterable[tuple[Standardizer, Load]]:
+    return standardizer.cases(blocks) if centered else [(standardizer, blocks.load)]
 
 
-def _arrange(blocks: Blocks, parameter: Vector, table: Pointer, width: Vector) -> None:
-    for slot, at in blocks.covering(width):
-        table.store(slot, blocks.operand(Pointer(parameter, F32).load(at, blocks.lanes)))
+def _standardizing(blocks: Blocks, standardizer: Standardizer, load: Load, centered: bool) -> Load:
+    """A function that loads x_hat."""
+    _, remainder, scale = standardizer
+    a, b = blocks.operand(scale), blocks.operand(-remainder * scale)
+    return lambda x, at: multiply_add(load(x, at), a, b) if centered else load(x, at) * a

@@ -4,14 +4,12 @@ Values are summed in fp32 only a short way, about a pivot near their mean. Those
 and everything that happens once for a set or a channel is done, in float64.
 """
 
-import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from qcomm.cpu.flow import Pointer, Variable, loop, when
-from qcomm.cpu.norm_blocks import Blocks, Total
+from qcomm.cpu.norm_blocks import WIDEST, Blocks, Total, add
 from qcomm.cpu.vector import (
-    BOOL,
     F32,
     F64,
     Operand,
@@ -19,12 +17,17 @@ from qcomm.cpu.vector import (
     constant,
     maximum,
     minimum,
-    multiply_add,
-    reduce,
     sqrt,
 )
 
-_STRETCH = 2048  # values summed in fp32, across a block's lanes
+_STRETCH = 4096  # values summed in fp32, across a block's lanes
+
+Load = Callable[[Pointer, Vector], Vector]
+
+
+def shifted_load(blocks: Blocks, pivot: Vector) -> Load:
+    operand = blocks.operand(pivot)
+    return lambda run, at: blocks.load(run, at) - operand
 
 
 class Standardizer(NamedTuple):
@@ -33,6 +36,25 @@ class Standardizer(NamedTuple):
     mean: Vector
     remainder: Vector
     scale: Vector
+
+    def cases(self, blocks: Blocks) -> Iterator[tuple["Standardizer", Load]]:
+        """Each way to do it, with a function that loads x - mean. Just one runs.
+
+        16-bit kernels are short of arithmetic, not of bandwidth, so a mean near zero is left to
+        the remainder, which costs 2 bits of fp32 and saves a subtraction for each value.
+        """
+        if blocks.dtype.itemsize > 2 or blocks.lanes < WIDEST:
+            yield self, shifted_load(blocks, self.mean)
+            return
+        distance = self.mean * self.scale
+        is_near = distance * distance < 16.0
+        with when(is_near):
+            yield (
+                Standardizer(constant(0.0, F64), self.mean + self.remainder, self.scale),
+                blocks.load,
+            )
+        with when(~is_near):
+            yield self, shifted_load(blocks, self.mean)
 
     def affine(self, weight: Vector, bias: Vector) -> tuple[Vector, Vector]:
         """(a, b) such that x_hat * weight + bias = (x - mean) * a + b."""
@@ -76,38 +98,36 @@ def measure(
 ) -> tuple[Vector, Vector, Vector]:
     """What `Statistics.store` takes, for a set that is `runs` runs of `length` values.
 
-    The pivot is the mean of the first block. If that proves to be more than two deviations from
-    the set's mean, the variance would lose bits, so the set is summed again about its mean.
+    The first pivot is zero. If that proves to be more than two deviations from the mean, the
+    variance has lost bits, so the set is summed again about its mean.
     """
     share = 1.0 / (length * runs).to(F64)
     zero = constant(0.0, F64)
 
-    def means(pivot: Vector | None) -> tuple[Vector, Vector]:
+    def means(load: Load) -> tuple[Vector, Vector]:
         total, total_squares = Total(blocks), Total(blocks)
         for run in loop(0, runs):
             for start, stop in stretches(length):
-                sums, squares = Variable(blocks.zeros()), Variable(blocks.zeros())
-                for _, at, fresh in blocks.counting(start, stop):
-                    values = blocks.load(x + run * stride, at)
-                    shifted = fresh(values if pivot is None else values - pivot)
-                    sums.set(sums.get() + shifted)
-                    squares.set(multiply_add(shifted, shifted, squares.get()))
-                total.add(sums.get())
-                total_squares.add(squares.get())
+                sums, squares = blocks.sums(), blocks.sums()
+                for block in blocks.along(start, stop):
+                    shifted = block.fresh(load(x + run * stride, block.at))
+                    add(sums[block.bank], shifted)
+                    add(squares[block.bank], shifted, shifted)
+                total.add(sums)
+                total_squares.add(squares)
         return total.get() * share, total_squares.get() * share
 
+    mean, mean_square = means(blocks.load)
     if not centered:
-        return zero, zero, means(None)[1]
-    pivot = Variable(reduce(blocks.load(x, 0) * (1 / blocks.lanes), operator.add))
-    offset, square, needed = Variable(zero), Variable(zero), Variable(constant(1, BOOL))
-    for _ in loop(0, 2):
-        with when(needed.get()):
-            pivot.set((pivot.get().to(F64) + offset.get()).to(F32))
-            first, second = means(pivot.get())
-            offset.set(first)
-            square.set(second)
-            needed.set(first * first * 1.25 > second)
-    return pivot.get().to(F64), offset.get(), square.get()
+        return zero, zero, mean_square
+    results = [Variable(value) for value in (zero, mean, mean_square)]
+    with when(mean * mean * 1.25 > mean_square):
+        pivot = mean.to(F32).to(F64)
+        for result, value in zip(
+            results, (pivot, *means(shifted_load(blocks, pivot))), strict=True
+        ):
+            result.set(value)
+    return results[0].get(), results[1].get(), results[2].get()
 
 
 def add_parts(

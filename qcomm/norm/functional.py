@@ -123,7 +123,7 @@ def check_batch_options(
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
             raise ValueError(f"{name} requires grad, but batch norm gives it none; detach it")
     if momentum is None:
-        raise TypeError("momentum is None, which only the modules take; pass a number")
+        raise TypeError("momentum=None is for the modules only; pass a number")
     if eps < 0 or (training and eps == 0):
         needed = "positive during training" if training else "non-negative"
         raise ValueError(f"batch_norm eps must be {needed}, but got {eps}")
@@ -140,7 +140,8 @@ def track(
     """Move the running statistics towards a batch's, rounding each to its own dtype once."""
     for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
         running, dtype = running.detach(), views.precision(running, batch)
-        moved = running.to(dtype).lerp_(batch.to(dtype).view_as(running), momentum)
+        step = momentum.to(dtype) if isinstance(momentum, Tensor) else momentum
+        moved = running.to(dtype).lerp_(batch.to(dtype).view_as(running), step)
         if running.dtype is not dtype:
             running.copy_(moved)
 

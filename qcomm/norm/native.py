@@ -59,4 +59,5 @@ def _log(kind: str, input: Tensor, parameters: dict[str, Tensor | None], out: Te
     backends.log(ops.label(kind, "forward", **parameters), "torch", input)
     if out.grad_fn is not None and os.environ.get("QCOMM_LOG"):
         name = ops.label(kind, "backward", weight=parameters["weight"])
-        out.grad_fn.register_prehook(lambda grads: backends.log(name, "torch", grads[0]))
+        seen = input.detach()
+        out.grad_fn.register_prehook(lambda grads: backends.log(name, "torch", seen))
