@@ -1,29 +1,13 @@
 """Choosing a back end, and what happens around loading one."""
 
 import logging
-import os
-import subprocess
-import sys
 import threading
 
 import pytest
 import torch
 
 import qcomm
-
-
-def python(script, **environment):
-    """Run a script in a new process that has imported torch and qcomm."""
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("QCOMM_", "TRITON_I"))}
-    done = subprocess.run(
-        [sys.executable, "-W", "always", "-c", f"import sys, torch, qcomm\n{script}"],
-        env={**inherited, **environment},
-        capture_output=True,
-        text=True,
-        timeout=200,
-    )
-    assert done.returncode == 0, done.stderr
-    return done
+from tests.programs import python
 
 
 @pytest.fixture
@@ -76,6 +60,7 @@ def test_unknown_back_ends(used, monkeypatch):
 
 def test_importing_is_light_and_the_log_needs_no_set_up():
     script = """
+import sys, torch, qcomm
 heavy = {"numba", "triton", "torch._dynamo", "matplotlib", "fbgemm_gpu", "torchrec"}
 print(heavy & set(sys.modules))
 qcomm.encode(torch.ones(3), "int8")
@@ -85,20 +70,21 @@ try:
 except ValueError as error:
     print(error)
 """
-    done = python(script, QCOMM_LOG="1")
-    assert done.stdout.startswith("set()\nthe triton back end cannot run on a cpu tensor")
-    assert done.stderr.count("qcomm encode int8: backend=cpu") == 1
+    out, err = python("-c", script, QCOMM_LOG="1")
+    assert out.startswith("set()\nthe triton back end cannot run on a cpu tensor")
+    assert err.count("qcomm encode int8: backend=cpu") == 1
 
 
 def test_ref_stands_in_for_a_back_end_that_cannot_load():
     script = """
+import sys, torch, qcomm
 sys.modules["numba"] = sys.modules["triton"] = None
 for name in (None, "cpu", "triton", "triton"):
     with qcomm.use_backend(name):
         print(qcomm.decode(qcomm.encode(torch.ones(2), "mx4"), "mx4", 2).tolist())
 """
-    done = python(script)
-    assert done.stdout == "[1.0, 1.0]\n" * 4
+    out, err = python("-W", "always", "-c", script)
+    assert out == "[1.0, 1.0]\n" * 4
     for name, library in (("cpu", "numba"), ("triton", "triton")):
-        (line,) = (line for line in done.stderr.splitlines() if f"load its {name} back" in line)
+        (line,) = (line for line in err.splitlines() if f"load its {name} back" in line)
         assert f"import of {library} halted" in line

@@ -1,4 +1,4 @@
-"""Two network namespaces joined by a link of limited rate. Nothing else can be reached from them."""
+"""Two network namespaces, joined only to each other by a link of limited rate."""
 
 import contextlib
 import os

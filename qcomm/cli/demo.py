@@ -80,17 +80,21 @@ def _compare(
 ) -> None:
     corpus, one_machine = language_model.Corpus(text, device), launch.on_one_machine()
     size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
-    _say(
+    launch.say(
         f"Training {size:,} parameters on {len(text):,} bytes of text: {steps} steps, "
         f"{dist.get_world_size()} ranks, {dist.get_backend()} on {device.type}."
     )
     results = [_train(device, corpus, fmt, steps, feedback) for fmt in (None, *formats)]
-    _say(f"\n{_table(results)}\n")
-    _say("Every run has the same initial weights and batches. Bytes are what each rank sends;")
-    _say("for plain DDP, what a ring all-reduce of fp32 sends. Step times are medians.")
+    launch.say(f"\n{_table(results)}\n")
+    launch.say(
+        "Every run has the same initial weights and batches. Bytes are what each rank sends;"
+    )
+    launch.say("for plain DDP, what a ring all-reduce of fp32 sends. Step times are medians.")
     if one_machine:
-        _say("These ranks share one machine, and loopback is no bottleneck, so fewer bytes save no")
-        _say("time here. To see the gain, run this command under torchrun across machines.")
+        launch.say(
+            "These ranks share one machine, and loopback is no bottleneck, so fewer bytes save no"
+        )
+        launch.say("time here. To see the gain, run this command under torchrun across machines.")
 
 
 def _train(
@@ -141,11 +145,6 @@ def _table(results: Sequence[Result]) -> str:
 def _progress(line: str, step: int, steps: int) -> None:
     """Rewrite one line on a terminal; in a log, write four."""
     if sys.stdout.isatty():
-        _say(f"\r{line} ", end="\n" if step == steps else "")
+        launch.say(f"\r{line} ", end="\n" if step == steps else "")
     elif step * 4 // steps > (step - 1) * 4 // steps:
-        _say(line)
-
-
-def _say(text: str, end: str = "\n") -> None:
-    if dist.get_rank() == 0:
-        print(text, end=end, flush=True)
+        launch.say(line)

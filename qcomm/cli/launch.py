@@ -18,6 +18,12 @@ def under_torchrun() -> bool:
     return "RANK" in os.environ and "WORLD_SIZE" in os.environ
 
 
+def say(text: str, end: str = "\n") -> None:
+    """Print once, however many ranks there are."""
+    if not dist.is_initialized() or dist.get_rank() == 0:
+        print(text, end=end, flush=True)
+
+
 def on_one_machine() -> bool:
     names: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(names, socket.gethostname())

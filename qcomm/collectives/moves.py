@@ -2,15 +2,14 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from qcomm import ops
 from qcomm.collectives.link import Link
-from qcomm.collectives.operation import Arrival, Steps, cut
-from qcomm.collectives.reductions import ALIGNMENT, Source
+from qcomm.collectives.operation import Arrival, Steps
+from qcomm.collectives.slicing import Source, cut, unit
 from qcomm.formats import Format, round_up
 
 
@@ -22,10 +21,10 @@ def all_gather(link: Link, output: Tensor, input: Tensor, fmt: Format) -> list[S
         transfer = link.gather(fmt.nbytes(values.numel()), values.device, fill)
         yield Arrival(transfer, functools.partial(_decode_pieces, [out], fmt))
 
-    length, unit = input.numel(), math.lcm(fmt.group_size, ALIGNMENT)
+    length = input.numel()
     link.traffic.plain += (link.world - 1) * length * input.element_size()
     rows = output.view(link.world, length)
-    spans = cut(length, unit, link.world * fmt.nbytes(length), input.device)
+    spans = cut(length, unit(fmt), link.world * fmt.nbytes(length), input.device)
     return [steps(input[None, span], rows[:, span]) for span in spans]
 
 
@@ -53,8 +52,7 @@ def all_to_all(
 
     if longest is None:
         return [steps(slice(0, round_up(max(*sent, *received), fmt.group_size)))]
-    unit = math.lcm(fmt.group_size, ALIGNMENT)
-    return list(map(steps, cut(longest, unit, link.world * fmt.nbytes(longest), input.device)))
+    return list(map(steps, cut(longest, unit(fmt), link.world * fmt.nbytes(longest), input.device)))
 
 
 def _pieces(

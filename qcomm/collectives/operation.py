@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from datetime import timedelta
@@ -154,15 +153,3 @@ class Work(dist.Work):
 
     def is_success(self) -> bool:
         return self.exception() is None
-
-
-def cut(numel: int, unit: int, nbytes: int, device: torch.device) -> list[slice]:
-    """Cut `numel` values into slices of whole `unit`s, given that `nbytes` go on the wire.
-
-    Each slice costs a fixed time to launch, while the first one's encoding and the last one's
-    decoding overlap with nothing. A GPU's kernels are so quick that only large slices pay.
-    """
-    least, most = (1 << 18, 1 << 22) if device.type == "cpu" else (1 << 24, 1 << 26)
-    count = max(1, min(4, nbytes // least), math.ceil(nbytes / most))
-    length = max(1, math.ceil(numel / (count * unit))) * unit
-    return [slice(start, min(start + length, numel)) for start in range(0, numel, length)]

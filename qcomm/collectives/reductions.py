@@ -2,8 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,55 +9,12 @@ from torch import Tensor
 from qcomm import ops
 from qcomm.collectives.feedback import Feedback
 from qcomm.collectives.link import Link, Transfer
-from qcomm.collectives.operation import Arrival, Steps, cut
+from qcomm.collectives.operation import Arrival, Steps
+from qcomm.collectives.slicing import Observer, Source, cut, unit
 from qcomm.formats import Format, get_format, round_up
 
-# Sees what a rank sends: (first column, [rows, columns] values, those values as they decode).
-Observer = Callable[[int, Tensor, Tensor], None]
-
-ALIGNMENT = 16  # values; keeps chunks aligned for a GPU's wide loads
 _FP32 = get_format("fp32")
 _EXACT = {fmt.dtype: fmt for fmt in map(get_format, ("fp16", "bf16"))}
-
-
-@dataclass(frozen=True)
-class Source:
-    """Rows of values to send, and what goes with them. It can be cut by columns."""
-
-    values: Tensor
-    residual: Tensor | None = None
-    residual_scale: Tensor | None = None
-    observer: Observer | None = None
-    column: int = 0  # where `values` starts in the whole buffer
-
-    @classmethod
-    def of(cls, values: Tensor, feedback: Feedback | None, observer: Observer | None) -> "Source":
-        if feedback is None:
-            return cls(values, observer=observer)
-        return cls(values, feedback.first, feedback.scale, observer)
-
-    def columns(self, span: slice, values: Tensor | None = None) -> "Source":
-        """Some columns, perhaps with other `values` in their place."""
-        return Source(
-            self.values[:, span] if values is None else values,
-            None if self.residual is None else self.residual[:, span],
-            self.residual_scale,
-            self.observer,
-            self.column + span.start,
-        )
-
-    def encode(self, fmt: Format, link: Link, out: Tensor) -> None:
-        """Fill the start of `out`, each row padded to whole groups."""
-        rows, length = self.values.shape
-        out = out[: rows * fmt.nbytes(length)]
-        seed = link.seed(fmt, out.device)
-        ops.encode(
-            self.values, out, fmt.spec, length, 1.0, self.residual, self.residual_scale, seed
-        )
-        if self.observer and length:
-            decoded = torch.empty(rows, length, dtype=torch.float32, device=out.device)
-            ops.decode(out, decoded, fmt.spec, length)
-            self.observer(self.column, self.values, decoded)
 
 
 def reduce_scatter(
@@ -78,10 +33,10 @@ def reduce_scatter(
         transfer = link.swap(sizes, sizes, out.device, functools.partial(source.encode, fmt, link))
         yield Arrival(transfer, functools.partial(_sum_into, out, fmt, divisor, link.world))
 
-    length, unit = output.numel(), math.lcm(fmt.group_size, ALIGNMENT)
+    length = output.numel()
     link.traffic.plain += (link.world - 1) * length * input.element_size()
     whole = Source.of(input.view(link.world, length), feedback, observer)
-    spans = cut(length, unit, link.world * fmt.nbytes(length), input.device)
+    spans = cut(length, unit(fmt), link.world * fmt.nbytes(length), input.device)
     return [steps(whole.columns(span), output[span]) for span in spans]
 
 
@@ -104,7 +59,7 @@ class AllReduce:
         self.inner = inner if inner and inner.world > 1 else None
         self.world = link.world * (inner.world if inner else 1)
         self.divisor = float(self.world if average else 1)
-        self._unit = math.lcm(fmt.group_size, gather_fmt.group_size, ALIGNMENT)
+        self._unit = unit(fmt, gather_fmt)
 
     def slices(
         self, flat: Tensor, feedback: Feedback | None = None, observer: Observer | None = None

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from qcomm.collectives import arguments
 from qcomm.collectives.feedback import Feedback, Residuals
 from qcomm.collectives.link import Traffic
-from qcomm.collectives.reductions import Observer
+from qcomm.collectives.slicing import Observer
 from qcomm.formats import Format
 from qcomm.metrics.monitor import Monitor
 

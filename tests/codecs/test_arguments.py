@@ -177,5 +177,5 @@ def test_bad_quantize_mx(x, options, error, message):
 def test_bad_dequantize_mx():
     with pytest.raises(ValueError, match="a row of input has 18 bytes"):
         qcomm.dequantize_mx(u8(17, 18))
-    with pytest.raises(TypeError, match="input has dtype torch.float32"):
+    with pytest.raises(TypeError, match=r"input has dtype torch\.float32"):
         qcomm.dequantize_mx(torch.ones(17))

@@ -1,0 +1,67 @@
+import pytest
+
+import qcomm
+from qcomm import backends
+from qcomm.cli import main
+from qcomm.formats import format_names
+from tests.programs import python, torchrun
+
+
+def check(capsys, device):
+    status = main(["check", "--device", device])
+    lines = capsys.readouterr().out.splitlines()
+    return status, lines, [line for line in lines if line.startswith("FAIL")]
+
+
+def test_sound_kernels_pass(compiled_backend, capsys):
+    status, lines, failed = check(capsys, compiled_backend.device)
+    assert (status, failed) == (0, [])
+    assert lines[0].startswith(f"qcomm {qcomm.__version__}, Python")
+    assert lines[2].startswith(f"pass  back end {compiled_backend.name}")
+    assert {f"pass  format {name}" for name in format_names()} <= set(lines)
+    assert sum(line.startswith("pass  norm") for line in lines) == 6
+
+
+def test_a_kernel_that_is_one_bit_wrong_is_caught(monkeypatch, capsys):
+    codec = pytest.importorskip("qcomm.cpu.codec")
+
+    def encode(input, out, fmt, *args, sound=codec.encode):
+        sound(input, out, fmt, *args)
+        out[1000] ^= fmt.name == "int4"
+
+    monkeypatch.setattr(codec, "encode", encode)
+    status, lines, (failure,) = check(capsys, "cpu")
+    assert status == 1
+    assert failure.startswith("FAIL  format int4: 2 of")
+    assert lines[-1].endswith(", 1 failed")
+
+
+def test_norm_kernels_that_crash_or_are_slightly_wrong_are_caught(monkeypatch, capsys):
+    sound = qcomm.norm.layer_norm
+    monkeypatch.setattr(qcomm.norm, "layer_norm", lambda x, *args: sound(x, *args) * _skew(x))
+    monkeypatch.setattr(qcomm.norm, "rms_norm", lambda x, *args: x.no_such_thing)
+    status, _, failed = check(capsys, "cpu")
+    assert status == 1
+    assert "layer_norm" in failed[0]
+    assert "outputs are wrong" in failed[0]
+    assert failed[1].startswith("FAIL  norm rms_norm: AttributeError")
+
+
+def _skew(x):
+    return 1 if backends.requested() == "ref" else 1.02
+
+
+def test_a_back_end_that_cannot_load_fails():
+    output, _ = python("-m", "qcomm", "check", "--device=cpu", status=1, NUMBA_DISABLE_JIT="1")
+    assert "FAIL  back end ref: qcomm cannot load its cpu back end" in output
+
+
+def test_an_unknown_device(capsys):
+    assert main(["check", "--device", "abacus"]) == 2
+    assert "cannot use --device 'abacus'" in capsys.readouterr().err
+
+
+def test_under_torchrun_it_checks_the_collectives():
+    output, _ = torchrun("-m", "qcomm", "check")
+    assert output.count("pass  collective") == 4
+    assert output.endswith("pass  DDP hook\n24 passed, 0 failed\n")

@@ -1,0 +1,56 @@
+import re
+
+import pytest
+
+from qcomm.cli import language_model, main
+from tests.programs import python, torchrun
+
+
+def rows(output):
+    lines = output.partition("gradient SNR\n")[2].partition("\n\n")[0].splitlines()
+    return {name: cells for name, *cells in (re.split(r" {3,}", line) for line in lines)}
+
+
+def number(cell):
+    return float(cell.split()[0].replace(",", ""))
+
+
+def test_the_demo_learns_alike_with_fewer_bytes():
+    output, _ = python("-m", "qcomm", "demo", "--steps", 20)
+    table = rows(output)
+    assert list(table) == ["plain DDP", "int8", "mx4"]
+    losses, traffic = ([number(cells[column]) for cells in table.values()] for column in (0, 1))
+    assert losses[0] < 3.5  # guessing costs ln(256) = 5.5
+    assert losses[1] == pytest.approx(losses[0], rel=0.01)
+    assert losses[0] != losses[2] == pytest.approx(losses[0], rel=0.05)
+    assert [32 * sent / traffic[0] for sent in traffic] == pytest.approx([32, 10, 4.25], abs=0.01)
+    assert number(table["int8"][3]) > 40 > 21 > number(table["mx4"][3]) > 15
+    assert "step 20/20" in output
+    assert "loopback is no bottleneck" in output
+
+
+def test_under_torchrun_with_a_text_of_ones_own(tmp_path):
+    text = tmp_path / "short.txt"
+    text.write_bytes(language_model.python_manual()[: language_model.SHORTEST_TEXT])
+    options = ["--steps=2", f"--text={text}", "--formats", "BF16,int4", "--error-feedback"]
+    output, _ = torchrun("-m", "qcomm", "demo", *options)
+    assert list(rows(output)) == ["plain DDP", "bf16", "int4"]
+    assert output.count("1,300 bytes of text") == 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--formats", "int8,int3"], "unknown format 'int3'; use one of"),
+        (["--formats", "hfp8"], "use 'fp8'"),
+        (["--steps", "0"], "--steps 0"),
+        (["--text", "missing.txt"], "cannot read --text 'missing.txt'"),
+        (["--text", "tiny.txt"], "has 5 bytes; give at least"),
+    ],
+)
+def test_bad_options_get_one_line(options, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "tiny.txt").write_text("hello")
+    assert main(["demo", *options]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,121 @@
+"""Threads, the disk cache, forks, and processors other than this one."""
+
+import platform
+import shutil
+import threading
+
+import pytest
+import torch
+
+import qcomm
+from qcomm import ops
+from qcomm.cpu import threads
+from tests.programs import ROOT, finish, python, start
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize("format", ["int8:group_size=30", "mx4:stochastic_casting=true"])
+def test_threads_give_the_same_bytes(three_threads, format):
+    x = torch.randn(1001, 1703).t()
+    size = 1703 * qcomm.encoded_size(1001, format)
+
+    def results():
+        payload, residual = torch.empty(size, dtype=torch.uint8), torch.ones(x.numel())
+        ops.encode(x, payload, format, 1001, 1.0, residual, None, torch.tensor(1))
+        ops.decode(payload, decoded := torch.empty_like(x), format, 1001)
+        return payload, residual, decoded
+
+    threaded = results()
+    torch.set_num_threads(1)
+    assert all(map(torch.equal, threaded, results()))
+
+
+@pytest.mark.parametrize(("values", "shares"), [(100_000, 1), (10**7, 3)])
+def test_only_large_work_is_shared(three_threads, values, shares):
+    calls = []
+    threads.run(lambda *span: calls.append((*span, threading.get_ident())), 10, values)
+    assert [item for first, last, _ in sorted(calls) for item in range(first, last)] == [*range(10)]
+    assert len(calls) == shares
+    assert min(calls)[2] == threading.get_ident()
+
+
+ROUND_TRIP = """
+import sys, torch, qcomm
+def round_trip(format, numel=64):
+    x = torch.ones(numel)
+    assert torch.equal(qcomm.decode(qcomm.encode(x, format), format), x)
+"""
+
+
+def test_a_forked_worker_and_an_exit_handler_have_threads():
+    script = f"""{ROUND_TRIP}
+import atexit, multiprocessing
+torch.set_num_threads(2)
+x = torch.ones(2**21)
+expected = bytes(qcomm.encode(x, "mx4")[-17:].tolist())
+def work():  # torch's own thread pool does not survive a fork, so this keeps clear of it
+    assert bytes(qcomm.encode(x, "mx4")[-17:].tolist()) == expected
+    round_trip("int8")
+    print("worked", flush=True)
+worker = multiprocessing.get_context("fork").Process(target=work)
+worker.start()
+worker.join(100)
+worker.kill()
+atexit.register(work)
+"""
+    assert python("-W", "error:qcomm", "-c", script)[0] == "worked\n" * 2
+
+
+def test_ranks_that_start_together_share_a_cold_cache(tmp_path):
+    script = f"""{ROUND_TRIP}
+import multiprocessing, numba
+FORMATS = ["mx4", "int8", "bf16", "mxfp8"]
+def rank(index):
+    for format in FORMATS[index % 4 :] + FORMATS[: index % 4]:
+        round_trip(format)
+fork = multiprocessing.get_context("fork")
+ranks = [fork.Process(target=rank, args=(index,)) for index in range(int(sys.argv[1]))]
+[each.start() for each in ranks]
+[each.join() for each in ranks]
+sys.exit(any(each.exitcode for each in ranks))
+"""
+    options = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+    assert "saved" in python("-W", "error:qcomm", "-c", script, 8, **options)[0]
+    warm, _ = python("-W", "error:qcomm", "-c", script, 1, **options)
+    assert "data loaded" in warm
+    assert "saved" not in warm
+
+    for file in tmp_path.rglob("*.nbc"):  # as a full disk might leave them
+        file.write_bytes(file.read_bytes()[:100])
+    python("-W", "error:qcomm", "-c", script, 1, **options)
+
+
+def test_an_install_with_nowhere_to_write(tmp_path):
+    # Permissions do not bind root, so a file stands wherever a cache folder would go.
+    package = tmp_path / "qcomm"
+    shutil.copytree(ROOT / "qcomm", package, ignore=shutil.ignore_patterns("__pycache__"))
+    (package / "cpu" / "__pycache__").touch()
+    (tmp_path / "home").touch()
+    blocked = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
+    script = f"{ROUND_TRIP}round_trip('mx4')\nprint(qcomm.__file__)"
+    output, _ = python("-W", "error:qcomm", "-c", script, cwd=tmp_path, **blocked)
+    assert output.startswith(str(package))
+    assert not list(tmp_path.rglob("*.nb?"))
+
+
+def test_other_processors_give_the_same_bytes():
+    limits = [{"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}]
+    if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT":
+        limits.append({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"})
+    files = ["tests/codecs/test_parity.py", "tests/codecs/test_bytes.py"]
+    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", "cpu and not torchao"]
+    for process in [start(*command, **limit) for limit in limits]:
+        assert " passed" in finish(process)[0]
+    python("-m", "qcomm", "check", "--device=cpu", **limits[0])  # the norms too

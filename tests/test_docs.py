@@ -1,0 +1,48 @@
+"""The manual's code runs, its links lead somewhere, and the examples learn."""
+
+import os
+import re
+import tempfile
+
+import pytest
+
+from tests.programs import ROOT, torchrun
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def _run(rank, world, page):
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
+            names = {}
+            for block in blocks(page):
+                exec(compile(block, page.name, "exec"), names)
+        finally:
+            os.chdir(ROOT)
+
+
+@pytest.mark.parametrize("page", list(filter(blocks, PAGES)), ids=lambda page: page.name)
+def test_code_samples_run(ranks, page):
+    ranks(2).run(_run, page)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("example", ["ddp", "fsdp", "mixture_of_experts"])
+def test_examples_learn(example):
+    output, _ = torchrun(f"examples/{example}.py")
+    first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    assert last < first / 4
