@@ -1,6 +1,6 @@
 """What measuring the error costs: `measure_error` beside FBGEMM's, and a monitor in the demo.
 
-    python -m benchmarks.metrics [speed] [memory] [monitor] [--device cuda]
+    python -m benchmarks.metrics [speed] [memory] [monitor] [growth] [--device cuda]
     python -m benchmarks.metrics --save-gradients FILE
 
 The targets: faster than FBGEMM's `measure_fp16_quant_error` at 25 MiB; under 64 MiB of extra
@@ -24,7 +24,7 @@ from qcomm.cli import language_model, launch
 from qcomm.metrics.measure import measure_error
 
 MIB = 2**20
-PARTS = ("speed", "memory", "monitor")
+PARTS = ("speed", "memory", "monitor", "growth")
 
 
 def fbgemm_measure():
@@ -60,7 +60,7 @@ def memory(device):
         ("512 MiB", large, None),
         ("128 MiB, transposed", large[:4096].t(), None),
         ("128 MiB of float64", large[:2048].double(), None),
-        ("25 MiB, ref back end", small, "ref"),
+        ("25 MiB of float64, ref back end", small[:400].double(), "ref"),
     ]
     rows = []
     for label, x, backend in cases:
@@ -74,13 +74,13 @@ def memory(device):
     print_table(["Tensor", "Extra memory, MiB", "Under 64"], rows)
 
 
-def demo_run(device, steps, monitor):
+def demo_run(device, steps, monitor, **options):
     """The seconds that each step of the demo's training takes."""
     torch.manual_seed(0)
     model = DistributedDataParallel(language_model.Transformer().to(device))
     qcomm.compress_ddp(model, "mx4", monitor=monitor)
     corpus = language_model.Corpus(language_model.python_manual(), device)
-    return (seconds for _, seconds in language_model.train(model, corpus, steps))
+    return (seconds for _, seconds in language_model.train(model, corpus, steps, **options))
 
 
 def monitor_cost(device, steps=150):
@@ -92,13 +92,11 @@ def monitor_cost(device, steps=150):
     interval = qcomm.Monitor()._every
     monitors = [None, qcomm.Monitor(every=steps), qcomm.Monitor(every=1, min_snr_db=None)]
     runs = [demo_run(device, steps, monitor) for monitor in monitors]
-    rounds, held = [], []
-    for step in range(1, steps + 1):
+    rounds = []
+    for step in range(steps):
         turn = step % 3  # no run always goes first
         seconds = {run: next(run) for run in runs[turn:] + runs[:turn]}
         rounds.append([seconds[run] for run in runs])
-        if step in (steps // 3, steps):
-            held.append(resident_bytes())
     plain = statistics.median(each[0] for each in rounds)
     idle, sampled = (statistics.median(each[i] - each[0] for each in rounds) for i in (1, 2))
     share = (idle * (interval - 1) + sampled) / interval / plain
@@ -108,13 +106,20 @@ def monitor_cost(device, steps=150):
             ["Added to a step that is not sampled", f"{idle * 1e3:.2f} ms", ""],
             ["Added to a sampled step", f"{sampled * 1e3:.2f} ms", ""],
             [f"Added with every={interval}", f"{share:.2%}", verdict(share < 0.02)],
-            [
-                f"The process's growth over {steps - steps // 3} samples",
-                f"{(held[1] - held[0]) / MIB:.2f} MiB",
-                verdict(held[1] - held[0] < MIB),
-            ],
         ]
         print_table(["The demo, 2 ranks, mx4", "Cost", "Target"], rows)
+
+
+def monitor_growth(device, steps=600):
+    """How much the process grows once the allocators have settled, sampling every step or none."""
+    growth = []
+    for monitor in (qcomm.Monitor(every=1, min_snr_db=None), None):
+        run = enumerate(demo_run(device, steps, monitor, batch=1), 1)
+        first, last = (resident_bytes() for step, _ in run if step in (steps // 3, steps))
+        growth.append((last - first) / MIB)
+    if dist.get_rank() == 0:
+        header = [f"Growth over {steps - steps // 3} steps, MiB", "Without a monitor", "Under 1"]
+        print_table(header, [[*(f"{mib:.2f}" for mib in growth), verdict(growth[0] < 1)]])
 
 
 def save_gradients(device, path):
@@ -146,6 +151,8 @@ def main():
         memory(args.device)
     if "monitor" in parts:
         launch.start_ranks(2, monitor_cost)
+    if "growth" in parts:
+        launch.start_ranks(2, monitor_growth)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The error that one format causes in one tensor."""
 
 import random
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -35,17 +36,21 @@ def check_measurable(name: str, x: Any) -> None:
 
 
 def round_trip(x: Tensor, fmt: Format) -> Tally:
-    tally, limit, seeds = Tally(), _limit(fmt), random.Random(0)
+    rows = reduce(_decoded_slices(x, fmt), _limit(fmt))
+    return sum((Tally.of(numel, sums.tolist()) for numel, sums in rows), Tally())
+
+
+def _decoded_slices(x: Tensor, fmt: Format) -> Iterator[tuple[Tensor, Tensor]]:
+    seeds, numel = random.Random(0), 0
     for values in slices(x, fmt.group_size):
-        numel = values.numel()
-        payload = values.new_empty(fmt.nbytes(numel), dtype=torch.uint8)
-        decoded = torch.empty_like(values, dtype=torch.float32)
+        if len(values) != numel:  # the first slice and the last
+            numel = len(values)
+            payload = values.new_empty(fmt.nbytes(numel), dtype=torch.uint8)
+            decoded = values.new_empty(numel, dtype=torch.float32)
         seed = torch.tensor(seeds.getrandbits(32), device=x.device) if fmt.is_stochastic else None
         ops.encode(values, payload, fmt.spec, numel, seed=seed)
         ops.decode(payload, decoded, fmt.spec, numel)
-        for count, sums in reduce(values, decoded, limit):
-            tally += Tally.of(count, sums.tolist())
-    return tally
+        yield values, decoded
 
 
 def error_report(tally: Tally, fmt: Format, nbytes: int) -> ErrorReport:

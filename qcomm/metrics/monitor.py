@@ -18,6 +18,7 @@ from qcomm.metrics.tally import Tally, reduce
 from qcomm.metrics.text import percent
 
 _logger = logging.getLogger(__name__)
+_GPU_SLICE = 1 << 20  # values; each slice takes dozens of launches
 
 
 @dataclass
@@ -65,7 +66,8 @@ class Monitor:
 
     def _record(self, name: str, values: Tensor, decoded: Tensor) -> None:
         """Take in a piece of a parameter's gradient, and what the other ranks will decode."""
-        self._seen[name].sums.extend(reduce(values, decoded))
+        unit = 1 if values.is_cpu else _GPU_SLICE
+        self._seen[name].sums.extend(reduce([(values, decoded)], unit=unit))
         if not values.is_cpu:
             stream = torch.accelerator.current_stream(values.device)
             self._events[stream] = stream.record_event()

@@ -7,14 +7,15 @@ from torch import Tensor
 
 from qcomm.formats import round_up
 
+_LENGTH = 1 << 17  # shorter slices spend their time on calls, and longer ones leave a CPU's cache
+
 
 def slices(x: Tensor, unit: int = 1) -> Iterator[Tensor]:
     """Flat pieces of `x` in row-major order, cut at multiples of `unit`, to read and then drop.
 
     They are float32, unless `x` is float64.
     """
-    # A CPU's slice stays in cache, with its float64 copies. A GPU's must be worth the launches.
-    length = round_up(1 << 15 if x.is_cpu else 1 << 18, unit)
+    length = round_up(_LENGTH, unit)
     dtype = torch.float64 if x.dtype is torch.float64 else torch.float32
     x, numel = x.detach(), x.numel()
     if x.is_contiguous():

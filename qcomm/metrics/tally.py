@@ -1,14 +1,12 @@
 """Reduce values, and what they decode to, to a few float64 sums that can be added up."""
 
+import functools
 import math
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import threshold
 
 from qcomm.formats import FLOAT32_MAX
 from qcomm.metrics.slices import slices
@@ -69,9 +67,14 @@ class Tally:
     @classmethod
     def of(cls, numel: int, sums: Sequence[float]) -> "Tally":
         """From what `reduce` gave for `numel` values."""
-        spreads = [Spread(*sums[start : start + 5]) for start in range(8, len(sums), 5)]
-        fields: list[Any] = [numel, *sums[:8], *spreads]
-        return cls(*fields)
+        # Sums of float32 values fit in float64 as they are, and get their units only here.
+        wide, nans, infs, outputs, overflows, lost, low, high, drift, *rest = sums
+        spreads = []
+        for count, least, most, total, squares in zip(*[iter(rest)] * 5, strict=True):
+            unit = 1.0 if wide or not most else most
+            spreads.append(Spread(count, least, most, total / unit, squares / unit**2))
+        drift /= 1.0 if wide else spreads[1].most or 1.0
+        return cls(numel, nans, infs, outputs, overflows, lost, low, high, drift, *spreads)
 
     def __add__(self, other: "Tally") -> "Tally":
         error = self.error + other.error
@@ -93,68 +96,66 @@ class Tally:
 
 
 def reduce(
-    values: Tensor, decoded: Tensor, limit: float = FLOAT32_MAX
+    pairs: Iterable[tuple[Tensor, Tensor]], limit: float = FLOAT32_MAX, unit: int = 1
 ) -> Iterator[tuple[int, Tensor]]:
-    """What `Tally.of` takes, slice by slice. The host never waits for a GPU.
+    """What `Tally.of` takes for each slice of each (values, decoded). No GPU is waited for.
 
-    `limit` is the largest magnitude that the format does not clamp.
+    `limit` is the largest magnitude that the format does not clamp; `unit` is as in `slices`.
     """
-    for before, after in zip(slices(values), slices(decoded), strict=True):
-        yield before.numel(), _sums(before, after, limit)
+    scratch = None  # fresh memory for each slice would cost more than the arithmetic
+    for values, decoded in pairs:
+        for before, after in zip(slices(values, unit), slices(decoded, unit), strict=True):
+            if scratch is None or scratch.shape[1] != len(before):
+                scratch = before.new_empty(5, len(before), dtype=torch.float64)
+            yield len(before), _sums(before, after, limit, scratch)
 
 
-def _sums(values: Tensor, decoded: Tensor, limit: float) -> Tensor:
-    """NaN marks a value that a statistic leaves out. The CPU skips marks that it does not need."""
-    wide = values.dtype is torch.float64
-    x, y = values.double(), decoded.to(torch.float64, copy=True)
-    error = y - x
-    low, high = values.aminmax()
-    if x.is_cpu and max(-low.item(), high.item()) <= limit and math.isfinite(error.sum()):
+def _sums(values: Tensor, decoded: Tensor, limit: float, scratch: Tensor) -> Tensor:
+    """A mask of ones and zeros says which values a statistic covers, and None stands for all.
+
+    Looking at a result is free only on the CPU, so only there are masks ever left out.
+    """
+    x, y, error, signs, spare = scratch.unbind()
+    torch.sub(y.copy_(decoded), x.copy_(values), out=error)
+    wide, kept = values.dtype is torch.float64, None
+    spread = functools.partial(_spread, wide=wide, spare=spare)
+    (low, high), drift = values.aminmax(), error.sum()
+    if x.is_cpu and not wide and max(-low.item(), high.item()) <= limit and math.isfinite(drift):
         faults = [x.new_zeros(())] * 5
     else:
         finite, arrived = x.isfinite(), y.isfinite()
-        beyond = (x.abs() > limit) | y.isinf()
-        masks = (
-            x.isnan(),
-            x.isinf(),
-            ~arrived,
-            beyond & (finite | arrived),
-            beyond & finite & ~arrived,
-        )
+        beyond, both = (x.abs() > limit) | y.isinf(), finite & arrived
+        overflows, lost = beyond & (finite | arrived), beyond & finite & ~arrived
+        masks = x.isnan(), x.isinf(), ~arrived, overflows, lost
         faults = [mask.sum(dtype=torch.float64) for mask in masks]
-        low, high = x.where(finite, _INF).min(), x.where(finite, -_INF).max()
-        x, error = x.where(finite & arrived, _NAN), error.where(finite & arrived, _NAN)
+        low, high = x.where(finite, _INF).amin(), x.where(finite, -_INF).amax()
+        x, error, kept = x.where(both, 0.0), error.where(both, 0.0), both.double()
+        drift = (error / _unit(error.abs().amax()) if wide else error).sum()
 
-    signal, size = x.abs(), error.abs()
-    signals, errors = _spread(signal, wide), _spread(size, wide)
-    drift = _sum_in_units(error, errors[2], wide)
-    nonzero = threshold(signal, 0.0, _NAN, inplace=True)
-    relative = size.div_(nonzero)
-    if wide:
-        relative.clamp_(max=sys.float_info.max)
-    underflows = threshold(y.eq_(0).mul_(nonzero), 0.0, _NAN, inplace=True)
-    spreads = [*signals, *errors, *_spread(relative, wide), *_spread(underflows, wide)]
-    return torch.stack([*faults, low.double(), high.double(), drift, *spreads])
+    signals, errors = spread(x.abs_(), kept), spread(error.abs_(), kept)
+    relative, underflows, nonzero = error.div_(x), y.eq_(0), None
+    if kept is not None or signals[1] == 0:
+        nonzero = torch.sign(x, out=signs)
+        relative.nan_to_num_(0.0).mul_(nonzero)  # this also stops at the largest float64
+        underflows.mul_(nonzero)
+    relatives = spread(relative, nonzero)
+    spreads = [*signals, *errors, *relatives, *spread(x.mul_(underflows), underflows)]
+    return torch.stack(
+        [x.new_full((), wide), *faults, low.double(), high.double(), drift, *spreads]
+    )
 
 
-def _spread(magnitudes: Tensor, wide: bool) -> list[Tensor]:
-    """The fields of a `Spread`."""
-    least, most = magnitudes.aminmax()
-    if magnitudes.is_cpu and not math.isnan(most):
-        count = most.new_full((), magnitudes.numel())
+def _spread(magnitudes: Tensor, mask: Tensor | None, wide: bool, spare: Tensor) -> list[Tensor]:
+    """The fields of a `Spread`. `magnitudes` are zero wherever `mask` is."""
+    if mask is None:
+        count, (least, most) = magnitudes.new_full((), magnitudes.numel()), magnitudes.aminmax()
     else:
-        spare = magnitudes.nan_to_num(_INF)
-        least = spare.min()
-        count = spare.eq_(magnitudes).sum()
-        magnitudes = torch.nan_to_num(magnitudes, 0.0, out=spare)
-        most = magnitudes.max()
-    unit = most.where(most > 0, 1.0)
+        count, most = mask.sum(), magnitudes.amax()
+        least = torch.div(magnitudes, mask, out=spare).nan_to_num_(_INF).amin()
     if wide:
-        magnitudes = magnitudes / unit
-        return [count, least, most, magnitudes.sum(), magnitudes.dot(magnitudes)]
-    return [count, least, most, magnitudes.sum() / unit, magnitudes.dot(magnitudes) / unit.square()]
+        magnitudes = torch.div(magnitudes, _unit(most), out=spare)
+    return [count, least, most, magnitudes.sum(), magnitudes.dot(magnitudes)]
 
 
-def _sum_in_units(values: Tensor, most: Tensor, wide: bool) -> Tensor:
-    unit = most.where(most > 0, 1.0)
-    return (values / unit).nansum() if wide else values.nansum() / unit
+def _unit(most: Tensor) -> Tensor:
+    return most.where(most > 0, 1.0)

@@ -20,7 +20,7 @@ from qcomm.metrics.tally import Tally, reduce
 from tests.metrics.truth import assert_describes, decoded
 
 NAN, INF = math.nan, math.inf
-SEVERAL_SLICES = 150_001
+SEVERAL_SLICES = 270_001
 
 
 def heavy_tailed(*shape):
@@ -57,11 +57,13 @@ def test_a_worked_example():
     )
 
 
-@pytest.mark.parametrize("format", [*format_names(), "int8:group_size=100", "fp8:group_size=70000"])
+@pytest.mark.parametrize(
+    "format", [*format_names(), "int8:group_size=100", "fp8:group_size=140000"]
+)
 def test_slices_add_up_to_the_whole_round_trip(format):
     x = heavy_tailed(SEVERAL_SLICES)
     x[::7] = 0
-    x[[5, 70_000, 70_100]] = torch.tensor([NAN, INF, -INF])
+    x[[150_000, 200_000, 200_100]] = torch.tensor([NAN, INF, -INF])
     report = measure_error(x, format)
     assert_describes(report, x, decoded(x, format))
     assert report.bits_per_value == 8 * qcomm.encode(x, format).numel() / x.numel()
@@ -83,7 +85,7 @@ def test_every_back_end_gives_the_same_report(backend):
     ],
 )
 def test_any_dtype_and_stride_is_read_and_left_alone(dtype, view):
-    x = view(torch.randn(3, 211, 331, dtype=torch.double).to(dtype))
+    x = view(torch.randn(3, 411, 331, dtype=torch.double).to(dtype))
     before = x.double().clone()
     assert_describes(measure_error(x, "mx4"), x, decoded(before, "mx4"))
     assert torch.equal(x.double(), before)
@@ -103,7 +105,7 @@ def test_any_span_of_a_strided_tensor_is_copied_in_order(shape, data):
 def test_tallies_add_up_wherever_they_are_cut(values, cut):
     x = torch.tensor([1.1, *values])
     y = x.bfloat16()
-    parts = [*reduce(x[:cut], y[:cut]), *reduce(x[cut:], y[cut:])]
+    parts = reduce([(x[:cut], y[:cut]), (x[cut:], y[cut:])])
     tally = sum((Tally.of(numel, sums.tolist()) for numel, sums in parts), Tally())
     assert_describes(ErrorStatistics._of(tally), x, y)
 
@@ -111,7 +113,7 @@ def test_tallies_add_up_wherever_they_are_cut(values, cut):
 def test_reducing_never_reads_a_value_off_the_cpu():
     x = torch.empty(2, 300_000, device="meta")  # reading one raises
     for values in (x, x.double().t()):
-        assert sum(numel for numel, _ in reduce(values, x)) == x.numel()
+        assert sum(numel for numel, _ in reduce([(values, x)])) == x.numel()
 
 
 @pytest.mark.parametrize("x", [torch.zeros(70), torch.tensor(1.5), torch.randn(9).half()])
