@@ -4,6 +4,7 @@ Encoders take any float dtype and any strides, whatever their names say. `use_tr
 byte: the tensor's device and `qcomm.use_backend` choose the kernel.
 """
 
+import logging
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from qcomm import casts, checks
 from qcomm.formats import Format, RoundingMode, as_rounding_mode, get_format
 from qcomm.functional import decode_rows, encode_rows, format_with
+from qcomm.metrics.fp16_log import log_fp16_error
 from qcomm.split_embedding_configs import SparseType, as_output_dtype
 
 __all__ = [
@@ -24,6 +26,7 @@ __all__ = [
     "fp32_to_hfp8_with_clamp",
     "fp32_to_mx4",
     "hfp8_to_fp32",
+    "measure_fp16_quant_error",
     "mx4_to_float",
     "mx4_to_fp32",
     "py_dequantize_mx4",
@@ -160,6 +163,11 @@ def hfp8_to_fp32(tensor: Tensor, ebits: int = 4, bias: int = 15) -> Tensor:
     """Decode what `fp32_to_hfp8_with_clamp` gave to float32 of the same shape."""
     fmt = format_with("hfp8", ebits=ebits, mbits=0, bias=bias)  # only encoding reads mbits
     return casts.widen(_unsigned(tensor), fmt, name="tensor")
+
+
+def measure_fp16_quant_error(input_tensor: Tensor) -> None:
+    """Log at INFO what `fp32_to_fp16_with_clamp` loses. `qcomm.measure_error` returns figures."""
+    log_fp16_error(input_tensor, logging.getLogger(__name__))
 
 
 def _mx4(

@@ -5,13 +5,14 @@ import logging
 from torch import Tensor
 
 from qcomm.formats import get_format
-from qcomm.metrics.measure import round_trip
+from qcomm.metrics.measure import check_measurable, round_trip
 from qcomm.metrics.reports import ErrorStatistics
 
 _FP16 = get_format("fp16", clamp=True)
 
 
 def log_fp16_error(x: Tensor, logger: logging.Logger) -> None:
+    check_measurable("input_tensor", x)
     if not logger.isEnabledFor(logging.INFO):
         return
     tally = round_trip(x, _FP16)
