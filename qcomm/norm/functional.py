@@ -79,7 +79,9 @@ def rms_norm(
 
     As in torch, `eps` defaults to the machine epsilon of fp32, or of float64 for float64 input.
     """
-    if native.wanted(input) or (isinstance(input, Tensor) and input.is_complex()):
+    if isinstance(input, Tensor) and input.is_complex():
+        return F.rms_norm(input, list(normalized_shape), weight, eps)
+    if native.wanted(input):
         parameters, shape = {"weight": weight}, normalized_shape
         return native.call("rms", F.rms_norm, input, parameters, normalized_shape=shape, eps=eps)
     if eps is None:

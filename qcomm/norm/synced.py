@@ -82,7 +82,7 @@ class _Normalize(torch.autograd.Function):
             )
         input, weight, statistics, count = ctx.saved_tensors
         needs = ctx.needs_input_grad
-        shared = (views.dense(grad, views.of_channels(input, None)), input, weight, statistics)
+        shared = (grad, input, weight, statistics)
         unused = torch.zeros_like(statistics[:2])
         _, grad_weight, grad_bias = ops.batch_norm_backward(*shared, (False, True), ctx.eps, unused)
         sums = torch.stack((grad_weight, grad_bias))

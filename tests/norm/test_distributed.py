@@ -1,0 +1,154 @@
+"""SyncBatchNorm, DDP and FSDP2 on real gloo processes."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+import qcomm
+from qcomm import norm
+from tests.norm import truth
+
+
+def _uneven(rank, world):
+    layer = norm.SyncBatchNorm(1)
+    out = layer(torch.tensor([[0.0], [2.0, 2.0, 4.0], []][rank]).reshape(-1, 1))
+    return out.flatten().tolist(), layer.running_mean.item(), layer.running_var.item()
+
+
+def test_uneven_and_empty_ranks(ranks):
+    outputs, means, variances = zip(*ranks(3).run(_uneven), strict=True)
+    root = 2 / (2 + 1e-5) ** 0.5
+    assert outputs == (pytest.approx([-root]), pytest.approx([0, 0, root], abs=1e-6), [])
+    assert means == pytest.approx([0.2] * 3)
+    assert variances == pytest.approx([0.9 + 0.1 * 8 / 3] * 3)
+
+
+def _share(rank, world, backend, xs, grads, tensors, compiled):
+    layer = norm.SyncBatchNorm(2)
+    names = ("weight", "bias", "running_mean", "running_var")
+    layer.load_state_dict(dict(zip(names, tensors, strict=True)), strict=False)
+    forward = torch.compile(layer, backend="aot_eager", fullgraph=True) if compiled else layer
+    x = xs[rank].requires_grad_()
+    with qcomm.use_backend(backend):
+        out = forward(x)
+        out.backward(grads[rank])
+    gradients = (x.grad, layer.weight.grad, layer.bias.grad)
+    return out.detach(), *gradients, layer.running_mean, layer.running_var
+
+
+@pytest.mark.parametrize(
+    ("backend_name", "dtype", "mean", "last", "compiled"),
+    [
+        ("cpu", torch.float32, 1e4, False, False),
+        ("cpu", torch.bfloat16, 0, True, False),
+        ("cpu", torch.float32, 0, False, True),
+        ("ref", torch.float16, 3, False, False),
+        ("torch", torch.float64, 3, True, False),
+        ("triton", torch.float32, 1e4, True, False),
+    ],
+    ids=truth.name,
+)
+def test_ranks_together_match_one_large_batch(ranks, backend_name, dtype, mean, last, compiled):
+    if backend_name == "triton" and torch.cuda.is_available():
+        pytest.skip("these ranks hold CPU tensors, which need Triton's interpreter")
+    x = (torch.randn(5, 2, 20) + torch.randn(5, 1, 1) + mean).to(dtype)
+    x = truth.channels_last(x) if last else x
+    grad, tensors = torch.randn_like(x), truth.parameters("batch", x)
+    shares = [[part.clone() for part in t.split([1, 0, 4])] for t in (x, grad)]
+    columns = list(
+        zip(*ranks(3).run(_share, backend_name, *shares, tensors, compiled), strict=True)
+    )
+    for running in columns[4:]:
+        assert all(torch.equal(running[0], other) for other in running)
+    joined = (*map(torch.cat, columns[:2]), *map(sum, columns[2:4]), columns[4][0], columns[5][0])
+    truth.assert_match(joined, truth.exact("batch", x, grad, tensors), x, grad)
+
+
+def _too_few(rank, world, sizes):
+    layer = norm.SyncBatchNorm(4)
+    before = copy.deepcopy(layer.state_dict())
+    with pytest.raises(ValueError, match="Expected more than 1 value per channel when training"):
+        layer(torch.ones(sizes[rank], 4))
+    torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
+    return layer(torch.full((int(rank < 2), 4), float(rank))).sign().sum().item()
+
+
+@pytest.mark.parametrize("sizes", [(0, 1, 0), (0, 0, 0)], ids=truth.name)
+def test_values_are_counted_across_ranks(ranks, sizes):
+    assert ranks(3).run(_too_few, sizes) == [-4, 4, 0]
+
+
+def _second_derivative(rank, world):
+    x = torch.randn(2, 4, requires_grad=True)
+    out = norm.SyncBatchNorm(4)(x)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(out.sum(), x, create_graph=True)
+    return True
+
+
+def test_a_second_derivative_across_ranks_raises(ranks):
+    assert all(ranks(3).run(_second_derivative))
+
+
+def _subgroup(rank, world):
+    group = dist.new_group([0, 1])
+    if rank == 2:
+        return None
+    layer = norm.SyncBatchNorm.convert_sync_batchnorm(nn.BatchNorm1d(1, momentum=1.0), group)
+    layer(torch.full((1, 1), 2.0 * rank))
+    if rank == 0:
+        layer.eval()(torch.ones(1, 1))  # alone, so it would hang if inference communicated
+    return layer.running_mean.item()
+
+
+def test_a_process_group_of_some_ranks(ranks):
+    assert ranks(3).run(_subgroup) == [1, 1, None]
+
+
+def _model():
+    torch.manual_seed(0)
+    norms = [nn.BatchNorm1d(6), nn.GroupNorm(2, 6), nn.LayerNorm(6), nn.RMSNorm(6)]
+    return nn.Sequential(*[part for layer in norms for part in (nn.Linear(6, 6), layer, nn.Tanh())])
+
+
+def _gradients(rank, world, wrapper, x):
+    model = norm.convert(norm.SyncBatchNorm.convert_sync_batchnorm(_model()))
+    if wrapper == "ddp":
+        with pytest.raises(ValueError, match="only work with GPU modules"):
+            DistributedDataParallel(nn.Sequential(norm.SyncBatchNorm(2), nn.SyncBatchNorm(2)))
+        model = DistributedDataParallel(model)
+    else:
+        mesh = dist.device_mesh.init_device_mesh("cpu", (world,))
+        from torch.distributed.fsdp import fully_shard
+
+        for module in (model[1], model[7], model):
+            fully_shard(module, mesh=mesh)
+    model(x[rank]).sin().mean().backward()
+    return [p.grad if wrapper == "ddp" else p.grad.full_tensor() for p in model.parameters()]
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_data_parallel_gradients_match_one_process(ranks, wrapper):
+    x, exact = torch.randn(3, 8, 6), _model().double()
+    exact(x.flatten(0, 1).double()).sin().mean().backward()
+    expected = torch.cat([p.grad.flatten() for p in exact.parameters()])
+    for grads in ranks(3).run(_gradients, wrapper, x):
+        truth.assert_near(torch.cat([grad.flatten() for grad in grads]), expected)
+
+
+def _sequence_parallel(rank, world, x):
+    from torch.distributed.tensor import Shard, distribute_module, distribute_tensor
+
+    mesh = dist.device_mesh.init_device_mesh("cpu", (world,))
+    out = distribute_module(norm.LayerNorm(4), mesh)(distribute_tensor(x, mesh, [Shard(0)]))
+    return out.full_tensor().detach()
+
+
+def test_a_dtensor_goes_to_torch(ranks):
+    x = torch.randn(6, 4)
+    for out in ranks(3).run(_sequence_parallel, x):
+        truth.assert_near(out, nn.functional.layer_norm(x.double(), (4,)))
