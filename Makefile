@@ -1,9 +1,9 @@
-# Every target makes the virtual environment and installs what it needs.
+# demo, test and lint each make the virtual environment and install what they need.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint gpu-report
 
 demo: $(VENV)/.project
 	$(BIN)/python -m qcomm demo $(ARGS)
@@ -15,6 +15,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# This one uses the torch, Triton and pytest that the machine already has.
+gpu-report:
+	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
 $(VENV)/.project: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -14,6 +14,7 @@ import sys
 import torch
 
 import qcomm
+from benchmarks.dropin import drop_in
 from benchmarks.memory import peak_bytes
 from benchmarks.timing import best_seconds, print_table, verdict
 from qcomm import ops
@@ -53,23 +54,31 @@ def speed(x, formats):
     print_table(header, rows)
 
 
-def fused(x, formats):
+def bandwidth(x, formats):
+    """Each kernel's bytes read and written in a second, as a share of a copy's."""
     rows = []
     for format in formats:
         spec, numel, seed = qcomm.get_format(format).spec, x.numel(), x.new_ones(()).long()
         payload, residual = qcomm.encode(x, format), torch.zeros_like(x)
         pair = torch.stack([payload, qcomm.encode(x.flip(0), format)])
+        encode, decode = into_buffers(x, format)
+        feedback = functools.partial(ops.encode, x, payload, spec, numel, 1, residual, seed=seed)
         recode = functools.partial(ops.recode, pair, payload, spec, spec, numel, 2.0, seed=seed)
-        rivals = {
-            "encode": functools.partial(
-                ops.encode, x, payload, spec, numel, 1, residual, seed=seed
-            ),
-            "recode": recode,
-            "both": functools.partial(recode, residual=residual),
+        kernels = {  # with the tensors of fp32 and the payloads that each moves
+            "Encode": (encode, 1, 1),
+            "Decode": (decode, 1, 1),
+            "Encode with residual": (feedback, 3, 1),
+            "Recode of 2": (recode, 0, 3),
+            "Recode with residual": (functools.partial(recode, residual=residual), 2, 3),
         }
-        cost, _ = in_copies(rivals, x, rounds=20)
-        rows.append([format, *(f"{c:.2f}" for c in cost.values())])
-    print_table(["Format", "Encode with residual", "Recode of 2", "Recode with residual"], rows)
+        cost, _ = in_copies({name: kernel[0] for name, kernel in kernels.items()}, x, rounds=20)
+        rows.append([format])
+        for name, (_, tensors, payloads) in kernels.items():
+            moved = (tensors * x.nbytes + payloads * payload.nbytes) / (2 * x.nbytes)
+            rows[-1].append(f"{moved / cost[name]:.0%} ({cost[name]:.2f})")
+    target = "90%" if x.is_cuda else "77%, or 1.3 times the cost of the bytes"
+    print(f"Share of a copy's bandwidth (and copies). The target is {target}.\n")
+    print_table(["Format", *kernels], rows)
 
 
 def group_sizes(x, formats):
@@ -152,7 +161,7 @@ def start_up(x, formats):
     print_table(["Start-up", "Seconds", "Target"], rows)
 
 
-PARTS = {part.__name__: part for part in (speed, peers, fused, group_sizes, memory, start_up)}
+PARTS = {p.__name__: p for p in (speed, peers, drop_in, bandwidth, group_sizes, memory, start_up)}
 
 
 def main():

@@ -13,6 +13,8 @@ from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.functional import decode, encode, encoded_size
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
 from qcomm.integrations.fsdp import compress_fsdp
+from qcomm.metrics.compare import compare_formats
+from qcomm.metrics.measure import measure_error
 from qcomm.metrics.monitor import Monitor
 from qcomm.mx import dequantize_mx, quantize_mx
 from qcomm.quantize_comm import QuantizationContext, QuantizedCommCodec
@@ -33,6 +35,7 @@ __all__ = [
     "all_to_all",
     "all_to_all_single",
     "allreduce_hook",
+    "compare_formats",
     "compress_ddp",
     "compress_fsdp",
     "decode",
@@ -40,6 +43,7 @@ __all__ = [
     "encode",
     "encoded_size",
     "get_format",
+    "measure_error",
     "norm",
     "quantize_mx",
     "quantize_utils",

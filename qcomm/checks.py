@@ -38,7 +38,7 @@ def payload(name: str, value: Any) -> None:
 
 
 def count(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+    if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < 0:
         raise ValueError(f"{name}={value} is negative; pass a count of values")

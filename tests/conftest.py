@@ -1,9 +1,10 @@
 import os
+import sys
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 
 import qcomm
 from tests.ranks import Ranks
@@ -11,6 +12,14 @@ from tests.ranks import Ranks
 # Triton reads this when a kernel is defined, so it must be set before the back end loads.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+
+try:
+    from hypothesis import HealthCheck, settings
+except ImportError:  # `make gpu-report` runs without it, and skips the property tests
+    sys.modules["hypothesis"] = absent = mock.MagicMock()
+    absent.given.return_value = pytest.mark.skip(reason="needs hypothesis")
+    absent.settings.return_value = absent.example.return_value = lambda test: test
+    HealthCheck, settings = absent.HealthCheck, absent.settings
 
 settings.register_profile(
     "quick",

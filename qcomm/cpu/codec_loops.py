@@ -1,8 +1,11 @@
 """Staged loops that take whole groups between fp32 and bytes, around any element codec.
 
-Each becomes a routine of (values, payload, groups, group_size, first_group, seed), where the first
-two are addresses and the last two serve only to make noise. A variant serves every group size with
-the same `Width`.
+Each becomes a routine of (values, payload, ahead, groups, group_size, first_group, seed). The first
+three are addresses, and the last two serve only to make noise. As it computes, a routine prefetches
+four bytes for each value from `ahead`, which its caller will need next. A variant serves every
+group size with the same `Width`.
+
+`combine` and `keep_error` are the fp32 arithmetic between decoding and encoding.
 """
 
 import functools
@@ -10,7 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from qcomm.cpu.elements import CODECS, Codec
-from qcomm.cpu.flow import Pointer, Variable, loop, stack
+from qcomm.cpu.floats import INFINITY, bits_of, magnitude_bits
+from qcomm.cpu.flow import Pointer, Variable, loop, stack, when
 from qcomm.cpu.vector import (
     F32,
     I64,
@@ -29,7 +33,6 @@ from qcomm.formats import Format, round_up
 
 _LANES = 32
 _BATCH = 8  # groups whose scales are worked out together, one in each lane
-_AHEAD = 1024  # values; the processor's own prefetching stops at every page
 
 
 class Width(NamedTuple):
@@ -89,13 +92,14 @@ def encode(fmt: Format, *args: Vector) -> None:
 
 
 def decode(fmt: Format, *args: Vector) -> None:
-    (_decode_scaled if fmt.poison else _decode_unscaled)(CODECS[fmt.codec](fmt), *args[:4])
+    (_decode_scaled if fmt.poison else _decode_unscaled)(CODECS[fmt.codec](fmt), *args[:5])
 
 
 def _encode_scaled(
     codec: Codec,
     values: Vector,
     payload: Vector,
+    ahead: Vector,
     count: Vector,
     size: Vector,
     first_group: Vector,
@@ -136,7 +140,7 @@ def _encode_scaled(
                 groups.codes(group).store(groups.code_bytes - fmt.code_alignment, gap)
             own_factors, keep = [factor.load(slot) for factor in factors], kept.load(slot)
             for column in groups.columns():
-                _prefetch(groups.values(group) + column, lanes)
+                _prefetch(Pointer(ahead, F32) + (group * groups.size + column), lanes)
                 position = (first_group + group) * groups.size + column
                 noise = functools.partial(_noise, seed, position, lanes)
                 codes = codec.quantize(source.load(column, lanes), own_factors, noise)
@@ -172,32 +176,79 @@ def _fold_rows(rows: Sequence[Vector], pick: Callable[[Vector, Vector], Vector])
 
 
 def _decode_scaled(
-    codec: Codec, values: Vector, payload: Vector, count: Vector, size: Vector
+    codec: Codec, values: Vector, payload: Vector, ahead: Vector, count: Vector, size: Vector
 ) -> None:
     groups = _Groups(codec.fmt, values, payload, size)
     for group in loop(0, count):
         scale = groups.scale(group).load()
         for column in groups.columns():
+            _prefetch(Pointer(ahead, F32) + (group * groups.size + column), groups.lanes)
             decoded = codec.dequantize(groups.load_codes(group, column), scale)
             groups.values(group).store(column, decoded)
 
 
 def _encode_unscaled(
-    codec: Codec, values: Vector, payload: Vector, count: Vector, *_: Vector
+    codec: Codec, values: Vector, payload: Vector, ahead: Vector, count: Vector, *_: Vector
 ) -> None:
     source, target = Pointer(values, F32), Pointer(payload, codec.code_lane)
     for index, lanes in _vectors(count):
-        _prefetch(source + index, lanes)
+        _prefetch(Pointer(ahead, F32) + index, lanes)
         target.store(index, codec.quantize(source.load(index, lanes), (), _no_noise))
 
 
 def _decode_unscaled(
-    codec: Codec, values: Vector, payload: Vector, count: Vector, *_: Vector
+    codec: Codec, values: Vector, payload: Vector, ahead: Vector, count: Vector, *_: Vector
 ) -> None:
     source, target = Pointer(payload, codec.code_lane), Pointer(values, F32)
     for index, lanes in _vectors(count):
-        _prefetch(source + index, lanes)
+        _prefetch(Pointer(ahead, F32) + index, lanes)
         target.store(index, codec.dequantize(source.load(index, lanes), constant(0, U8)))
+
+
+def combine(
+    out: Vector,
+    values: Vector,
+    addend: Vector,
+    residual: Vector,
+    count: Vector,
+    scale: Vector,
+    divisor: Vector,
+    residual_scale: Vector,
+) -> None:
+    """out = (values + addend) * scale / divisor + residual * residual_scale, in fp32.
+
+    `addend` and `residual` may be null, and `out` may be `values`.
+    """
+    for index, lanes in _vectors(count):
+        x = Variable(Pointer(values, F32).load(index, lanes))
+        with when(addend != 0):
+            x.set(x.get() + Pointer(addend, F32).load(index, lanes))
+        x.set(x.get() * scale)
+        _divide(x, divisor)
+        with when(residual != 0):
+            x.set(x.get() + Pointer(residual, F32).load(index, lanes) * residual_scale)
+        Pointer(out, F32).store(index, x.get())
+
+
+def keep_error(out: Vector, sent: Vector, decoded: Vector, count: Vector, scale: Vector) -> None:
+    """out = (sent - decoded) / scale, or zero where that is not finite."""
+    for index, lanes in _vectors(count):
+        minuend, subtrahend = (Pointer(at, F32).load(index, lanes) for at in (sent, decoded))
+        error = Variable(minuend - subtrahend)
+        _divide(error, scale)
+        Pointer(out, F32).store(
+            index, where(magnitude_bits(error.get()) < INFINITY, error.get(), 0)
+        )
+
+
+def _divide(x: Variable, divisor: Vector) -> None:
+    """Multiplying is quicker, and gives the same for a power of two whose reciprocal is normal."""
+    bits = magnitude_bits(divisor)
+    exact = (bits & 0x7FFFFF == 0) & (bits > 0) & (bits < bits_of(2.0**127))
+    dividend = x.get()
+    x.set(dividend * (1 / divisor))
+    with when(~exact, likely=False):
+        x.set(dividend / divisor)
 
 
 def _vectors(count: Vector) -> Iterator[tuple[Vector, int]]:
@@ -211,8 +262,8 @@ def _vectors(count: Vector) -> Iterator[tuple[Vector, int]]:
 
 def _prefetch(source: Pointer, lanes: int) -> None:
     if lanes > 1:
-        for offset in range(0, lanes, 512 // source.lane.bits):
-            source.prefetch(_AHEAD + offset)
+        for offset in range(0, lanes, 16):
+            source.prefetch(offset)
 
 
 def _spill(x: Vector) -> Pointer:

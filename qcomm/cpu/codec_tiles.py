@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from qcomm.cpu import jit
+from qcomm.cpu import codec_loops, jit
 from qcomm.cpu.jit import call, pointer
+from qcomm.cpu.vector import F32, I64
 
+_ONE = np.float32(1)
+
+_combine = jit.staged(codec_loops.combine, [I64] * 5 + [F32] * 3)
+_keep_error = jit.staged(codec_loops.keep_error, [I64] * 4 + [F32])
 _helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
@@ -52,7 +57,8 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
     memory = np.empty(4 * room, np.float32)
     tile = np.int64(memory.ctypes.data)
     other, staging = tile + 4 * room, tile + 8 * room
-    untouched = job.payloads == 1 and factors.scale == factors.divisor == 1 and not job.residual
+    scale, divisor, residual_scale = factors
+    untouched = job.payloads == 1 and scale == divisor == 1 and not job.residual
     tiles_in_row = (job.row_length + job.tile - 1) // job.tile
     groups_in_row = (job.row_length + target.group_size - 1) // target.group_size
 
@@ -65,29 +71,29 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
         if source.layout:
             _move(source, position, count, staging, True)
 
+        # The processor's own prefetching stops at every page, and rests while a tile is worked on.
+        next_read = _locate(source, row, column + job.tile, staging)
         if untouched and source.is_fp32 and count % target.group_size == 0:
-            _run(target.encoder, target, read, write, count, first_group, job.seed)
+            _encode(target, read, write, next_read, count, first_group, job.seed)
         elif untouched and target.is_fp32 and count % source.group_size == 0:
-            _run(source.decoder, source, write, read, count, 0, 0)
+            _decode(source, write, read, write + 4 * count, count)
         else:
-            values, others = pointer(tile, np.float32), pointer(other, np.float32)
-            _run(source.decoder, source, tile, read, count, 0, 0)
+            owed = job.residual and job.residual + 4 * (row * job.residual_row + column)
+            values = write if target.is_fp32 and not owed else tile
+            total, addend = _as_fp32(source, read, tile, write, count), 0
             for k in range(1, job.payloads):
-                _run(source.decoder, source, other, read + k * job.payload_bytes, count, 0, 0)
-                for i in range(count):
-                    values[i] += others[i]
-            _rescale(values, count, factors)
-            residual = pointer(job.residual + 4 * (row * job.residual_row + column), np.float32)
-            if job.residual:
-                for i in range(count):
-                    values[i] += residual[i] * factors.residual_scale
-            filler = values[count - 1] if target.pads_with_last else np.float32(0)
-            for i in range(count, count + -count % target.group_size):
-                values[i] = filler
-            _run(target.encoder, target, tile, write, count, first_group, job.seed)
-            if job.residual:
-                _run(target.decoder, target, other, write, count, 0, 0)
-                _keep_error(residual, values, others, count, factors.residual_scale)
+                if addend:
+                    _combine((tile, total, addend, 0, count, _ONE, _ONE, _ONE))
+                    total = tile
+                addend = _as_fp32(source, read + k * job.payload_bytes, other, write, count)
+            if total != values or not untouched:
+                _combine((values, total, addend, owed, count, scale, divisor, residual_scale))
+            if values == tile:
+                _pad(target, pointer(tile, np.float32), count)
+                _encode(target, tile, write, next_read, count, first_group, job.seed)
+            if owed:
+                _decode(target, other, write, owed + 4 * count, count)
+                _keep_error((owed, tile, other, count, residual_scale))
 
         if target.layout:
             _move(target, position, count, staging, False)
@@ -105,28 +111,33 @@ def _locate(side: Side, row: int, column: int, staging: int) -> int:
 
 
 @_helper
-def _run(
-    routine: int, side: Side, values: int, payload: int, count: int, first_group: int, seed: int
+def _encode(
+    side: Side, values: int, payload: int, ahead: int, count: int, first_group: int, seed: int
 ) -> None:
     groups = (count + side.group_size - 1) // side.group_size
-    call(routine, (values, payload, groups, side.group_size, first_group, seed))
+    call(side.encoder, (values, payload, ahead, groups, side.group_size, first_group, seed))
 
 
 @_helper
-def _rescale(values: Any, count: int, factors: Factors) -> None:
-    if factors.scale != 1:
-        for i in range(count):
-            values[i] *= factors.scale
-    if factors.divisor != 1:
-        for i in range(count):
-            values[i] /= factors.divisor
+def _decode(side: Side, values: int, payload: int, ahead: int, count: int) -> None:
+    groups = (count + side.group_size - 1) // side.group_size
+    call(side.decoder, (values, payload, ahead, groups, side.group_size, 0, 0))
 
 
 @_helper
-def _keep_error(residual: Any, sent: Any, decoded: Any, count: int, scale: float) -> None:
-    for i in range(count):
-        error = (sent[i] - decoded[i]) / scale
-        residual[i] = error if abs(error) < np.float32(np.inf) else np.float32(0)
+def _as_fp32(side: Side, payload: int, room: int, ahead: int, count: int) -> int:
+    """The address of a payload's values: its own if it is fp32, or else `room`, once decoded."""
+    if side.is_fp32:
+        return payload
+    _decode(side, room, payload, ahead, count)
+    return room
+
+
+@_helper
+def _pad(side: Side, values: Any, count: int) -> None:
+    filler = values[count - 1] if side.pads_with_last else np.float32(0)
+    for i in range(count, count + -count % side.group_size):
+        values[i] = filler
 
 
 @_helper

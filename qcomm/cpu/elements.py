@@ -53,7 +53,7 @@ class Plan(NamedTuple):
 class Codec:
     """An element codec. One with no scale needs only `quantize` and `dequantize`."""
 
-    # What `plan` wants to know of each group: the lane type to compare `measure`'s bits as, and how.
+    # What `plan` needs of each group: the lane type to compare `measure`'s bits as, and how.
     extremes: Sequence[tuple[Lane, Callable[[Vector, Vector], Vector]]] = ((I32, maximum),)
 
     def __init__(self, fmt: Format) -> None:
@@ -207,7 +207,7 @@ class Mx4(Codec):
         return (index | where(signs < 0, constant(8, I8), 0)).view(U8)
 
     def _random_index(self, scaled: Vector, noise: Noise) -> Vector:
-        """A float's pattern grows linearly between magnitudes, so it is an index with a fraction."""
+        """A float's pattern is linear between magnitudes, so it is an index with a fraction."""
         mbits = self.fmt.mbits
         least_normal = MX4_MAGNITUDES[self.fmt.ebits, mbits][1 << mbits]
         bits = magnitude_bits(scaled)

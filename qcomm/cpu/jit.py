@@ -54,24 +54,24 @@ def function(plain: Callable[..., None], *parameters: Any) -> Callable[..., None
 
 
 def routine(key: str, body: Staged) -> int:
-    """Compile a staged function of six int64, and give the address for `call`."""
-    entry = _variant(_routine_entry, key, _body=staged(body, [I64] * 6))
-    signature = numba.void(*[numba.int64] * 6)
+    """Compile a staged function of seven int64, and give the address for `call`."""
+    entry = _variant(_routine_entry, key, _body=staged(body, [I64] * 7))
+    signature = numba.void(*[numba.int64] * 7)
     _routines.append(_compile(lambda cache: numba.cfunc(signature, cache=cache)(entry)))
     return _routines[-1].address
 
 
 @intrinsic
 def call(typing: Any, address: Any, arguments: Any) -> Any:
-    """In Numba code, `call(address, (a, b, c, d, e, f))` runs a `routine`."""
+    """In Numba code, `call(address, (a, b, c, d, e, f, g))` runs a `routine`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [I64.llvm()] * 6)
+        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [I64.llvm()] * 7)
         target = builder.inttoptr(args[0], kind.as_pointer())
         builder.call(target, cgutils.unpack_tuple(builder, args[1]))
         return context.get_dummy_value()
 
-    return numba.void(numba.int64, _tuple_of([I64] * 6)), emit
+    return numba.void(numba.int64, _tuple_of([I64] * 7)), emit
 
 
 @intrinsic
@@ -92,8 +92,8 @@ def _kernel_entry(arguments: tuple[Any, ...]) -> None:
     _body(arguments)
 
 
-def _routine_entry(a: int, b: int, c: int, d: int, e: int, f: int) -> None:
-    _body((a, b, c, d, e, f))
+def _routine_entry(a: int, b: int, c: int, d: int, e: int, f: int, g: int) -> None:
+    _body((a, b, c, d, e, f, g))
 
 
 def _tuple_of(parameters: Sequence[Lane]) -> Any:

@@ -1,10 +1,10 @@
 """Payloads pinned byte for byte: worked examples, stored samples, and other implementations."""
 
 import json
+import struct
 from fractions import Fraction
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
@@ -141,9 +141,13 @@ def test_mxfp8_matches_torchao(backend):
 
 
 def _nearest_float32(exact):
-    guess = np.float32(float(exact))
-    near = [guess, np.nextafter(guess, np.float32(-INF)), np.nextafter(guess, np.float32(INF))]
-    return min(near, key=lambda v: (abs(Fraction(float(v)) - exact), v.view(np.int32) & 1))
+    if not exact:
+        return 0.0
+    (guess,) = struct.unpack("I", struct.pack("f", exact))
+    near = {
+        bits: struct.unpack("f", struct.pack("I", bits))[0] for bits in range(guess - 1, guess + 2)
+    }
+    return near[min(near, key=lambda bits: (abs(Fraction(near[bits]) - exact), bits & 1))]
 
 
 def test_int8_decodes_with_one_rounding(backend):
