@@ -9,6 +9,8 @@ import torch
 import qcomm
 from tests.ranks import Ranks
 
+os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+
 # Triton reads this when a kernel is defined, so it must be set before the back end loads.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")

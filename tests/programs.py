@@ -14,7 +14,7 @@ def start(*args, cwd=ROOT, **environment):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("QCOMM_", "TRITON_I"))}
     return subprocess.Popen(
         [sys.executable, *map(str, args)],
-        env={**inherited, "PYTHONPATH": str(ROOT), "GLOO_SOCKET_IFNAME": "lo", **environment},
+        env={**inherited, "PYTHONPATH": str(ROOT), **environment},
         cwd=cwd,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

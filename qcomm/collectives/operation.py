@@ -106,7 +106,7 @@ def aside(*tensors: Tensor) -> Iterator[None]:
     stream = _side_stream(tensors[0].device)
     stream.wait_stream(torch.cuda.current_stream(tensors[0].device))
     for tensor in tensors:
-        tensor.record_stream(stream)
+        tensor.detach().record_stream(stream)
     with torch.cuda.stream(stream):
         yield
 
@@ -124,8 +124,9 @@ class Work(dist.Work):
         self._future = operation.future().then(lambda done: [done.value()])
         self._done = done = threading.Event()
         self._future.add_done_callback(lambda _: done.set())
-        on_gpu = operation.result.is_cuda
-        self._event = torch.cuda.current_stream().record_event() if on_gpu else None
+        self._event = None
+        if operation.result.is_cuda:
+            self._event = torch.cuda.current_stream(operation.result.device).record_event()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Block until the output is ready; on a GPU, make the current stream wait instead."""

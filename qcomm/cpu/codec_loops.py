@@ -54,7 +54,7 @@ class _Groups:
         self.fmt = fmt
         self.lanes, self.whole = Width.of(fmt)
         self.size = constant(self.lanes, I64) if self.whole else size
-        self.code_bytes = round_up(self.size * fmt.code_bits // 8, fmt.code_alignment)  # type: ignore[arg-type]
+        self.code_bytes = round_up(self.size * fmt.code_bits // 8, fmt.code_alignment)
         self._values, self._payload = Pointer(values, F32), Pointer(payload, U8)
 
     def values(self, group: Vector) -> Pointer:

@@ -77,6 +77,7 @@ class HookState(State):
 
     def __getstate__(self) -> dict[str, Any]:
         """Let a DDP model be copied or pickled, which as with any hook leaves it without one."""
+        dropped: dict[str, Any]
         dropped = {"_groups": [], "_plan": None, "_queue": [], "_names": {}, "_monitor": None}
         return {**self.__dict__, **dropped}
 
@@ -120,13 +121,13 @@ class HookState(State):
         plan, feedback, widths = self._plan, None, {}
         if self._residuals or self._monitor:
             widths = self._widths(parameters)
-        with aside(flat):
-            if self._residuals and plan.world > 1:
+        if self._residuals and plan.world > 1:
+            with aside(flat):
                 feedback = self._feedback(widths, 1, plan.owned(flat), plan.divisor, flat.device)
-            operation = Operation(plan.slices(flat, feedback, self._observer(widths)), flat)
-            bucket = _Bucket(operation, new_future(flat.device), widths)
-            self._queue.append(bucket)
-            self._advance([bucket, *self._queue[:-1]])
+        operation = Operation(plan.slices(flat, feedback, self._observer(widths)), flat)
+        bucket = _Bucket(operation, new_future(flat.device), widths)
+        self._queue.append(bucket)
+        self._advance([bucket, *self._queue[:-1]])
         # Set bare, an exception would reach the user as a failed cast to Tensor.
         return bucket.promised.then(lambda done: done.value())
 
@@ -142,11 +143,10 @@ class HookState(State):
     def _advance(self, buckets: Sequence[_Bucket]) -> None:
         try:
             for bucket in buckets:
-                with self._counting(bucket.widths):
-                    issued = bucket.operation.advance()
-                if issued:
-                    _forward(bucket.operation.future(), bucket.promised)
-                    self._queue = [other for other in self._queue if other is not bucket]
+                with aside(bucket.operation.result), self._counting(bucket.widths):
+                    if bucket.operation.advance():
+                        _forward(bucket.operation.future(), bucket.promised)
+                        self._queue = [other for other in self._queue if other is not bucket]
         except Exception as error:
             failed, self._queue = self._queue, []
             for bucket in failed:
@@ -155,8 +155,7 @@ class HookState(State):
 
     def _drain(self) -> None:
         while self._queue:
-            with aside(self._queue[0].operation.result):
-                self._advance(self._queue)
+            self._advance(self._queue)
 
     def _end_step(self) -> None:
         self._drain()
@@ -251,5 +250,5 @@ def compress_ddp(
             "pass a mesh of those ranks"
         )
     state._attach(model)
-    model.register_comm_hook(state, allreduce_hook)  # type: ignore[arg-type]
+    model.register_comm_hook(state, allreduce_hook)
     return state
