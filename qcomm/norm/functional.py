@@ -9,11 +9,9 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from qcomm import backends, checks
+from qcomm import checks
 from qcomm.norm import native, ops, views
-from qcomm.ref import norm as ref
 
 
 def batch_norm(
@@ -37,17 +35,14 @@ def batch_norm(
     view = views.of_channels(input, None, **parameters)
     if training:
         views.check_enough_values(view.set_size, input)
-    if native.wanted_for_batch_norm(input):
+    if native.wanted_for_batch_norm(input, view):
         options = {"training": training, "momentum": float(momentum), "eps": eps}
         written = tuple(running) if training else ()
         return native.call("batch", F.batch_norm, input, parameters, written, **options)
     given = (None, None) if training else (running_mean, running_var)
-    if _transformed():
-        out, statistics = _composite(input, view, weight, bias, eps, *given)
-    else:
-        out, statistics = ops.batch_norm(input, weight, bias, eps, *given)
+    out, statistics = ops.normalize(view, given, input, weight, bias, eps)
     if training and running_mean is not None and running_var is not None:
-        mean, _, variance = statistics
+        mean, _, variance = statistics.unbind()
         track(running_mean, running_var, mean, variance, view.set_size, momentum)
     return out
 
@@ -105,9 +100,7 @@ def group_norm(
         views.check_enough_values(1, input)
     if native.wanted(input):
         return native.call("group", F.group_norm, input, parameters, num_groups=num_groups, eps=eps)
-    if _transformed():
-        return _composite(input, view, weight, bias, eps)[0]
-    return ops.group_norm(input, weight, bias, eps, num_groups)[0]
+    return ops.normalize(view, (num_groups,), input, weight, bias, eps)[0]
 
 
 def check_batch_options(
@@ -140,12 +133,19 @@ def track(
     momentum: float | Tensor,
 ) -> None:
     """Move the running statistics towards a batch's, rounding each to its own dtype once."""
+    if (
+        running_mean.dtype is running_var.dtype is mean.dtype
+        and running_mean.dim() == running_var.dim() == 1
+        and not (isinstance(momentum, Tensor) or isinstance(count, Tensor))
+        and not torch.compiler.is_compiling()  # where `alpha` would fix the batch size
+    ):
+        running_mean.lerp_(mean, momentum)  # the usual case, in the fewest calls
+        running_var.lerp_(variance, momentum).add_(variance, alpha=momentum / (count - 1))
+        return
     for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-        running, dtype = running.detach(), views.precision(running, batch)
+        dtype = views.precision(running, batch)
         step = momentum.to(dtype) if isinstance(momentum, Tensor) else momentum
-        moved = running.to(dtype).lerp_(batch.to(dtype).view_as(running), step)
-        if running.dtype is not dtype:
-            running.copy_(moved)
+        running.copy_(running.to(dtype).lerp(batch.to(dtype).view_as(running), step))
 
 
 def _row_norm(
@@ -156,34 +156,7 @@ def _row_norm(
     eps: float,
     centered: bool,
 ) -> Tensor:
-    if not isinstance(shape, Sequence):
+    if not isinstance(shape, (tuple, list)):
         raise TypeError(f"normalized_shape={shape!r} is not a sequence; pass one such as (768,)")
     view = views.of_rows(input, weight, bias, shape, centered)
-    if _transformed():
-        return _composite(input, view, weight, bias, eps)[0]
-    return ops.layer_norm(input, weight, bias, eps, shape, centered)[0]
-
-
-def _transformed() -> bool:
-    """Whether `torch.func` or forward-mode AD is at work. An op would drop their tangents."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
-def _composite(
-    input: Tensor,
-    view: ref.View,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    mean: Tensor | None = None,
-    variance: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The reference, in the open, for transforms to see through."""
-    if not torch.compiler.is_compiling():
-        backends.log(ops.label(view.kind, "forward", weight=weight, bias=bias), "ref", input)
-    dtype = views.precision(input, weight, bias)
-    if mean is None or variance is None:
-        statistics = ref.moments(input, view, dtype)
-    else:
-        statistics = ops.given_statistics(mean, variance, dtype)
-    return ref.normalize(input, view, weight, bias, eps, statistics), statistics.detach()
+    return ops.normalize(view, (shape, centered), input, weight, bias, eps)[0]

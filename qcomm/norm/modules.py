@@ -61,8 +61,10 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._syncs() and native.wanted_for_batch_norm(input) and input.is_cuda:
-            return nn.SyncBatchNorm.forward(self, input)
+        if self._syncs():
+            view = views.of_channels(input, None)
+            if input.is_cuda and native.wanted_for_batch_norm(input, view):
+                return nn.SyncBatchNorm.forward(self, input)
         return super().forward(input)
 
     def _syncs(self) -> bool:

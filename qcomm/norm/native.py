@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 
 from qcomm import backends
-from qcomm.norm import ops, views
+from qcomm.norm import calls, views
+from qcomm.ref.norm import View
 
 
 def wanted(input: Any) -> bool:
     if not isinstance(input, Tensor):
         return False  # so that our own checks name the argument
-    is_dtensor = hasattr(input, "placements")  # importing the class would take a second
+    # Importing DTensor to test for it would take a second.
+    is_dtensor = type(input) is not Tensor and hasattr(input, "placements")
     return backends.requested() == "torch" or input.is_nested or is_dtensor
 
 
-def wanted_for_batch_norm(input: Any) -> bool:
-    if os.environ.get("QCOMM_NHWC_BATCHNORM") == "0":
-        view = views.of_channels(input, None)
-        if view.channels_last and view.inner != 1:
-            return True
-    return wanted(input)
+def wanted_for_batch_norm(input: Tensor, view: View) -> bool:
+    is_nhwc = view.channels_last and view.inner != 1
+    return (is_nhwc and os.environ.get("QCOMM_NHWC_BATCHNORM") == "0") or wanted(input)
 
 
 def call(
@@ -56,8 +55,9 @@ def call(
 
 
 def _log(kind: str, input: Tensor, parameters: dict[str, Tensor | None], out: Tensor) -> None:
-    backends.log(ops.label(kind, "forward", **parameters), "torch", input)
+    tensors = [parameters.get(name) for name in ("weight", "bias", "running_var")]
+    backends.log(calls.label(kind, "forward", *tensors), "torch", input)
     if out.grad_fn is not None and os.environ.get("QCOMM_LOG"):
-        name = ops.label(kind, "backward", weight=parameters["weight"])
+        name = calls.label(kind, "backward", tensors[0])
         seen = input.detach()
         out.grad_fn.register_prehook(lambda grads: backends.log(name, "torch", seen))

@@ -13,7 +13,7 @@ batch_norm_moments(input) -> statistics
     unless it is given `means`.
 
 `ref/norm.py` defines `statistics` and `means`. Compiled kernels trust their arguments, so
-everything that bounds an access is checked here. An op's fake is the op without its kernel.
+everything that bounds an access is checked here. The functions come in through `normalize`.
 """
 
 import functools
@@ -22,237 +22,102 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from qcomm import backends, checks, ops
-from qcomm.norm import views
-from qcomm.ref import norm as ref
+from qcomm import checks, ops
+from qcomm.norm import calls, views
 from qcomm.ref.norm import View
 
-Gradients = tuple[Tensor, Tensor, Tensor]
 
-
-def label(kind: str, direction: str, **tensors: Tensor | None) -> str:
-    """What a call is named in the log, which adds the input's dtype."""
-    dtypes = (f"{name}={str(t.dtype)[6:]}" for name, t in tensors.items() if t is not None)
-    return " ".join((f"{kind}_norm", direction, *dtypes))
-
-
-def given_statistics(mean: Tensor, variance: Tensor, dtype: torch.dtype) -> Tensor:
-    """Batch norm's `statistics` for a known mean and variance."""
-    rounded = mean.to(dtype)
-    wider = mean.dtype.itemsize > dtype.itemsize
-    remainder = (mean - rounded).to(dtype) if wider else torch.zeros_like(rounded)
-    return torch.stack([row.flatten() for row in (rounded, remainder, variance.to(dtype))])
-
-
-def _kernels(name: str, input: Tensor, statistics: Tensor) -> Any:
-    wide = statistics.dtype is torch.float64
-    return backends.kernels("norm", name, input, "ref" if wide else None)
-
-
-def _packed(parameter: Tensor | None) -> Tensor | None:
-    return None if parameter is None else parameter.contiguous()
-
-
-def _forward(
-    run: bool,
+def normalize(
     view: View,
+    options: tuple[Any, ...],
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    mean: Tensor | None = None,
-    variance: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    x, dtype = views.dense(input, view), views.precision(input, weight, bias)
-    out = torch.empty_like(x)
-    if mean is None or variance is None:
-        statistics = x.new_empty((3, view.sets), dtype=dtype)
-    else:
-        statistics = given_statistics(mean, variance, dtype)
-    if run:
-        name = label(view.kind, "forward", weight=weight, bias=bias, variance=variance)
-        kernels, measure = _kernels(name, input, statistics), mean is None
-        if x.numel():
-            kernels.forward(x, view, _packed(weight), _packed(bias), eps, statistics, measure, out)
-        elif measure:
-            statistics.zero_()
-    return out, statistics
+    """Run the forward op for checked tensors. `options` are its arguments after `eps`.
+
+    Two trips through the dispatcher cost more than a small norm, so plain tensors in eager mode
+    go round it. `torch.func` and forward-mode AD get the reference: an op would drop tangents.
+    """
+    given = options if view.kind == "batch" else (None, None)
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+        return calls.differentiable_forward(view, input, weight, bias, eps, *given)
+    if not _are_plain(input, weight, bias, *given):
+        op = {"batch": batch_norm, "group": group_norm}.get(view.kind, layer_norm)
+        return op(input, weight, bias, eps, *options)
+    if torch.is_grad_enabled():
+        return QcommNorm.apply(input, weight, bias, eps, view, options, given)
+    return calls.forward(True, view, input, weight, bias, eps, *given)
 
 
-def _backward(
-    run: bool,
-    view: View,
-    grad: Tensor,
-    input: Tensor,
-    weight: Tensor | None,
-    statistics: Tensor,
-    output_mask: Sequence[bool],
-    eps: float,
-    means: Tensor | None = None,
-) -> Gradients:
-    checks.same_device("grad", grad, "input", input)
-    if grad.shape != input.shape or grad.dtype is not input.dtype:
-        raise ValueError(
-            f"grad is {grad.dtype} of shape {tuple(grad.shape)}; pass one like input, which is "
-            f"{input.dtype} of shape {tuple(input.shape)}"
-        )
-    views.check_table("statistics", statistics, (3, view.sets), input)
-    if means is not None:
-        views.check_table("means", means, (2, view.sets), input)
-        means = means.to(statistics.dtype)
-    for_input, for_parameters = output_mask
-    x = views.dense(input, view)
-    grad_input = torch.empty_like(x) if for_input else x.new_empty(0)
-    grad_weight = statistics.new_empty(view.channels if for_parameters else 0)
-    grad_bias = statistics.new_empty(view.channels if for_parameters and view.kind != "rms" else 0)
-    if run:
-        kernels = _kernels(label(view.kind, "backward", weight=weight), input, statistics)
-        if x.numel() and (for_input or for_parameters):
-            outputs = (
-                grad_input if for_input else None,
-                (grad_weight, grad_bias) if for_parameters else None,
-            )
-            dy = views.dense(grad, view)
-            kernels.backward(dy, x, view, _packed(weight), eps, statistics, means, *outputs)
-        else:
-            grad_weight.zero_()
-            grad_bias.zero_()
-    return grad_input, grad_weight, grad_bias
+def _are_plain(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces or wraps these tensors, and their memory holds their values."""
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._has_torch_function(tensors)
+    ):
+        return False
+    for t in tensors:
+        if t is not None and (
+            torch._C._dispatch_isTensorSubclassLike(t)
+            or torch._is_functional_tensor(t)
+            or t.is_neg()
+            or t._is_zerotensor()
+        ):
+            return False
+    return True
 
 
-def _layer_norm(
-    run: bool,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    normalized_shape: Sequence[int],
-    centered: bool,
-) -> tuple[Tensor, Tensor]:
-    view = views.of_rows(input, weight, bias, normalized_shape, centered)
-    return _forward(run, view, input, weight, bias, eps)
+class QcommNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
+        input, weight, bias, eps, view, options, given = arguments
+        output = calls.forward(True, view, input, weight, bias, eps, *given)
+        _save(ctx, view, (input, weight, bias, eps, *options), output)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, *grads)
 
 
-def _group_norm(
-    run: bool, input: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, groups: int
-) -> tuple[Tensor, Tensor]:
-    view = views.of_channels(input, groups, weight=weight, bias=bias)
-    return _forward(run, view, input, weight, bias, eps)
-
-
-def _batch_norm(
-    run: bool,
-    input: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    eps: float,
-    mean: Tensor | None,
-    variance: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    view = views.of_channels(input, None, weight=weight, bias=bias, mean=mean, variance=variance)
-    if (mean is None) != (variance is None):
-        raise ValueError("only one of mean and variance is given; pass both or neither")
-    if mean is None:
-        views.check_enough_values(view.set_size, input)
-    return _forward(run, view, input, weight, bias, eps, mean, variance)
-
-
-def _batch_norm_moments(run: bool, input: Tensor) -> Tensor:
-    view = views.of_channels(input, None)
-    statistics = input.new_zeros((3, view.sets), dtype=views.precision(input))
-    if run:
-        kernels = _kernels(label("batch", "moments"), input, statistics)
-        if input.numel():
-            kernels.forward(views.dense(input, view), view, None, None, 0.0, statistics, True, None)
-    return statistics
-
-
-def _layer_norm_backward(
-    run: bool, grad: Tensor, input: Tensor, weight: Tensor | None, *rest: Any
-) -> Gradients:
-    *shared, normalized_shape, centered = rest
-    view = views.of_rows(input, weight, None, normalized_shape, centered)
-    return _backward(run, view, grad, input, weight, *shared)
-
-
-def _group_norm_backward(
-    run: bool, grad: Tensor, input: Tensor, weight: Tensor | None, *rest: Any
-) -> Gradients:
-    *shared, groups = rest
-    view = views.of_channels(input, groups, weight=weight)
-    return _backward(run, view, grad, input, weight, *shared)
-
-
-def _batch_norm_backward(
-    run: bool, grad: Tensor, input: Tensor, weight: Tensor | None, *rest: Any
-) -> Gradients:
-    view = views.of_channels(input, None, weight=weight)
-    if rest[-1] is None:  # no means
-        views.check_enough_values(view.set_size, input)
-    return _backward(run, view, grad, input, weight, *rest)
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, view: View, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     input, weight, bias, ctx.eps, *options = inputs
     ctx.save_for_backward(input, weight, output[1])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.bias_shape = None if bias is None else bias.shape
-    ctx.options = options
+    ctx.view, ctx.bias_shape = view, None if bias is None else bias.shape
+    ctx.in_inference = view.kind == "batch" and options[0] is not None
+    ctx.options = None if view.kind == "batch" else options
 
 
-def _save_batch(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    if any(ctx.needs_input_grad[4:6]):
-        raise ValueError("mean or variance requires grad, but batch norm has none; detach it")
-    _save(ctx, inputs[:4], output)
-    ctx.training = inputs[4] is None
-
-
-def _layer_norm_gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
-    def view(input: Tensor) -> View:
-        return views.of_rows(input, None, None, *ctx.options)
-
-    return *_gradients(ctx, grad, layer_norm_backward, view), None, None, None
-
-
-def _group_norm_gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
-    def view(input: Tensor) -> View:
-        return views.of_channels(input, *ctx.options)
-
-    return *_gradients(ctx, grad, group_norm_backward, view), None, None
-
-
-def _batch_norm_gradients(ctx: Any, grad: Tensor | None, _: None) -> tuple[Any, ...]:
-    def op(grad: Tensor, input: Tensor, weight: Tensor, statistics: Tensor, *rest: Any) -> Any:
-        means = None if ctx.training else statistics.new_zeros((2, statistics.shape[1]))
-        return batch_norm_backward(grad, input, weight, statistics, *rest, means)
-
-    view = functools.partial(views.of_channels, groups=None)
-    return *_gradients(ctx, grad, op, view, ctx.training), None, None, None
-
-
-def _gradients(
-    ctx: Any,
-    grad: Tensor | None,
-    op: Callable[..., Gradients],
-    view: Callable[[Tensor], View],
-    measured: bool = True,
-) -> Sequence[Tensor | None]:
+def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | None, ...]:
     """Gradients for the input, weight and bias. Autograd narrows each to its tensor's dtype."""
+    needs, view = ctx.needs_input_grad, ctx.view
     if grad is None:
-        return None, None, None
+        return (None,) * len(needs)
     input, weight, statistics = ctx.saved_tensors
-    needs = ctx.needs_input_grad
-    if torch.is_grad_enabled():
-        grads = _differentiable(grad, input, view(input), weight, ctx.eps, statistics, measured)
+    tensors, mask = (grad, input, weight, statistics), (needs[0], needs[1] or needs[2])
+    means = statistics.new_zeros((2, view.sets)) if ctx.in_inference else None
+    if torch.is_grad_enabled():  # create_graph=True
+        grads = calls.differentiable_backward(view, *tensors, ctx.eps, means)
+    elif _are_plain(*tensors):
+        _check_backward(view, *tensors)  # a saved tensor's data can be swapped
+        grads = calls.backward(True, view, *tensors, mask, ctx.eps, means)
+    elif view.kind == "batch":
+        grads = batch_norm_backward(*tensors, mask, ctx.eps, means)
     else:
-        mask = (needs[0], needs[1] or needs[2])
-        grads = op(grad, input, weight, statistics, mask, ctx.eps, *ctx.options)
+        op = group_norm_backward if view.kind == "group" else layer_norm_backward
+        grads = op(*tensors, mask, ctx.eps, *ctx.options)
     return (
         grads[0] if needs[0] else None,
         _shaped(grads[1], weight.shape) if needs[1] else None,
         _shaped(grads[2], ctx.bias_shape) if needs[2] else None,
+        *(None,) * (len(needs) - 3),
     )
 
 
@@ -260,21 +125,36 @@ def _shaped(flat: Tensor, shape: torch.Size) -> Tensor:
     return flat if len(shape) == 1 else flat.reshape(shape)
 
 
-def _differentiable(
-    grad: Tensor,
-    input: Tensor,
-    view: View,
-    weight: Tensor | None,
-    eps: float,
-    statistics: Tensor,
-    measured: bool,
-) -> Gradients:
-    """Backward under `create_graph`: the reference's, with statistics that depend on the input."""
-    backends.log(label(view.kind, "backward", weight=weight), "ref", input)
-    if measured:
-        statistics = ref.moments(input, view, statistics.dtype)
-    means = None if measured else statistics.new_zeros((2, view.sets))
-    return ref.gradients(grad, input, view, weight, eps, statistics, means)
+def _group_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int) -> View:
+    return views.of_channels(input, groups, weight=weight, bias=bias)
+
+
+def _batch_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, *given: Any) -> View:
+    """`given` is the forward op's mean and variance, or the backward op's means."""
+    known = dict(zip(("mean", "variance"), given, strict=True)) if len(given) == 2 else {}
+    view = views.of_channels(input, None, weight=weight, bias=bias, **known)
+    if (given[0] is None) != (given[-1] is None):
+        raise ValueError("only one of mean and variance is given; pass both or neither")
+    if given[0] is None:
+        views.check_enough_values(view.set_size, input)
+    return view
+
+
+def _check_backward(
+    view: View, grad: Tensor, input: Tensor, weight: Tensor | None, statistics: Tensor
+) -> None:
+    if weight is not None and (weight.numel() != view.channels or weight.device != input.device):
+        raise ValueError(
+            f"weight now has {weight.numel()} values on {weight.device}; leave it unchanged "
+            "between forward and backward"
+        )
+    checks.same_device("grad", grad, "input", input)
+    if grad.shape != input.shape or grad.dtype is not input.dtype:
+        raise ValueError(
+            f"grad is {grad.dtype} of shape {tuple(grad.shape)}; pass one like input, which is "
+            f"{input.dtype} of shape {tuple(input.shape)}"
+        )
+    views.check_table("statistics", statistics, (3, view.sets), input)
 
 
 def _no_gradient(ctx: Any, *grads: Tensor) -> None:
@@ -296,28 +176,52 @@ def register(
     return overload
 
 
-_FORWARD = "(Tensor input, Tensor? weight, Tensor? bias, float eps, {}) -> (Tensor, Tensor)"
-_BACKWARD = (
-    "_backward(Tensor grad, Tensor input, Tensor? weight, Tensor statistics, bool[2] output_mask, "
-    "float eps, {}) -> (Tensor, Tensor, Tensor)"
-)
-_ROWS, _GROUPS = "SymInt[] normalized_shape, bool centered", "SymInt num_groups"
+def _register_pair(
+    name: str, view_of: Callable[..., View], options: str, backward_options: str = ""
+) -> tuple[Any, Any]:
+    """Define a norm's two ops. `view_of` checks the input, weight, bias and options."""
 
-layer_norm = register(
-    "layer_norm" + _FORWARD.format(_ROWS), _layer_norm, _layer_norm_gradients, _save
+    def forward(run: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+        input, weight, bias, eps, *rest = arguments
+        view = view_of(input, weight, bias, *rest)
+        given = rest if view.kind == "batch" else ()
+        return calls.forward(run, view, input, weight, bias, eps, *given)
+
+    def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+        if any(ctx.needs_input_grad[4:]):
+            raise ValueError("mean or variance requires grad, but batch norm gives none; detach it")
+        _save(ctx, view_of(*inputs[:3], *inputs[4:]), inputs, output)
+
+    def backward(run: bool, *arguments: Any) -> Sequence[Tensor]:
+        grad, input, weight, statistics, mask, eps, *rest = arguments
+        view = view_of(input, weight, None, *rest)
+        _check_backward(view, grad, input, weight, statistics)
+        means = rest[0] if view.kind == "batch" else None
+        if means is not None:
+            views.check_table("means", means, (2, view.sets), input)
+            means = means.to(statistics.dtype)
+        return calls.backward(run, view, grad, input, weight, statistics, mask, eps, means)
+
+    forward_schema = (
+        f"{name}(Tensor input, Tensor? weight, Tensor? bias, float eps, {options})"
+        " -> (Tensor, Tensor)"
+    )
+    backward_schema = (
+        f"{name}_backward(Tensor grad, Tensor input, Tensor? weight, Tensor statistics, "
+        f"bool[2] output_mask, float eps, {backward_options or options})"
+        " -> (Tensor, Tensor, Tensor)"
+    )
+    return register(forward_schema, forward, _gradients, save), register(backward_schema, backward)
+
+
+layer_norm, layer_norm_backward = _register_pair(
+    "layer_norm", views.of_rows, "SymInt[] normalized_shape, bool centered"
 )
-group_norm = register(
-    "group_norm" + _FORWARD.format(_GROUPS), _group_norm, _group_norm_gradients, _save
+group_norm, group_norm_backward = _register_pair("group_norm", _group_view, "SymInt num_groups")
+batch_norm, batch_norm_backward = _register_pair(
+    "batch_norm", _batch_view, "Tensor? mean, Tensor? variance", "Tensor? means"
 )
-batch_norm = register(
-    "batch_norm" + _FORWARD.format("Tensor? mean, Tensor? variance"),
-    _batch_norm,
-    _batch_norm_gradients,
-    _save_batch,
-)
-batch_norm_moments = register("batch_norm_moments(Tensor input) -> Tensor", _batch_norm_moments)
-layer_norm_backward = register("layer_norm" + _BACKWARD.format(_ROWS), _layer_norm_backward)
-group_norm_backward = register("group_norm" + _BACKWARD.format(_GROUPS), _group_norm_backward)
-batch_norm_backward = register(
-    "batch_norm" + _BACKWARD.format("Tensor? means"), _batch_norm_backward
+batch_norm_moments = register(
+    "batch_norm_moments(Tensor input) -> Tensor",
+    lambda run, input: calls.moments(run, views.of_channels(input, None), input),
 )

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 from qcomm import norm
-from tests.norm.truth import KINDS, apply, assert_near, channels_last, parameters
+from tests.norm.truth import KINDS, apply, assert_near, channels_last, check, parameters
 
 ops = torch.ops.qcomm
 
@@ -164,8 +164,13 @@ def test_nhwc_runs_without_a_transposed_copy():
         for kind in ("batch", "group"):
             torch.autograd.grad(apply(norm, kind, x), x, grad)
     names = {event.name for event in profile.events()}
-    assert "qcomm::group_norm_backward" in names
+    assert "QcommNormBackward" in names
     assert not names & {"aten::copy_", "aten::clone"}
+
+
+def test_lazily_negated_tensors_are_read_as_their_values():
+    x, grad = (torch._neg_view(torch.randn(3, 20)) for _ in range(2))
+    check("layer", x, grad=grad)
 
 
 def test_the_output_can_be_modified_in_place():
