@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 
 from qcomm.triton import INTERPRETED
@@ -14,6 +13,8 @@ def launch(kernel: Any, grid: tuple[int, ...], device: int, *args: Any, **option
     Triton itself launches on the current device, wherever the tensors are.
     """
     if INTERPRETED:
+        import numpy as np  # a machine that runs the kernels on a GPU can do without it
+
         with np.errstate(all="ignore"):  # a GPU overflows and makes NaN without a warning
             kernel.run(*args, grid=grid, warmup=False, **options)
     elif device < 0 or device == torch.cuda.current_device():

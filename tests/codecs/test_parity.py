@@ -151,6 +151,7 @@ PAIRS = [(name, name) for name in NAMES] + [
     ("int4", "bf16"),
     ("fp16", "mx4:rounding=stochastic:stochastic_casting=true"),
     ("int4", "int8:group_size=20"),
+    ("int4", "int8:group_size=96"),
     ("mx4:group_size=6", "int8:group_size=35"),
     ("int8:group_size=128", "mx4:group_size=16"),
     ("int8:group_size=3000", "fp8:group_size=2999"),
@@ -165,11 +166,12 @@ def test_recode_is_decode_then_encode(backend, format, out_format, feedback):
     mean = (a + b) / 2
     expected_residual = torch.randn(numel) if feedback else None
     residual = expected_residual.to(device, copy=True) if feedback else None
-    expected = on_ref(encode, mean, out_format, "cpu", residual=expected_residual)
+    factor = torch.tensor(3.0)
+    expected = on_ref(encode, mean, out_format, "cpu", None, 1.0, expected_residual, factor)
 
     out, untouched = fenced(len(expected), torch.uint8, device)
     seed = torch.tensor(SEED, device=device)
-    ops.recode(payloads, out, format, out_format, numel, 2.0, residual, None, seed)
+    ops.recode(payloads, out, format, out_format, numel, 2.0, residual, factor.to(device), seed)
     assert untouched()
     assert_same_bytes(out, expected, out_format)
     if feedback:

@@ -1,4 +1,4 @@
-"""The inputs at which this back end's shortcuts would fail, if they were wrong."""
+"""The inputs at which the compiled back ends' shortcuts would fail, if they were wrong."""
 
 import pytest
 import torch
@@ -8,13 +8,13 @@ from qcomm.formats import MX4_THRESHOLDS
 from tests.codecs.samples import assert_same_values, on_ref
 
 
-def on_triton(function, tensor, *args, device):
-    with qcomm.use_backend("triton"):
-        return function(tensor.to(device), *args).cpu()
+@pytest.fixture
+def device(compiled_backend):
+    return compiled_backend.device
 
 
 def check_encode(x, format, device):
-    actual = on_triton(qcomm.encode, x, format, device=device)
+    actual = qcomm.encode(x.to(device), format)
     assert_same_values(actual, on_ref(qcomm.encode, x, format))
 
 
@@ -37,7 +37,7 @@ def test_hfp8_codes_and_midpoints_at_the_ends_of_the_bias(device, ebits, end):
     fmt = qcomm.get_format("hfp8", ebits=ebits, mbits=7 - ebits, bias=bias)
     codes = torch.arange(256, dtype=torch.uint8)
     values = on_ref(qcomm.decode, codes, fmt)
-    assert_same_values(on_triton(qcomm.decode, codes, fmt, device=device), values)
+    assert_same_values(qcomm.decode(codes.to(device), fmt), values)
     check_encode(torch.cat([values, with_neighbours((values[1:] + values[:-1]) / 2)]), fmt, device)
 
 
@@ -51,12 +51,12 @@ def test_int4_at_every_whole_and_half_multiple_of_the_scale(device, sign):
     check_encode(x, "int4", device)
 
 
-def test_int8_decodes_with_one_rounding(device):
+def test_int8_breaks_a_tie_with_a_tiny_addend(device):
     # The product is 1 + 2**-24, a tie. An addend too small even for float64 must break it.
     group = torch.full((2, 40), 97, dtype=torch.uint8)
     scales = torch.tensor([[172961 * 2.0**-24, 2.0**-80], [172961 * 2.0**-24, -(2.0**-80)]])
     group[:, 32:] = scales.view(torch.uint8)
-    decoded = on_triton(qcomm.decode, group.flatten(), "int8", device=device)
+    decoded = qcomm.decode(group.to(device), "int8")
     assert decoded[::32].tolist() == [1 + 2.0**-23, 1.0]
 
 
@@ -66,6 +66,5 @@ def test_int8_decodes_with_one_rounding(device):
 def test_divisors_at_the_ends_of_fp32(device, divisor):
     x = torch.randint(-(2**31), 2**31, (500,)).int().view(torch.float32)
     out = torch.empty_like(x, device=device)
-    with qcomm.use_backend("triton"):
-        torch.ops.qcomm.decode(x.view(torch.uint8).to(device), out, "fp32", len(x), divisor)
+    torch.ops.qcomm.decode(x.view(torch.uint8).to(device), out, "fp32", len(x), divisor)
     assert_same_values(out, x / torch.tensor(divisor))
