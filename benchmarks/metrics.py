@@ -111,15 +111,21 @@ def monitor_cost(device, steps=150):
 
 
 def monitor_growth(device, steps=600):
-    """How much the process grows once the allocators have settled, sampling every step or none."""
+    """How much the process grows in a run without a monitor, then in one that samples each step.
+
+    A process's first run grows by a few MiB, with a monitor or without.
+    """
     growth = []
-    for monitor in (qcomm.Monitor(every=1, min_snr_db=None), None):
+    for monitor in (None, qcomm.Monitor(every=1, min_snr_db=None)):
         run = enumerate(demo_run(device, steps, monitor, batch=1), 1)
         first, last = (resident_bytes() for step, _ in run if step in (steps // 3, steps))
         growth.append((last - first) / MIB)
     if dist.get_rank() == 0:
-        header = [f"Growth over {steps - steps // 3} steps, MiB", "Without a monitor", "Under 1"]
-        print_table(header, [[*(f"{mib:.2f}" for mib in growth), verdict(growth[0] < 1)]])
+        rows = [
+            ["The first, without a monitor", f"{growth[0]:.2f}", ""],
+            ["The second, with every=1", f"{growth[1]:.2f}", verdict(growth[1] < 1)],
+        ]
+        print_table(["Run", f"Growth in {steps - steps // 3} steps, MiB", "Under 1"], rows)
 
 
 def save_gradients(device, path):

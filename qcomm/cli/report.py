@@ -10,6 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from qcomm.cli.errors import UsageError
 from qcomm.cli.tensor_files import TensorFile
 from qcomm.formats import Format, get_format
@@ -45,10 +47,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # more gain nothing on slices this short, and crawl on a busy machine
     try:
         _report(args)
     except UsageError as error:  # it may quote a path, or text from the file
         raise UsageError(plain(str(error))) from None
+    finally:
+        torch.set_num_threads(threads)
     return 0
 
 

@@ -90,9 +90,10 @@ def _torch(path: Path, mmap: bool) -> Contents:
             root = torch.load(source, "cpu", weights_only=True, mmap=mmap and not misnamed)
     except pickle.UnpicklingError as error:
         needed = re.search(r"GLOBAL (\S+)", str(error))
+        why = f"needs code ({needed[1]})" if needed else "cannot be read without running code"
         raise UsageError(
-            f"is a pickle that {f'needs code ({needed[1]})' if needed else 'is not plain tensors'}"
-            ", which qcomm never runs; save only tensors, as in torch.save(model.state_dict(), ...)"
+            f"is a pickle that {why}; save only tensors, with torch.save's "
+            "defaults, as in torch.save(model.state_dict(), ...)"
         ) from None
     except RuntimeError as error:
         if "magic number" in str(error):

@@ -32,9 +32,9 @@ class Comparison:
     @property
     def recommended(self) -> str | None:
         """The cheapest format that collectives take and that gives every tensor `min_snr_db`."""
-        for format in self.totals:
+        for format in self._usable():
             snrs = self._snrs(format).values()
-            if get_format(format).keeps_non_finite and snrs and min(snrs) >= self.min_snr_db:
+            if snrs and min(snrs) >= self.min_snr_db:
                 return format
         return None
 
@@ -46,6 +46,9 @@ class Comparison:
         parts = self._by_format(), self._by_tensor(), self._notes(), [self._advice()]
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
+    def _usable(self) -> list[str]:
+        return [format for format in self.totals if get_format(format).keeps_non_finite]
+
     def _snrs(self, format: str) -> dict[str, float]:
         """For each tensor that has a finite value. If NaN spoils all of those, that is -inf."""
         reports = {name: by_format[format] for name, by_format in self.tensors.items()}
@@ -55,13 +58,15 @@ class Comparison:
             if report.numel > report.nan_count + report.inf_count
         }
 
-    def _worst(self, count: int) -> tuple[str, list[str]]:
-        """The format whose tensors most need a look, and its `count` worst."""
-        format = self.recommended
-        if format is None or min(self._snrs(format).values()) == math.inf:
-            format = next(iter(self.totals))
-        snrs = self._snrs(format)
-        return format, sorted(snrs, key=snrs.__getitem__)[:count]
+    def _worst(self, count: int) -> list[str]:
+        """The tensors that need most bits to reach the target; of equals, the noisiest first."""
+        columns = [self._snrs(format) for format in self._usable() or self.totals]
+
+        def rank(name: str) -> tuple[int, float]:
+            meets = [snrs[name] >= self.min_snr_db for snrs in columns]
+            return -[*meets, True].index(True), columns[0][name]
+
+        return sorted(columns[0], key=rank)[:count]
 
     def _by_format(self) -> list[str]:
         rows = [["format", "bits", "SNR dB", "lowest", "max error", "underflow", "overflow"]]
@@ -75,15 +80,14 @@ class Comparison:
         return [title, *table(rows, labels=0)]
 
     def _by_tensor(self) -> list[str]:
-        format, names = self._worst(_SHOWN)
+        names, columns = self._worst(_SHOWN), [self._snrs(format) for format in self.totals]
         if len(self.tensors) < 2 or not names:
             return []
         rows = [[*self.totals, "values", "tensor"]]
         for name in names:
-            reports = self.tensors[name]
-            snrs = (f"{report.snr_db:.1f}" for report in reports.values())
-            rows.append([*snrs, f"{reports[format].numel:,}", plain(name)])
-        return [f"SNR in dB of the worst tensors for {format}", *table(rows, labels=-1)]
+            numel = next(iter(self.tensors[name].values())).numel
+            rows.append([*(f"{snrs[name]:.1f}" for snrs in columns), f"{numel:,}", plain(name)])
+        return ["SNR in dB of the worst tensors, which need most bits", *table(rows, labels=-1)]
 
     def _notes(self) -> list[str]:
         first = next(iter(self.totals))
@@ -94,7 +98,7 @@ class Comparison:
                 f"{count:,} in {plain(name)}" for name, count in faults.items() if count
             ],
             "Never recommended, as collectives refuse a format that hides NaN or Inf": [
-                format for format in self.totals if not get_format(format).keeps_non_finite
+                format for format in self.totals if format not in self._usable()
             ],
         }
         return [f"{title}: {_some(items)}" for title, items in lists.items() if items]

@@ -47,7 +47,9 @@ def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
         axes.plot(bits, snr, linestyle="", markersize=8, label=label, **looks[format])
     goal = f"target, {comparison.min_snr_db:g} dB"
     axes.axhline(scale.place(comparison.min_snr_db), color="0.3", linestyle="--", label=goal)
+    widths = [total.bits_per_value for total in comparison.totals.values()]
     axes.set_xscale("log", base=2)
+    axes.set_xlim(min(widths) / 1.25, max(widths) * 1.25)
     axes.xaxis.set_major_locator(ticker.LogLocator(base=2, subs=(1, 1.5)))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(*scale.ticks())
@@ -58,7 +60,7 @@ def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
 
 def _by_tensor(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
     scale = _Scale(comparison)
-    ranked_by, names = comparison._worst(_ROWS)
+    names = comparison._worst(_ROWS)
     for format in comparison.totals:
         snrs = comparison._snrs(format)
         places = [scale.place(snrs[name]) for name in names]
@@ -71,7 +73,7 @@ def _by_tensor(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
     axes.set(xlabel="SNR, dB", xlim=scale.limits, ylim=(max(1, len(names)) - 0.5, -0.5))
     count = len(comparison.tensors)
     shown = f"{len(names)} of " if len(names) < count else ""
-    axes.set_title(f"{shown}{counted(count, 'tensor')}, the worst for {ranked_by} first")
+    axes.set_title(f"{shown}{counted(count, 'tensor')}, those that need most bits first")
     axes.grid(alpha=0.25)
 
 

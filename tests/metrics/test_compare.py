@@ -55,6 +55,8 @@ def test_a_format_that_loses_every_value_to_a_neighbours_inf_is_not_recommended(
     comparison = compare_formats({"weight": torch.randn(4096), "mask": mask})
     assert comparison.recommended == "fp16"
     assert "64 in mask" in str(comparison)
+    worst = str(comparison).split("\n\n")[1].splitlines()[2:]
+    assert [row.split()[-1] for row in worst] == ["mask", "weight"]
 
 
 def test_tensors_without_a_finite_value_do_not_count():

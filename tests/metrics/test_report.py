@@ -145,12 +145,26 @@ def test_names_stay_text_in_tables_whatever_the_encoding(monkeypatch):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_a_plot_is_written_whatever_the_names_and_values(report):
+@pytest.mark.parametrize(
+    "odd",
+    [{ODD_NAME: WEIGHT, "$x^$" * 99: WEIGHT * 1e9, "nan": WEIGHT * math.nan}, WEIGHT * math.nan],
+    ids=["mixed", "nothing-to-draw"],
+)
+def test_a_plot_is_written_whatever_the_names_and_values(report, odd):
     image = pytest.importorskip("matplotlib.image")
-    odd = {ODD_NAME: WEIGHT, "$x^$" * 99: WEIGHT * 1e9, "nan": WEIGHT * math.nan}
     torch.save(odd, "$_$.pt")
     report("$_$.pt", "--plot", "out.png")
     assert image.imread("out.png").std() > 0
+
+
+def test_a_plot_that_cannot_be_written_gets_one_line_after_the_report(capsys):
+    pytest.importorskip("matplotlib")
+    torch.save(WEIGHT, "a.pt")
+    Path("out.png").mkdir()
+    assert main(["report", "a.pt", "--formats", "mx4,int8", "--plot", "out.png"]) == 2
+    out, err = capsys.readouterr()
+    assert "Recommended: int8" in out
+    assert err.splitlines()[-1].startswith("qcomm report: cannot write out.png: ")
 
 
 def test_the_plot_shows_the_figures():
@@ -195,7 +209,7 @@ def _flip_a_bit(path):
         ("a.npz", _flip_a_bit, "damaged (Bad CRC"),
         ("a.pt", lambda path: torch.save({"x": NeedsCode()}, path), "needs code ("),
         ("a.pt", lambda path: torch.save(torch.nn.Linear(1, 1), path), "needs code (torch.nn"),
-        ("a.pkl", lambda path: path.write_bytes(pickle.dumps(NeedsCode())), "never runs"),
+        ("a.pkl", lambda path: path.write_bytes(pickle.dumps(NeedsCode())), "without running code"),
         ("a.pkl", lambda path: path.write_bytes(pickle.dumps([1], 2)), "torch.save did not write"),
         ("a.pt", lambda path: torch.jit.script(torch.nn.ReLU()).save(path), "TorchScript"),
         ("a.npy", lambda path: np.save(path, np.array([NeedsCode()])), "need code"),
