@@ -13,9 +13,7 @@ from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.functional import decode, encode, encoded_size
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
 from qcomm.integrations.fsdp import compress_fsdp
-from qcomm.metrics.compare import compare_formats
-from qcomm.metrics.measure import measure_error
-from qcomm.metrics.monitor import Monitor
+from qcomm.metrics import Monitor, compare_formats, measure_error
 from qcomm.mx import dequantize_mx, quantize_mx
 from qcomm.quantize_comm import QuantizationContext, QuantizedCommCodec
 from qcomm.split_embedding_configs import SparseType

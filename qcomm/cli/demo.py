@@ -1,6 +1,7 @@
 """Train a small language model with plain DDP and with compressed gradients, and compare."""
 
 import argparse
+import math
 import statistics
 import sys
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ class Result(NamedTuple):
     loss: float
     bytes_per_step: float
     seconds_per_step: float
-    snr_db: float | None
+    snr_db: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -123,7 +124,7 @@ def _train(
         language_model.validation_loss(module, corpus),
         state.bytes_sent / steps if fmt else plain,
         statistics.median(times),
-        statistics.median(snrs) if snrs else None,
+        statistics.median(snrs) if fmt and world > 1 else math.inf,
     )
 
 
@@ -136,7 +137,7 @@ def _table(results: Sequence[Result]) -> str:
             loss += f" ({result.loss / plain.loss - 1:+.2%})"
             if result.bytes_per_step:
                 traffic += f" ({plain.bytes_per_step / result.bytes_per_step:.1f}x fewer)"
-        snr = "exact" if result.snr_db in (None, float("inf")) else f"{result.snr_db:.1f} dB"
+        snr = "exact" if result.snr_db == math.inf else f"{result.snr_db:.1f} dB"
         rows.append([result.name, loss, traffic, f"{result.seconds_per_step * 1e3:.1f} ms", snr])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
