@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm.cli import language_model, launch
+from qcomm.cli import language_model, launch, options
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
 from qcomm.formats import Format
@@ -46,11 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    names = [name for word in args.formats for name in word.split(",") if name]
-    try:
-        formats = [wire_format("--formats", name) for name in names]
-    except (ValueError, TypeError, NotImplementedError) as error:
-        raise UsageError(error) from None
+    formats = options.formats(args.formats, lambda name: wire_format("format", name))
     if args.steps < 1:
         raise UsageError(f"--steps {args.steps} trains nothing; use 1 or more")
     job = (_read(args.text), formats, args.steps, args.error_feedback)

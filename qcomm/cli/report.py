@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from qcomm.cli import options
 from qcomm.cli.errors import UsageError
 from qcomm.cli.tensor_files import TensorFile
-from qcomm.formats import Format, get_format
+from qcomm.formats import Format
 from qcomm.metrics.compare import MIN_SNR_DB, Comparison, NothingToMeasure, compare
 from qcomm.metrics.text import plain
 
@@ -61,10 +62,7 @@ def run(args: argparse.Namespace) -> int:
 def _report(args: argparse.Namespace) -> None:
     if math.isnan(args.min_snr):
         raise UsageError("--min-snr is NaN; pass a number of decibels, such as 20")
-    try:
-        formats = [get_format(name) for word in args.formats for name in word.split(",") if name]
-    except (ValueError, TypeError, NotImplementedError) as error:
-        raise UsageError(f"--formats: {error}") from None
+    formats = options.formats(args.formats)
     save_plot = _plotter(args.plot) if args.plot else None
     file = TensorFile(args.file)
     progress = _Progress(file.names)
@@ -97,7 +95,7 @@ def _plotter(path: Path) -> Callable[[Comparison, str, Path], None]:
     try:
         import qcomm.metrics.plot
     except ImportError:
-        raise UsageError("--plot needs matplotlib: pip install 'qcomm[plot]'") from None
+        raise UsageError("--plot needs matplotlib: pip install matplotlib") from None
     return qcomm.metrics.plot.save
 
 

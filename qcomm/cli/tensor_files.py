@@ -107,7 +107,7 @@ def _safetensors(path: Path) -> Contents:
     try:
         from safetensors import safe_open
     except ImportError:
-        raise UsageError("needs safetensors: pip install 'qcomm[safetensors]'") from None
+        raise UsageError("needs safetensors: pip install safetensors") from None
     file = safe_open(path, framework="pt")
     return list(file.keys()), file.get_tensor
 

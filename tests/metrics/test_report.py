@@ -246,5 +246,5 @@ def test_a_missing_extra_gets_an_install_hint(refusal, monkeypatch):
     monkeypatch.delitem(sys.modules, "qcomm.metrics.plot", raising=False)
     for extra in ("matplotlib", "safetensors"):
         monkeypatch.setitem(sys.modules, extra, None)
-    assert "pip install 'qcomm[safetensors]'" in refusal("a.safetensors")
-    assert "pip install 'qcomm[plot]'" in refusal("a.safetensors", "--plot", "a.png")
+    assert "pip install safetensors" in refusal("a.safetensors")
+    assert "pip install matplotlib" in refusal("a.safetensors", "--plot", "a.png")
