@@ -181,8 +181,8 @@ def forward(
                 add(sums[bank], shifted)
                 add(squares[bank], shifted, shifted)
             distance = wide(tile, pivot) - wide(tile, blocks.load(x + slab.origin, tile.block.at))
-            totals = (wide(tile, merged(total)) for total in (sums, squares))
-            layout.add(slab, tile, *_move_pivot(*totals, tile.height, distance))
+            total, square = (wide(tile, merged(each)) for each in (sums, squares))
+            layout.add(slab, tile, *_move_pivot(total, square, tile.height, distance))
 
     def finish(slab: _Slab, group: Vector) -> None:
         def first_value(channel: Vector) -> Vector:

@@ -135,9 +135,9 @@ def backward(
                         for case in _cases(blocks, statistics.load(row), centered):
                             apply(row, row - first, ahead, *case)
             for block in blocks.covering(width):
-                for index, table in enumerate(sums):
+                for kind, table in enumerate(sums):
                     total = blocks.in_memory_order(table.load(block.slot, blocks.lanes))
-                    add_at(part + width * index, block.at, total.to(F64))
+                    add_at(part + width * kind, block.at, total.to(F64))
     blocks.finish()
 
 

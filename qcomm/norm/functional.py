@@ -94,6 +94,7 @@ def group_norm(
 ) -> Tensor:
     """Normalize each sample's groups of channels. The output keeps the input's layout."""
     checks.count("num_groups", num_groups)
+    num_groups = int(num_groups)
     parameters = {"weight": weight, "bias": bias}
     view = views.of_channels(input, num_groups, **parameters)
     if view.outer * view.set_size == 1:  # torch refuses this too

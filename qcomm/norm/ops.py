@@ -48,6 +48,9 @@ def normalize(
     if not _are_plain(input, weight, bias, *given):
         op = {"batch": batch_norm, "group": group_norm}.get(view.kind, layer_norm)
         return op(input, weight, bias, eps, *options)
+    if not hasattr(eps, "__float__"):
+        raise TypeError(f"eps={eps!r} is not a number; pass a float")
+    eps = float(eps)
     if torch.is_grad_enabled():
         return QcommNorm.apply(input, weight, bias, eps, view, options, given)
     return calls.forward(True, view, input, weight, bias, eps, *given)

@@ -30,8 +30,8 @@ def of_rows(
                 raise ValueError(
                     f"{name} has shape {tuple(value.shape)}; pass one of normalized_shape={shape}"
                 )
-    rows = math.prod(input.shape[: -len(shape)])
-    return View("layer" if centered else "rms", rows, math.prod(shape), 1, 1, True)
+    rows, width = math.prod(input.shape[: -len(shape)]), math.prod(input.shape[-len(shape) :])
+    return View("layer" if centered else "rms", rows, width, 1, 1, True)
 
 
 def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) -> View:

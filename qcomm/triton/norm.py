@@ -14,7 +14,7 @@ from qcomm.ref.norm import View
 from qcomm.triton import norm_channels, norm_rows, norm_statistics
 from qcomm.triton.launch import launch
 
-_TILE = 2048  # values in a tile of channels: 8 for each thread of 8 warps
+_TILE = 2048  # values in a tile of channels: 16 for each thread of 4 warps, or 8 on AMD
 _FORWARD_TILE = 512  # of rows, unless one needs more. Small programs wait on no other warp,
 _BACKWARD_TILE = 4096  # while large ones leave fewer parts
 _WIDEST_ROW = 8192  # that stays in registers
@@ -163,7 +163,7 @@ def _slabs(view: View, itemsize: int) -> _Slabs:
     shape = (outer, channels // vector, inner) if last else (outer, channels, inner // vector)
     sizes = (view.sets, width, *shape, slab_samples, slab_tiles, inner_slabs)
     options = {"BATCH": batch, "LAST": last, "CHANNELS": tile_channels, "POSITIONS": positions}
-    options |= {"VECTOR": vector, "num_warps": 8}
+    options |= {"VECTOR": vector, "num_warps": 4}
     set_sizes = (groups, width, count if batch else inner_slabs)
     return _Slabs(count, count * across, sizes, set_sizes, options)
 

@@ -126,6 +126,7 @@ def group_backward(grad=X, weight=FOUR, statistics=None):
         (lambda: norm.layer_norm(X, ()), ValueError, r"normalized_shape=\(\)"),
         (lambda: norm.rms_norm(X, (4,)), ValueError, r"normalized_shape=\(4,\) is not the end"),
         (lambda: norm.layer_norm(X, (3,), FOUR), ValueError, r"weight has shape \(4,\)"),
+        (lambda: norm.layer_norm(X, (3,), eps=None), TypeError, "eps=None"),
         (lambda: norm.group_norm(X, 3), ValueError, "num_groups=3, .* 4 channels"),
         (lambda: norm.group_norm(X, 0), ValueError, "num_groups=0"),
         (lambda: norm.group_norm(X, 2.0), TypeError, "num_groups must be an integer"),

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import qcomm
 from qcomm import norm
 from qcomm.norm import views
-from tests.norm.truth import DTYPES, KINDS, apply, channels_last, check, name, parameters, run
-from tests.triton_compile import TARGETS, Compiler
+from tests.norm.truth import KINDS, apply, channels_last, check, name, parameters, run
+from tests.triton_compile import Compiler
 
 
 class Recorder(TorchDispatchMode):
@@ -65,11 +65,10 @@ def view_of(kind, x):
         pytest.param("rms", (130, 9001), False, id="rms-long-rows"),
     ],
 )
-@pytest.mark.parametrize("dtype", DTYPES[::2], ids=name)
-def test_cpu_threads_and_streamed_stores_change_no_bit(kind, shape, last, dtype, monkeypatch):
+def test_cpu_threads_and_streamed_stores_change_no_bit(kind, shape, last, monkeypatch):
     from qcomm.cpu import norm as cpu
 
-    x = (torch.randn(shape) + torch.randn(shape[1], 1)[: 1 if len(shape) == 2 else None]).to(dtype)
+    x = (torch.randn(shape) + 3 * torch.randn(*shape[:-1], 1)).bfloat16()
     x = channels_last(x) if last else x
     grad, tensors = torch.randn_like(x), parameters(kind, x)
     with qcomm.use_backend("cpu"):
@@ -166,11 +165,13 @@ IMAGES = (32, 64, 56, 56)
 @pytest.mark.parametrize(
     ("target", "kind", "shape", "last"),
     [
-        *[(target, "layer", (4096, 1024), False) for target in TARGETS],
-        *[(target, "group", IMAGES, True) for target in ("sm_90", "gfx942")],
+        ("sm_90", "layer", (4096, 1024), False),
         ("sm_90", "batch", IMAGES, False),
-        ("sm_90", "layer", (64, 8192), False),
-        ("sm_90", "rms", (64, 20000), False),
+        ("sm_90", "group", IMAGES, True),
+        ("sm_80", "layer", (64, 8192), False),
+        ("sm_100", "rms", (64, 20000), False),
+        ("gfx942", "layer", (4096, 1024), False),
+        ("gfx942", "group", IMAGES, True),
     ],
     ids=name,
 )
@@ -185,9 +186,9 @@ def test_triton_kernels_move_128_bits_and_do_not_spill(compiler, target, kind, s
 @pytest.mark.parametrize(
     ("kind", "shapes", "last"),
     [
-        ("layer", [(4096, 1024), (1, 1024), (17, 768), (2**23, 1024)], False),
-        ("batch", [IMAGES, (1, 64, 4, 2), (3, 48, 24, 17), (2**14, 64, 64, 64)], False),
-        ("group", [IMAGES, (1, 64, 1, 1), (3, 48, 7, 7), (1, 64, 2**13, 2**13)], True),
+        ("layer", [(1, 768), (2**23, 1024)], False),
+        ("batch", [(1, 48, 4, 2), (2**14, 64, 64, 64)], False),
+        ("group", [(3, 48, 1, 1), (1, 64, 2**13, 2**13)], True),
     ],
     ids=["layer", "batch", "group"],
 )

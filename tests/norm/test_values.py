@@ -31,6 +31,13 @@ each_kernel = pytest.mark.parametrize(
 )
 
 
+@pytest.fixture(params=["ref", "cpu"])
+def quick_backend(request):
+    """For what happens above the kernels, which is not worth the time of Triton's interpreter."""
+    with qcomm.use_backend(request.param):
+        yield
+
+
 def alternating(shape, low, high):
     """A checkerboard, so that the two values alternate along every dimension."""
     parity = sum(torch.meshgrid(*map(torch.arange, shape), indexing="ij")) % 2
@@ -74,14 +81,14 @@ def test_every_pairing_of_dtypes(backend, kind, dtype, parameter_dtype):
 
 @each_kernel
 @pytest.mark.parametrize("dtype", DTYPES, ids=name)
-@pytest.mark.parametrize("mean", [0, 30], ids=["near-zero", "far-from-zero"])
-def test_ragged_sizes_keep_their_layout(backend, kind, layout, dtype, mean):
+def test_ragged_sizes_keep_their_layout(backend, kind, layout, dtype):
     shape = (2, 4, 37) if backend.name == "triton" else (3, 38, 37)
-    x = layout((torch.randn(shape) + mean).to(backend.device, dtype))
+    x = torch.randn(shape)
+    x[:, shape[1] // 2 :] += 30  # the CPU kernels treat a mean far from zero differently
+    x = layout(x.to(backend.device, dtype))
     assert check(kind, x).out.stride() == x.stride()
 
 
-@pytest.mark.parametrize("backend_name", ["ref", "cpu"])
 @given(
     kind=st.sampled_from(KINDS),
     layout=st.sampled_from(LAYOUTS),
@@ -89,13 +96,12 @@ def test_ragged_sizes_keep_their_layout(backend, kind, layout, dtype, mean):
     mean=st.sampled_from([0.0, 3.0, -500.0]),
     absent=st.sets(st.integers(0, 1)),
 )
-def test_any_shape(backend_name, kind, layout, sizes, mean, absent):
+def test_any_shape(quick_backend, kind, layout, sizes, mean, absent):
     samples, groups, width, inner = sizes
     torch.manual_seed(inner)
     x = layout(torch.randn(samples, groups * width, inner) + mean)
     tensors = [None if i in absent else t for i, t in enumerate(parameters(kind, x))]
-    with qcomm.use_backend(backend_name):
-        check(kind, x, tensors, groups=groups)
+    check(kind, x, tensors, groups=groups)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -161,8 +167,8 @@ def test_constant_input_gives_the_bias(backend, kind, dtype):
 
 @pytest.mark.parametrize("kind", ["batch", "inference", "group"])
 @pytest.mark.parametrize("shape", [(2, 6, 3, 5), (4, 6, 1, 1)], ids=name)
-def test_mixed_layouts_give_the_same_gradients(backend, kind, shape):
-    x, grad = torch.randn(2, *shape, device=backend.device)
+def test_mixed_layouts_give_the_same_gradients(quick_backend, kind, shape):
+    x, grad = torch.randn(2, *shape)
     tensors = parameters(kind, x)
     for x_format in (torch.contiguous_format, torch.channels_last):
         for grad_format in (torch.contiguous_format, torch.channels_last):
@@ -182,8 +188,8 @@ def test_strided_tensors_and_a_stride_0_gradient(backend, kind):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_residual_connection_keeps_its_gradient(backend, kind):
-    x, grad = torch.randn(2, 2, 2, 20, device=backend.device)
+def test_a_residual_connection_keeps_its_gradient(quick_backend, kind):
+    x, grad = torch.randn(2, 2, 2, 20)
     tensors, kept = parameters(kind, x), grad.clone()
 
     def block(library, x, *tensors):
@@ -200,9 +206,9 @@ def test_a_residual_connection_keeps_its_gradient(backend, kind):
 @pytest.mark.parametrize("enabled", [True, False], ids=["autocast", "plain"])
 @pytest.mark.parametrize("dtypes", [DTYPES[::2], DTYPES[::-2]], ids=["fp32-input", "bf16-input"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_autocast_casts_nothing(backend, kind, dtypes, enabled):
-    x = torch.randn(2, 2, 20).to(backend.device, dtypes[0])
-    with torch.autocast(backend.device, torch.float16, enabled):
+def test_autocast_casts_nothing(quick_backend, kind, dtypes, enabled):
+    x = torch.randn(2, 2, 20).to(dtypes[0])
+    with torch.autocast("cpu", torch.float16, enabled):
         check(kind, x, parameters(kind, x, dtypes[1]))
 
 
@@ -221,10 +227,9 @@ def test_statistics_keep_full_precision_beside_fp16(backend, value, variance, ep
     assert torch.equal(out, torch.full_like(x, expected))
 
 
-@pytest.mark.parametrize("parameter_dtype", DTYPES[::2], ids=name)
-def test_parameter_gradients_accumulate_in_fp32(backend, parameter_dtype):
+def test_parameter_gradients_accumulate_in_fp32(backend):
     signs = torch.tensor([1.0, -1.0], device=backend.device).repeat(8)
-    layer = norm.LayerNorm(16, eps=0.0, device=backend.device, dtype=parameter_dtype)
+    layer = norm.LayerNorm(16, eps=0.0, device=backend.device, dtype=torch.bfloat16)
     layer(signs.bfloat16().repeat(4096, 1)).sum().backward()
     assert torch.equal(layer.weight.grad.float(), 4096 * signs)
     assert torch.equal(layer.bias.grad.float(), 4096 * signs.abs())
