@@ -52,7 +52,7 @@ def measure(case: str, dtype: torch.dtype, device: str, compiled: bool) -> dict[
     if compiled:
         torch.compiler.reset()
         rivals["compiled"] = step(torch.compile(theirs, dynamic=False), x, grad)
-    return best_seconds(rivals, device, calls=1 if device == "cpu" else 20, budget=0.5)
+    return best_seconds(rivals, device, rounds=80, calls=1 if device == "cpu" else 20)
 
 
 def main() -> None:
