@@ -26,13 +26,13 @@ def cut(numel: int, step: int, nbytes: int, device: torch.device) -> list[slice]
     """Cut `numel` values at multiples of `step`, given that they take `nbytes` encoded.
 
     Each slice costs a fixed time to launch, and a GPU's kernels are so quick that only large ones
-    pay. The first one's encoding and the last one's decoding overlap with nothing, so those two
-    are half as long as the others.
+    pay. The first one's encoding and the last one's decoding overlap with nothing, so the slices
+    taper at both ends.
     """
-    least, most = (1 << 18, 1 << 22) if device.type == "cpu" else (1 << 24, 1 << 26)
-    count = max(min(5, nbytes // least), math.ceil(nbytes / most))
-    cuts = [numel * odd // (2 * count) // step * step for odd in range(1, 2 * count, 2)]
-    edges = sorted({0, numel, *(cuts if count > 1 else ())})
+    least, most = (3 << 17, 1 << 22) if device.type == "cpu" else (1 << 24, 1 << 26)
+    count = max(1, min(8, nbytes // least), math.ceil(nbytes / most))
+    ends = list(itertools.accumulate(min(k + 1, count - k, 3) for k in range(count)))
+    edges = sorted({0, numel, *(numel * end // ends[-1] // step * step for end in ends[:-1])})
     return list(itertools.starmap(slice, itertools.pairwise(edges)))
 
 
