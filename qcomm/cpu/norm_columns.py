@@ -14,7 +14,7 @@ from typing import NamedTuple
 from qcomm.cpu.flow import Pointer, Variable, loop, when
 from qcomm.cpu.norm_blocks import Block, Blocks, add, add_at, merged, table_size
 from qcomm.cpu.norm_statistics import Statistics
-from qcomm.cpu.vector import F32, F64, I64, Vector, constant, minimum, multiply_add, where
+from qcomm.cpu.vector import F32, F64, I64, Vector, constant, maximum, minimum, multiply_add, where
 
 _TABLES = 10
 _JOINED = 256  # values in the longest run that is made of several rows
@@ -159,8 +159,8 @@ def forward(
     """If `summing`, sum x and its square about the sample's first row. If `applying`, turn the
     sums into statistics, unless `parts` is null, and then normalize, unless `out` is.
 
-    A tile is summed in fp32 about its own first row, so cancellation costs at most 6 bits. Calls
-    that share a sample each store its statistics, and store the same bits.
+    A tile is summed in fp32 about the median of three of its rows, so one outlier cancels nothing,
+    and more cost at most 5 bits. Calls that share a sample each store the same statistics.
     """
     layout = _Layout(blocks, parts, rows, groups, width, slabs)
     x, out = blocks.pointer(x_address), blocks.pointer(out_address)
@@ -174,7 +174,8 @@ def forward(
     def add_up(slab: _Slab) -> None:
         layout.clear(slab)
         for tile in layout.tiles(slab):
-            pivot = blocks.load(x, tile.first)
+            sampled = (0, tile.height >> 1, tile.height - 1)
+            pivot = _median(*(blocks.load(x, tile.first + layout.channels * n) for n in sampled))
             sums, squares = blocks.sums(), blocks.sums()
             for bank, offset in layout.down(tile, x):
                 shifted = blocks.load(x, offset) - pivot
@@ -294,6 +295,10 @@ def backward(
                     grad_input, offset, multiply_add(blocks.load(grad, offset), gain, rest)
                 )
     blocks.finish()
+
+
+def _median(a: Vector, b: Vector, c: Vector) -> Vector:
+    return maximum(minimum(a, b), minimum(maximum(a, b), c))
 
 
 def _move_pivot(

@@ -143,7 +143,7 @@ def gradients(
     else:
         slope, level = (_by_channel(row, view, dtype) * gain for row in means)
     dx = ((g - level - x_hat * slope) * scale).to(x.dtype).reshape(x.shape)
-    return dx, (dy * x_hat).sum((0, 3)).flatten(), dy.sum((0, 3)).flatten()
+    return dx, (dy * x_hat).sum(3).sum(0).flatten(), dy.sum(3).sum(0).flatten()
 
 
 def _standardize(x: Tensor, view: View, eps: float, statistics: Tensor) -> tuple[Tensor, Tensor]:
@@ -166,4 +166,5 @@ def _group_width(view: View) -> int:
 
 
 def _mean(values: Tensor, view: View) -> Tensor:
-    return values.mean((0, 3) if view.kind == "batch" else (2, 3), keepdim=True)
+    """One dimension at a time: over several, torch does not always sum pairwise."""
+    return values.mean(3, keepdim=True).mean(0 if view.kind == "batch" else 2, keepdim=True)

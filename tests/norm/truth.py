@@ -69,7 +69,13 @@ def exact(kind, x, grad, tensors, **options):
     x, grad, *tensors = (
         None if t is None else t.detach().cpu().double().contiguous() for t in (x, grad, *tensors)
     )
-    return run(functools.partial(apply, F, kind, **options), x, grad, tensors)
+
+    def function(x, weight, *rest):
+        if kind == "group" and weight is None:  # torch's backward fails on a bias with no weight
+            weight = x.new_ones(x.shape[1])
+        return apply(F, kind, x, weight, *rest, **options)
+
+    return run(function, x, grad, tensors)
 
 
 def assert_near(actual, expected, scale=None, what="value"):
