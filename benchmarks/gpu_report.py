@@ -75,7 +75,7 @@ def main():
     results = [
         step("qcomm check", module("qcomm", "check"), 0.25),
         step("Codec kernels", codecs, 0.45),
-        step("Norm kernels", module("benchmarks.norm", "--only=bandwidth"), 0.6),
+        step("Norm kernels", module("benchmarks.norm", "--no-compile"), 0.6),
     ]
     with tempfile.TemporaryDirectory() as folder:
         results.append(step("Tests", test_commands("triton" if on_gpu else "cpu", folder), 1))

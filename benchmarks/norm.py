@@ -3,8 +3,8 @@
 python -m benchmarks.norm [--device cuda] [--only layer] [--dtype bf16] [--no-compile]
 
 Parameters are fp32. Where torch has no kernel for that pairing (RMS norm, and layer and group norm
-on a GPU), it gets parameters of the input's dtype, which is its fastest path. "Copies" is the
-time beside that of moving the same bytes once: five passes, or two and a half copies of the input.
+on a GPU), it gets parameters of the input's dtype, which is its fastest path. "Bandwidth" is
+a share of a copy's, counting the five passes over the input that forward and backward must make.
 """
 
 import argparse
@@ -79,13 +79,13 @@ def main() -> None:
                 case,
                 name,
                 f"{ours * 1e3:.2f}",
-                f"{ours / (2.5 * seconds['copy']):.2f}",
+                f"{2.5 * seconds['copy'] / ours:.0%}",
                 f"{speedup:.1f}",
                 f"{seconds['compiled'] / ours:.1f}" if "compiled" in seconds else "-",
                 f"{target}: {verdict(speedup >= target)}" if has_target else "-",
             ]
         )
-    print_table(["norm", "input", "ms", "copies", "x eager", "x compiled", "target"], rows)
+    print_table(["norm", "input", "ms", "bandwidth", "x eager", "x compiled", "target"], rows)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import tempfile
 
 import pytest
 
-from tests.programs import ROOT, torchrun
+from tests.programs import ROOT, python, torchrun
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -46,3 +46,17 @@ def test_examples_learn(example):
     output, _ = torchrun(f"examples/{example}.py")
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     assert last < first / 4
+
+
+def test_converting_pretrained_models_barely_moves_them():
+    pytest.importorskip("transformers")
+    try:
+        pytest.importorskip("huggingface_hub").hf_hub_download(
+            "distilbert/distilgpt2", "config.json"
+        )
+    except OSError as error:
+        pytest.skip(f"the models cannot be downloaded: {error}")
+    output, _ = python("examples/convert_norms.py")
+    moves = re.findall(r"convert\(model\) +(\S+) +\S+ +100%", output)
+    assert len(moves) == 2
+    assert max(map(float, moves)) < 1e-3  # fp32 rounding of logits up to 100, over many layers

@@ -10,12 +10,13 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
-from qcomm.cpu import codec_loops, jit
-from qcomm.cpu.jit import call, pointer
+from qcomm.cpu import codec_loops, flow, jit
+from qcomm.cpu.jit import pointer
 from qcomm.cpu.vector import F32, I64
 
 _ONE = np.float32(1)
 
+_call = jit.staged(flow.call, [I64] * 8)
 _combine = jit.staged(codec_loops.combine, [I64] * 5 + [F32] * 3)
 _keep_error = jit.staged(codec_loops.keep_error, [I64] * 4 + [F32])
 _helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -115,13 +116,13 @@ def _encode(
     side: Side, values: int, payload: int, ahead: int, count: int, first_group: int, seed: int
 ) -> None:
     groups = (count + side.group_size - 1) // side.group_size
-    call(side.encoder, (values, payload, ahead, groups, side.group_size, first_group, seed))
+    _call((side.encoder, values, payload, ahead, groups, side.group_size, first_group, seed))
 
 
 @_helper
 def _decode(side: Side, values: int, payload: int, ahead: int, count: int) -> None:
     groups = (count + side.group_size - 1) // side.group_size
-    call(side.decoder, (values, payload, ahead, groups, side.group_size, 0, 0))
+    _call((side.decoder, values, payload, ahead, groups, side.group_size, 0, 0))
 
 
 @_helper

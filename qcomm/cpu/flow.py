@@ -36,6 +36,17 @@ class Pointer:
     def store(self, index: Operand, x: Vector) -> None:
         builder().store(broadcast(x, self.lane, x.lanes).value, self._at(index, x.lanes), align=1)
 
+    def stream(self, index: Operand, x: Vector) -> None:
+        """Store past the cache, at an aligned address. Other threads see it after a `fence`."""
+        align = min(x.lanes * x.lane.bits // 8, 64)
+        store = builder().store(x.value, self._at(index, x.lanes), align=align)
+        store.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm()(1)]))
+
+    def fetch_add(self, amount: int) -> Vector:
+        """Add to the first element atomically, and give what it held."""
+        addend = broadcast(amount, self.lane).value
+        return Vector(builder().atomic_rmw("add", self._pointer, addend, "seq_cst"), self.lane)
+
     def prefetch(self, index: Operand) -> None:
         """Ask for a cache line. This is a hint, not an access: any address will do."""
         address = (self + index).view(U8)._pointer
@@ -63,6 +74,18 @@ class Variable:
 
     def set(self, x: Vector) -> None:
         builder().store(x.value, self._slot)
+
+
+def fence() -> None:
+    builder().fence("seq_cst")
+
+
+def call(address: Vector, *arguments: Vector) -> None:
+    """Call a C function that returns nothing."""
+    kind = ir.FunctionType(ir.VoidType(), [x.value.type for x in arguments])
+    builder().call(
+        builder().inttoptr(address.value, kind.as_pointer()), [x.value for x in arguments]
+    )
 
 
 def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:

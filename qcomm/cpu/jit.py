@@ -54,24 +54,13 @@ def function(plain: Callable[..., None], *parameters: Any) -> Callable[..., None
 
 
 def routine(key: str, body: Staged) -> int:
-    """Compile a staged function of seven int64, and give the address for `call`."""
-    entry = _variant(_routine_entry, key, _body=staged(body, [I64] * 7))
-    signature = numba.void(*[numba.int64] * 7)
-    _routines.append(_compile(lambda cache: numba.cfunc(signature, cache=cache)(entry)))
-    return _routines[-1].address
+    """Compile a staged function of seven int64 as a C function, and give its address."""
+    return _c_function(_routine_entry, key, body)
 
 
-@intrinsic
-def call(typing: Any, address: Any, arguments: Any) -> Any:
-    """In Numba code, `call(address, (a, b, c, d, e, f, g))` runs a `routine`."""
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        kind = cgutils.ir.FunctionType(cgutils.ir.VoidType(), [I64.llvm()] * 7)
-        target = builder.inttoptr(args[0], kind.as_pointer())
-        builder.call(target, cgutils.unpack_tuple(builder, args[1]))
-        return context.get_dummy_value()
-
-    return numba.void(numba.int64, _tuple_of([I64] * 7)), emit
+def callback(key: str, body: Staged) -> int:
+    """Likewise, for a function of one address."""
+    return _c_function(_callback_entry, key, body)
 
 
 @intrinsic
@@ -85,7 +74,7 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
     return kind(numba.int64, dtype), emit
 
 
-_body: Any = None  # each variant of the two entries has globals of its own, where this is set
+_body: Any = None  # each variant of the entries has globals of its own, where this is set
 
 
 def _kernel_entry(arguments: tuple[Any, ...]) -> None:
@@ -94,6 +83,18 @@ def _kernel_entry(arguments: tuple[Any, ...]) -> None:
 
 def _routine_entry(a: int, b: int, c: int, d: int, e: int, f: int, g: int) -> None:
     _body((a, b, c, d, e, f, g))
+
+
+def _callback_entry(a: int) -> None:
+    _body((a,))
+
+
+def _c_function(plain: Callable[..., None], key: str, body: Staged) -> int:
+    count = plain.__code__.co_argcount
+    entry = _variant(plain, key, _body=staged(body, [I64] * count))
+    signature = numba.void(*[numba.int64] * count)
+    _routines.append(_compile(lambda cache: numba.cfunc(signature, cache=cache)(entry)))
+    return _routines[-1].address
 
 
 def _tuple_of(parameters: Sequence[Lane]) -> Any:

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-from numba.core.registry import cpu_target
 
 from qcomm.cpu.floats import STORAGE, narrow, widen
-from qcomm.cpu.flow import Pointer, Variable, loop
+from qcomm.cpu.flow import Pointer, Variable, fence, loop
 from qcomm.cpu.vector import (
     F32,
     F64,
@@ -18,8 +17,8 @@ from qcomm.cpu.vector import (
     U32,
     Operand,
     Vector,
-    builder,
     constant,
+    has_feature,
     maximum,
     minimum,
     multiply_add,
@@ -28,8 +27,7 @@ from qcomm.cpu.vector import (
     where,
 )
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-WIDEST = 32 if "+avx512bw" in _FEATURES else 16  # lanes: a register of 16-bit values
+WIDEST = 32 if has_feature("avx512bw") else 16  # lanes: a register of 16-bit values
 
 _LINE = 64  # bytes in a cache line
 _BANKS = 2  # blocks in one turn of a loop, each with its own sums to hide an addition's latency
@@ -97,16 +95,12 @@ class Blocks(NamedTuple):
     def store(self, run: Pointer, at: Operand, x: Vector) -> None:
         """Narrow by RNE. `x` must come from loaded blocks and `operand`s alone."""
         stored = self._narrow_pairs(x) if self._paired else narrow(x, self.dtype)
-        run.store(at, stored)
-        if self.streams:
-            store = builder().block.instructions[-1]
-            store.align = min(self.lanes * self.dtype.itemsize, _LINE)
-            store.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm()(1)]))
+        (run.stream if self.streams else run.store)(at, stored)
 
     def finish(self) -> None:
         """End a kernel: other threads may not see streamed stores without a fence."""
         if self.streams:
-            builder().fence("seq_cst")
+            fence()
 
     def _narrow_pairs(self, x: Vector) -> Vector:
         even, odd = x[: self.lanes // 2].view(U32), x[self.lanes // 2 :].view(U32)

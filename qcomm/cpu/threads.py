@@ -1,27 +1,29 @@
 """Share a kernel's work among as many threads as torch uses.
 
-Numba's `parallel=True` would bring a second threading runtime into torch's process, so kernels
-release the GIL and run on plain Python threads.
+Kernels release the GIL. They run on torch's own OpenMP threads where they can: those spin for a
+while after each torch operation, and would starve any others. Numba's `parallel=True` would bring
+a second threading runtime into the process, so the stand-in is a pool of Python threads.
 """
 
+import contextlib
+import ctypes
+import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from qcomm.cpu import jit
+from qcomm.cpu.flow import Pointer, call, when
+from qcomm.cpu.vector import I64, Vector
+
 _VALUES_PER_THREAD = 1 << 19  # waking a thread costs about as much as converting this many
+_FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat
 
-
-def _new_pool() -> None:
-    global _pool
-    _pool = ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="qcomm")  # starts them on demand
-
-
-_pool: ThreadPoolExecutor
-_new_pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_new_pool)  # a child has none of its parent's threads
+_Callback = ctypes.CFUNCTYPE(None)
 
 
 def run(task: Callable[[int, int], None], items: int, values: int) -> None:
@@ -32,17 +34,56 @@ def run(task: Callable[[int, int], None], items: int, values: int) -> None:
     if parts <= 1:
         task(0, items)
         return
-    futures: list[Future[None]] = []
-    try:
-        for part in range(1, parts):
-            span = (items * part // parts, items * (part + 1) // parts)
-            try:
-                futures.append(_pool.submit(task, *span))
-            except RuntimeError:  # the interpreter is shutting down
+
+    spans = iter([(items * part // parts, items * (part + 1) // parts) for part in range(parts)])
+    errors: list[BaseException] = []
+
+    def work() -> None:
+        try:
+            for span in spans:
                 task(*span)
-        task(0, items // parts)
-        for future in futures:
-            future.result()
-    except BaseException:
-        wait(futures)  # even on Ctrl-C, no thread may outlive the buffers that it writes
-        raise
+        except BaseException as error:  # even on Ctrl-C, no thread may outlive its buffers
+            errors.append(error)
+
+    _team(os.getpid())(work, parts)
+    if errors:
+        raise errors[0]
+    for span in spans:  # any left by a thread that was interrupted as it began
+        task(*span)
+
+
+@functools.lru_cache(maxsize=1)
+def _team(process: int) -> Callable[[Callable[[], None], int], None]:
+    """What runs a function on so many threads. A forked process has none of its parent's."""
+    with contextlib.suppress(OSError, AttributeError):  # not Linux, or a torch without OpenMP
+        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        if not flags & _FORKED_WITHOUT_EXEC:  # OpenMP would wait for the parent's threads
+            parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+            parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
+            parallel.restype = None
+            return functools.partial(_on_openmp, parallel, jit.callback("admit", _admit))
+    return functools.partial(_on_pool, ThreadPoolExecutor(os.cpu_count(), "qcomm"))
+
+
+def _on_openmp(parallel: Any, admit: int, work: Callable[[], None], count: int) -> None:
+    # OpenMP ends the threads that a smaller team leaves out, so all start and `count` get in.
+    callback = _Callback(work)
+    ticket = (ctypes.c_int64 * 2)(count, ctypes.cast(callback, ctypes.c_void_p).value)
+    parallel(admit, ticket, torch.get_num_threads(), 0)
+
+
+def _admit(address: Vector) -> None:
+    ticket = Pointer(address, I64)
+    with when(ticket.fetch_add(-1) > 0):
+        call(ticket.load(1))
+
+
+def _on_pool(pool: ThreadPoolExecutor, work: Callable[[], None], count: int) -> None:
+    futures = []
+    try:
+        with contextlib.suppress(RuntimeError):  # the interpreter is shutting down
+            for _ in range(count - 1):
+                futures.append(pool.submit(work))
+        work()
+    finally:
+        wait(futures)

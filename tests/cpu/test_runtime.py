@@ -39,11 +39,20 @@ def test_threads_give_the_same_bytes(three_threads, format):
 
 @pytest.mark.parametrize(("values", "shares"), [(100_000, 1), (10**7, 3)])
 def test_only_large_work_is_shared(three_threads, values, shares):
-    calls = []
-    threads.run(lambda *span: calls.append((*span, threading.get_ident())), 10, values)
+    calls, together = [], threading.Barrier(shares, timeout=60)
+
+    def task(*span):
+        together.wait()
+        calls.append((*span, threading.get_ident()))
+
+    threads.run(task, 10, values)
     assert [item for first, last, _ in sorted(calls) for item in range(first, last)] == [*range(10)]
-    assert len(calls) == shares
-    assert min(calls)[2] == threading.get_ident()
+    assert len({thread for *_, thread in calls} | {threading.get_ident()}) == shares
+
+
+def test_an_error_on_any_thread_reaches_the_caller(three_threads):
+    with pytest.raises(ZeroDivisionError):
+        threads.run(lambda first, last: 1 / (last - 10), 10, 10**7)
 
 
 ROUND_TRIP = """
