@@ -68,7 +68,7 @@ def _team(process: int) -> Callable[[Callable[[], None], int], None]:
 def _on_openmp(parallel: Any, admit: int, work: Callable[[], None], count: int) -> None:
     # OpenMP ends the threads that a smaller team leaves out, so all start and `count` get in.
     callback = _Callback(work)
-    ticket = (ctypes.c_int64 * 2)(count, ctypes.cast(callback, ctypes.c_void_p).value)
+    ticket = (ctypes.c_int64 * 2)(count, ctypes.cast(callback, ctypes.c_void_p).value or 0)
     parallel(admit, ticket, torch.get_num_threads(), 0)
 
 
