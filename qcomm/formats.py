@@ -19,6 +19,8 @@ class RoundingMode(enum.IntEnum):
     ceil = 4
 
 
+_ROUNDING_MODES = tuple(RoundingMode)  # torch 2.11's compiler cannot iterate over an enum
+
 # By (ebits, mbits): the magnitude of each MX4 index, and the smallest value given each from 1 up.
 MX4_MAGNITUDES = {(2, 1): (0, 0.5, 1, 1.5, 2, 3, 4, 6), (3, 0): (0, 0.25, 0.5, 1, 2, 4, 8, 16)}
 MX4_THRESHOLDS = {
@@ -198,11 +200,13 @@ def as_rounding_mode(mode: Any, argument: str = "rounding") -> RoundingMode:
     """Accept a RoundingMode (FBGEMM's too), its name or its number. None means even."""
     if mode is None:
         return RoundingMode.even
-    if isinstance(mode, str | int) and not isinstance(mode, bool):
-        for known in RoundingMode:
+    if isinstance(mode, RoundingMode):
+        return mode
+    if isinstance(mode, (str, int)) and not isinstance(mode, bool):
+        for known in _ROUNDING_MODES:
             if (mode.lower() == known.name) if isinstance(mode, str) else (mode == known.value):
                 return known
-    choices = ", ".join(f"{known.name} ({known.value})" for known in RoundingMode)
+    choices = ", ".join(f"{known.name} ({known.value})" for known in _ROUNDING_MODES)
     raise ValueError(f"{argument}={mode!r} is not a rounding mode; use one of {choices}")
 
 
