@@ -10,7 +10,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks.accuracy import plan, results, runner
+from benchmarks.accuracy import plan, results, runner, tables
 from benchmarks.accuracy.workloads import WORKLOADS
 
 UNFINISHED = 3
@@ -27,12 +27,24 @@ def main() -> int:
         metavar="SECONDS",
         help=f"stop between runs by about then, with exit status {UNFINISHED} if any are left",
     )
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves")
     args = parser.parse_args()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that the ranks choose gloo
     runs = [run for run in plan.runs() if run.workload in args.workloads]
     if left := runner.run_missing(runs, args.results, args.time_limit):
         print(f"{left} of {len(runs)} runs are left; run this again to go on.")
         return UNFINISHED
+
+    found = results.read(args.results)
+    tables.print_baselines(found)
+    print("Validation loss above fp32's, in per cent: mean ± standard deviation over seeds.\n")
+    for title, recipes in plan.TABLES.items():
+        print(f"{title}\n")
+        tables.print_recipes(found, recipes)
+    if args.plot:
+        from benchmarks.accuracy import curves  # only this needs matplotlib
+
+        curves.draw(found, args.plot)
     return 0
 
 

@@ -34,7 +34,7 @@ class Workload(abc.ABC):
 class Transformer(Workload):
     """The demo's byte-level transformer, trained from scratch on Python's manual."""
 
-    steps, batch_size = 300, 4
+    steps, batch_size, learning_rate = 300, 4, 5e-3
 
     def __init__(self) -> None:
         self._corpus = language_model.Corpus(_manual().encode(), CPU)
@@ -44,10 +44,16 @@ class Transformer(Workload):
         return language_model.Transformer(width=64)
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(model.parameters(), 1e-2, (0.9, 0.95), fused=True)
+        return torch.optim.AdamW(model.parameters(), self.learning_rate, (0.9, 0.95), fused=True)
 
     def batch(self, generator: torch.Generator) -> Tensor:
         return self._corpus.batch(self.batch_size, generator)
+
+
+class ChaoticTransformer(Transformer):
+    """It learns more at this rate, but any noise of a 4-bit format's size moves it either way."""
+
+    learning_rate = 1e-2
 
 
 class ConvNet(Workload):
@@ -107,6 +113,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "transformer": Transformer,
     "convnet": ConvNet,
     "distilgpt2": DistilGPT2,
+    "chaotic": ChaoticTransformer,
 }
 
 
