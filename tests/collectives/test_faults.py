@@ -11,7 +11,7 @@ import torch.utils._python_dispatch
 from torch.distributed.device_mesh import init_device_mesh
 
 import qcomm
-from qcomm.collectives import scratch
+from qcomm.collectives import agreement, scratch
 from tests.ranks import DEAD, Ranks
 
 
@@ -113,6 +113,13 @@ def test_every_rank_learns_who_holds_what(ranks, about, shown):
     messages = ranks(3).run(_disagree, about)
     assert len(set(messages)) == 1
     assert shown in messages[0]
+
+
+@pytest.mark.parametrize(("setting", "on_gpu"), [("", False), ("0", False), ("1", True)])
+def test_a_gpu_checks_only_on_request(monkeypatch, setting, on_gpu):
+    monkeypatch.setenv("QCOMM_CHECK", setting)
+    assert agreement.wanted(torch.device("cuda")) == on_gpu
+    assert agreement.wanted(torch.device("cpu"))
 
 
 def _disagree_on_a_mesh(rank, world):
