@@ -41,6 +41,8 @@ def main() -> int:
     for title, recipes in plan.TABLES.items():
         print(f"{title}\n")
         tables.print_recipes(found, recipes)
+    print("The transformer at twice its learning rate\n")
+    tables.print_recipes(found, plan.CHAOTIC, ["chaotic"])
     if args.plot:
         from benchmarks.accuracy import curves  # only this needs matplotlib
 

@@ -49,6 +49,7 @@ _ALL_TO_ALL = [
 _SPARED_INT4 = ["ddp int4 spare=vectors", "ddp int4 spare=embeddings error_feedback"]
 _SPARED_MX4 = ["ddp mx4 spare=vectors error_feedback", "ddp mx4 spare=embeddings error_feedback"]
 
+CHAOTIC = [PLAIN, *_with_and_without_feedback("int4"), "ddp mx4"]
 TABLES = {
     "DDP": _DDP,
     "FSDP2": ["fsdp plain", *_FSDP],
@@ -64,7 +65,7 @@ def runs() -> Iterator[Run]:
     yield from _runs("transformer", [PLAIN, *_RECOMMENDED], range(3, 6))
     yield from _runs("convnet", _DDP, range(3))
     yield from _runs("distilgpt2", _FINE_TUNE, [0])
-    yield from _runs("chaotic", [PLAIN, *_with_and_without_feedback("int4"), "ddp mx4"], [0])
+    yield from _runs("chaotic", CHAOTIC, [0])
 
 
 def _runs(workload: str, recipes: list[str], seeds: Iterable[int]) -> Iterator[Run]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from benchmarks.accuracy.recipes import FEEDBACK, PLAIN
 from benchmarks.accuracy.results import Results, Run
-from benchmarks.accuracy.workloads import WORKLOADS
 from benchmarks.timing import print_table
 
 MISSING = ""
 USUAL_SEEDS = 3
+TABULATED = ("transformer", "convnet", "distilgpt2")
 
 
 def seeds(results: Results, workload: str, recipe: str) -> list[int]:
@@ -30,7 +30,7 @@ def excess(results: Results, workload: str, recipe: str) -> list[float]:
 
 def print_baselines(results: Results) -> None:
     rows = []
-    for name in WORKLOADS:
+    for name in TABULATED:
         runs = [results[Run(name, PLAIN, seed)] for seed in seeds(results, name, PLAIN)]
         if runs:
             start, end = ([run[key] for run in runs] for key in ("initial_loss", "loss"))
@@ -40,11 +40,13 @@ def print_baselines(results: Results) -> None:
     print_table(["fp32", "Seeds", "Loss before", "Loss after", "Spread between seeds"], rows)
 
 
-def print_recipes(results: Results, recipes: Sequence[str]) -> None:
+def print_recipes(
+    results: Results, recipes: Sequence[str], workloads: Sequence[str] = TABULATED
+) -> None:
     """A row for each recipe, with its error-feedback variant in the next column."""
     columns = [
         (name, suffix)
-        for name in WORKLOADS
+        for name in workloads
         for suffix in ("", FEEDBACK)
         if any(seeds(results, name, each) for each in recipes if _suffix(each) == suffix)
     ]
