@@ -31,7 +31,7 @@ _FINE_TUNE = [
     "ddp mxfp8",
     "ddp int4",
     *_RECOMMENDED,
-    *_with_and_without_feedback("mx4"),
+    "ddp mx4 error_feedback",
 ]
 _FSDP = [
     "fsdp int8",
