@@ -1,5 +1,6 @@
 """The one implementation of "encode chunks, exchange, decode" that all collectives share."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -68,6 +69,7 @@ class Link:
             inbox.bytes, outbox.bytes, list(received), list(sent), self.group, async_op=True
         )
         self.traffic.sent += sum(sent) - sent[self.rank]
+        _let_it_start(device)
         return Transfer(work, inbox, outbox)
 
     def gather(self, nbytes: int, device: torch.device, fill: Filler) -> Transfer:
@@ -77,4 +79,11 @@ class Link:
         fill(ours)
         work = all_gather_single(box.bytes, ours, self.group, async_op=True)
         self.traffic.sent += (self.world - 1) * nbytes
+        _let_it_start(device)
         return Transfer(work, box)
+
+
+def _let_it_start(device: torch.device) -> None:
+    """With no core to spare, gloo's threads would send nothing until every slice was encoded."""
+    if device.type == "cpu" and hasattr(os, "sched_yield"):
+        os.sched_yield()
