@@ -82,12 +82,15 @@ def backward(
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
     means = stack(F64, 2 * _BATCH_ROWS)
 
-    def add_up(row: Vector, place: Vector, standardizer: Standardizer, load: Load) -> None:
+    def add_up(
+        row: Vector, place: Vector, ahead: Vector, standardizer: Standardizer, load: Load
+    ) -> None:
         standardize = _standardizing(blocks, standardizer, load, centered)
         total_slope, total_level = Total(blocks), Total(blocks)
         for first, last in stretches(width):
             slope, level = Variable(blocks.zeros()), Variable(blocks.zeros())
             for block in blocks.along(first, last):
+                blocks.prefetch(x + (row * width + ahead), block.at, block.bank)
                 dy = block.fresh(blocks.load(grad + row * width, block.at))
                 gain = weights.load(block.slot, blocks.lanes)
                 if centered:
@@ -108,7 +111,6 @@ def backward(
         a, b, scale = map(blocks.operand, (*terms, standardizer.scale))
         first = row * width
         for block in blocks.along(0, width):
-            blocks.prefetch(x + (first + ahead), block.at, block.bank)
             blocks.prefetch(grad + (first + ahead), block.at, block.bank)
             values = load(x + first, block.at)
             rest = multiply_add(values, a, b) if centered else values * a
@@ -129,7 +131,7 @@ def backward(
             ):
                 for row in loop(first, last):
                     for case in _cases(blocks, statistics.load(row), centered):
-                        add_up(row, row - first, *case)
+                        add_up(row, row - first, ahead, *case)
                 with when(grad_input_address != 0):
                     for row in loop(first, last):
                         for case in _cases(blocks, statistics.load(row), centered):
