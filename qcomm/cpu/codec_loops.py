@@ -33,6 +33,7 @@ from qcomm.formats import Format, round_up
 
 _LANES = 32
 _BATCH = 8  # groups whose scales are worked out together, one in each lane
+_RUN = 32  # groups whose scales are all ready before any is used, to hide a plan's latency
 
 
 class Width(NamedTuple):
@@ -109,31 +110,34 @@ def _encode_scaled(
     groups = _Groups(fmt, values, payload, size)
     lanes = groups.lanes
     transforms = type(codec).transform is not Codec.transform
-    transformed = stack(F32, _BATCH * lanes)  # a format that transforms has one vector to a group
+    transformed = stack(F32, _RUN * lanes)  # a format that transforms has one vector to a group
     partials = [stack(lane, _BATCH * _BATCH) for lane, _ in codec.extremes]
 
-    for batch in loop(0, count, _BATCH):
-        filled = minimum(count - batch, _BATCH)
-        for slot in loop(0, _BATCH):
-            source = groups.values(batch + minimum(slot, filled - 1))
-            first = codec.transform(source.load(0, lanes))
-            if transforms:
-                transformed.store(slot * lanes, first)
-            measured = _measure(codec, groups, source, first)
-            for partial, extreme in zip(partials, measured, strict=True):
-                partial.store(slot * _BATCH, extreme)
+    for run in loop(0, count, _RUN):
+        filled = minimum(count - run, _RUN)
+        for batch in loop(0, filled, _BATCH):
+            for slot in loop(0, _BATCH):
+                source = groups.values(run + minimum(batch + slot, filled - 1))
+                first = codec.transform(source.load(0, lanes))
+                if transforms:
+                    transformed.store((batch + slot) * lanes, first)
+                measured = _measure(codec, groups, source, first)
+                for partial, extreme in zip(partials, measured, strict=True):
+                    partial.store(slot * _BATCH, extreme)
 
-        extremes = [
-            _fold_rows([partial.load(row * _BATCH, _BATCH) for row in range(_BATCH)], pick)
-            for partial, (_, pick) in zip(partials, codec.extremes, strict=True)
-        ]
-        plan = codec.plan(extremes, functools.partial(_noise, ~seed, first_group + batch, _BATCH))
-        scales = _spill(where(plan.finite, plan.scale, int.from_bytes(fmt.poison, "little")))
-        kept = _spill(where(plan.finite, constant(0xFF, U8), 0))
-        factors = [_spill(factor) for factor in plan.factors]
+            extremes = [
+                _fold_rows([partial.load(row * _BATCH, _BATCH) for row in range(_BATCH)], pick)
+                for partial, (_, pick) in zip(partials, codec.extremes, strict=True)
+            ]
+            noise = functools.partial(_noise, ~seed, first_group + run + batch, _BATCH)
+            plan = codec.plan(extremes, noise)
+            poison = int.from_bytes(fmt.poison, "little")
+            scales = _spill(where(plan.finite, plan.scale, poison), batch)
+            kept = _spill(where(plan.finite, constant(0xFF, U8), 0), batch)
+            factors = [_spill(factor, batch) for factor in plan.factors]
 
         for slot in loop(0, filled):
-            group = batch + slot
+            group = run + slot
             source = transformed + slot * lanes if transforms else groups.values(group)
             if fmt.code_alignment > 1 and not (groups.whole and lanes >= fmt.code_alignment):
                 gap = constant([0] * fmt.code_alignment, U8)
@@ -266,9 +270,10 @@ def _prefetch(source: Pointer, lanes: int) -> None:
             source.prefetch(offset)
 
 
-def _spill(x: Vector) -> Pointer:
-    memory = stack(x.lane, x.lanes)
-    memory.store(0, x)
+def _spill(x: Vector, batch: Vector) -> Pointer:
+    """Put a batch's lanes in an array that has one for each group of the run."""
+    memory = stack(x.lane, _RUN)
+    memory.store(batch, x)
     return memory
 
 

@@ -86,7 +86,8 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
                 if addend:
                     _combine((tile, total, addend, 0, count, _ONE, _ONE, _ONE))
                     total = tile
-                addend = _as_fp32(source, read + k * job.payload_bytes, other, write, count)
+                apart = k * job.payload_bytes
+                addend = _as_fp32(source, read + apart, other, next_read + apart, count)
             if total != values or not untouched:
                 _combine((values, total, addend, owed, count, scale, divisor, residual_scale))
             if values == tile:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 
 from qcomm.cpu.floats import INFINITY, MAGNITUDE, STORAGE, bits_of, magnitude_bits, narrow, widen
+from qcomm.cpu.flow import Variable, when
 from qcomm.cpu.vector import (
     F32,
     I8,
@@ -21,9 +22,12 @@ from qcomm.cpu.vector import (
     constant,
     floor,
     fma,
+    has_feature,
     lookup,
+    lookup_words,
     maximum,
     minimum,
+    multiply_add,
     where,
 )
 from qcomm.formats import (
@@ -77,12 +81,21 @@ class Codec:
         raise NotImplementedError
 
 
-def _limit(x: Vector, limit: "Vector | float" = FLOAT32_MAX) -> Vector:
+def _limit(x: Vector, limit: float) -> Vector:
     return maximum(minimum(x, limit), -limit)
 
 
-def _keep_finite(x: Vector, finite_scale: Vector) -> Vector:
-    return _limit(x, where(finite_scale, constant(FLOAT32_MAX, F32), math.inf))
+def _keep_finite(x: Vector, may_overflow: Vector) -> Vector:
+    """Only a rare scale can decode past fp32's range, so a branch is cheaper than the limit."""
+    result = Variable(x)
+    with when(may_overflow, likely=False):
+        result.set(_limit(x, FLOAT32_MAX))
+    return result.get()
+
+
+def _is_huge(magnitude: Vector) -> Vector:
+    """Whether an fp32 pattern is finite, yet may overflow when multiplied by up to 2**16."""
+    return (magnitude >= bits_of(2.0**110)) & (magnitude < INFINITY)
 
 
 def _saturate(x: Vector, lane: Lane) -> Vector:
@@ -152,7 +165,9 @@ class Fp8(Codec):
 
     def dequantize(self, codes: Vector, scale: Vector) -> Vector:
         divisor = scale.view(F32)[0]
-        return _keep_finite(_from_minifloat(codes, self.fmt) / divisor, divisor != 0)
+        size = magnitude_bits(divisor)
+        is_tiny = (size > 0) & (size < bits_of(2.0**-110))
+        return _keep_finite(_from_minifloat(codes, self.fmt) / divisor, is_tiny)
 
 
 class Int8(Codec):
@@ -178,8 +193,8 @@ class Int8(Codec):
 
     def dequantize(self, codes: Vector, scale: Vector) -> Vector:
         step, lo = scale.view(F32)[0], scale.view(F32)[1]
-        finite = (step - step) == (lo - lo)
-        return _keep_finite(fma(codes.to(I32).to(F32), step, lo), finite)
+        size = maximum(magnitude_bits(step), magnitude_bits(lo))
+        return _keep_finite(fma(codes.to(I32).to(F32), step, lo), _is_huge(size))
 
 
 class Mx4(Codec):
@@ -193,16 +208,21 @@ class Mx4(Codec):
 
     def quantize(self, x: Vector, factors: Sequence[Vector], noise: Noise) -> Vector:
         scaled = x * factors[0]
+        # No threshold has over two mantissa bits, so a float's top 11 bits settle its code.
+        steps = [bits_of(t) >> 21 for t in MX4_THRESHOLDS[self.fmt.ebits, self.fmt.mbits]]
         if self.fmt.stochastic_casting:
             index, signs = self._random_index(scaled, noise), _saturate(x.view(I32), I8)
+        elif x.lanes >= 16 and has_feature("avx512bw"):
+            high, least = scaled.view(U16)[1::2], steps[0] - 1
+            table = [sum(least + key >= step for step in steps) for key in range(32)]
+            keys = minimum(maximum(high >> 5 & 0x3FF, least) - least, 31)
+            return (lookup_words(table, keys) | high >> 12 & 8).to(U8)
         else:
-            # No threshold has over two mantissa bits, so 32 bytes compare as the 32 floats would.
             leading = (scaled.view(I32) >> 21).to(I16)
             keys = _saturate((leading & 0x3FF) - 512, I8)
-            thresholds = MX4_THRESHOLDS[self.fmt.ebits, self.fmt.mbits]
             index = constant(0, I8)
-            for threshold in thresholds:
-                index += (keys >= (bits_of(threshold) >> 21) - 512).to(I8)
+            for step in steps:
+                index += (keys >= step - 512).to(I8)
             signs = _saturate(leading, I8)
         return (index | where(signs < 0, constant(8, I8), 0)).view(U8)
 
@@ -220,7 +240,9 @@ class Mx4(Codec):
         magnitudes = MX4_MAGNITUDES[self.fmt.ebits, self.fmt.mbits]
         unit = magnitudes[1]
         levels = [int(sign * magnitude / unit) for sign in (1, -1) for magnitude in magnitudes]
-        return _limit(lookup(levels, codes).to(I32).to(F32) * (_from_e8m0(scale) * unit))
+        step = _from_e8m0(scale)
+        values = lookup(levels, codes).to(I32).to(F32) * (step * unit)
+        return _keep_finite(values, _is_huge(step.view(I32)))
 
 
 class Mxfp8(Codec):
@@ -233,22 +255,18 @@ class Mxfp8(Codec):
         return _to_minifloat(magnitude_bits(x * factors[0]), x, self.fmt)
 
     def dequantize(self, codes: Vector, scale: Vector) -> Vector:
-        values = _limit(_from_minifloat(codes, self.fmt) * _from_e8m0(scale))
+        step = _from_e8m0(scale)
+        values = _keep_finite(_from_minifloat(codes, self.fmt) * step, _is_huge(step.view(I32)))
         return where(codes.view(I8).to(I32) & 0x7F == 0x7F, math.nan, values)
 
 
 def _butterflies(x: Vector) -> Vector:
     """The 32-point Walsh-Hadamard transform. `a + b * -1` is `a - b` to the bit."""
     for distance in (1, 2, 4, 8, 16):
-        signs = [-1 if j & distance else 1 for j in range(32)]
-        x = x[[j ^ distance for j in range(32)]] + _times_signs(x, signs)
+        signs = constant([-1 if j & distance else 1 for j in range(32)], x.lane)
+        partners = x[[j ^ distance for j in range(32)]]
+        x = multiply_add(x, signs, partners) if x.lane == F32 else x * signs + partners
     return x
-
-
-def _times_signs(x: Vector, signs: Sequence[int]) -> Vector:
-    if x.lane != F32:
-        return x * constant(signs, x.lane)
-    return (x.view(I32) ^ constant([SIGN * (sign < 0) for sign in signs], I32)).view(F32)
 
 
 _INT4_SIGNS = [-1 if INT4_FLIPS >> j & 1 else 1 for j in range(32)]
@@ -280,8 +298,9 @@ class Int4(Codec):
 
     def dequantize(self, codes: Vector, scale: Vector) -> Vector:
         step = widen(scale.view(U16), torch.bfloat16)
-        sums = _times_signs(_butterflies(lookup(INT4_LEVELS, codes).to(I16)), _INT4_SIGNS)
-        return _keep_finite(sums.to(I32).to(F32) * step + 0.0, step - step == 0)
+        sums = _butterflies(lookup(INT4_LEVELS, codes).to(I16)) * constant(_INT4_SIGNS, I16)
+        values = multiply_add(sums.to(I32).to(F32), step, 0.0)  # the product is exact; -0 goes
+        return _keep_finite(values, _is_huge(magnitude_bits(step)))
 
 
 CODECS: dict[str, type[Codec]] = {

@@ -56,10 +56,11 @@ class Pointer:
 
 
 def stack(lane: Lane, count: int) -> Pointer:
-    """An uninitialised array on the stack."""
+    """An uninitialised array on the stack. It lasts for the whole function."""
     memory = cgutils.alloca_once(builder(), ir.ArrayType(lane.llvm(), count))
     memory.align = 64
-    return Pointer(memory, lane)
+    with builder().goto_entry_block():
+        return Pointer(memory, lane)
 
 
 class Variable:

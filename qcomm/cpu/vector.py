@@ -180,6 +180,12 @@ def lookup(table: Sequence[int], index: Vector) -> Vector:
     return Vector(result, I8)[: index.lanes]
 
 
+def lookup_words(table: Sequence[int], index: Vector) -> Vector:
+    """Up to 32 lanes of 16 bits from a table of 32. Only for processors with "avx512bw"."""
+    full = index[[lane % index.lanes for lane in range(32)]]
+    return _call("llvm.x86.avx512.permvar.hi.512", constant(table, index.lane), full)[: index.lanes]
+
+
 def where(mask: Vector, yes: Operand, no: Operand) -> Vector:
     a, b = _alike(yes, no, lanes=mask.lanes)
     return Vector(builder().select(mask.value, a.value, b.value), a.lane)
