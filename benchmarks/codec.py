@@ -20,7 +20,14 @@ from benchmarks.timing import best_seconds, print_table, verdict
 from qcomm import ops
 from qcomm.formats import format_names
 
-TARGET_COPIES = {"int4": 2.5}  # 1.5 for the rest
+
+def target_copies(format, device):
+    if device.type == "cpu":
+        from qcomm.cpu.vector import has_feature  # a GPU's report runs without Numba
+
+        if not has_feature("avx512bw"):
+            return 4 if format == "int4" else 2.5
+    return 2 if format == "int4" else 1.2
 
 
 def in_copies(rivals, x, **options):
@@ -46,8 +53,8 @@ def speed(x, formats):
         encode_bf16, decode_bf16 = into_buffers(x.bfloat16(), format)
         rivals = {"e": encode, "d": decode, "e16": encode_bf16, "d16": decode_bf16}
         cost, copy = in_copies(rivals, x)
-        target = TARGET_COPIES.get(format, 1.5)
-        met = verdict(max(cost["e"], cost["d"]) <= target)
+        target = target_copies(format, x.device)
+        met = verdict(max(cost.values()) <= target)
         rows.append([format, *(f"{c:.2f}" for c in cost.values()), f"{copy * 1e3:.2f}"])
         rows[-1].append(f"{target} {met}")
     header = ["Format", "Encode", "Decode", "Encode bf16", "Decode bf16", "Copy, ms", "Target"]

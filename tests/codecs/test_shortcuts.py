@@ -51,6 +51,21 @@ def test_int4_at_every_whole_and_half_multiple_of_the_scale(device, sign):
     check_encode(x, "int4", device)
 
 
+@pytest.mark.parametrize("format", ["int8", "fp8", "mx4", "mx4:ebits=3:mbits=0", "mxfp8", "int4"])
+def test_the_largest_codes_overflow_alike_at_every_scale(device, format):
+    fmt = qcomm.get_format(format)
+    groups = qcomm.encode(torch.arange(32.0).clamp(max=1).repeat(256), fmt).view(256, -1)
+    exponents, width = torch.arange(256, dtype=torch.int32)[:, None], len(fmt.poison)
+    patterns = (exponents << 23 | 0x10000).view(torch.uint8)
+    if format == "int4":
+        groups[:, :16] = 0x88  # the top level in every place, which sums to 32 times as much
+    scales = {1: exponents, 2: patterns[:, 2:], 8: torch.cat([patterns, patterns * 0], 1)}
+    groups[:, -width:] = scales[width]
+    expected = on_ref(qcomm.decode, groups.flatten(), fmt)
+    assert (expected.abs() == torch.finfo(torch.float32).max).any()
+    assert_same_values(qcomm.decode(groups.flatten().to(device), fmt), expected)
+
+
 def test_int8_breaks_a_tie_with_a_tiny_addend(device):
     # The product is 1 + 2**-24, a tie. An addend too small even for float64 must break it.
     group = torch.full((2, 40), 97, dtype=torch.uint8)
