@@ -10,6 +10,7 @@ from torch import Tensor
 from qcomm.formats import Format
 from qcomm.triton import INTERPRETED
 from qcomm.triton.codec_loops import decode_kernel, encode_kernel, recode_kernel
+from qcomm.triton.elements import DIVIDING
 from qcomm.triton.launch import launch
 from qcomm.triton.strides import divider, layout
 from qcomm.triton.wire import Wire, describe
@@ -20,7 +21,7 @@ MAX_PROGRAMS = 2**23  # in one launch: AMD's limit is under 2**32 threads
 # Values to a program. A larger tile spreads its fixed costs, until it runs out of registers.
 _LARGE_TILE = 4096  # for a plain encode
 _TILE = 2048
-_SMALL_TILE = 1024  # where each value has an address of its own to work out
+_SMALL_TILE = 1024  # where each value has an address of its own, or _TILE would spill
 _INTERPRETED_TILE = 2**16  # its time goes by the number of programs
 
 _UNSCALED_GROUP = 16  # stands in for the group of a format that has none
@@ -104,7 +105,8 @@ def recode(
         height, lanes = _TILE // (2 * fmt.group_size), min(_lanes(wire), fmt.group_size)
     else:
         by_groups = source_wire.mixing or source_wire.group_size == wire.group_size
-        height, lanes = _tile(wire, groups, _TILE if by_groups else _SMALL_TILE)
+        crowded = residual is not None and wire.codec in DIVIDING
+        height, lanes = _tile(wire, groups, _TILE if by_groups and not crowded else _SMALL_TILE)
     _launch(
         recode_kernel,
         -(-groups // height),

@@ -22,6 +22,8 @@ Encoded = tuple[tl.tensor, tl.tensor, tl.tensor]  # codes, scales, finite
 
 # Codecs whose every value depends on all the codes of its group. Their groups are a power of two.
 MIXING = ("int4",)
+# Codecs that decode with a division for each value, whose slow path needs registers of its own.
+DIVIDING = ("fp8",)
 
 _INT4_FLIPS = tl.constexpr(formats.INT4_FLIPS)
 _INT4_LEVELS = tl.constexpr(
