@@ -35,6 +35,11 @@ class _Codec(QuantizedCommCodec):
                 "so the tables would never train; call set_use_sync_collectives(False), or use "
                 "fp16 or bf16 forward"
             )
+        if input_tensor.dim() == 2 and getattr(ctx, "padded_dim_sum_per_rank", None):
+            # TorchRec 1.6 sizes its splits by `padded_size`, but leaves the padding to the codec.
+            padding = -input_tensor.shape[1] % self._scheme.format(self._or_own(ctx)).group_size
+            if padding:
+                input_tensor = torch.nn.functional.pad(input_tensor, (0, padding))
         # Splits are sized as runs of values, which MX4's padding of each row would outgrow.
         return super().encode(input_tensor.flatten(), ctx)
 

@@ -246,6 +246,18 @@ def test_torchrec_pads_rowwise_fp8_when_its_environment_says_so(ranks, kind):
     assert _snrs(job, results) == pytest.approx([SNR["fp8"], SNR["fp16"]], abs=7)
 
 
+@pytest.mark.parametrize("precision", [SparseType.MX4, "int8", "fp8", "mxfp8", "int4"])
+def test_rows_are_padded_where_torchrec_asks_for_the_size_but_does_not_pad(precision):
+    """TorchRec 1.6 does so, and 1.8 pads with zeros itself."""
+    codec = codec_registry(precision, "bf16", reduce_scatter=("fp16", "bf16"))[POOLED].forward
+    x, ctx = torch.randn(8, 20), codec.create_context()
+    assert codec.padded_size(x, [20, 40], 0, ctx) == (32, 12)
+    padded = torch.cat([x, torch.zeros(8, 12)], 1)
+    expected = QuantizedCommCodec(precision).encode(padded.flatten())
+    assert torch.equal(codec.encode(x, ctx), expected)
+    assert torch.equal(codec.encode(padded, ctx), expected)
+
+
 @pytest.mark.parametrize("precision", ["int8", "hfp8", "mx4", SparseType.FP8])
 def test_bytes_stay_out_of_the_summed_slot_with_a_warning(precision):
     with pytest.warns(UserWarning, match="sum their payloads.*fp16 forward and bf16 backward"):
