@@ -10,7 +10,6 @@ from torch import Tensor
 from qcomm.formats import Format
 from qcomm.triton import INTERPRETED
 from qcomm.triton.codec_loops import decode_kernel, encode_kernel, recode_kernel
-from qcomm.triton.elements import DIVIDING
 from qcomm.triton.launch import launch
 from qcomm.triton.strides import divider, layout
 from qcomm.triton.wire import Wire, describe
@@ -105,7 +104,7 @@ def recode(
         height, lanes = _TILE // (2 * fmt.group_size), min(_lanes(wire), fmt.group_size)
     else:
         by_groups = source_wire.mixing or source_wire.group_size == wire.group_size
-        crowded = residual is not None and wire.codec in DIVIDING
+        crowded = residual is not None and wire.dividing
         height, lanes = _tile(wire, groups, _TILE if by_groups and not crowded else _SMALL_TILE)
     _launch(
         recode_kernel,

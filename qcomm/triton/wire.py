@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from qcomm.formats import Format, RoundingMode
-from qcomm.triton.elements import MIXING
+from qcomm.triton.elements import DIVIDING, MIXING
 
 
 class Wire(NamedTuple):
@@ -28,6 +28,7 @@ class Wire(NamedTuple):
     poison: int  # like every scale, its bytes as one little-endian integer
     pads_with_last: bool
     mixing: bool  # see elements.MIXING
+    dividing: bool  # see elements.DIVIDING
     dtype: str  # a name in triton.language
     clamp: bool
     ebits: int
@@ -66,6 +67,7 @@ def describe(fmt: Format, group_size: int, misalignment: int) -> Wire:
         poison=int.from_bytes(fmt.poison, "little"),
         pads_with_last=fmt.pads_with_last,
         mixing=mixing,
+        dividing=fmt.codec in DIVIDING,
         dtype=str(fmt.dtype).removeprefix("torch."),
         clamp=fmt.clamp,
         ebits=fmt.ebits,
