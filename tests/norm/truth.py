@@ -73,10 +73,8 @@ def exact(kind, x, grad, tensors, **options):
     def function(x, weight, *rest):
         if kind == "group" and weight is None:  # torch's backward fails on a bias with no weight
             weight = x.new_ones(x.shape[1])
-        if kind == "inference":  # F.batch_norm refuses an eps of 0 in torch 2.11
-            bias, mean, var = rest
-            eps = options.get("eps", 1e-5)
-            return torch.batch_norm(x, weight, bias, mean, var, False, 0.1, eps, False)
+        if kind == "inference" and options.get("eps") == 0:  # torch 2.11's F.batch_norm refuses it
+            return torch.batch_norm(x, weight, *rest, False, 0.0, 0.0, False)
         return apply(F, kind, x, weight, *rest, **options)
 
     return run(function, x, grad, tensors)
