@@ -67,14 +67,16 @@ def distinct_elements(name: str, value: torch.Tensor) -> None:
 
 
 def apart(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
-    """Require that the memory spanned by two real tensors of one device does not overlap."""
+    if overlap(value, other):
+        raise ValueError(f"{name} overlaps {other_name} in memory; pass a separate buffer")
+
+
+def overlap(value: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether the memory spanned by two real tensors of one device overlaps."""
     start, other_start = value.data_ptr(), other.data_ptr()
     if start > other_start:
-        overlap = start < other_start + _span(other) and value.numel()
-    else:
-        overlap = other_start < start + _span(value) and other.numel()
-    if overlap:
-        raise ValueError(f"{name} overlaps {other_name} in memory; pass a separate buffer")
+        return start < other_start + _span(other) and value.numel() > 0
+    return other_start < start + _span(value) and other.numel() > 0
 
 
 def _span(value: torch.Tensor) -> int:

@@ -56,6 +56,8 @@ def decode(
         out = payload.new_empty(numel, dtype=_output_dtype(dtype))
     else:
         _check_out(out, numel, dtype)
+        if not torch.compiler.is_compiling() and out.is_neg():  # its memory holds the negatives
+            return out.copy_(decode(payload, fmt, out.numel(), out.dtype).view(out.shape))
     ops.decode(_flat(payload), out, fmt.spec, out.numel())
     return out
 

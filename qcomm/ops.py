@@ -22,6 +22,7 @@ Compiled kernels trust their arguments, so everything that bounds an access is c
 
 import functools
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -222,3 +223,16 @@ recode = register(
     _recode,
     _fake,
 )
+
+_DISPATCHED = SimpleNamespace(encode=encode, decode=decode, recode=recode)
+_DIRECT = SimpleNamespace(encode=_encode, decode=_decode, recode=_recode)
+
+
+def eager(tensor: Tensor) -> SimpleNamespace:
+    """The three ops for a caller that is never traced, and whose other tensors are its own.
+
+    They make the same checks, but skip the dispatcher if `tensor` is plain memory. That saves a
+    tenth of a small collective's time.
+    """
+    plain = type(tensor) is Tensor and tensor.data_ptr() and not tensor.is_neg()
+    return _DIRECT if plain else _DISPATCHED

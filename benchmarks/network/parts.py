@@ -1,9 +1,9 @@
-"""The measurements. Every rank runs each part, and rank 0 prints."""
+"""The measurements of time and memory. Every rank runs each part, and rank 0 prints."""
 
+import functools
 import json
-import os
+import statistics
 import time
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,13 +12,19 @@ import qcomm
 from benchmarks.memory import peak_bytes, resident_bytes
 from benchmarks.network import rivals
 from benchmarks.timing import print_table, verdict
-from qcomm.collectives import scratch
+from qcomm.cli import language_model
 
 MIB = 2**18  # fp32 values
 
 
 def slowest_ranks_best(calls, device, rounds=40, budget=2.0):
-    """Seconds for each rival: they take turns, and a round lasts until the last rank is done."""
+    return {
+        name: min(taken) for name, taken in slowest_ranks(calls, device, rounds, budget).items()
+    }
+
+
+def slowest_ranks(calls, device, rounds, budget):
+    """Each rival's seconds in each round. They take turns, and a round lasts until all are done."""
     finish = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     reset = calls.pop("reset", lambda: None)
     times = {name: [] for name in calls}
@@ -34,7 +40,7 @@ def slowest_ranks_best(calls, device, rounds=40, budget=2.0):
                 taken = torch.tensor(time.perf_counter() - start, device=device)
                 dist.all_reduce(taken, dist.ReduceOp.MAX)
                 times[name].append(taken.item())
-    return {name: min(taken) for name, taken in times.items()}
+    return times
 
 
 def show(title, header, rows):
@@ -49,20 +55,65 @@ def targets(device, args):
     for workload in args.workloads:
         calls = rivals.calls(workload, 25 * MIB, args.formats, device)
         seconds = slowest_ranks_best(calls, device, budget=args.budget)
-        row = [workload, *(f"{seconds[name] * 1e3:.1f}" for name in (rivals.FP32, rivals.FP16))]
+        row = [workload, *(f"{seconds[name] * 1e3:.1f}" for name in rivals.TORCH)]
         shares = []
         for name in args.formats:
             row.append(f"{seconds[name] * 1e3:.1f} ({seconds[rivals.FP32] / seconds[name]:.1f}x")
             if args.link and workload in rivals.COLLECTIVES:
-                bits = 8 * rivals.encoded_bytes(workload, 25 * MIB, name)
+                bits = 8 * rivals.encoded_bytes(workload, 25 * MIB, name, args.node_size)
                 shares.append(bits / seconds[name] / (args.link * 1e9))
                 row[-1] += f", {shares[-1]:.0%}"
             row[-1] += ")"
-        target = 0.85 if workload == "all_reduce" else 0.8
-        judged = shares and args.link == 1
+        target = 0.9 if workload == "all_reduce" else 0.8
+        judged = shares and args.link == args.node_size == 1
         rows.append([*row, f"{target:.0%} {verdict(min(shares) >= target)}" if judged else ""])
     title = "25 MiB: ms (speed-up over fp32, share of line rate for the encoded bytes)"
-    show(title, ["", rivals.FP32, rivals.FP16, *args.formats, "Target"], rows)
+    show(title, ["", *rivals.TORCH, *args.formats, "Target"], rows)
+
+
+def small(device, args):
+    """All-reduces so small that their time is latency and Python."""
+    rows = []
+    for kib in (4, 64):
+        calls = rivals.calls("all_reduce", kib * 256, args.formats, device)
+        times = slowest_ranks(calls, device, 500, args.budget)
+        for pick in (min, statistics.median):
+            ms = {name: pick(taken) * 1e3 for name, taken in times.items()}
+            ratios = [ms[name] / ms[rivals.FP32] for name in args.formats]
+            ours = [
+                f"{ms[name]:.2f} ({r:.2f})" for name, r in zip(args.formats, ratios, strict=True)
+            ]
+            theirs = [f"{ms[name]:.2f}" for name in rivals.TORCH]
+            rows.append(
+                [f"{kib} KiB, {pick.__name__}", *theirs, *ours, verdict(max(ratios) <= 1.5)]
+            )
+    show(
+        "Small all-reduces: ms (times torch's)",
+        ["", *rivals.TORCH, *args.formats, "At most 1.5"],
+        rows,
+    )
+
+
+def transformer(device, args):
+    """A DDP step of the demo's model, widened to 10 million parameters, under AdamW."""
+    tokens = torch.randint(256, (args.batch, language_model.CONTEXT + 1), device=device)
+    adamw, steps = functools.partial(torch.optim.AdamW, fused=True), {}
+    for name in (rivals.SILENT, rivals.FP32, rivals.BF16, *args.formats):
+        module = language_model.Transformer(width=368, layers=6, heads=4).to(device)
+        steps[name] = rivals.ddp_step(module, tokens, name, adamw)[0]
+    times, rows = slowest_ranks(steps, device, 40, 4 * args.budget), []
+    for name in steps:
+        picked = [
+            (pick(times[name]), pick(times[rivals.SILENT])) for pick in (min, statistics.median)
+        ]
+        cells = [f"{ours * 1e3:.0f} ({ours / silent:.2f})" for ours, silent in picked]
+        judged = (
+            name in args.formats and qcomm.get_format(name).bits_per_value < 5 and args.link == 1
+        )
+        rows.append([name, *cells, verdict(picked[0][0] <= 1.2 * picked[0][1]) if judged else ""])
+    size = sum(parameter.numel() for parameter in module.parameters())
+    title = f"{size:,} parameters, {tokens[:, 1:].numel()} tokens a rank: ms (times a silent step)"
+    show(title, ["", "Best", "Median", "At most 1.2"], rows)
 
 
 def sweep(device, args):
@@ -74,47 +125,29 @@ def sweep(device, args):
             seconds = slowest_ranks_best(calls, device, rounds=25, budget=args.budget / 3)
             found[str(kib)] = {name: float(f"{s * 1e3:.3g}") for name, s in seconds.items()}
         rows = [[kib, *times.values()] for kib, times in found.items()]
-        show(f"{workload}: ms", ["KiB", rivals.FP32, rivals.FP16, *args.formats], rows)
+        show(f"{workload}: ms", ["KiB", *rivals.TORCH, *args.formats], rows)
         if args.save and dist.get_rank() == 0:
             saved = json.loads(args.save.read_text()) if args.save.exists() else {}
             saved.setdefault(f"{args.link:g}", {}).setdefault(workload, {}).update(found)
             args.save.write_text(json.dumps(saved) + "\n")
 
 
-def counters(device, args):
-    """`bytes_sent` beside what the interface in GLOO_SOCKET_IFNAME says that it sent."""
-    counter = Path(
-        "/sys/class/net", os.environ.get("GLOO_SOCKET_IFNAME", "?"), "statistics/tx_bytes"
-    )
-    rows = []
-    for name in args.formats if counter.exists() else []:
-        step, state = rivals.training(25 * MIB, name, device)
-        dist.barrier()
-        before = (state.bytes_sent, int(counter.read_text()))
-        for _ in range(5):
-            step()
-        dist.barrier()
-        ours, seen = state.bytes_sent - before[0], int(counter.read_text()) - before[1]
-        rows.append(
-            [name, ours, seen, f"{seen / ours - 1:+.1%}", verdict(abs(seen / ours - 1) < 0.1)]
-        )
-    show("Five DDP steps", ["", "bytes_sent", "Interface", "Difference", "Within 10%"], rows)
-
-
 def memory(device, args):
     """The peak of a first all-reduce, then growth over many training steps."""
     x, rows = torch.randn(25 * MIB, device=device), []
     for name in args.formats:
-
-        def reduce(name=name):
-            qcomm.all_reduce(x, dist.ReduceOp.AVG, format=name)
-
-        reduce()
-        scratch._free.clear()
+        qcomm.all_reduce(x, dist.ReduceOp.AVG, format=name)  # loads the kernels
+        group = dist.new_group()  # with a lane that has no scratch yet
+        qcomm.all_reduce(x[:MIB], dist.ReduceOp.AVG, group, format=name)
+        reduce = functools.partial(qcomm.all_reduce, x, dist.ReduceOp.AVG, group, format=name)
         peaks = [peak_bytes(reduce, device, warm) for warm in (False, True)]
         sizes = [peak / qcomm.encoded_size(x.numel(), name) for peak in peaks]
-        rows.append([name, *(f"{size:.2f}" for size in sizes), verdict(max(sizes) <= 3)])
-    show("Scratch for 25 MiB, in encoded sizes", ["", "First call", "Later", "At most 3"], rows)
+        # Summing inside a node takes up to twice the fp32 tensor more.
+        most = 3 + 2 * (args.node_size > 1) * 32 / qcomm.get_format(name).bits_per_value
+        rows.append(
+            [name, *(f"{size:.2f}" for size in sizes), f"{most:.1f} {verdict(max(sizes) <= most)}"]
+        )
+    show("Scratch for 25 MiB, in encoded sizes", ["", "First call", "Later", "At most"], rows)
 
     step, _ = rivals.training(MIB, args.formats[0], device, error_feedback=True)
     in_use = torch.cuda.memory_allocated if device.type == "cuda" else resident_bytes
@@ -125,6 +158,3 @@ def memory(device, args):
         marks.append(in_use())
     growth = [(mark - marks[0]) // 1024 for mark in marks[1:]]
     show("Growth with error feedback, KiB", ["Steps", 250, 500, 750, 1000], [["", *growth]])
-
-
-PARTS = {part.__name__: part for part in (targets, counters, memory, sweep)}

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from benchmarks.network.rivals import FP16, FP32, WORKLOADS
+from benchmarks.network.rivals import BF16, FP16, FP32, WORKLOADS
 
 
 def plot(sweep, out):
@@ -17,9 +17,9 @@ def plot(sweep, out):
         for axes, workload in zip(row, WORKLOADS, strict=True):
             times = sweep[link].get(workload, {})
             sizes = sorted(times, key=int)
-            for name in [n for n in next(iter(times.values()), ()) if n != FP32]:
+            for name in [n for n in next(iter(times.values()), ()) if n not in (FP32, FP16)]:
                 speed_up = [times[size][FP32] / times[size][name] for size in sizes]
-                style = {"color": "grey", "linestyle": "--"} if name == FP16 else {}
+                style = {"color": "grey", "linestyle": "--"} if name == BF16 else {}
                 axes.plot(list(map(int, sizes)), speed_up, marker=".", label=name, **style)
             axes.axhline(1, color="black", linewidth=0.8)
             axes.set(xscale="log", yscale="log")

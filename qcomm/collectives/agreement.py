@@ -1,25 +1,43 @@
-"""Check that ranks agree before a payload moves.
+"""Check that ranks agree before any of them trusts a payload.
 
 Gloo aborts the process when it receives more bytes than it expects, and leaves garbage when it
 receives fewer, so a header inside the payload would come too late.
 """
 
+import functools
 import hashlib
 import json
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from qcomm.collectives.link import all_gather_single
+from qcomm.collectives.link import Link, Notice
 
-_PROTOCOL = 1  # changes whenever two releases would cut or order their messages differently
+_PROTOCOL = 2  # changes whenever two releases would cut or order their messages differently
 _SHOWN = 8  # the most ranks or pairs that an error lists for one thing
 _MODULUS = 2**61 - 1
 
-Splits = tuple[Sequence[int], Sequence[int]]  # values sent to, and expected from, each rank
+Settings = Mapping[str, object]  # with values that can be hashed
+
+
+class Disagreement(ValueError):
+    """All ranks raise this together, with nothing written, so their group stays usable."""
+
+
+class Splits(NamedTuple):
+    """An all-to-all, in values. A tensor with no values has a row width of 0, which suits any."""
+
+    sent: Sequence[int] = ()
+    received: Sequence[int] = ()
+    input_width: int = 0
+    output_width: int = 0
+
+
+_NO_SPLITS = Splits()
 
 
 def wanted(device: torch.device) -> bool:
@@ -27,74 +45,82 @@ def wanted(device: torch.device) -> bool:
     return device.type == "cpu" or os.environ.get("QCOMM_CHECK", "0") not in ("", "0")
 
 
-def check(
-    group: dist.ProcessGroup,
-    device: torch.device,
-    settings: Mapping[str, object],
-    splits: Splits = ((), ()),
-    earlier: str = "",
-) -> int:
-    """Raise the same ValueError on every rank, unless settings and splits all match.
-
-    The record that each rank sends has one size for all operations, so the group stays usable.
-    `earlier` is a disagreement found on another group, to pass on. Returns the longest split.
-    """
-    world, rank = group.size(), group.rank()
-    spelt = {"qcomm protocol": str(_PROTOCOL), **{key: str(v) for key, v in settings.items()}}
-    sent, received = splits
-    # Each pair's count is added by its sender and taken off by its receiver.
-    balance = sum(_digest((rank, peer, count)) for peer, count in enumerate(sent))
-    balance -= sum(_digest((peer, rank, count)) for peer, count in enumerate(received))
-    record = [-1 if earlier else _digest(spelt), balance % _MODULUS, max([0, *sent])]
-
-    ours = torch.tensor(record * world, device=device)
-    theirs = torch.empty_like(ours)
-    dist.all_to_all_single(theirs, ours, group=group)
-    records = theirs.tolist()
-    digests, balances, longest = records[0::3], records[1::3], records[2::3]
-    if earlier or len(set(digests)) > 1 or sum(balances) % _MODULUS:
-        held = [dist.get_rank(), spelt, list(sent), list(received), earlier]
-        raise ValueError(_explain(_gather_json(group, device, held)))
-    return max(longest)
-
-
-def check_all(
-    groups: Sequence[dist.ProcessGroup], device: torch.device, settings: Mapping[str, object]
-) -> None:
+def check(links: Sequence[Link], settings: Settings) -> None:
     """Check along each dimension of a mesh in turn, so that a disagreement reaches every rank."""
     found = ""
-    for group in groups:
-        try:
-            check(group, device, settings, earlier=found)
-        except ValueError as error:
-            found = str(error)
+    for link in links:
+        rows = link.notice().exchange(-1 if found else _digest_settings(*settings.items()))
+        if found or rows is None:
+            found = _explain(link, settings, _NO_SPLITS, found)
     if found:
-        raise ValueError(found)
+        raise Disagreement(found)
 
 
-def _digest(value: object) -> int:
+def check_and_gather(
+    link: Link, notice: Notice, settings: Settings, splits: Splits = _NO_SPLITS
+) -> Tensor:
+    """Check, and in the same round trip gather what each rank has attached to `notice`."""
+    rows = notice.exchange(_digest_settings(*settings.items()))
+    if rows is None:
+        raise Disagreement(_explain(link, settings, splits))
+    return rows
+
+
+def check_splits(link: Link, settings: Settings, splits: Splits) -> int:
+    """Check an all-to-all. Returns the most values that any rank sends."""
+    # Each pair's count is added by its sender and taken off by its receiver.
+    balance = sum(digest((link.rank, peer, count)) for peer, count in enumerate(splits.sent))
+    balance -= sum(digest((peer, link.rank, count)) for peer, count in enumerate(splits.received))
+    record = [balance % _MODULUS, sum(splits.sent), splits.input_width, splits.output_width]
+    notice = link.notice(8 * len(record))
+    notice.ours.view(torch.int64).copy_(torch.tensor(record, device="cpu"))
+    records = check_and_gather(link, notice, settings, splits).view(torch.int64)
+    balances, totals, *widths = records.t().tolist()
+    if sum(balances) % _MODULUS or any(len({*column} - {0}) > 1 for column in widths):
+        raise Disagreement(_explain(link, settings, splits))
+    return max(totals)
+
+
+def digest(value: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
 
 
-def _gather_json(group: dist.ProcessGroup, device: torch.device, value: object) -> list[Any]:
+@functools.lru_cache(maxsize=1024)
+def _digest_settings(*items: tuple[str, object]) -> int:
+    return digest(_spell(dict(items)))
+
+
+def _spell(settings: Settings) -> dict[str, str]:
+    return {"qcomm protocol": str(_PROTOCOL), **{key: str(v) for key, v in settings.items()}}
+
+
+def _gather_json(link: Link, value: object) -> list[Any]:
     text = json.dumps(value).encode()
-    longest = torch.tensor([len(text)], device=device)
-    dist.all_reduce(longest, dist.ReduceOp.MAX, group)
-    ours = torch.tensor(list(text.ljust(int(longest))), dtype=torch.uint8, device=device)
-    theirs = ours.new_empty(group.size() * len(ours))
-    all_gather_single(theirs, ours, group)
-    return [json.loads(bytes(row)) for row in theirs.view(group.size(), -1).tolist()]
+    padded = text.ljust(max(link.gather_ints(len(text))))
+    ours = torch.tensor(list(padded), dtype=torch.uint8, device=link.device)
+    return [json.loads(bytes(row)) for row in link.gather_bytes(ours).tolist()]
 
 
-def _explain(held: Sequence[Any]) -> str:
-    ranks, settings, sent, received, earlier = zip(*held, strict=True)
-    if any(earlier):
-        return next(filter(None, earlier))
+def _explain(link: Link, settings: Settings, splits: Splits, earlier: str = "") -> str:
+    """The same message on every rank. `earlier` is one from another dimension, to pass on."""
+    rank = dist.get_rank() if dist.is_initialized() else link.rank
+    held = _gather_json(link, [rank, _spell(settings), earlier, *splits])
+    ranks, spelt, earliers, sent, received, input_widths, output_widths = zip(*held, strict=True)
+    if any(earliers):
+        return next(filter(None, earliers))
+    keys = dict.fromkeys(key for one in spelt for key in one)
+    columns: dict[str, Sequence[object]]
+    columns = {key: [one.get(key, "none") for one in spelt] for key in keys}
+    columns |= {
+        "values in a row of input": input_widths,
+        "values in a row of output": output_widths,
+    }
     lines = []
-    for key in dict.fromkeys(key for one in settings for key in one):
-        holders: dict[str, list[str]] = {}
-        for rank, one in zip(ranks, settings, strict=True):
-            holders.setdefault(one.get(key, "none"), []).append(str(rank))
+    for key, values in columns.items():
+        holders: dict[object, list[str]] = {}
+        for rank, value in zip(ranks, values, strict=True):
+            if value:
+                holders.setdefault(value, []).append(str(rank))
         if len(holders) > 1:
             views = [f"{value} on rank {_some(who, ', ')}" for value, who in holders.items()]
             lines.append(f"{key}: {_some(views, '; ')}")
@@ -106,7 +132,7 @@ def _explain(held: Sequence[Any]) -> str:
         if count != received[b][a]
     ]
     listed = _some(lines, "\n  ")
-    return f"ranks disagree, so nothing was sent; make these match on all of them:\n  {listed}"
+    return f"ranks disagree, so nothing was changed; make these match on all of them:\n  {listed}"
 
 
 def _some(items: Sequence[str], separator: str) -> str:

@@ -1,10 +1,10 @@
 """torch.distributed's collectives, with its signatures and a `format`.
 
-Each call issues all its collectives before it returns. If `wait()` started the second phase of an
-all-reduce, ranks that waited in different orders would swap data in silence.
+Each checks its arguments on the caller's thread, and hands a job to its group's lane.
 """
 
 import functools
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -13,12 +13,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm import checks
-from qcomm.collectives import agreement, arguments, moves, reductions
+from qcomm import backends, checks, ops
+from qcomm.collectives import agreement, arguments
+from qcomm.collectives import all_reduce as reduction
+from qcomm.collectives.all_gather import all_gather
+from qcomm.collectives.all_to_all import all_to_all
 from qcomm.collectives.arguments import Group
-from qcomm.collectives.link import Link
-from qcomm.collectives.operation import Operation, Steps, Work, aside
+from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.lane import lane_of
+from qcomm.collectives.nodes import Network, Route
+from qcomm.collectives.reduce_scatter import reduce_scatter
 from qcomm.formats import Format
+
+# Takes the flat output and the flat input.
+_Algorithm = Callable[[Network, Tensor, Tensor, Encoder], None]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -49,10 +57,8 @@ def all_reduce(
     """Sum or average `tensor` over the ranks, in place. All ranks end with the same bits.
 
     Values are rounded twice, however many ranks there are: to `format` before the sum, and to
-    `gather_format` (by default `format`) after it. If `group` is a 2-D `DeviceMesh` of
-    [nodes, ranks in a node], the sum inside a node is exact and only the rest is compressed.
-
-    With `async_op`, the last transfer and its decoding are pending; on gloo the first half blocks.
+    `gather_format` (by default `format`) after it. Ranks on several nodes first sum inside each
+    node, exactly. A 2-D `DeviceMesh` of [nodes, ranks in a node] says which ranks share one.
     """
     fmt = arguments.wire_format("format", format)
     gather_fmt = arguments.wire_format("gather_format", gather_format or fmt)
@@ -62,12 +68,21 @@ def all_reduce(
     groups = _groups("all_reduce", group, most=2)
     if not groups:
         return None
-    if agreement.wanted(tensor.device):
-        settings = _settings("all_reduce", fmt, tensor, tensor.numel(), average)
-        agreement.check_all(groups, tensor.device, {**settings, "gather_format": gather_fmt})
-    inner = Link(groups[1]) if len(groups) == 2 else None
-    plan = reductions.AllReduce(Link(groups[0]), inner, fmt, gather_fmt, average)
-    return _run(lambda out, _: plan.slices(out), tensor, tensor, plan.world, async_op)
+    numel, ranks = tensor.numel(), math.prod(each.size() for each in groups)
+    divisor = float(ranks if average else 1)
+    settings = _settings("all_reduce", fmt, tensor, tensor, numel, average)
+    settings["gather_format"] = gather_fmt.spec
+
+    def algorithm(network: Network, values: Tensor, _: Tensor, encoder: Encoder) -> None:
+        if len(groups) == 1 and reduction.fits_one_phase(network, values, fmt, gather_fmt):
+            link = network.links[0]
+            reduction.in_one_phase(link, settings, values, fmt, gather_fmt, divisor, encoder)
+        else:
+            route = _agreed_route(network, settings)
+            windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
+            reduction.all_reduce(route, windows, values, divisor, encoder)
+
+    return _run(algorithm, groups, tensor, tensor, async_op, fmt, gather_fmt)
 
 
 @eager
@@ -84,14 +99,19 @@ def reduce_scatter_tensor(
     fmt = arguments.wire_format("format", format)
     arguments.pair("output", output, "input", input)
     average = arguments.averages(op)
-    link = _link("reduce_scatter_tensor", group)
-    if link is None:
+    groups = _groups("reduce_scatter_tensor", group)
+    if not groups:
         return None
-    arguments.multiple("input", input, "output", output, link.world)
-    _agree(link, input, _settings("reduce_scatter_tensor", fmt, output, input.numel(), average))
-    divisor = float(link.world if average else 1)
-    slices = functools.partial(reductions.reduce_scatter, link, fmt=fmt, divisor=divisor)
-    return _run(slices, output, input, link.world, async_op)
+    ranks = groups[0].size()
+    arguments.multiple("input", input, "output", output, ranks)
+    settings = _settings("reduce_scatter_tensor", fmt, output, input, input.numel(), average)
+    divisor = float(ranks if average else 1)
+
+    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
+        route, rows = _agreed_route(network, settings), values.view(ranks, len(out))
+        reduce_scatter(route, out, rows, slice(0, len(out)), fmt, divisor, encoder)
+
+    return _run(algorithm, groups, output, _safe_input(input, output), async_op, fmt)
 
 
 @eager
@@ -106,14 +126,18 @@ def all_gather_into_tensor(
     """Join every rank's `input_tensor` in `output_tensor`, which gets the same bits everywhere."""
     fmt = arguments.wire_format("format", format)
     arguments.pair("output_tensor", output_tensor, "input_tensor", input_tensor)
-    link = _link("all_gather_into_tensor", group)
-    if link is None:
+    groups = _groups("all_gather_into_tensor", group)
+    if not groups:
         return None
-    arguments.multiple("output_tensor", output_tensor, "input_tensor", input_tensor, link.world)
-    settings = _settings("all_gather_into_tensor", fmt, output_tensor, input_tensor.numel())
-    _agree(link, input_tensor, settings)
-    slices = functools.partial(moves.all_gather, link, fmt=fmt)
-    return _run(slices, output_tensor, input_tensor, link.world, async_op)
+    ranks, numel = groups[0].size(), input_tensor.numel()
+    arguments.multiple("output_tensor", output_tensor, "input_tensor", input_tensor, ranks)
+    settings = _settings("all_gather_into_tensor", fmt, output_tensor, input_tensor, numel)
+
+    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
+        all_gather(_agreed_route(network, settings), out.view(ranks, numel), values, fmt, encoder)
+
+    input_tensor = _safe_input(input_tensor, output_tensor)
+    return _run(algorithm, groups, output_tensor, input_tensor, async_op, fmt)
 
 
 @eager
@@ -133,24 +157,27 @@ def all_to_all_single(
     """
     fmt = arguments.wire_format("format", format)
     arguments.pair("output", output, "input", input)
-    link = _link("all_to_all_single", group)
-    if link is None:
+    groups = _groups("all_to_all_single", group)
+    if not groups:
         return None
-    sent = arguments.splits("input_split_sizes", input_split_sizes, "input", input, link.world)
-    expected = arguments.splits(
-        "output_split_sizes", output_split_sizes, "output", output, link.world
+    ranks = groups[0].size()
+    splits = agreement.Splits(
+        arguments.splits("input_split_sizes", input_split_sizes, "input", input, ranks),
+        arguments.splits("output_split_sizes", output_split_sizes, "output", output, ranks),
+        *(tensor.numel() // max(1, len(tensor)) for tensor in (input, output)),
     )
-    settings = {"operation": "all_to_all_single", "format": fmt}
-    longest = _agree(link, input, settings, (sent, expected))
-    slices = functools.partial(
-        moves.all_to_all,
-        link,
-        received=expected,
-        sent=sent,
-        fmt=fmt,
-        longest=longest if input.is_cpu else None,  # a GPU cuts alike with and without the check
-    )
-    return _run(slices, output, input, link.world, async_op)
+    settings = _settings("all_to_all_single", fmt, output, input)
+    # As in torch, only a call with no sizes takes NCCL's own all-to-all, so that all ranks do.
+    given = any(s is not None and len(s) for s in (output_split_sizes, input_split_sizes))
+    received, sent = (splits.received, splits.sent) if given else (None, None)
+
+    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
+        link, most_sent = network.links[0], 0
+        if agreement.wanted(network.device):
+            most_sent = agreement.check_splits(link, settings, splits)
+        all_to_all(link, network.scratch, out, values, received, sent, fmt, most_sent, encoder)
+
+    return _run(algorithm, groups, output, input, async_op, fmt)
 
 
 def _groups(operation: str, group: Group, most: int = 1) -> list[dist.ProcessGroup]:
@@ -160,47 +187,76 @@ def _groups(operation: str, group: Group, most: int = 1) -> list[dist.ProcessGro
     return groups
 
 
-def _link(operation: str, group: Group) -> Link | None:
-    return next(map(Link, _groups(operation, group)), None)
-
-
 def _settings(
-    operation: str, fmt: Format, output: Tensor, length: int, average: bool | None = None
+    operation: str,
+    fmt: Format,
+    output: Tensor,
+    input: Tensor,
+    length: int | None = None,
+    average: bool | None = None,
 ) -> dict[str, object]:
-    settings = {"operation": operation, "format": fmt, "length": length, "dtype": output.dtype}
+    """What all ranks must agree on."""
+    dtype = input.dtype if input.dtype is output.dtype else f"{input.dtype} to {output.dtype}"
+    settings: dict[str, object]
+    settings = {"operation": operation, "format": fmt.spec, "length": length, "dtype": dtype}
     return settings if average is None else {**settings, "op": "AVG" if average else "SUM"}
 
 
-def _agree(
-    link: Link, input: Tensor, settings: dict[str, object], splits: agreement.Splits = ((), ())
-) -> int | None:
-    if agreement.wanted(input.device):
-        return agreement.check(link.group, input.device, settings, splits)
-    return None
+def _agreed_route(network: Network, settings: agreement.Settings) -> Route:
+    if agreement.wanted(network.device):
+        agreement.check(network.links, settings)
+    return network.route
+
+
+def _safe_input(input: Tensor, output: Tensor) -> Tensor:
+    """A copy, if writing one window of the output could change another window of the input."""
+    if not checks.overlap(input, output):
+        return input
+    row_bytes = min(input.nbytes, output.nbytes)
+    is_a_row = (
+        input.dtype is output.dtype and (input.data_ptr() - output.data_ptr()) % row_bytes == 0
+    )
+    return input if is_a_row else input.detach().clone()
 
 
 def _run(
-    slices: Callable[[Tensor, Tensor], list[Steps]],
+    algorithm: _Algorithm,
+    groups: Sequence[dist.ProcessGroup],
     output: Tensor,
     input: Tensor,
-    world: int,
     async_op: bool,
+    *formats: Format,
 ) -> dist.Work | None:
-    """Run `slices(flat output, flat input)`, through a contiguous copy where one is needed."""
+    """Run `algorithm` on the lane, through contiguous copies where they are needed."""
+    backends.resolve(output)  # it may refuse, which is better done before the ranks are under way
+    target = output.detach()
+    source = target if input is output else input.detach()
+    stochastic = [fmt for fmt in formats if fmt.is_stochastic]
+    seed = ops.draw_seed(stochastic[0], output.device) if stochastic else None
+    encoder = Encoder(str(dist.get_rank()), seed) if stochastic else Encoder()
 
-    def operation() -> Operation:
-        target, source = output.detach(), input.detach()
-        if world == 1:  # nothing is sent, so nothing need be rounded
-            return Operation([], output, lambda: target.copy_(source.reshape(target.shape)))
-        source = source.contiguous().view(-1)
-        if target.is_contiguous():
-            return Operation(slices(target.view(-1), source), output)
-        dense = source if output is input else target.new_empty(target.numel())
-        write = torch.inference_mode(target.is_inference())(target.copy_)  # on any thread
-        return Operation(slices(dense, source), output, lambda: write(dense.view(target.shape)))
+    def job(network: Network) -> None:
+        if not network.links:  # nothing is sent, so nothing need be rounded
+            target.copy_(source.reshape(target.shape))
+            return
+        values = _flat(source)
+        if target.is_contiguous() and not target.is_neg():
+            algorithm(network, values if source is target else _flat(target), values, encoder)
+        else:
+            out = values if source is target else target.new_empty(target.numel())
+            algorithm(network, out, values, encoder)
+            target.copy_(out.view(target.shape))
 
-    if not async_op:
-        operation().finish()
-        return None
-    with aside(output, input):
-        return Work(operation())
+    if target.is_inference():  # the mode is each thread's own
+        job = torch.inference_mode()(job)
+    lane = lane_of(groups, output.device)
+    if async_op:
+        return lane.start(job, output, source, *([] if seed is None else [seed]))
+    lane.run(job)
+    return None
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Its values as they lie in memory: a lazily negated view holds them with the other sign."""
+    tensor = tensor.resolve_neg().contiguous()
+    return tensor if tensor.dim() == 1 else tensor.view(-1)

@@ -35,14 +35,13 @@ def all_to_all(
         raise ValueError("this rank is outside group, so it has no output; call only on members")
     world = groups[0].size()
     arguments.splits("input_split_sizes", input_split_sizes, "x", x, world)
-    even = [len(x) // world] * world
-    sent = arguments.row_counts("input_split_sizes", input_split_sizes, world) or even
+    sent = arguments.row_counts("input_split_sizes", input_split_sizes, world)
     received = arguments.row_counts("output_split_sizes", output_split_sizes, world)
-    if received is None and len(set(sent)) > 1:
+    if received is None and sent and len(set(sent)) > 1:
         raise ValueError(
             f"output_split_sizes is None, but input_split_sizes={sent} is uneven; pass both"
         )
-    return _AllToAll.apply(x, received or even, sent, groups[0], fmt, backward_fmt)
+    return _AllToAll.apply(x, received, sent, groups[0], fmt, backward_fmt)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -50,14 +49,14 @@ class _AllToAll(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        received: list[int],
-        sent: list[int],
+        received: list[int] | None,
+        sent: list[int] | None,
         group: Group,
         fmt: Format,
         backward_fmt: Format,
     ) -> Tensor:
         ctx.way_back = (sent, received, group, backward_fmt, fmt)
-        out = x.new_empty(sum(received), *x.shape[1:])
+        out = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
         all_to_all_single(out, x, received, sent, group, format=fmt)
         return out
 

@@ -1,24 +1,51 @@
-"""Error feedback: what rounding kept back in one step is added to the next."""
+"""Error feedback: what rounding kept back in one step is added to the next.
 
-from collections.abc import Iterator, Mapping, Sequence
+A buffer holds parameters side by side in each of its rows. A rank keeps residuals only for the
+values that it rounds itself.
+"""
+
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qcomm.collectives.slicing import length
+
+
+class Share(NamedTuple):
+    """Some rows and columns of a buffer."""
+
+    height: int  # of the whole buffer
+    rows: Sequence[int]
+    columns: Sequence[slice]
+
 
 class Feedback(NamedTuple):
-    """The residuals of one buffer, which holds parameters side by side in each of its rows."""
+    """The residuals of one buffer. Pickled models hold these fields by position."""
 
     widths: Mapping[str, int]  # the columns that each parameter takes, in order
-    first: Tensor  # [rows, columns]: what this rank's own encoding lost
-    owned: Sequence[slice]  # the columns that this rank sums and encodes again
+    first: Tensor  # [rows, columns] of `share`: what the first rounding lost
+    owned: Sequence[slice]  # the columns that this rank sums and rounds again
     second: Tensor  # what that lost, for those columns one after another
-    scale: Tensor | None = None  # the loss scale, which residuals are stored without
+    share: Share | None = None  # None is the whole buffer
 
-    def seconds(self) -> Iterator[Tensor]:
-        """`second`, cut as `owned` is."""
-        return iter(self.second.split([span.stop - span.start for span in self.owned]))
+    def first_at(self, columns: slice) -> Tensor:
+        return self.first[:, _packed(self.share.columns, columns) if self.share else columns]
+
+    def second_at(self, columns: slice) -> Tensor:
+        return self.second[_packed(self.owned, columns)]
+
+    def owed(self, divisor: float) -> Tensor:
+        """For the whole buffer, what this rank must still add to a sum that is then divided."""
+        owed = self.first
+        if self.share:
+            owed = owed.new_zeros(self.share.height, sum(self.widths.values()))
+            for span in self.share.columns:
+                owed[list(self.share.rows), span] = self.first_at(span)
+        for span in self.owned:
+            owed[0, span].add_(self.second_at(span), alpha=divisor)
+        return owed
 
 
 class Residuals:
@@ -30,35 +57,54 @@ class Residuals:
     def of(
         self,
         widths: Mapping[str, int],
-        rows: int,
+        height: int,
+        share: Share | None,
         owned: Sequence[slice],
         divisor: float,
         device: torch.device,
-    ) -> Feedback:
-        """The residuals for a buffer whose sum over ranks is divided by `divisor`."""
-        feedback = self._homes.get(next(iter(widths)))
-        if feedback and (list(feedback.widths), feedback.owned) == (list(widths), owned):
-            if feedback.first.device == device:
-                return feedback
-            first, second = feedback.first.to(device), feedback.second.to(device)
-        else:
+    ) -> tuple[Feedback, Tensor | None]:
+        """The residuals of a buffer, and any that this rank must carry to their new keepers.
+
+        After the layout changes, a rank holds residuals outside its share. It adds them to its
+        values before the sum inside its node, which loses nothing.
+        """
+        old = self._homes.get(next(iter(widths)))
+        if old and (list(old.widths), old.share, old.owned) == (list(widths), share, owned):
+            if old.first.device != device:
+                old = self._keep(
+                    old._replace(first=old.first.to(device), second=old.second.to(device))
+                )
+            return old, None
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(shape, dtype=torch.float32, device=device)
+
+        owed = None
+        if any(name in self._homes for name in widths):
             pieces = [
-                self._evict(name, width, rows, divisor, device) for name, width in widths.items()
+                self._take_out(name, divisor).to(device)
+                if name in self._homes
+                else zeros(height, width)
+                for name, width in widths.items()
             ]
-            first = torch.cat(pieces, dim=1)
-            second = first.new_zeros(sum(span.stop - span.start for span in owned))
-        return self._house(Feedback(widths, first, owned, second))
+            owed = torch.cat(pieces, dim=1)
+        if share:
+            first, carried = zeros(len(share.rows), _total(share.columns)), owed
+        else:
+            first, carried = zeros(height, sum(widths.values())) if owed is None else owed, None
+        return self._keep(Feedback(widths, first, owned, zeros(_total(owned)), share)), carried
 
     def state(self) -> list[dict[str, Any]]:
         return [
             {
-                "widths": dict(feedback.widths),
-                "first": feedback.first.clone(),
-                "owned": [[span.start, span.stop] for span in feedback.owned],
-                "second": feedback.second.clone(),
+                "widths": dict(widths),
+                "first": first.clone(),
+                "owned": _pairs(owned),
+                "second": second.clone(),
+                "share": share and {**share._asdict(), "columns": _pairs(share.columns)},
             }
-            for name, feedback in self._homes.items()
-            if name == next(iter(feedback.widths))
+            for name, (widths, first, owned, second, share) in self._homes.items()
+            if name == next(iter(widths))
         ]
 
     @classmethod
@@ -67,36 +113,55 @@ class Residuals:
         residuals = cls()
         for entry in state:
             first, second = (entry[key].to("cpu", torch.float32, copy=True) for key in _TENSORS)
-            owned = [slice(start, stop) for start, stop in entry["owned"]]
-            needed = (sum(entry["widths"].values()), sum(span.stop - span.start for span in owned))
-            if first.dim() != 2 or (first.shape[1], second.numel()) != needed:
+            owned, share = _spans(entry["owned"]), entry.get("share")  # version 1 has no shares
+            needed = (*first.shape[:1], sum(entry["widths"].values()))
+            if share:
+                share = Share(share["height"], list(share["rows"]), _spans(share["columns"]))
+                needed = (len(share.rows), _total(share.columns))
+            if (first.shape, second.shape) != (needed, (_total(owned),)) or first.dim() != 2:
                 raise ValueError(
                     f"state_dict is damaged: the residuals of {', '.join(entry['widths'])} have "
-                    f"shapes {tuple(first.shape)} and {tuple(second.shape)}, not {needed} columns; "
-                    "load what state_dict() gave, unchanged"
+                    f"shapes {tuple(first.shape)} and {tuple(second.shape)}, not {needed} and "
+                    f"{(_total(owned),)}; load what state_dict() gave, unchanged"
                 )
-            residuals._house(Feedback(dict(entry["widths"]), first, owned, second))
+            residuals._keep(Feedback(dict(entry["widths"]), first, owned, second, share))
         return residuals
 
-    def _house(self, feedback: Feedback) -> Feedback:
+    def _keep(self, feedback: Feedback) -> Feedback:
         self._homes.update(dict.fromkeys(feedback.widths, feedback))
         return feedback
 
-    def _evict(
-        self, name: str, width: int, rows: int, divisor: float, device: torch.device
-    ) -> Tensor:
+    def _take_out(self, name: str, divisor: float) -> Tensor:
         """Break up the buffer that a parameter was in, and give all that this rank owes on it."""
-        old = self._homes.get(name)
-        if old is None:
-            return torch.zeros(rows, width, dtype=torch.float32, device=device)
-        if old.owned or len(old.widths) > 1:
-            # The chunks get new owners. What an old owner lost after dividing, it now sends before.
-            for span, lost in zip(old.owned, old.seconds(), strict=True):
-                old.first[0, span].add_(lost, alpha=divisor)
-            pieces = old.first.split(list(old.widths.values()), dim=1)
-            for (other, columns), piece in zip(old.widths.items(), pieces, strict=True):
-                self._house(Feedback({other: columns}, piece.clone(), [], piece.new_empty(0)))
-        return self._homes[name].first.to(device)
+        old = self._homes[name]
+        if old.owned or old.share or len(old.widths) > 1:
+            pieces = old.owed(divisor).split(list(old.widths.values()), dim=1)
+            for (other, width), piece in zip(old.widths.items(), pieces, strict=True):
+                self._keep(Feedback({other: width}, piece.clone(), [], piece.new_empty(0)))
+        return self._homes[name].first
 
 
 _TENSORS = ("first", "second")
+
+
+def _packed(spans: Sequence[slice], columns: slice) -> slice:
+    """Where some columns of one span lie, once the spans are put end to end."""
+    start = 0
+    for span in spans:
+        if span.start <= columns.start < span.stop:
+            start += columns.start - span.start
+            break
+        start += length(span)
+    return slice(start, start + length(columns))
+
+
+def _total(spans: Sequence[slice]) -> int:
+    return sum(map(length, spans))
+
+
+def _pairs(spans: Sequence[slice]) -> list[list[int]]:
+    return [[span.start, span.stop] for span in spans]
+
+
+def _spans(pairs: Sequence[Sequence[int]]) -> list[slice]:
+    return [slice(start, stop) for start, stop in pairs]

@@ -1,6 +1,10 @@
-"""The one implementation of "encode chunks, exchange, decode" that all collectives share."""
+"""A process group that moves buffers, with its back end's own collectives.
 
-import os
+Each method prepares a `Transfer`. The caller fills the buffer, calls `send()`, and later `wait()`.
+Buffers are contiguous, and most have a row for each rank.
+"""
+
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -8,82 +12,122 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm import ops
-from qcomm.collectives.scratch import Lease
-from qcomm.formats import Format
-
-# Newer torch deprecates the first name for the second.
+# Newer torch deprecates the first names for the second.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-Filler = Callable[[Tensor], None]  # writes or reads the encoded bytes that it is given
+MOST_ATTACHED = 1 << 17  # bytes in a `Notice`, to all peers together
 
 
 @dataclass
 class Traffic:
-    """Bytes that this rank sent to other ranks, and what it would have sent uncompressed."""
+    """This rank's bytes between nodes: what it sent, and its part of an uncompressed ring's."""
 
     sent: int = 0
     plain: int = 0
 
+    def add(self, sent: int, plain: int) -> None:
+        self.sent += sent
+        self.plain += plain
+
 
 class Transfer:
-    """Encoded bytes on their way. It holds no process group: gloo's threads may drop it last."""
+    """A collective that runs in `send`, on the current stream if there is one."""
 
-    def __init__(self, work: dist.Work, received: Lease, sent: Lease | None = None) -> None:
-        self.work, self._received, self._sent = work, received, sent
+    def __init__(self, collective: Callable[..., object], *arguments: object) -> None:
+        # By position: given `group=`, torch replaces any error on a private group with its own.
+        self._collective, self._arguments = collective, arguments
 
-    def wait(self) -> Tensor:
-        """The bytes received. With NCCL this orders the current stream, and does not block."""
-        self.work.wait()
-        return self.arrived()
+    def send(self) -> "Transfer":
+        self._collective(*self._arguments)
+        return self
 
-    def arrived(self) -> Tensor:
-        """The bytes received, for a caller who knows that the work is done."""
-        if self._sent is not None:
-            self._sent.release()
-        return self._received.bytes
+    def wait(self) -> None:
+        pass
 
-    def release(self) -> None:
-        self._received.release()
+
+class Notice:
+    """A digest that all ranks compare, with a few bytes attached: fill `ours`, then `exchange`.
+
+    Unlike a transfer it is safe between ranks that disagree, if the digest settles its size.
+    """
+
+    def __init__(self, link: "Link", nbytes: int) -> None:
+        self._link = link
+        self.ours = torch.empty(nbytes, dtype=torch.uint8, device=link.device)
+
+    def exchange(self, digest: int) -> Tensor | None:
+        """Every rank's bytes as rows, or None if the digests differ."""
+        if len(set(self._link.gather_ints(digest))) > 1:
+            return None
+        return self._link.gather_bytes(self.ours) if len(self.ours) else self.ours
 
 
 class Link:
-    """A process group that carries encoded bytes."""
+    alignment = 16  # bytes; NCCL copies a payload that is less aligned byte by byte
+    overlaps = False  # whether kernels can run between a `send` and its `wait`
 
-    def __init__(self, group: dist.ProcessGroup, traffic: Traffic | None = None) -> None:
-        self.group, self.traffic = group, traffic or Traffic()
-        self.world, self.rank = group.size(), group.rank()
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+        self._group = weakref.ref(group)  # a lane lasts only as long as the user's group
+        self.device, self.size, self.rank = device, group.size(), group.rank()
+        self.sent = 0  # bytes, to other nodes
+        self.neighbours = [self.rank]  # the ranks on this node
 
-    def seed(self, fmt: Format, device: torch.device) -> Tensor | None:
-        """Ranks often share torch's seed, but their noise must differ to average out."""
-        seed = ops.draw_seed(fmt, device)
-        return seed if seed is None else seed + self.rank * 0x632BE5AB
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        if group is None:
+            raise RuntimeError("the process group was destroyed; use one that still exists")
+        return group
 
-    def swap(
-        self, sent: Sequence[int], received: Sequence[int], device: torch.device, fill: Filler
+    def all_to_all(
+        self,
+        inbox: Tensor,
+        outbox: Tensor,
+        received: Sequence[int] | None = None,
+        sent: Sequence[int] | None = None,
     ) -> Transfer:
-        """Start an all-to-all of so many bytes to and from each rank. `fill` writes all of ours."""
-        outbox, inbox = Lease(sum(sent), device), Lease(sum(received), device)
-        fill(outbox.bytes)
-        work = dist.all_to_all_single(
-            inbox.bytes, outbox.bytes, list(received), list(sent), self.group, async_op=True
-        )
-        self.traffic.sent += sum(sent) - sent[self.rank]
-        _let_it_start(device)
-        return Transfer(work, inbox, outbox)
+        """Row r of the bytes goes to rank r; or, of flat bytes, so many go to and from each."""
+        self._count(outbox, sent)
+        flat = inbox.view(-1), outbox.view(-1)
+        return Transfer(dist.all_to_all_single, *flat, received, sent, self.group)
 
-    def gather(self, nbytes: int, device: torch.device, fill: Filler) -> Transfer:
-        """Start an all-gather of `nbytes` from each rank. `fill` writes ours."""
-        box = Lease(self.world * nbytes, device)
-        ours = box.bytes[self.rank * nbytes : (self.rank + 1) * nbytes]
-        fill(ours)
-        work = all_gather_single(box.bytes, ours, self.group, async_op=True)
-        self.traffic.sent += (self.world - 1) * nbytes
-        _let_it_start(device)
-        return Transfer(work, box)
+    def all_gather(self, rows: Tensor) -> Transfer:
+        """Each rank's own row reaches all, in place."""
+        self.sent += (self.size - 1) * rows.nbytes // self.size // len(self.neighbours)
+        return Transfer(all_gather_single, rows.view(-1), rows[self.rank], self.group)
 
+    def to_first(self, inbox: Tensor, outbox: Tensor) -> Transfer:
+        """Each rank's bytes become a row of rank 0's `inbox`."""
+        received = [0 if self.rank else outbox.nbytes] * self.size
+        sent = [outbox.nbytes] + [0] * (self.size - 1)
+        return self.all_to_all(inbox.view(-1)[: sum(received)], outbox.view(-1), received, sent)
 
-def _let_it_start(device: torch.device) -> None:
-    """With no core to spare, gloo's threads would send nothing until every slice was encoded."""
-    if device.type == "cpu" and hasattr(os, "sched_yield"):
-        os.sched_yield()
+    def from_first(self, buffer: Tensor) -> Transfer:
+        """Rank 0's bytes reach all, in place."""
+        self.sent += (self.size - 1) * buffer.nbytes // self.size // len(self.neighbours)
+        return Transfer(dist.broadcast, buffer, None, self.group, False, 0)
+
+    def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
+        """Sum row r of every rank into rank r's `out`, in their dtype. `take` gives scratch."""
+        reduce_scatter_single(out, rows.view(-1), dist.ReduceOp.SUM, self.group)
+
+    def notice(self, nbytes: int = 0) -> Notice:
+        return Notice(self, nbytes)
+
+    def gather_ints(self, value: int) -> list[int]:
+        """Every rank's `value`. On a GPU the host waits for them."""
+        rows = torch.full((self.size, 1), value, dtype=torch.int64, device=self.device)
+        all_gather_single(rows.view(-1), rows[self.rank], self.group)
+        return rows.view(-1).tolist()
+
+    def gather_bytes(self, ours: Tensor) -> Tensor:
+        rows = ours.new_empty(self.size, len(ours))
+        all_gather_single(rows.view(-1), ours, self.group)
+        return rows
+
+    def _count(self, outbox: Tensor, sent: Sequence[int] | None) -> None:
+        if sent is None:
+            self.sent += outbox.nbytes // self.size * (self.size - len(self.neighbours))
+        else:
+            self.sent += sum(sent) - sum(sent[rank] for rank in self.neighbours)

@@ -1,47 +1,43 @@
-"""Buffers for encoded bytes, reused between calls.
+"""Working memory for a lane's collectives, reused between calls.
 
 Page faults on fresh CPU memory cost several times what the kernels do. GPUs need no help, since
 torch's allocator already caches their memory.
 """
 
-import bisect
-import threading
+import math
 
 import torch
 from torch import Tensor
 
-_WORTH_KEEPING = 1 << 16  # bytes; malloc reuses smaller blocks by itself
+from qcomm.formats import round_up
 
-_free: list[Tensor] = []  # smallest first
-_lock = threading.Lock()
-
-
-class Lease:
-    """`nbytes` of uninitialised memory. One that is never released is simply collected."""
-
-    def __init__(self, nbytes: int, device: torch.device) -> None:
-        self._block = _take(nbytes) if device.type == "cpu" and nbytes >= _WORTH_KEEPING else None
-        if self._block is None:
-            self.bytes = torch.empty(nbytes, dtype=torch.uint8, device=device)
-        else:
-            self.bytes = self._block[:nbytes]
-
-    def release(self) -> None:
-        """Hand the memory back, once nothing reads or writes it any more."""
-        block, self._block = self._block, None
-        if block is not None:
-            with _lock:
-                bisect.insort(_free, block, key=Tensor.numel)
+_CACHE_LINE = 64
 
 
-def _take(nbytes: int) -> Tensor:
-    with _lock:
-        fitting = bisect.bisect_left(_free, nbytes, key=Tensor.numel)
-        if fitting < len(_free):
-            return _free.pop(fitting)
-        # The new block replaces ones that are too small, so varying sizes do not pile up.
-        dropped = 0
-        while _free and dropped < nbytes:
-            dropped += _free.pop().numel()
-    with torch.inference_mode(False):  # a later user may be outside inference mode
-        return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+class Scratch:
+    """Uninitialised tensors that last until the end of a `with` block.
+
+    They are cut from one block of memory, which grows to the most that any `with` has needed.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._block = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._used = 0
+
+    def take(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        if self._device.type == "cpu":
+            start, nbytes = self._used, math.prod(shape) * dtype.itemsize
+            self._used += round_up(nbytes, _CACHE_LINE)
+            if self._used <= len(self._block):
+                return self._block[start : start + nbytes].view(dtype).view(shape)
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        if self._used > len(self._block):
+            with torch.inference_mode(False):  # a later user may be outside inference mode
+                self._block = torch.empty(self._used, dtype=torch.uint8, device="cpu")
+        self._used = 0

@@ -1,14 +1,9 @@
-"""Compress DistributedDataParallel's gradients.
-
-The second half of a bucket's all-reduce is issued by the next hook call. Backward then overlaps
-with the first half, and the order of collectives depends on the order of buckets alone. Issuing it
-from a future's callback would order it by timing, which hangs on gloo.
-"""
+"""Compress DistributedDataParallel's gradients. Each bucket is a job on the group's lane."""
 
 # DDP rejects a hook whose annotations are strings: no `from __future__ import annotations` here.
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,21 +11,16 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from qcomm import backends
 from qcomm.collectives import agreement, arguments
 from qcomm.collectives.api import eager
 from qcomm.collectives.arguments import Group
-from qcomm.collectives.link import Link
-from qcomm.collectives.operation import Operation, aside, new_future
-from qcomm.collectives.reductions import AllReduce
+from qcomm.collectives.lane import Lane, Work, lane_of
+from qcomm.collectives.nodes import Network, Route
+from qcomm.collectives.reducer import ALL_REDUCE, Reducer, Segment
 from qcomm.formats import Format
 from qcomm.integrations.state import State, check_shape, named_parameters
 from qcomm.metrics.monitor import Monitor
-
-
-class _Bucket(NamedTuple):
-    operation: Operation
-    promised: Future[Tensor]
-    widths: Mapping[str, int]
 
 
 class HookState(State):
@@ -53,47 +43,58 @@ class HookState(State):
         monitor: Monitor | None = None,
     ) -> None:
         super().__init__(format, error_feedback, grad_scaler, monitor)
-        gather_fmt = arguments.wire_format("gather_format", gather_format or self._fmt)
+        self._gather_fmt = arguments.wire_format("gather_format", gather_format or self._fmt)
         self._groups = arguments.groups(group, most=2)
         if not self._groups:
             raise ValueError("this rank is outside group; pass the group that DDP was given")
-        inner = Link(self._groups[1]) if len(self._groups) == 2 else None
-        outer = Link(self._groups[0], self._traffic)
-        self._plan = AllReduce(outer, inner, self._fmt, gather_fmt, average=True)
         self._layout = [group.size() for group in self._groups]
-        self._rank = outer.rank * inner.world + inner.rank if inner else outer.rank
+        for group in self._groups:
+            self._rank = self._rank * group.size() + group.rank()
         self._unchecked: dict[str, object] = {
             "operation": "the DDP hook",
-            "format": self._fmt,
-            "gather_format": gather_fmt,
+            "format": self._fmt.spec,
+            "gather_format": self._gather_fmt.spec,
             "error_feedback": error_feedback,
         }
         self._names: dict[Tensor, str] = {}
         self._knows_model = False
         self._loaded = False  # without the model, `_shapes` came from a state_dict
         self._last_bucket_comes = False
-        self._queue: list[_Bucket] = []
-        self._in_step = False
+        self._latest: Work | None = None  # of this step's buckets
 
     def __getstate__(self) -> dict[str, Any]:
         """Let a DDP model be copied or pickled, which as with any hook leaves it without one."""
-        dropped: dict[str, Any]
-        dropped = {"_groups": [], "_plan": None, "_queue": [], "_names": {}, "_monitor": None}
-        return {**self.__dict__, **dropped}
+        return {**self.__dict__, "_groups": [], "_names": {}, "_latest": None}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_reducer" not in fields:  # pickled by release 4212b55
+            residuals = fields.pop("_residuals")
+            fields["_reducer"] = reducer = Reducer(
+                residuals is not None, fields.pop("_grad_scaler")
+            )
+            reducer.traffic = fields.pop("_traffic")
+            if residuals is not None:
+                reducer.residuals[ALL_REDUCE] = residuals
+        self.__dict__.update(fields)
 
     def _attach(self, model: DistributedDataParallel) -> None:
         self._names = {parameter: name for name, parameter in named_parameters(model.module)}
         self._shapes = {name: list(parameter.shape) for parameter, name in self._names.items()}
         self._knows_model = True
         self._last_bucket_comes = not model.skip_all_reduce_unused_params
-        self._check_ranks(next(p.device for p in self._names if p.requires_grad))
+        self._lane(next(p for p in self._names if p.requires_grad)).run(self._route)
 
-    def _check_ranks(self, device: torch.device) -> None:
+    def _lane(self, tensor: Tensor) -> Lane:
         if not self._groups:
             raise RuntimeError("a copied HookState has no process group; use state_dict() instead")
+        backends.resolve(tensor)  # it may refuse, which is better done on the caller's thread
+        return lane_of(self._groups, tensor.device)
+
+    def _route(self, network: Network) -> Route:
         if self._unchecked:
-            agreement.check_all(self._groups, device, self._unchecked)
+            agreement.check(network.links, self._unchecked)
             self._unchecked = {}
+        return network.route
 
     def _adopt_shapes(self, saved: Mapping[str, Sequence[int]]) -> None:
         if self._knows_model:
@@ -106,80 +107,55 @@ class HookState(State):
         if saved:  # the rest are checked as they arrive
             self._shapes, self._loaded = {name: list(shape) for name, shape in saved.items()}, True
 
-    def _widths(self, parameters: Sequence[Tensor]) -> dict[str, int]:
-        """The values that each parameter takes in its bucket."""
+    def _segments(self, numel: int, parameters: Sequence[Tensor]) -> list[Segment]:
+        formats = self._fmt, self._gather_fmt
+        if not self._reducer.needs_names:
+            return [Segment("", numel, *formats)]
         for parameter in parameters:
             if parameter not in self._names:
                 name, shape = f"#{len(self._names)}", list(parameter.shape)
                 if self._loaded:
                     check_shape(name, self._shapes.get(name), shape)
                 self._names[parameter], self._shapes[name] = name, shape
-        return {self._names[p]: p.numel() * (1 + p.is_complex()) for p in parameters}
+        return [
+            Segment(self._names[p], p.numel() * (1 + p.is_complex()), *formats) for p in parameters
+        ]
 
-    def _start(self, flat: Tensor, parameters: Sequence[Tensor]) -> Future[Tensor]:
-        """Start this bucket, then take the earlier ones a step on."""
-        plan, feedback, widths = self._plan, None, {}
-        if self._residuals or self._monitor:
-            widths = self._widths(parameters)
-        if self._residuals and plan.world > 1:
-            with aside(flat):
-                feedback = self._feedback(widths, 1, plan.owned(flat), plan.divisor, flat.device)
-        operation = Operation(plan.slices(flat, feedback, self._observer(widths)), flat)
-        bucket = _Bucket(operation, new_future(flat.device), widths)
-        self._queue.append(bucket)
-        self._advance([bucket, *self._queue[:-1]])
-        # Set bare, an exception would reach the user as a failed cast to Tensor.
-        return bucket.promised.then(lambda done: done.value())
+    def _start(self, gradient: Tensor, parameters: Sequence[Tensor]) -> Work:
+        """Average a flat or sparse gradient over the ranks, in place."""
+        lane, ranks = self._lane(gradient), math.prod(self._layout)
+        if gradient.is_sparse:  # it is small already, so it goes as it is
 
-    def _start_sparse(self, gradient: Tensor) -> Future[Tensor]:
-        """A sparse gradient is small already, so it goes as it is."""
-        gradient.div_(self._plan.world)
-        *earlier, last = self._groups
-        for group in earlier:
-            dist.all_reduce(gradient, group=group)
-        work = dist.all_reduce(gradient, group=last, async_op=True)
-        return work.get_future().then(lambda done: done.value()[0])
+            def job(network: Network) -> None:
+                self._route(network)
+                gradient.div_(ranks)
+                for link in network.links:
+                    dist.all_reduce(gradient, dist.ReduceOp.SUM, link.group)
 
-    def _advance(self, buckets: Sequence[_Bucket]) -> None:
-        try:
-            for bucket in buckets:
-                with aside(bucket.operation.result), self._counting(bucket.widths):
-                    if bucket.operation.advance():
-                        _forward(bucket.operation.future(), bucket.promised)
-                        self._queue = [other for other in self._queue if other is not bucket]
-        except Exception as error:
-            failed, self._queue = self._queue, []
-            for bucket in failed:
-                bucket.promised.set_exception(error)  # type: ignore[arg-type]
-            raise
+        else:
+            segments = self._segments(len(gradient), parameters)
+            reduce = self._reducer.all_reduce(gradient, segments, float(ranks))
 
-    def _drain(self) -> None:
-        while self._queue:
-            self._advance(self._queue)
+            def job(network: Network) -> None:
+                reduce(self._route(network))
+
+        self._latest = lane.start(job, gradient)
+        return self._latest
 
     def _end_step(self) -> None:
-        self._drain()
-        if self._in_step and self._monitor:
-            self._monitor._end_step()
-        self._in_step = False
+        latest, self._latest = self._latest, None
+        if latest is None:
+            return
+        # A disagreement is raised here, since DDP would turn it into a RuntimeError.
+        if self._reducer.sampling or self._unchecked:
+            latest.wait()
+        self._reducer.end_step()
 
     def _check_all_arrived(self) -> None:
-        if self._loaded and self._residuals:
+        if self._loaded and self._reducer.residuals:
             name = f"#{len(self._names)}"
             if name in self._shapes:
                 check_shape(name, self._shapes[name], None)
-
-
-def _forward(source: Future[Tensor], target: Future[Tensor]) -> None:
-    def settle(done: Future[Tensor]) -> None:
-        try:
-            result = done.value()
-        except Exception as error:
-            target.set_exception(error)  # type: ignore[arg-type]
-        else:
-            target.set_result(result)
-
-    source.add_done_callback(settle)
 
 
 @eager
@@ -189,23 +165,22 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
         raise TypeError(f"state must be a qcomm.HookState, not {state!r}; pass HookState(format)")
     alone = isinstance(bucket, tuple)  # optimize_ddp="python_reducer" has no buckets
     gradient, *parameters = bucket if alone else (bucket.buffer(), *bucket.parameters())  # type: ignore[misc]
-    state._check_ranks(gradient.device)
-    state._in_step = True
-    if gradient.is_sparse:
-        future = state._start_sparse(gradient)
-    else:
-        future = state._start(gradient.detach().contiguous().view(-1), parameters)
-
+    flat = gradient if gradient.is_sparse else gradient.detach().contiguous().view(-1)
+    work = state._start(flat, parameters)
     if alone:  # that reducer ignores the future, and expects the gradient to change in place
-        state._drain()
-        gradient.detach().copy_(future.wait().view(gradient.shape))
-    if not alone and bucket.is_last():
-        state._end_step()
+        work.wait()
+        if not gradient.is_sparse:
+            gradient.detach().copy_(flat.view(gradient.shape))
+
+    last = not alone and bucket.is_last()
+    if last:
         state._check_all_arrived()
-    elif (alone or not state._last_bucket_comes) and torch._C._current_graph_task_id() != -1:
-        # skip_all_reduce_unused_params may skip the last bucket. Join calls hooks outside backward.
+    if torch._C._current_graph_task_id() == -1:  # Join calls hooks outside backward
+        if last:
+            state._end_step()
+    elif last or alone or not state._last_bucket_comes:  # skip_all_reduce_unused_params skips some
         torch.autograd.Variable._execution_engine.queue_callback(state._end_step)
-    return future
+    return work.get_future().then(lambda done: done.value()[0])
 
 
 def compress_ddp(
@@ -222,10 +197,10 @@ def compress_ddp(
 
     Args:
         gather_format: the format of the averaged gradients on their way back; by default `format`.
-        group: a 2-D `DeviceMesh` of the model's ranks, [nodes, ranks in a node], to compress only
-            between nodes. By default, the model's process group.
-        error_feedback: add what rounding lost in each step to the next. This keeps a little over
-            four bytes for each parameter.
+        group: a 2-D `DeviceMesh` of the model's ranks, [nodes, ranks in a node], to say which
+            ranks share a node. By default, qcomm finds that out.
+        error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
+            a little over four bytes for each parameter between them.
         grad_scaler: the scaler, if there is one, so that residuals outlive a change of scale.
         monitor: a `Monitor`, to record the error of what is sent.
     """

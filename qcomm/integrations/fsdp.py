@@ -1,18 +1,24 @@
-"""Compress FSDP2's gradient reduce-scatter and, if asked, its parameter all-gather.
+"""Compress FSDP2's gradient reductions and, if asked, its parameter all-gather.
 
-FSDP runs both on streams of its own, so they finish on whichever stream is current.
+FSDP runs them on streams of its own, so they stay on whichever stream is current.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qcomm.collectives import agreement, arguments, moves, reductions
-from qcomm.collectives.link import Link, all_gather_single
-from qcomm.collectives.operation import Operation, Work, aside
+from qcomm.collectives import agreement, arguments
+from qcomm.collectives.all_gather import all_gather
+from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.lane import lane_of
+from qcomm.collectives.link import all_gather_single
+from qcomm.collectives.nodes import Network, Route
+from qcomm.collectives.reducer import Segment
 from qcomm.formats import Format
 from qcomm.integrations.state import State, named_parameters
 from qcomm.metrics.monitor import Monitor
@@ -25,29 +31,63 @@ class FSDPState(State):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._scatters: list[_ReduceScatter] = []
-        self._reduced: set[_ReduceScatter] = set()  # in this step
+        self._expected = 0  # reductions in a step
+        self._done: set[object] = set()  # those that this step has had
+
+    def _begin(self, reduction: object) -> None:
+        if reduction in self._done:  # some module took no part in the step before
+            self._end_step()
+
+    def _finish(self, reduction: object) -> None:
+        self._done.add(reduction)
+        if len(self._done) >= self._expected:
+            self._end_step()
 
     def _end_step(self) -> None:
-        self._reduced.clear()
-        if self._monitor:
-            self._monitor._end_step()
+        self._done.clear()
+        self._reducer.end_step()
+
+
+class _Routes:
+    """The route of each group of one mesh. If the mesh has several nodes, only they are slow."""
+
+    def __init__(self, mesh: Any, device: torch.device, settings: agreement.Settings) -> None:
+        def survey(network: Network) -> bool:
+            agreement.check(network.links, settings)
+            return network.spans_nodes()
+
+        self._device = device
+        self._spans_nodes = lane_of(mesh.get_all_groups(), device).run(survey)
+        self._routes: dict[dist.ProcessGroup, Route] = {}
+        for group in mesh.get_all_groups():
+            self.of(group)
+
+    def of(self, group: dist.ProcessGroup) -> Route:
+        if group not in self._routes:
+            find = Network.route_between_nodes if self._spans_nodes else attrgetter("route")
+            self._routes[group] = lane_of([group], self._device).run(find)
+        return self._routes[group]
 
 
 class _Comm:
-    def __init__(self, state: FSDPState) -> None:
-        self._state = state
+    def __init__(self, state: FSDPState, routes: _Routes) -> None:
+        self._state, self._routes = state, routes
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
 
-class _ReduceScatter(_Comm):
-    def __init__(self, state: FSDPState, sharded: Any, names: dict[Tensor, str]) -> None:
-        super().__init__(state)
+class _Gradients(_Comm):
+    """One module's reduce-scatter, and under HSDP the all-reduce that follows it."""
+
+    def __init__(
+        self, state: FSDPState, routes: _Routes, sharded: Any, names: dict[Tensor, str]
+    ) -> None:
+        super().__init__(state, routes)
         self._parameters = {names[each.sharded_param]: each for each in sharded.fsdp_params}
         self._widths: dict[str, int] = {}
-        if state._residuals or state._monitor:
+        self._rounded = False  # by the reduce-scatter
+        if state._reducer.needs_names:
             self._watch(sharded)
 
     def _watch(self, sharded: Any) -> None:
@@ -78,35 +118,67 @@ class _ReduceScatter(_Comm):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        state, widths = self._state, self._widths
-        link = Link(group, state._traffic)
-        if op == dist.ReduceOp.PREMUL_SUM:
-            divisor = 1 / float(op.__getstate__()[1])
-        else:
-            divisor = float(link.world if arguments.averages(op) else 1)
-        if (state._residuals or state._monitor) and sum(widths.values()) != output_tensor.numel():
+        state, segments = self._state, self._segments(output_tensor)
+        state._begin(self)
+        job = state._reducer.reduce_scatter(
+            output_tensor, input_tensor, segments, _divisor(op, group)
+        )
+        self._rounded = self._run(job, group, output_tensor.device)
+        state._finish(self)
+
+    def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
+        state, segments = self._state, self._segments(shard)
+        state._begin((self, group))
+        observed = not self._rounded  # a monitor sees the first rounding
+        job = state._reducer.all_reduce(shard, segments, _divisor(op, group), observed)
+        self._run(job, group, shard.device)
+        state._finish((self, group))
+
+    def _run(
+        self, job: Callable[[Route], None], group: dist.ProcessGroup, device: torch.device
+    ) -> bool:
+        """Returns whether values were rounded."""
+        route = self._routes.of(group)
+        lane_of([group], device).run(lambda _: job(route))
+        return route.across is not None
+
+    def _segments(self, shard: Tensor) -> list[Segment]:
+        fmt = self._state._fmt
+        if not self._state._reducer.needs_names:
+            return [Segment("", len(shard), fmt, fmt)]
+        if sum(self._widths.values()) != len(shard):
             raise RuntimeError(
                 f"torch {torch.__version__} lays out FSDP's gradients in a way that qcomm does not "
                 "know; upgrade qcomm, or drop error_feedback and monitor"
             )
-        if self in state._reduced:  # some module took no part in the step before
-            state._end_step()
+        return [Segment(name, width, fmt, fmt) for name, width in self._widths.items()]
 
-        feedback = state._feedback(widths, link.world, [], divisor, input_tensor.device)
-        with state._counting(widths):
-            slices = reductions.reduce_scatter(
-                link, output_tensor, input_tensor, state._fmt, divisor, feedback,
-                state._observer(widths),
-            )  # fmt: skip
-            Operation(slices, output_tensor).finish()
-        state._reduced.add(self)
-        if len(state._reduced) >= len(state._scatters):
-            state._end_step()
+
+class _Replicas:
+    """Stands in for HSDP's group of replicas, since FSDP takes no custom all-reduce.
+
+    In all else it is that group, even as a key in torch's tables.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, gradients: _Gradients) -> None:
+        self.group, self._gradients = group, gradients
+
+    def allreduce(self, tensors: Sequence[Tensor], options: Any) -> None:
+        self._gradients.all_reduce(tensors[0], self.group, options.reduceOp)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.group, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.group
+
+    def __hash__(self) -> int:
+        return hash(self.group)
 
 
 class _AllGather(_Comm):
-    def __init__(self, state: FSDPState, fmt: Format) -> None:
-        super().__init__(state)
+    def __init__(self, state: FSDPState, routes: _Routes, fmt: Format) -> None:
+        super().__init__(state, routes)
         self._fmt = fmt
 
     def __call__(
@@ -116,19 +188,30 @@ class _AllGather(_Comm):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        link = Link(group, self._state._traffic)
-        if not input_tensor.is_floating_point() or input_tensor.element_size() == 1:
-            # Parameters of several dtypes come as raw bytes, which must arrive as they are.
-            link.traffic.sent += (link.world - 1) * input_tensor.nbytes
-            link.traffic.plain += (link.world - 1) * input_tensor.nbytes
+        route, traffic = self._routes.of(group), self._state._reducer.traffic
+        plain = route.ring_bytes(output_tensor.nbytes)
+        # Parameters of several dtypes come as raw bytes, which must arrive as they are.
+        raw = not input_tensor.is_floating_point() or input_tensor.element_size() == 1
+        if raw or route.across is None:
+            traffic.add(plain, plain)
             return all_gather_single(output_tensor, input_tensor, group, async_op)
-        slices = moves.all_gather(link, output_tensor, input_tensor, self._fmt)
-        operation = Operation(slices, output_tensor)
-        if not async_op:
-            operation.finish()
-            return None
-        with aside(output_tensor):
-            return Work(operation)
+
+        def job(network: Network) -> None:
+            before, rows = route.sent, output_tensor.view(route.size, len(input_tensor))
+            all_gather(route, rows, input_tensor, self._fmt, Encoder())
+            traffic.add(route.sent - before, plain)
+
+        lane = lane_of([group], output_tensor.device)
+        if async_op:
+            return lane.start(job, output_tensor)
+        lane.run(job)
+        return None
+
+
+def _divisor(op: Any, group: dist.ProcessGroup) -> float:
+    if op == dist.ReduceOp.PREMUL_SUM:
+        return 1 / float(op.__getstate__()[1])
+    return float(group.size() if arguments.averages(op) else 1)
 
 
 def compress_fsdp(
@@ -147,8 +230,8 @@ def compress_fsdp(
     Args:
         param_format: also send parameters in this format. The model then computes with rounded
             weights, while the optimiser keeps exact ones.
-        error_feedback: add what rounding lost in each step to the next. This keeps four bytes for
-            each parameter of the whole model on every rank, unsharded.
+        error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
+            four bytes for each parameter of the whole model between them; on one node, each does.
         grad_scaler: the scaler, if there is one, so that residuals outlive a change of scale.
         monitor: a `Monitor`, to record the error of the gradients sent.
     """
@@ -187,16 +270,25 @@ def compress_fsdp(
         "sharded modules": len(groups),
         "length": sum(parameter.numel() for parameter in names),
     }
-    for mesh, device in {group.mesh_info.mesh: group.device for group in groups}.items():
-        agreement.check_all(mesh.get_all_groups(), device, settings)
+    devices = {group.mesh_info.mesh: group.device for group in groups}
+    routes = {mesh: _Routes(mesh, device, settings) for mesh, device in devices.items()}
 
     for group, module in groups.items():
-        scatter: Any = _ReduceScatter(state, group, names)
-        module.set_custom_reduce_scatter(scatter)
+        info = group.mesh_info
+        gradients: Any = _Gradients(state, routes[info.mesh], group, names)
+        module.set_custom_reduce_scatter(gradients)
+        sizes = [
+            1 if dim is None else info.mesh.size(dim)
+            for dim in (info.shard_mesh_dim, info.replicate_mesh_dim)
+        ]
+        if sizes[1] > 1:
+            group.mesh_info = info = copy.copy(info)  # other modules may share it
+            replicas = info.mesh.get_group(info.replicate_mesh_dim)
+            info.replicate_process_group = _Replicas(replicas, gradients)
         if any(each.sharded_param.requires_grad for each in group.fsdp_params):
-            state._scatters.append(scatter)
+            state._expected += sum(size > 1 for size in sizes)
         if param_fmt:
-            gather: Any = _AllGather(state, param_fmt)
+            gather: Any = _AllGather(state, routes[info.mesh], param_fmt)
             module.set_custom_all_gather(gather)
     return state
 

@@ -1,21 +1,18 @@
-"""What the DDP and FSDP2 hooks keep between steps: counters, residuals and a monitor."""
+"""What the DDP and FSDP2 hooks show their users: options, counters and a `state_dict`."""
 
-import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from qcomm.collectives import arguments
-from qcomm.collectives.feedback import Feedback, Residuals
-from qcomm.collectives.link import Traffic
-from qcomm.collectives.slicing import Observer
+from qcomm.collectives.reducer import ALL_REDUCE, REDUCE_SCATTER, Reducer
 from qcomm.formats import Format
 from qcomm.metrics.monitor import Monitor
 
-_VERSION = 1  # of the state_dict
-_KEYS = (
+_VERSION = 2  # of the state_dict
+_KEYS = (  # of every version
     "version",
     "kind",
     "layout",
@@ -53,22 +50,20 @@ class State:
             raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}")
         if monitor is not None and not isinstance(monitor, Monitor):
             raise TypeError(f"monitor must be a qcomm.Monitor, not {monitor!r}")
-        self._grad_scaler, self._monitor = grad_scaler, monitor
-        self._residuals = Residuals() if error_feedback else None
-        self._traffic = Traffic()
+        self._reducer = Reducer(error_feedback, grad_scaler, monitor)
         self._shapes: dict[str, list[int]] = {}  # by parameter
         self._layout: list[int] = []  # the ranks along each dimension of the mesh
         self._rank = 0
 
     @property
     def bytes_sent(self) -> int:
-        """The bytes that this rank has sent to other ranks; with two levels, to other nodes."""
-        return self._traffic.sent
+        """The bytes that this rank has sent to other nodes; on one node, to other ranks."""
+        return self._reducer.traffic.sent
 
     @property
     def bytes_saved(self) -> int:
-        """How many more it would have sent without compression."""
-        return self._traffic.plain - self._traffic.sent
+        """How many more would have been its part of an uncompressed ring's."""
+        return self._reducer.traffic.plain - self._reducer.traffic.sent
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's counters and residuals. It loads with `weights_only=True`."""
@@ -78,9 +73,7 @@ class State:
             "layout": list(self._layout),
             "rank": self._rank,
             "parameters": dict(self._shapes),
-            "bytes_sent": self.bytes_sent,
-            "bytes_saved": self.bytes_saved,
-            "residuals": self._residuals.state() if self._residuals else [],
+            **self._reducer.state(),
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -104,64 +97,21 @@ class State:
                     f"{what} {_spell(ours)}; load each rank's own state into a run of the same "
                     "shape, or start without it"
                 )
-        if state_dict["residuals"] and not self._residuals:
-            raise ValueError(
-                "state_dict holds residuals, which would be lost with error_feedback=False; "
-                "turn it on, or start without the state"
-            )
-        residuals = Residuals.from_state(state_dict["residuals"])
+        if state_dict["version"] == 1:
+            state_dict = self._from_version_1(state_dict)
+        reducer = self._reducer.loaded(state_dict)
         self._adopt_shapes(state_dict["parameters"])
-        self._residuals = self._residuals and residuals
-        self._traffic.sent = state_dict["bytes_sent"]
-        self._traffic.plain = state_dict["bytes_sent"] + state_dict["bytes_saved"]
+        self._reducer = reducer
+
+    def _from_version_1(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
+        """It had no step or seed, and each wrapper had one collective."""
+        collective = ALL_REDUCE if self._kind == "DDP" else REDUCE_SCATTER
+        residuals = [{**entry, "collective": collective} for entry in state_dict["residuals"]]
+        return {**state_dict, "step": 0, "seed": self._reducer.seed, "residuals": residuals}
 
     def _adopt_shapes(self, saved: Mapping[str, Sequence[int]]) -> None:
         for name in {**saved, **self._shapes}:
             check_shape(name, saved.get(name), self._shapes.get(name))
-
-    def _feedback(
-        self,
-        widths: Mapping[str, int],
-        rows: int,
-        owned: Sequence[slice],
-        divisor: float,
-        device: torch.device,
-    ) -> Feedback | None:
-        if self._residuals is None:
-            return None
-        feedback = self._residuals.of(widths, rows, owned, divisor, device)
-        if self._grad_scaler is None:
-            return feedback
-        # Unlike get_scale(), this does not make the host wait for a GPU.
-        one = torch.ones((), dtype=torch.float32, device=device)
-        return feedback._replace(scale=self._grad_scaler.scale(one))
-
-    def _observer(self, widths: Mapping[str, int]) -> Observer | None:
-        """What shows the monitor each parameter's columns, if it samples this step."""
-        monitor = self._monitor
-        if monitor is None or not monitor._due:
-            return None
-
-        def observe(first: int, values: Tensor, decoded: Tensor) -> None:
-            start = -first
-            for name, width in widths.items():
-                if start < values.shape[1] and start + width > 0:
-                    span = slice(max(start, 0), start + width)
-                    monitor._record(name, values[:, span], decoded[:, span])
-                start += width
-
-        return observe
-
-    @contextlib.contextmanager
-    def _counting(self, widths: Mapping[str, int]) -> Iterator[None]:
-        """Share the traffic caused inside among parameters by size, for the monitor."""
-        sent, saved = self.bytes_sent, self.bytes_saved
-        yield
-        if self._monitor is not None and self._monitor._due:
-            sent, saved = self.bytes_sent - sent, self.bytes_saved - saved
-            total = max(1, sum(widths.values()))
-            for name, width in widths.items():
-                self._monitor._count(name, sent * width / total, saved * width / total)
 
 
 def check_shape(name: str, saved: Sequence[int] | None, ours: Sequence[int] | None) -> None:

@@ -59,12 +59,14 @@ class Monitor:
         self._events: dict[torch.Stream, torch.Event] = {}  # the end of our work on each stream
         self._warned: set[object] = set()
 
+    # The hooks drive a monitor through these four, which are `collectives.reducer.Observer`.
+
     @property
-    def _due(self) -> bool:
-        """Whether the current step is sampled. The hooks call the next two methods only then."""
+    def sampling(self) -> bool:
+        """Whether the current step is sampled. The next two methods are called only then."""
         return self.step % self._every == 0
 
-    def _record(self, name: str, values: Tensor, decoded: Tensor) -> None:
+    def record(self, name: str, values: Tensor, decoded: Tensor) -> None:
         """Take in a piece of a parameter's gradient, and what the other ranks will decode."""
         unit = 1 if values.is_cpu else _GPU_SLICE
         self._seen[name].sums.extend(reduce([(values, decoded)], unit=unit))
@@ -72,12 +74,12 @@ class Monitor:
             stream = torch.accelerator.current_stream(values.device)
             self._events[stream] = stream.record_event()
 
-    def _count(self, name: str, sent: float, saved: float) -> None:
+    def count(self, name: str, sent: float, saved: float) -> None:
         self._seen[name].sent += sent
         self._seen[name].saved += saved
 
-    def _end_step(self) -> None:
-        step, due = self.step, self._due
+    def end_step(self) -> None:
+        step, due = self.step, self.sampling
         self.step += 1
         if not due:
             return

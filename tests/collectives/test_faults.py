@@ -11,7 +11,7 @@ import torch.utils._python_dispatch
 from torch.distributed.device_mesh import init_device_mesh
 
 import qcomm
-from qcomm.collectives import agreement, scratch
+from qcomm.collectives import agreement
 from tests.ranks import DEAD, Ranks
 
 

@@ -15,11 +15,11 @@ ONES = torch.ones(1, 4)
 
 
 def step(monitor, **pieces):
-    if monitor._due:
+    if monitor.sampling:
         for name, (values, decoded) in pieces.items():
-            monitor._record(name, values, decoded)
-            monitor._count(name, 10, 30)
-    monitor._end_step()
+            monitor.record(name, values, decoded)
+            monitor.count(name, 10, 30)
+    monitor.end_step()
 
 
 def test_pieces_add_up_by_parameter_and_in_total():
@@ -28,9 +28,9 @@ def test_pieces_add_up_by_parameter_and_in_total():
     before = x.clone(), y.clone()
     monitor = Monitor()
     for name, span in (("a", slice(7)), ("b", slice(7, 30_000)), ("b", slice(30_000, None))):
-        monitor._record(name, x[:, span], y[:, span])
-        monitor._count(name, 0.4, 1)
-    monitor._end_step()
+        monitor.record(name, x[:, span], y[:, span])
+        monitor.count(name, 0.4, 1)
+    monitor.end_step()
     sample = monitor.latest
     assert_describes(sample.parameters["a"], x[:, :7], y[:, :7])
     assert_describes(sample.parameters["b"], x[:, 7:], y[:, 7:])

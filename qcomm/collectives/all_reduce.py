@@ -1,0 +1,183 @@
+"""All-reduce: each chunk goes to an owner, who sums it in fp32 and sends it back.
+
+Every rank, the owner too, decodes the same bytes. The first rounding is to `fmt` and the second to
+`gather_fmt`, and each path here gives the same bits.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from qcomm.collectives import agreement, slicing
+from qcomm.collectives.encoder import Encoder, decode, sum_dtype
+from qcomm.collectives.link import MOST_ATTACHED, Link, Transfer
+from qcomm.collectives.nodes import Network, Route
+from qcomm.collectives.slicing import length
+from qcomm.formats import Format, round_up
+
+
+class Slice(NamedTuple):
+    span: slice
+    owners: int  # the span is cut into a chunk for each
+    chunk: int  # the room for each, in values
+    owned: slice  # this rank's chunk
+
+
+class Window(NamedTuple):
+    """A part of the buffer, which is reduced by itself. Spans count from the buffer's start."""
+
+    span: slice
+    fmt: Format
+    gather_fmt: Format
+    room: int  # for the share of each rank in a node, in values
+    share: slice  # this rank's, which it carries between nodes
+    slices: Sequence[Slice]  # of the share
+
+
+class _Trip(NamedTuple):
+    """A slice's way to its owners and back."""
+
+    outbox: Tensor
+    inbox: Tensor
+    replies: Tensor
+    scatter: Transfer  # outbox -> inbox
+    gather: Transfer  # of replies
+
+
+def plan(route: Route, span: slice, fmt: Format, gather_fmt: Format) -> list[Window]:
+    """How to reduce the values in `span`."""
+    across = route.across
+    unit = slicing.unit(across.alignment if across else 1, fmt, gather_fmt)
+    windows = []
+    for window in slicing.windows(span, unit * route.size):
+        room = round_up(math.ceil(length(window) / route.node_size), unit * route.nodes)
+        share = slicing.part(window, route.place, room)
+        slices = []
+        if across:
+            spans = slicing.slices(across, share, unit * route.nodes, fmt.nbytes(room))
+            slices = [_plan_slice(across, each, unit, fmt) for each in spans]
+        windows.append(Window(window, fmt, gather_fmt, room, share, slices))
+    return windows
+
+
+def _plan_slice(link: Link, span: slice, unit: int, fmt: Format) -> Slice:
+    owners, chunk = link.size, round_up(math.ceil(length(span) / link.size), unit)
+    # Padding a chunk for every rank would make a tiny tensor larger than it is in bf16.
+    if chunk <= 4 * unit and owners * fmt.nbytes(chunk) > 2 * length(span):
+        owners, chunk = 1, round_up(length(span), unit)
+    return Slice(span, owners, chunk, slicing.part(span, link.rank, chunk))
+
+
+def all_reduce(
+    route: Route, windows: Sequence[Window], values: Tensor, divisor: float, encoder: Encoder
+) -> None:
+    """Sum the flat `values` over the ranks and divide, in place."""
+    for window in windows:
+        with route.scratch:
+            share = _sum_in_node(route, window, values, encoder)
+            if route.across:
+                _between_nodes(route, route.across, window, share, values, divisor, encoder)
+            elif route.inside:
+                results = route.scratch.take(route.node_size, window.room, dtype=values.dtype)
+                results[route.place].copy_(share.div_(divisor))
+                route.inside.all_gather(results).send().wait()
+                values[window.span].copy_(results.view(-1)[: length(window.span)])
+
+
+def _sum_in_node(route: Route, window: Window, values: Tensor, encoder: Encoder) -> Tensor:
+    """This rank's share of its node's sum, and then any padding."""
+    values = values[window.span]
+    if route.inside is None:
+        return values
+    take, dtype = route.scratch.take, sum_dtype(values)
+    numel = route.node_size * window.room
+    if (values.dtype, len(values)) != (dtype, numel) or encoder.carried is not None:
+        padded = take(numel, dtype=dtype)
+        encoder.add_carried(padded[: len(values)].copy_(values), window.span)
+        values = padded
+    share = take(window.room, dtype=dtype)
+    route.inside.sum_rows(share, values.view(route.node_size, -1), take)
+    return share
+
+
+def _between_nodes(
+    route: Route,
+    link: Link,
+    window: Window,
+    share: Tensor,
+    values: Tensor,
+    divisor: float,
+    encoder: Encoder,
+) -> None:
+    fmt, gather_fmt = window.fmt, window.gather_fmt
+    result = route.scratch.take(route.node_size, gather_fmt.nbytes(window.room))
+
+    trips = []
+    for each in window.slices:
+        trip = _prepare(route, link, window, each, result)
+        ours = share[slicing.relative(each.span, window.share)]
+        encoder.encode(ours, trip.outbox, fmt, each.span)
+        trip.scatter.send()
+        trips.append((each, trip))
+
+    for each, trip in trips:
+        trip.scatter.wait()
+        if length(each.owned):
+            reply = trip.replies[link.rank]
+            encoder.recode(trip.inbox, reply, fmt, gather_fmt, divisor, each.owned)
+        trip.gather.send()
+
+    for each, trip in trips:
+        trip.gather.wait()
+        if route.inside is None:
+            decode(trip.replies, values[each.span], gather_fmt)
+
+    if route.inside:  # the shares are smaller while they are still encoded
+        route.inside.all_gather(result).send().wait()
+        decode(result, values[window.span], gather_fmt)
+
+
+def _prepare(route: Route, link: Link, window: Window, each: Slice, result: Tensor) -> _Trip:
+    """The replies land in `result`, which makes one payload of the whole window."""
+    nbytes, reply_bytes = window.fmt.nbytes(each.chunk), window.gather_fmt.nbytes(each.chunk)
+    start = window.gather_fmt.nbytes(each.span.start - window.share.start)
+    replies = result[route.place, start : start + each.owners * reply_bytes].view(each.owners, -1)
+    # An owner replies only once it has our chunk, so its reply can take that chunk's place.
+    outbox = replies if nbytes == reply_bytes else route.scratch.take(each.owners, nbytes)
+    inbox = route.scratch.take(link.size, nbytes)
+    if each.owners == 1:
+        return _Trip(outbox, inbox, replies, link.to_first(inbox, outbox), link.from_first(replies))
+    return _Trip(outbox, inbox, replies, link.all_to_all(inbox, outbox), link.all_gather(replies))
+
+
+def fits_one_phase(network: Network, values: Tensor, fmt: Format, gather_fmt: Format) -> bool:
+    """Whether `in_one_phase` suits. The answer is the same on all ranks that agree."""
+    ranks, nbytes = network.links[0].size, fmt.nbytes(values.numel())
+    if gather_fmt.is_stochastic or not 0 < (ranks - 1) * nbytes <= MOST_ATTACHED:
+        return False  # each rank would draw other noise, or two phases are quicker
+    # Among more than two ranks it sends more than two phases, which only a node's links can spare.
+    return ranks == 2 or (network.found_on_one_node and ranks * nbytes <= 2 * values.nbytes)
+
+
+def in_one_phase(
+    link: Link,
+    settings: agreement.Settings,
+    values: Tensor,
+    fmt: Format,
+    gather_fmt: Format,
+    divisor: float,
+    encoder: Encoder,
+) -> None:
+    """Every rank gathers all the payloads, along with the check, and does the owners' work."""
+    numel = values.numel()
+    notice = link.notice(round_up(fmt.nbytes(numel), link.alignment))
+    encoder.encode(values, notice.ours, fmt)
+    if agreement.wanted(link.device):
+        payloads = agreement.check_and_gather(link, notice, settings)
+    else:
+        payloads = link.gather_bytes(notice.ours)
+    result = notice.ours.new_empty(gather_fmt.nbytes(numel))
+    encoder.recode(payloads, result, fmt, gather_fmt, divisor, slice(0, numel))
+    decode(result, values, gather_fmt)

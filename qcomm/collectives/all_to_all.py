@@ -1,0 +1,104 @@
+"""All-to-all: each split is padded and rounded by itself, and goes straight to its rank."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from qcomm.collectives import slicing
+from qcomm.collectives.encoder import Encoder, decode
+from qcomm.collectives.link import Link
+from qcomm.collectives.scratch import Scratch
+from qcomm.collectives.slicing import length
+from qcomm.formats import Format, round_up
+
+
+def all_to_all(
+    link: Link,
+    scratch: Scratch,
+    output: Tensor,
+    input: Tensor,
+    received: Sequence[int] | None,
+    sent: Sequence[int] | None,
+    fmt: Format,
+    most_sent: int,
+    encoder: Encoder,
+) -> None:
+    """Send `sent[r]` values of the flat `input` to rank r. None stands for equal splits.
+
+    All ranks must cut as many slices, so they go by `most_sent`, the largest input of any.
+    """
+    weights = slicing.taper(link, fmt.nbytes(most_sent))
+    sources = _slices(link, input, sent, fmt, weights)
+    targets = _slices(link, output, received, fmt, weights)
+    with scratch:
+        trips = []
+        for source, target in zip(sources, targets, strict=True):
+            outbox, inbox = scratch.take(sum(source.sizes)), scratch.take(sum(target.sizes))
+            sizes = (None, None) if sent is received is None else (target.sizes, source.sizes)
+            transfer = link.all_to_all(inbox, outbox, *sizes)
+            if len(outbox):
+                encoder.encode(source.padded(scratch), outbox, fmt)
+            trips.append((target, inbox, transfer.send()))
+
+        for target, inbox, transfer in trips:
+            transfer.wait()
+            if len(inbox):
+                target.fill(inbox, scratch)
+
+
+class _Slice:
+    """A span of each split of a tensor. One kernel serves them all, however ragged they are."""
+
+    def __init__(
+        self, link: Link, flat: Tensor, splits: Sequence[int], spans: Sequence[slice], fmt: Format
+    ) -> None:
+        self._flat, self._fmt, self._spans = flat, fmt, spans
+        self._lengths = [length(span) for span in spans]
+        unit = slicing.aligned_run(link.alignment, fmt)
+        self._rooms = [round_up(count, unit) for count in self._lengths]
+        self.sizes = [fmt.nbytes(room) for room in self._rooms]
+
+        self._view: Tensor | None = None  # which the kernels can take as it is
+        if list(splits) == self._lengths == self._rooms:
+            self._view = flat
+        elif len(set(splits)) == 1 and fmt.nbytes(self._lengths[0]) == self.sizes[0]:
+            self._view = flat.view(len(splits), splits[0])[:, spans[0]]
+
+    def padded(self, scratch: Scratch) -> Tensor:
+        """The values to encode, with each span filled out as the format itself would."""
+        if self._view is not None:
+            return self._view
+        pieces = [self._flat[span] for span in self._spans if length(span)]
+        gaps = [
+            room - count for room, count in zip(self._rooms, self._lengths, strict=True) if count
+        ]
+        if self._fmt.pads_with_last:
+            fillers = torch.cat([piece[-1:] for piece in pieces])
+        else:
+            fillers = self._flat.new_zeros(len(pieces))
+        fillers = fillers[:, None].repeat(1, max(gaps))
+        joined = [each for r, gap in enumerate(gaps) for each in (pieces[r], fillers[r, :gap])]
+        return torch.cat(joined, out=scratch.take(sum(self._rooms), dtype=self._flat.dtype))
+
+    def fill(self, payload: Tensor, scratch: Scratch) -> None:
+        if self._view is not None:
+            decode(payload, self._view, self._fmt)
+            return
+        padded = scratch.take(sum(self._rooms), dtype=self._flat.dtype)
+        decode(payload, padded, self._fmt)
+        rooms = padded.split_with_sizes(self._rooms)
+        pieces = [room[:count] for room, count in zip(rooms, self._lengths, strict=True)]
+        torch._foreach_copy_([self._flat[span] for span in self._spans], pieces)
+
+
+def _slices(
+    link: Link, flat: Tensor, splits: Sequence[int] | None, fmt: Format, weights: list[int]
+) -> Iterator[_Slice]:
+    """Cut each split in the same proportions, which its sender and receiver both can work out."""
+    splits = splits or [len(flat) // link.size] * link.size
+    edges = itertools.pairwise(itertools.accumulate(splits, initial=0))
+    unit = slicing.unit(link.alignment, fmt)
+    cuts = [slicing.cut(slice(*edge), unit, weights) for edge in edges]
+    return (_Slice(link, flat, splits, spans, fmt) for spans in zip(*cuts, strict=True))

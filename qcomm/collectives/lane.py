@@ -1,0 +1,174 @@
+"""A lane runs the collectives of one process group and device, in the order of the calls.
+
+A job is a plain function of a `Network`, which may block. A synchronous job runs on the caller's
+thread and stream. An asynchronous one is kept from holding the caller up: on gloo by the lane's
+thread, and on a GPU by its side stream.
+"""
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent import futures
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.futures import Future
+
+from qcomm.collectives.agreement import Disagreement
+from qcomm.collectives.nodes import Network
+
+_Result = TypeVar("_Result")
+Job = Callable[[Network], object]
+
+
+class Work(dist.Work):
+    """The handle that `async_op=True` gives. Its future holds a list of the one output tensor."""
+
+    def __init__(self, output: Tensor) -> None:
+        super().__init__()
+        self._output = output
+        self._future: Future[list[Tensor]] = Future(
+            devices=[output.device] if output.is_cuda else None
+        )
+        self._done = threading.Event()  # unlike the future, it takes a timeout and Ctrl-C
+        self._error: Exception | None = None
+        self._event: torch.Event | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        """Block until the output is ready; on NCCL, make the current stream wait instead."""
+        if not self._done.wait(timeout.total_seconds() if timeout else None):
+            raise RuntimeError(f"the collective did not finish within timeout={timeout}")
+        self._future.wait()
+        return True
+
+    def get_future(self) -> Future[list[Tensor]]:
+        return self._future
+
+    def result(self) -> list[Tensor]:
+        self.wait()
+        return [self._output]
+
+    def is_completed(self) -> bool:
+        return self._future.done() and (self._event is None or self._event.query())
+
+    def exception(self) -> Exception | None:
+        return self._error
+
+    def is_success(self) -> bool:
+        return self._error is None
+
+    def finish(self, error: Exception | None) -> None:
+        """Called by the lane, on the stream that wrote the output."""
+        self._error = error
+        if self._output.is_cuda:
+            self._event = torch.cuda.current_stream(self._output.device).record_event()
+        self._done.set()
+        if error is None:
+            self._future.set_result([self._output])
+        else:
+            self._future.set_exception(error)  # type: ignore[arg-type]
+
+
+class Lane:
+    def __init__(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
+        self._network = Network(groups, device)
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        # Python waits for an executor's jobs before it exits, and the peers may need ours.
+        self._thread = futures.ThreadPoolExecutor(1, "qcomm") if self._network.on_gloo else None
+        self._thread_id: int | None = None
+        self._last: futures.Future[None] = futures.Future()
+        self._last.set_result(None)
+        self._turn = threading.Lock()
+        self._failure = ""
+
+    def run(self, job: Callable[[Network], _Result]) -> _Result:
+        """Run `job` here, after all earlier ones."""
+        self.drain()
+        return self._execute(job)
+
+    def start(self, job: Job, output: Tensor, *inputs: Tensor) -> Work:
+        """Queue `job`, which writes `output`. It may hold `inputs` after the caller drops them."""
+        work, ready = Work(output), None
+        if self._stream is not None:
+            ready = torch.cuda.current_stream(output.device).record_event()
+            for tensor in (output, *inputs):
+                if not tensor.is_sparse:
+                    tensor.detach().record_stream(self._stream)
+        if self._thread is None or self._in_callback():
+            self._complete(job, work, ready)
+        else:
+            self._last = self._thread.submit(self._serve, job, work, ready)
+        return work
+
+    def drain(self) -> None:
+        """Wait until the thread has run all that it was given."""
+        if not self._in_callback():
+            self._last.result()
+
+    def shut_down(self) -> None:
+        """Shut the private groups down, once the jobs that are queued have run."""
+        network = self._network
+        self._last.add_done_callback(lambda _: network.shut_down())
+
+    def _in_callback(self) -> bool:
+        """A future's callbacks run on the lane's thread, between two jobs."""
+        return threading.get_ident() == self._thread_id
+
+    def _serve(self, job: Job, work: Work, ready: torch.Event | None) -> None:
+        self._thread_id = threading.get_ident()
+        self._complete(job, work, ready)
+
+    def _complete(self, job: Job, work: Work, ready: torch.Event | None) -> None:
+        with contextlib.nullcontext() if ready is None else torch.cuda.stream(self._stream):
+            if ready is not None:
+                ready.wait(self._stream)
+            try:
+                self._execute(job)
+            except Exception as error:
+                work.finish(error)
+            else:
+                work.finish(None)
+
+    def _execute(self, job: Callable[[Network], _Result]) -> _Result:
+        with self._turn:
+            if self._failure:
+                raise RuntimeError(
+                    "an earlier collective on this group failed part way, so its ranks are out of "
+                    f"step; make a new group. The failure was {self._failure}"
+                )
+            try:
+                for family in self._network.families:
+                    family.follow_timeout()
+                return job(self._network)
+            except Disagreement:  # which all ranks raise at the same point
+                raise
+            except BaseException as error:
+                # Gloo would hand this job's messages to the next, or make each wait out a timeout.
+                self._failure = repr(error) if self._thread else ""
+                raise
+
+
+_lanes: dict[tuple[object, ...], Lane] = {}
+
+
+def lane_of(groups: Sequence[dist.ProcessGroup], device: torch.device) -> Lane:
+    """The lane of one group, or of a mesh's. It goes when any of the groups does."""
+    key = (device, *map(id, groups))
+    lane = _lanes.get(key)
+    if lane is None:
+        lane = _lanes[key] = Lane(groups, device)
+        for group in groups:
+            weakref.finalize(group, _close, key, weakref.ref(group))
+    return lane
+
+
+def _close(key: tuple[object, ...], group: weakref.ref[dist.ProcessGroup]) -> None:
+    """This also runs at exit, so that gloo's threads end before Python does."""
+    lane = _lanes.pop(key, None)
+    # Shutting NCCL down waits for the peers, which a rank that exits on an error must not.
+    if lane and (group() is None or not dist.is_initialized()):
+        lane.shut_down()

@@ -1,0 +1,94 @@
+"""Process groups of qcomm's own, made from some or all of the ranks of a user's group.
+
+`dist.new_group` will not do. It needs every rank of the job, or else a name that depends on how
+many groups each rank has, and it changes the names of the user's later groups. So these are built
+straight from the parent's store, and torch never hears of them.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+
+def _gloo(parent: Any, store: dist.Store, rank: int, ranks: list[int]) -> Any:
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout, options._threads = parent._devices, parent._timeout, 1
+    options.global_ranks_in_group = ranks
+    return dist.ProcessGroupGloo(store, rank, len(ranks), options)
+
+
+def _nccl(parent: Any, store: dist.Store, rank: int, ranks: list[int]) -> Any:
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.config, options._timeout = parent.config, parent._timeout
+    options.global_ranks_in_group = ranks
+    return dist.ProcessGroupNCCL(store, rank, len(ranks), options)
+
+
+# By back end: (the parent's options, a store, this rank, the members' global ranks) -> a new one.
+BUILDERS: dict[str, Callable[[Any, dist.Store, int, list[int]], Any]] = {
+    "gloo": _gloo,
+    "nccl": _nccl,
+}
+
+_families: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+
+
+class Family:
+    """The private groups of one parent and device. It holds them, but not the parent.
+
+    All ranks must make a parent's families in the same order.
+    """
+
+    def __init__(self, parent: dist.ProcessGroup, device: torch.device) -> None:
+        self.backend, self._device = _backend_name(parent, device), device
+        self._groups: list[dist.ProcessGroup] = []
+        if self.backend in BUILDERS:
+            _families[parent] = number = _families.get(parent, 0) + 1
+            self._store = dist.PrefixStore(f"qcomm/{number}", parent.get_group_store())
+            self._rank, self._global_ranks = parent.rank(), dist.get_process_group_ranks(parent)
+            backend: Any = parent._get_backend(device)
+            self._options = getattr(backend, "wrapped_pg", backend).options  # wrapped to debug
+            self._timeout: timedelta = self._options._timeout
+
+    def open(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
+        """A group of these ranks of the parent, in this order. Just they call it."""
+        # A store's client serves one thread at a time, and connecting waits in it for the peers.
+        store: Any = self._store
+        with contextlib.suppress(RuntimeError):  # a store written in Python may have no clone
+            store = store.clone()
+        # A store can outlive its groups, with their addresses still in it.
+        generation = (store.add(name, 1) - 1) // len(members)
+        store = dist.PrefixStore(f"{name}/{generation}", store)
+
+        rank, ranks = members.index(self._rank), [self._global_ranks[r] for r in members]
+        backend = BUILDERS[self.backend](self._options, store, rank, ranks)
+        kind = dist.Backend.backend_type_map[self.backend]
+        group = dist.ProcessGroup(store, rank, len(members))
+        group._set_default_backend(kind)
+        group._register_backend(torch.device(self._device.type), kind, backend)
+        self._groups.append(group)
+        return group
+
+    def follow_timeout(self) -> None:
+        """Trainers shorten the parent's timeout once their first step is over."""
+        if self._groups and self._timeout != self._options._timeout:
+            self._timeout = self._options._timeout
+            for group in self._groups:
+                group.set_timeout(self._timeout)
+
+    def shut_down(self) -> None:
+        for group in self._groups:
+            group.shutdown()
+
+
+def _backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    try:
+        pairs = dist.get_backend_config(group).split(",")
+    except ValueError:  # a group that was not made by torch.distributed's functions
+        return "custom"
+    return dict(pair.split(":") for pair in pairs).get(device.type, "none")
