@@ -64,15 +64,19 @@ def _seed():
 
 @pytest.fixture(scope="module")
 def ranks():
-    """`ranks(n)` gives n gloo processes; see tests/ranks.py. A failure replaces them."""
+    """`ranks(n)` gives n gloo processes, and `ranks("aabb")` two nodes of two; see tests/ranks.py.
+
+    A failure replaces them.
+    """
     pools = {}
 
-    def get(world):
-        if world in pools and not pools[world].usable:
-            pools.pop(world).close()
-        if world not in pools:
-            pools[world] = Ranks(world)
-        return pools[world]
+    def get(layout, backend="gloo"):
+        key = (layout, backend)
+        if key in pools and not pools[key].usable:
+            pools.pop(key).close()
+        if key not in pools:
+            pools[key] = Ranks(layout, backend)
+        return pools[key]
 
     yield get
     for pool in pools.values():

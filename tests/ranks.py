@@ -12,6 +12,7 @@ def test_total(ranks):
 import datetime
 import multiprocessing
 import multiprocessing.connection
+import os
 import pickle
 import tempfile
 import time
@@ -21,6 +22,8 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from qcomm.collectives import private_groups
+
 DEAD = "this rank died"
 
 # Ranks are forked from a clean server that has already imported torch.
@@ -28,11 +31,21 @@ _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "torch._dynamo", "numba", "qcomm"])
 
 
-def _serve(rank, world, store, timeout, pipe):
+def _register_native():
+    """Gloo under another name, so that qcomm drives it as it does NCCL: with the back end's own
+    collectives, on the caller's thread, in payloads of 16 bytes."""
+    dist.Backend.register_backend("native", dist.ProcessGroupGloo, devices=["cpu"])
+    private_groups.BUILDERS["native"] = private_groups.BUILDERS["gloo"]
+
+
+def _serve(rank, world, store, timeout, pipe, node, backend):
+    os.environ["QCOMM_NODE"] = node
+    if backend == "native":
+        _register_native()
     torch.set_num_threads(1)
     warnings.filterwarnings("error", "qcomm cannot load")
     dist.init_process_group(
-        "gloo",
+        backend,
         init_method=f"file://{store}",
         rank=rank,
         world_size=world,
@@ -53,15 +66,28 @@ def _serve(rank, world, store, timeout, pipe):
 
 
 class Ranks:
-    """`world` processes that share a default process group."""
+    """Processes that share a default process group.
 
-    def __init__(self, world, timeout=120):
+    `layout` is their number, all on one node, or a letter for each one's node, as in "aabb".
+    """
+
+    def __init__(self, layout, backend="gloo", timeout=120):
+        nodes = layout if isinstance(layout, str) else "a" * layout
+        world = len(nodes)
         self.usable = True
         self._folder = tempfile.TemporaryDirectory()
         self._pipes, self._processes = [], []
         for rank in range(world):
             ours, theirs = _context.Pipe()
-            args = (rank, world, f"{self._folder.name}/store", timeout, theirs)
+            args = (
+                rank,
+                world,
+                f"{self._folder.name}/store",
+                timeout,
+                theirs,
+                nodes[rank],
+                backend,
+            )
             process = _context.Process(target=_serve, args=args, daemon=True)
             process.start()
             theirs.close()

@@ -77,7 +77,7 @@ def main():
         "--kib", nargs="+", type=int, default=[4**k for k in range(1, 10)], help="the sweep's sizes"
     )
     add("--budget", type=float, default=1.5, help="seconds to spend on each figure")
-    add("--batch", type=int, default=4, help="the transformer's sequences on each rank")
+    add("--batches", nargs="+", type=int, default=[2, 4, 8], help="the transformer's, by rank")
     add("--threads", type=int, default=1)
     add("--save", type=Path, help="a JSON file for benchmarks.network.plot")
     add("--as-rank", nargs=2, help=argparse.SUPPRESS)

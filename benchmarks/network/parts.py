@@ -2,6 +2,7 @@
 
 import functools
 import json
+import random
 import statistics
 import time
 
@@ -28,8 +29,9 @@ def slowest_ranks(calls, device, rounds, budget):
     finish = torch.cuda.synchronize if device.type == "cuda" else lambda: None
     reset = calls.pop("reset", lambda: None)
     times = {name: [] for name in calls}
+    shuffler = random.Random(0)  # or one rival would always find the caches cold
     for _ in range(rounds):
-        for name, call in calls.items():
+        for name, call in shuffler.sample(list(calls.items()), len(calls)):
             if len(times[name]) < 3 or sum(times[name]) < budget:
                 reset()
                 finish()
@@ -77,16 +79,7 @@ def small(device, args):
     for kib in (4, 64):
         calls = rivals.calls("all_reduce", kib * 256, args.formats, device)
         times = slowest_ranks(calls, device, 500, args.budget)
-        for pick in (min, statistics.median):
-            ms = {name: pick(taken) * 1e3 for name, taken in times.items()}
-            ratios = [ms[name] / ms[rivals.FP32] for name in args.formats]
-            ours = [
-                f"{ms[name]:.2f} ({r:.2f})" for name, r in zip(args.formats, ratios, strict=True)
-            ]
-            theirs = [f"{ms[name]:.2f}" for name in rivals.TORCH]
-            rows.append(
-                [f"{kib} KiB, {pick.__name__}", *theirs, *ours, verdict(max(ratios) <= 1.5)]
-            )
+        rows += _beside(f"{kib} KiB", times, rivals.FP32, args.formats, 1.5)
     show(
         "Small all-reduces: ms (times torch's)",
         ["", *rivals.TORCH, *args.formats, "At most 1.5"],
@@ -96,24 +89,29 @@ def small(device, args):
 
 def transformer(device, args):
     """A DDP step of the demo's model, widened to 10 million parameters, under AdamW."""
-    tokens = torch.randint(256, (args.batch, language_model.CONTEXT + 1), device=device)
-    adamw, steps = functools.partial(torch.optim.AdamW, fused=True), {}
-    for name in (rivals.SILENT, rivals.FP32, rivals.BF16, *args.formats):
-        module = language_model.Transformer(width=368, layers=6, heads=4).to(device)
-        steps[name] = rivals.ddp_step(module, tokens, name, adamw)[0]
-    times, rows = slowest_ranks(steps, device, 40, 4 * args.budget), []
-    for name in steps:
-        picked = [
-            (pick(times[name]), pick(times[rivals.SILENT])) for pick in (min, statistics.median)
-        ]
-        cells = [f"{ours * 1e3:.0f} ({ours / silent:.2f})" for ours, silent in picked]
-        judged = (
-            name in args.formats and qcomm.get_format(name).bits_per_value < 5 and args.link == 1
-        )
-        rows.append([name, *cells, verdict(picked[0][0] <= 1.2 * picked[0][1]) if judged else ""])
+    adamw, rows = functools.partial(torch.optim.AdamW, fused=True), []
+    names = (rivals.SILENT, rivals.FP32, rivals.BF16, *args.formats)
+    judged = [name for name in args.formats if qcomm.get_format(name).bits_per_value < 5]
+    for batch in args.batches:
+        tokens, steps = torch.randint(256, (batch, language_model.CONTEXT + 1), device=device), {}
+        for name in names:
+            module = language_model.Transformer(width=368, layers=6, heads=4).to(device)
+            steps[name] = rivals.ddp_step(module, tokens, name, adamw)[0]
+        times = slowest_ranks(steps, device, 40, 4 * args.budget)
+        label = f"{batch * language_model.CONTEXT} tokens"
+        rows += _beside(label, times, rivals.SILENT, judged if args.link == 1 else [], 1.2)
     size = sum(parameter.numel() for parameter in module.parameters())
-    title = f"{size:,} parameters, {tokens[:, 1:].numel()} tokens a rank: ms (times a silent step)"
-    show(title, ["", "Best", "Median", "At most 1.2"], rows)
+    title = f"A step of {size:,} parameters: ms (times a step with no communication)"
+    show(title, ["On each rank", *names, "4 bits: at most 1.2"], rows)
+
+
+def _beside(label, times, base, judged, most):
+    """A row of best times and a row of medians, each with its ratio to the `base` rival's."""
+    for kind, pick in (("best", min), ("median", statistics.median)):
+        ratios = {name: pick(taken) / pick(times[base]) for name, taken in times.items()}
+        cells = [f"{pick(taken) * 1e3:.3g} ({ratios[name]:.2f})" for name, taken in times.items()]
+        met = verdict(all(ratios[name] <= most for name in judged)) if judged else ""
+        yield [f"{label}, {kind}", *cells, met]
 
 
 def sweep(device, args):

@@ -1,6 +1,5 @@
 """Learn which ranks share a node, and choose the route that a sum or a gather takes."""
 
-import functools
 import os
 import socket
 import warnings
@@ -70,27 +69,28 @@ class Network:
         # Gloo matches collectives by the order of the calls, so a thread needs groups of its own.
         self.on_gloo = any(family.backend == "gloo" for family in self.families)
         self.found_on_one_node = False  # until `route` has looked
+        # Not cached_property: in Python 3.11, all lanes would wait for their peers under one lock.
+        self._links: list[Link] | None = None
+        self._route: Route | None = None
 
-    @functools.cached_property
+    @property
     def links(self) -> list[Link]:
         """One for each dimension of the mesh that has several ranks, or for the one group."""
-        return [
-            self._open(family, "all", range(link.size)) if family.backend == "gloo" else link
-            for family, link in zip(self.families, self._users, strict=True)
-            if link.size > 1
-        ]
+        if self._links is None:
+            self._links = [
+                self._open(family, "all", range(link.size)) if family.backend == "gloo" else link
+                for family, link in zip(self.families, self._users, strict=True)
+                if link.size > 1
+            ]
+        return self._links
 
-    @functools.cached_property
+    @property
     def route(self) -> Route:
         """Finding it can be a collective, so check that ranks agree first."""
-        shape = [link.size for link in self._users]
-        if len(shape) == 1 and self.links:
-            return self._discover(self.links[0], self.families[0])
-        nodes, node_size = shape[0], shape[-1]
-        across = self.links[0] if nodes > 1 else None
-        inside = self.links[-1] if node_size > 1 else None
-        grid = [range(node * node_size, (node + 1) * node_size) for node in range(nodes)]
-        return Route(self.scratch, across, inside, grid)
+        if self._route is None:
+            plain_group = len(self._users) == 1 and self.links
+            self._route = self._discover() if plain_group else self._follow_mesh()
+        return self._route
 
     def route_between_nodes(self) -> Route:
         """`route`, but with nothing compressed if all ranks are on one node."""
@@ -110,7 +110,15 @@ class Network:
         for family in self.families:
             family.shut_down()
 
-    def _discover(self, link: Link, family: Family) -> Route:
+    def _follow_mesh(self) -> Route:
+        nodes, node_size = self._users[0].size, self._users[-1].size
+        across = self.links[0] if nodes > 1 else None
+        inside = self.links[-1] if node_size > 1 else None
+        grid = [range(node * node_size, (node + 1) * node_size) for node in range(nodes)]
+        return Route(self.scratch, across, inside, grid)
+
+    def _discover(self) -> Route:
+        link, family = self.links[0], self.families[0]
         labels = link.gather_ints(digest(node_name()))
         members: dict[int, list[int]] = {}
         for rank, label in enumerate(labels):

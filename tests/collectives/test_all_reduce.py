@@ -5,6 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
 from torch.distributed.device_mesh import init_device_mesh
 
 import qcomm
@@ -34,10 +35,13 @@ def _against_truth(rank, world, format, gather_format, sizes, dtype=torch.float3
         assert torch.equal(actual, all_reduced(parts, format, average, gather_format)), numel
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize(
+    ("world", "transport"), [(2, "gloo"), (3, "gloo"), (2, "native"), (3, "native")]
+)
 @pytest.mark.parametrize("format", [*WIRE_FORMATS, "int8:group_size=30", "mx4:group_size=6"])
-def test_it_rounds_each_part_then_the_sum(ranks, world, format):
-    ranks(world).run(_against_truth, format, None, [0, 1, 31, 33, 1001, 4096])
+def test_it_rounds_each_part_then_the_sum(ranks, world, transport, format):
+    # In one phase, through one owner, and in two phases.
+    ranks(world, transport).run(_against_truth, format, None, [0, 1, 31, 33, 1001, 4096, 300_001])
 
 
 @pytest.mark.parametrize(
@@ -100,6 +104,38 @@ def _strided(rank, world, async_op):
 @pytest.mark.parametrize("async_op", [False, True])
 def test_ranks_may_hold_different_strides(ranks, async_op):
     ranks(2).run(_strided, async_op)
+
+
+def _lazy_views(rank, world):
+    parts = data(world, 1000)
+
+    def negated(x):
+        """`x`, in memory that holds its negative."""
+        return torch._neg_view(-x)
+
+    for x in (negated(parts[rank]), torch.complex(parts[rank], -parts[rank]).conj().imag):
+        assert x.is_neg()
+        qcomm.all_reduce(x, format="int8")
+        assert torch.equal(x, all_reduced(parts, "int8"))
+
+    expected = torch.stack([rounded(part, "int8") for part in parts])
+    out = negated(torch.zeros(world, 1000))
+    qcomm.all_gather_into_tensor(out, negated(parts[rank]), async_op=True, format="int8").wait()
+    assert torch.equal(out, expected)
+    out = negated(torch.zeros(1000))
+    assert torch.equal(qcomm.decode(qcomm.encode(parts[0], "int8"), "int8", out=out), expected[0])
+
+    # Neither of these has memory of its own.
+    out = torch.ones(world, 1000)
+    qcomm.all_gather_into_tensor(out, torch._efficientzerotensor(1000), format="int8")
+    assert not out.any()
+    pending = funcol.all_reduce(parts[rank], "sum", dist.group.WORLD)
+    qcomm.all_gather_into_tensor(out, pending, format="int8")
+    assert torch.equal(out[0], rounded(sum(parts), "int8"))
+
+
+def test_lazy_views(ranks):
+    ranks(2).run(_lazy_views)
 
 
 def _in_subgroup(rank, world):
@@ -196,12 +232,11 @@ def test_a_mesh_is_exact_inside_a_node(ranks, shape):
 
 def _on_the_wire(rank, world, format):
     """The bytes that torch.distributed is given for other ranks, in bits for each value."""
-    x = data(world, 65536)[rank]
+    x = data(world, 2**18)[rank]
     with torch.profiler.profile(record_shapes=True) as profile:
         qcomm.all_reduce(x, format=format)
-    given = {"c10d::alltoall_base_": 1 / world, "c10d::_allgather_base_": 1}
-    sent = sum(e.input_shapes[1][0] * given[e.name] for e in profile.events() if e.name in given)
-    return 8 * sent * world / (2 * 65536), x
+    sent = sum(event.input_shapes[0][0] for event in profile.events() if event.name == "gloo:send")
+    return 8 * sent * world / (2 * (world - 1) * 2**18), x
 
 
 @pytest.mark.parametrize(("format", "bits"), [("fp16", 16), ("int8", 10), ("mx4", 4.25)])
@@ -214,7 +249,7 @@ def test_bytes_and_error_do_not_grow_with_the_ranks(ranks, world):
     bits, result = ranks(world).run(_on_the_wire, "mx4")[0]
     assert bits == pytest.approx(4.25, abs=0.01)
     # Two independent roundings of Gaussian values, each at 19 dB.
-    assert relative_error(result, sum(data(world, 65536))) < 1.05 * 2**0.5 * 10 ** (-19 / 20)
+    assert relative_error(result, sum(data(world, 2**18))) < 1.05 * 2**0.5 * 10 ** (-19 / 20)
 
 
 def test_one_rank_sends_nothing_so_rounds_nothing(ranks):

@@ -1,5 +1,7 @@
 """Reduce-scatter, all-gather and all-to-all."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,7 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qcomm
+from qcomm.collectives import slicing
 from tests.collectives.truth import WIRE_FORMATS, data, rounded, total
+
+transports = pytest.mark.parametrize("transport", ["gloo", "native"])
 
 
 def _finish(work, async_op):
@@ -52,13 +57,14 @@ EXCHANGES = [_reduce_scatter, _all_gather, _even_all_to_all]
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
 @pytest.mark.parametrize("format", [*WIRE_FORMATS, "int8:group_size=30"])
-def test_each_chunk_is_rounded_once(ranks, exchange, format):
-    ranks(3).run(exchange, format, [0, 1, 33, 64, 1001])
+@transports
+def test_each_chunk_is_rounded_once(ranks, exchange, format, transport):
+    ranks(3, transport).run(exchange, format, [0, 1, 33, 64, 1001])
 
 
 @pytest.mark.parametrize("exchange", EXCHANGES)
 def test_slices_change_nothing(ranks, exchange):
-    ranks(2).run(exchange, "int8", [500_001, 500_000])
+    ranks(2).run(exchange, "int8", [1_000_001, 1_000_000])
 
 
 def _uneven(rank, world, counts, trailing, format, async_op=False):
@@ -79,12 +85,15 @@ def _uneven(rank, world, counts, trailing, format, async_op=False):
         pytest.param([[5, 33, 0], [0, 2, 0], [7, 7, 0]], (3, 5), id="rank-2-gets-nothing"),
         pytest.param([[0, 0, 0], [1, 2, 3], [3, 0, 1]], (32,), id="whole-groups"),
         pytest.param([[0] * 3] * 3, (4,), id="all-empty"),
-        pytest.param([[1, 600_001, 7], [0, 5, 0], [300_000, 32, 32]], (), id="one-pair-is-sliced"),
+        pytest.param(
+            [[1, 3_600_001, 7], [0, 5, 0], [300_000, 32, 32]], (), id="one-pair-is-sliced"
+        ),
     ],
 )
 @pytest.mark.parametrize("format", ["mx4", "int8", "bf16"])
-def test_uneven_splits_reach_their_owners(ranks, counts, trailing, format):
-    ranks(3).run(_uneven, counts, trailing, format, format == "int8")
+@transports
+def test_uneven_splits_reach_their_owners(ranks, counts, trailing, format, transport):
+    ranks(3, transport).run(_uneven, counts, trailing, format, format == "int8")
 
 
 @given(
@@ -92,8 +101,9 @@ def test_uneven_splits_reach_their_owners(ranks, counts, trailing, format):
     width=st.sampled_from([1, 3, 32]),
     format=st.sampled_from(WIRE_FORMATS),
 )
-def test_any_splits(ranks, counts, width, format):
-    ranks(3).run(_uneven, counts, (width,), format)
+@transports
+def test_any_splits(ranks, transport, counts, width, format):
+    ranks(3, transport).run(_uneven, counts, (width,), format)
 
 
 def _sharing_memory_and_strided(rank, world):
@@ -113,6 +123,23 @@ def _sharing_memory_and_strided(rank, world):
 
 def test_input_and_output_may_share_memory_or_be_strided(ranks):
     ranks(2).run(_sharing_memory_and_strided)
+
+
+def _overlapping_across_windows(rank, world):
+    parts = data(world, world, 1000)
+    with mock.patch.object(slicing, "WINDOW", 512):
+        x = parts[rank].clone()
+        out = x.view(-1)[300:1300]
+        qcomm.reduce_scatter_tensor(out, x, format="int8")
+        assert torch.equal(out, total([part[rank] for part in parts], "int8"))
+
+        x = parts[rank].clone()
+        qcomm.all_gather_into_tensor(x, x.view(-1)[700:1700], format="int8")
+        assert torch.equal(x, torch.stack([rounded(p.view(-1)[700:1700], "int8") for p in parts]))
+
+
+def test_an_output_that_overlaps_its_input_anywhere(ranks):
+    ranks(2).run(_overlapping_across_windows)
 
 
 def _non_finite(rank, world):

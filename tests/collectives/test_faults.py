@@ -1,17 +1,21 @@
 """Bad arguments, ranks that disagree, and ranks that die."""
 
+import contextlib
 import os
 import signal
 import time
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.utils._python_dispatch
 from torch.distributed.device_mesh import init_device_mesh
 
 import qcomm
-from qcomm.collectives import agreement
+from qcomm.collectives import agreement, slicing
+from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.scratch import Scratch
 from tests.ranks import DEAD, Ranks
 
 
@@ -73,24 +77,34 @@ def test_bad_arguments_are_refused_before_anything_is_sent(ranks):
     ranks(2).run(_bad_arguments)
 
 
-def _disagree(rank, world, about):
+def _disagree(rank, world, about, async_op):
     odd = rank == 1
     x = torch.ones(96 if odd and about == "length" else 192)
-    x = x.double() if odd and about == "dtype" else x
+    x = x.double() if odd and about in ("dtype", "exchanged dtype") else x
     formats = {"format": "mx4", "group size": "int8:group_size=64"}
     format = formats.get(about, "int8") if odd else "int8"
     op = dist.ReduceOp.AVG if odd and about == "op" else dist.ReduceOp.SUM
-    with pytest.raises(ValueError, match="ranks disagree") as raised:  # noqa: PT012
+    options = {"format": format, "async_op": async_op}
+
+    def call():
         if about == "splits":
-            qcomm.all_to_all_single(
-                x, x.clone(), None, [64, 60, 68] if odd else None, format=format
+            return qcomm.all_to_all_single(
+                x, x.clone(), None, [64, 60, 68] if odd else None, **options
             )
-        elif about == "shard":
-            qcomm.all_gather_into_tensor(x[: 3 + 3 * odd], x[: 1 + odd], format=format)
-        elif about == "operation" and odd:
-            qcomm.reduce_scatter_tensor(x[:64], x, format=format)
-        else:
-            qcomm.all_reduce(x, op, format=format)
+        if about in ("exchanged dtype", "row width"):
+            rows = x.view(-1, 8 if odd and about == "row width" else 4)
+            return qcomm.all_to_all_single(rows, rows.clone(), **options)
+        if about == "shard":
+            return qcomm.all_gather_into_tensor(x[: 3 + 3 * odd], x[: 1 + odd], **options)
+        if about == "input dtype":
+            return qcomm.reduce_scatter_tensor(x[:64], x.half() if odd else x, **options)
+        if about == "operation" and odd:
+            return qcomm.reduce_scatter_tensor(x[:64], x, **options)
+        return qcomm.all_reduce(x, op, **options)
+
+    finish = call().wait if async_op else call
+    with pytest.raises(ValueError, match="ranks disagree") as raised:
+        finish()
     assert x.eq(1).all()
     _still_works(world)
     return str(raised.value)
@@ -104,15 +118,44 @@ def _disagree(rank, world, about):
         ("length", "length: 192 on rank 0, 2; 96 on rank 1"),
         ("shard", "length: 1 on rank 0, 2; 2 on rank 1"),
         ("dtype", "dtype: torch.float32 on rank 0, 2; torch.float64 on rank 1"),
+        ("exchanged dtype", "dtype: torch.float32 on rank 0, 2; torch.float64 on rank 1"),
+        ("input dtype", "on rank 0, 2; torch.float16 to torch.float32 on rank 1"),
+        ("row width", "values in a row of input: 4 on rank 0, 2; 8 on rank 1"),
         ("op", "op: SUM on rank 0, 2; AVG on rank 1"),
         ("operation", "operation: all_reduce on rank 0, 2; reduce_scatter_tensor on rank 1"),
         ("splits", "rank 1 sends 68 values to rank 2, which expects 64"),
     ],
 )
-def test_every_rank_learns_who_holds_what(ranks, about, shown):
-    messages = ranks(3).run(_disagree, about)
+@pytest.mark.parametrize(
+    ("transport", "async_op"), [("gloo", False), ("gloo", True), ("native", False)]
+)
+def test_every_rank_learns_who_holds_what(ranks, about, shown, transport, async_op):
+    messages = ranks(3, transport).run(_disagree, about, async_op)
     assert len(set(messages)) == 1
     assert shown in messages[0]
+
+
+def _small_beside_large(rank, world, lengths):
+    x = torch.ones(lengths[rank])
+    with pytest.raises(ValueError, match=f"length: {lengths[0]} on rank 0; {lengths[1]} on rank 1"):
+        qcomm.all_reduce(x, format="int8")
+    assert x.eq(1).all()
+    _still_works(world)
+
+
+@pytest.mark.parametrize("lengths", [(10, 100_000), (100_000, 1_000_000), (0, 5)])
+def test_a_payload_that_travels_with_the_check_is_safe(ranks, lengths):
+    ranks(2).run(_small_beside_large, lengths)
+
+
+def _no_rows(rank, world):
+    x, out = (torch.ones(3, 4), torch.empty(0)) if rank else (torch.empty(0), torch.empty(3, 4))
+    qcomm.all_to_all_single(out, x, [0, len(out)], [len(x), 0], format="int8")
+    assert out.eq(1).all()
+
+
+def test_an_empty_tensor_may_have_any_row_width(ranks):
+    ranks(2).run(_no_rows)
 
 
 @pytest.mark.parametrize(("setting", "on_gpu"), [("", False), ("0", False), ("1", True)])
@@ -136,48 +179,89 @@ def test_a_disagreement_crosses_both_levels_of_a_mesh(ranks):
     ranks(4).run(_disagree_on_a_mesh)
 
 
-def _die_midway(rank, world, async_op):
-    """Rank 2 is killed between the two halves of an all-reduce."""
+def _fail_midway(rank, world, async_op, fault):
+    """The last rank is killed, or stalls, between the two halves of an all-reduce."""
 
-    class Killer(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-            if rank == 2 and op is torch.ops.qcomm.recode.default:
-                os.kill(os.getpid(), signal.SIGKILL)
-            return op(*args, **(kwargs or {}))
+    def die(*args):
+        time.sleep(6 if fault == "stall" else 0)
+        os.kill(os.getpid(), signal.SIGKILL)
 
-    _still_works(world)
+    x = torch.ones(1_000_000)
+    qcomm.all_reduce(x, format="int8")
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=2))
+    if rank == world - 1:
+        Encoder.recode = die
     start = time.monotonic()
-    with pytest.raises(RuntimeError), Killer():  # noqa: PT012
-        work = qcomm.all_reduce(torch.ones(100_000), async_op=async_op, format="int8")
-        try:
+    works = [qcomm.all_reduce(x, async_op=True, format="int8") for _ in range(5 * async_op)]
+    for work in works:
+        with pytest.raises(RuntimeError):
             work.wait()
-        finally:
-            assert not work.is_success()
+        assert work.is_completed()
+        assert not work.is_success()
+    if not async_op:
+        with pytest.raises(RuntimeError, match=r"(?i)connection|timed out|timeout|broken pipe"):
+            qcomm.all_reduce(x, format="int8")
+    with pytest.raises(RuntimeError, match="an earlier collective on this group failed"):
+        qcomm.all_reduce(x, format="int8")
     return time.monotonic() - start
 
 
-@pytest.mark.parametrize("async_op", [False, True])
-def test_a_killed_rank_gives_the_others_an_exception(async_op):
-    pool = Ranks(3, timeout=20)
-    try:
-        *seconds, last = pool.run(_die_midway, async_op, may_die=True)
-    finally:
-        pool.close()
+@pytest.mark.parametrize(
+    ("layout", "async_op", "fault"),
+    [(3, False, "die"), (3, True, "die"), (3, True, "stall"), ("aabb", False, "stall")],
+)
+def test_a_dead_or_stalled_rank_gives_the_others_an_exception(layout, async_op, fault):
+    with contextlib.closing(Ranks(layout)) as pool:
+        *seconds, last = pool.run(_fail_midway, async_op, fault, may_die=True)
     assert last == DEAD
-    assert max(seconds) < 30  # the group's timeout, and room for a busy machine
+    assert max(seconds) < 5.5  # one timeout and room for a busy machine, but before the death
+
+
+def _never_joins(rank, world):
+    group = dist.new_group(timeout=timedelta(seconds=3))
+    if rank == 0:
+        work = qcomm.all_reduce(torch.ones(4), group=group, async_op=True, format="int8")
+        with pytest.raises(RuntimeError, match="did not finish within timeout"):
+            work.wait(timedelta(milliseconds=10))
+        with pytest.raises(RuntimeError, match=r"(?i)timed out|timeout"):
+            work.wait()
+    dist.barrier()
+
+
+def test_a_rank_that_never_makes_its_first_call(ranks):
+    ranks(2).run(_never_joins, timeout=60)
+
+
+def _scratch_blocks(group, sizes):
+    """The (address, size) of each block that an all-reduce of each size cuts its scratch from."""
+    blocks, take = [], Scratch.take
+
+    def watched(*args, **kwargs):
+        storage = (tensor := take(*args, **kwargs)).untyped_storage()
+        blocks[-1].add((storage.data_ptr(), storage.nbytes()))
+        return tensor
+
+    with mock.patch.object(Scratch, "take", watched):
+        for step, numel in enumerate(sizes):
+            blocks.append(set())
+            options = {"format": "mx4", "gather_format": "int8", "async_op": step % 2 == 1}
+            if work := qcomm.all_reduce(torch.ones(numel), group=group, **options):
+                work.wait()
+    return blocks
 
 
 def _kept_bytes(rank, world):
-    scratch._free.clear()
-    kept = []
-    for step in range(30):
-        x = torch.ones(1_000_000 + 40_000 * min(step, 20))
-        work = qcomm.all_reduce(x, async_op=step % 2 == 1, format="mx4", gather_format="int8")
-        if work:
-            work.wait()
-        assert sum(map(len, scratch._free)) <= 3 * qcomm.encoded_size(x.numel(), "int8")
-        kept.append({block.data_ptr() for block in scratch._free})
-    assert kept[-1] == kept[-5] != set()
+    sizes = [1_000_000 + 40_000 * min(step, 20) for step in range(30)]
+    blocks = _scratch_blocks(dist.new_group(), sizes)
+    for numel, used in zip(sizes, blocks, strict=True):
+        assert sum(nbytes for _, nbytes in used) <= 3 * qcomm.encoded_size(numel, "int8")
+    assert blocks[-1] == blocks[-2] == blocks[-5]
+    assert len(blocks[-1]) == 1
+
+    with mock.patch.object(slicing, "WINDOW", 2**16):
+        ((_, nbytes),) = _scratch_blocks(dist.new_group(), [2_000_000] * 2)[-1]
+    assert nbytes <= 3 * qcomm.encoded_size(2**16, "int8")
 
 
 def test_scratch_is_reused_and_bounded(ranks):

@@ -25,6 +25,15 @@ def all_reduced(parts, format, average=False, gather_format=None):
     return rounded(total(parts, format, average), gather_format or format).to(parts[0].dtype)
 
 
+def node_sums(parts, layout):
+    """The fp32 sum of each node's parts, in rank order. `layout` has a letter for each rank."""
+    nodes = [
+        [p.float() for p, at in zip(parts, layout, strict=True) if at == node]
+        for node in dict.fromkeys(layout)
+    ]
+    return [functools.reduce(torch.add, node) for node in nodes]
+
+
 def data(world, *shape, dtype=torch.float32):
     """A tensor for each rank. Every rank can make them all."""
     generator = torch.Generator().manual_seed(sum(shape))

@@ -47,3 +47,28 @@ def flat_gradients(model):
 # Its range is at most 8 times its own root mean square. Gradients that cancel between ranks make
 # the first rounding up to sqrt(3) times larger, next to the second: (sqrt(3 + 1) * 8) / 883.
 INT8_ERROR = 0.018
+
+
+def still_owed(state_dict, world):
+    """What a rank's residuals will still add to the sum over all ranks, by parameter, flat."""
+    layout, rank, owed = state_dict["layout"], state_dict["rank"], {}
+    for entry in state_dict["residuals"]:
+        first, seconds = entry["first"].double(), entry["second"].double()
+        total = first
+        if share := entry.get("share"):
+            total = first.new_zeros(share["height"], sum(entry["widths"].values()))
+            for start, stop in share["columns"]:
+                total[share["rows"], start:stop] = first[:, : stop - start]
+                first = first[:, stop - start :]
+        # HSDP's second collective has just this rank's shard, already divided by the shards.
+        of_replicas = (state_dict["kind"], entry.get("collective")) == ("FSDP2", "all_reduce")
+        shards = layout[-1] if of_replicas else 1
+        for start, stop in entry["owned"]:
+            total[0, start:stop] += world / shards * seconds[: stop - start]
+            seconds = seconds[stop - start :]
+        if of_replicas:
+            total = torch.cat([total * shards * (row == rank % shards) for row in range(shards)])
+        pieces = total.split(list(entry["widths"].values()), dim=1)
+        for name, piece in zip(entry["widths"], pieces, strict=True):
+            owed[name] = owed.get(name, 0) + piece.flatten()
+    return owed

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 import os
 import random
 import signal
@@ -17,7 +18,15 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 from torch.utils.checkpoint import checkpoint
 
 import qcomm
-from tests.collectives.truth import all_reduced, assert_identical, data, relative_error
+from tests.collectives.truth import (
+    all_reduced,
+    assert_identical,
+    data,
+    node_sums,
+    relative_error,
+    rounded,
+    total,
+)
 from tests.integrations.models import INT8_ERROR, Given, batch, flat_gradients, mlp
 from tests.ranks import DEAD, Ranks
 
@@ -123,7 +132,7 @@ def _scenario(rank, world, name, by_hand):
     return torch.stack(actual)
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [2, 3, "abab"])
 @pytest.mark.parametrize("by_hand", [False, True], ids=["compress_ddp", "by-hand-with-feedback"])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_gradients_match_stock_ddp_and_replicas_stay_identical(ranks, name, by_hand, world):
@@ -145,16 +154,64 @@ def test_the_gradient_is_the_compressed_mean(ranks):
     ranks(3).run(_exactly, "int4", None, torch.bfloat16)
 
 
-def _overlap(rank, world):
-    seen = []
-    model = DDP(Net(between=lambda: seen.append(state.bytes_sent)), **TINY_BUCKETS)
+def _on_two_nodes(rank, world):
+    model, parts = DDP(Given(4096)), data(world, 4096)
     state = qcomm.compress_ddp(model, "int8")
-    list(_gradients(model, rank, steps=3))
-    return len(set(seen[-6:]))
+    model(parts[rank]).backward()
+    expected = rounded(total(node_sums(parts, "abab"), "int8") / world, "int8")
+    assert torch.equal(model.module.weight.grad, expected)
+    return state.bytes_sent, state.bytes_saved
+
+
+def test_nodes_are_found_with_no_option(ranks):
+    # Each rank carries half of its node's sum, and sends half of that each way. A ring of four
+    # would pass 3/4 of the fp32 values out of the node twice, for two ranks.
+    sent, ring = 2 * 1024 * 10 // 8, 2 * 3072 * 4 // 2
+    assert ranks("abab").run(_on_two_nodes) == [(sent, ring - sent)] * 4
+
+
+def _overlap(rank, world):
+    """Backward stops at each layer until some more bytes have left."""
+    seen = []
+
+    def wait_for_more():
+        deadline = time.monotonic() + 0.5
+        while seen and state.bytes_sent == seen[-1] and time.monotonic() < deadline:
+            time.sleep(0.001)
+        seen.append(state.bytes_sent)
+
+    model = DDP(Net(), **TINY_BUCKETS)
+    state = qcomm.compress_ddp(model, "int8")
+    list(_gradients(model, rank, steps=2))
+    model.module.between = wait_for_more
+    list(_gradients(model, rank, steps=1))
+    return len(set(seen))
 
 
 def test_buckets_leave_while_backward_still_runs(ranks):
     assert min(ranks(2).run(_overlap)) >= 5
+
+
+def _blocking_on_another_group(rank, world, by_hand):
+    """Rank 0 reaches it before any bucket, and rank 1 after most."""
+    other, layers = dist.new_group(), itertools.cycle(range(6))
+
+    def maybe_block():
+        if next(layers) == 5 * rank:
+            qcomm.all_reduce(torch.ones(3), group=other, format="bf16")
+            dist.barrier(other)
+
+    expected = list(_gradients(DDP(Net()), rank))
+    # With this option, the first step has several buckets too.
+    model = DDP(Net(between=maybe_block), find_unused_parameters=True, **TINY_BUCKETS)
+    _hook(model, "int8", by_hand, monitor=qcomm.Monitor(every=2))
+    actual = list(_gradients(model, rank))
+    assert all(0 < relative_error(a, e) < INT8_ERROR for a, e in zip(actual, expected, strict=True))
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_backward_may_block_on_another_group_anywhere(ranks, by_hand):
+    ranks(2).run(_blocking_on_another_group, by_hand, timeout=60)
 
 
 def _compiled(rank, world, optimize_ddp):
@@ -181,7 +238,7 @@ def _join(rank, world, reentrant):
             qcomm.compress_ddp(model, "int8", error_feedback=bool(reentrant))
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         with Join([model]):
-            for _ in _gradients(model, rank, steps=[2, 5, 3][rank]):
+            for _ in _gradients(model, rank, steps=[2, 5, 3, 2][rank]):
                 optimizer.step()
         return nn.utils.parameters_to_vector(model.parameters()).detach() - start
 
@@ -190,7 +247,7 @@ def _join(rank, world, reentrant):
     return actual
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [2, 3, "abab"])
 @pytest.mark.parametrize("reentrant", [None, True])
 def test_join_with_uneven_batches(ranks, world, reentrant):
     assert_identical(ranks(world).run(_join, reentrant))
@@ -292,7 +349,7 @@ def _die_in_backward(rank, world):
     return time.monotonic() - start
 
 
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize("world", [2, 3, "aabb"])
 def test_a_rank_killed_in_backward_gives_the_others_an_exception(world):
     pool = Ranks(world, timeout=20)
     try:

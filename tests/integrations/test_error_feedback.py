@@ -11,17 +11,31 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
 from tests.collectives.truth import data, relative_error
-from tests.integrations.models import Several, flat_gradients
+from tests.integrations.models import Several, flat_gradients, still_owed
 
 SIZE = 384  # whole groups on each of 2, 3 or 4 ranks, so no group holds two parameters
-WRAPPERS = [("ddp", 3), ("by-hand", 2), ("two-levels", 4), ("fsdp", 2)]
+WRAPPERS = [
+    ("ddp", 3),
+    ("by-hand", 2),
+    ("two-levels", 4),
+    ("fsdp", 2),
+    ("ddp", "abab"),
+    ("fsdp", "abab"),
+    ("hsdp", 4),
+    ("hsdp", "aabb"),
+]
 wrappers = pytest.mark.parametrize(("kind", "world"), WRAPPERS)
+
+
+def _count(layout):
+    return layout if isinstance(layout, int) else len(layout)
 
 
 def _wrap(kind, world, count=4, size=SIZE, format="mx4", error_feedback=True, **options):
     model, options = Several(count, size), {"error_feedback": error_feedback, **options}
-    if kind == "fsdp":
-        fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+    if kind in ("fsdp", "hsdp"):
+        shape, names = ((world,), None) if kind == "fsdp" else ((2, 2), ("replicate", "shard"))
+        fully_shard(model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
         return model, qcomm.compress_fsdp(model, format, **options)
     model = DDP(model, bucket_cap_mb=2 * SIZE * 4 / 2**20)
     if kind == "by-hand":
@@ -39,17 +53,8 @@ def _step(model, rows, order=(2, 0, 3, 1), scale=lambda loss: loss):
     return flat_gradients(model).view(len(order), -1)
 
 
-def _owed(state, divisor):
-    """What this rank's residuals will still add to the sum over ranks, by parameter."""
-    owed = {}
-    for entry in state.state_dict()["residuals"]:
-        total, seconds = entry["first"].double(), entry["second"].double()
-        for start, stop in entry["owned"]:
-            total[0, start:stop] += divisor * seconds[: stop - start]
-            seconds = seconds[stop - start :]
-        pieces = total.split(list(entry["widths"].values()), dim=1)
-        owed.update(zip(entry["widths"], map(torch.flatten, pieces), strict=True))
-    return torch.stack([owed[name] for name in sorted(owed)])
+def _owed(state, world):
+    return torch.stack([owed for _, owed in sorted(still_owed(state.state_dict(), world).items())])
 
 
 def _conserve(rank, world, kind):
@@ -100,7 +105,7 @@ def _overflow(rank, world, kind):
 
 @wrappers
 def test_an_overflow_spoils_one_step_only(ranks, kind, world):
-    assert ranks(world).run(_overflow, kind) == [[step != 3 for step in range(7)]] * world
+    assert ranks(world).run(_overflow, kind) == [[step != 3 for step in range(7)]] * _count(world)
 
 
 def _change_scale(rank, world, kind):
@@ -153,6 +158,42 @@ def test_resuming_is_exact(ranks, kind, world):
     extra, paid = zip(*ranks(world).run(_resume, kind), strict=True)
     # 1536 values with fp32 errors of 1e-6 each.
     assert float(extra[0]) == pytest.approx(float(sum(paid)), abs=2e-3)
+
+
+def _noise(rank, world, kind):
+    model, state = _wrap(kind, world, format="mx4:stochastic_casting=true", error_feedback=False)
+    rows, generator = data(world, 4, SIZE)[rank], torch.get_rng_state()
+    for _ in range(2):
+        _step(model, rows)
+    saved = _through_a_file(state)
+    steps = [_step(model, rows) for _ in range(2)]
+    assert torch.equal(torch.get_rng_state(), generator)  # or dropout would shift
+    assert not torch.equal(*steps)
+
+    torch.manual_seed(99)
+    model, state = _wrap(kind, world, format="mx4:stochastic_casting=true", error_feedback=False)
+    assert not torch.equal([_step(model, rows) for _ in range(3)][-1], steps[0])
+    state.load_state_dict(saved)
+    assert all(torch.equal(_step(model, rows), step) for step in steps)
+
+
+@wrappers
+def test_noise_is_the_states_own_and_resumes_with_it(ranks, kind, world):
+    ranks(world).run(_noise, kind)
+
+
+def _kept(rank, world, kind):
+    model, state = _wrap(kind, world)
+    for _ in range(3):
+        _step(model, data(world, 4, SIZE)[rank])
+    entries = state.state_dict()["residuals"]
+    return sum(entry["first"].numel() + entry["second"].numel() for entry in entries) / (4 * SIZE)
+
+
+@pytest.mark.parametrize(("kind", "share"), [("ddp", 3 / 4), ("fsdp", 1 / 2), ("hsdp", 3 / 4)])
+def test_a_rank_keeps_residuals_only_for_its_share(ranks, kind, share):
+    # It rounds half of its node's sum, and in an all-reduce half of that again.
+    assert ranks("aabb").run(_kept, kind) == [share] * 4
 
 
 def _wrong_state(rank, world, kind):

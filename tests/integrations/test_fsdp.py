@@ -5,7 +5,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import qcomm
-from tests.collectives.truth import assert_identical, data, relative_error, rounded, total
+from tests.collectives.truth import (
+    all_reduced,
+    assert_identical,
+    data,
+    relative_error,
+    rounded,
+    total,
+)
 from tests.integrations.models import INT8_ERROR, Given, batch, flat_gradients, mlp
 
 
@@ -21,7 +28,14 @@ def _backward(model, rank, step=0):
     model(batch(rank, step)).float().square().sum().backward()
 
 
-def _against_one_process(rank, world, shape, dtype, reduce_dtype, factor, force_sum, feedback):
+def _padded_size(shards):
+    """FSDP pads each layer's 33 rows to a multiple of the shards."""
+    return 4 * 34 * (33 + -33 % shards)
+
+
+def _against_one_process(
+    rank, world, shape, dtype, reduce_dtype, factor, force_sum, feedback, share
+):
     truth = mlp(4)
     for other in range(world):
         _backward(truth, other, 0), _backward(truth, other, 1)
@@ -40,7 +54,7 @@ def _against_one_process(rank, world, shape, dtype, reduce_dtype, factor, force_
     gradients = flat_gradients(model)
     assert 1e-4 < relative_error(gradients, flat_gradients(truth) / (factor or world)) < bound
     # Every module is compressed, not the root alone: 10 bits a value, and some padding.
-    assert 1 < state.bytes_sent / (4 * 34 * 33 * 10 / 8 * (1 - 1 / shape[-1])) < 1.15
+    assert 1 < state.bytes_sent / (share * _padded_size(shape[-1]) * 10 / 8) < 1.15
     return gradients
 
 
@@ -52,6 +66,8 @@ CASES = {
     "fp16": ((2,), torch.float16, None, None, False, False),
     "forced-sum": ((2,), None, None, 5.0, True, False),
     "hsdp": ((2, 2), None, None, None, False, True),
+    "bf16-on-4": ((4,), torch.bfloat16, None, None, False, True),
+    "bf16-hsdp": ((2, 2), torch.bfloat16, None, None, False, False),
     "factor-on-4": ((4,), None, None, 7.0, False, False),
     "factor-on-2x2": ((2, 2), None, None, 7.0, False, False),
     "factor-is-the-shard-count": ((2, 2), None, None, 2.0, False, False),
@@ -60,7 +76,48 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_gradients_match_one_process(ranks, case):
-    assert_identical(ranks(torch.Size(case[0]).numel()).run(_against_one_process, *case))
+    shape = case[0]
+    # A reduce-scatter, and an all-reduce of the shard between replicas.
+    share = 1 - 1 / shape[-1] + (len(shape) == 2) * 2 * (1 - 1 / shape[0]) / shape[-1]
+    assert_identical(ranks(torch.Size(shape).numel()).run(_against_one_process, *case, share))
+
+
+@pytest.mark.parametrize("name", ["factor-on-4", "hsdp", "factor-on-2x2", "bf16-on-4", "bf16-hsdp"])
+@pytest.mark.parametrize("layout", ["aabb", "abab"])
+def test_on_two_nodes_only_what_crosses_is_compressed(ranks, name, layout):
+    # Under HSDP, "aabb" has shards inside a node and replicas across, and "abab" the reverse.
+    share = 1 / 2 if len(CASES[name][0]) == 2 else 1 / 4
+    assert_identical(ranks(layout).run(_against_one_process, *CASES[name], share))
+
+
+def _hsdp_exactly(rank, world, shape):
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+    model, parts = fully_shard(Given(4, 1024), mesh=mesh), data(world, 4, 1024)
+    seen = []
+    state = qcomm.compress_fsdp(model, "mx4", param_format="mx4")
+    model.set_all_reduce_hook(lambda shard: seen.append(shard.clone()))
+    model.weight.to_local().detach().normal_(
+        generator=torch.Generator().manual_seed(rank % shape[1])
+    )
+    exact = model.weight.full_tensor()
+    model.unshard()
+    assert torch.equal(model.weight, exact)  # the gather stays inside a node
+    model.set_requires_all_reduce(False)
+    model(parts[rank]).backward()
+    assert state.bytes_sent == 0
+    model.set_requires_all_reduce(True)
+    model(parts[rank]).backward()
+    means = [2 * sum(node) / shape[1] for node in torch.stack(parts).view(*shape, 4, 1024)]
+    assert torch.equal(model.weight.grad.full_tensor(), all_reduced(means, "mx4", True))
+    assert torch.equal(seen[-1], model.weight.grad.to_local().view(-1))
+    return state.bytes_sent, state.bytes_saved
+
+
+@pytest.mark.parametrize(("layout", "shape"), [("aabb", (2, 2)), ("ab", (2, 1))])
+def test_hsdp_is_exact_in_a_node_and_compressed_between_replicas(ranks, layout, shape):
+    shard = 4096 // shape[1]  # two replicas each send half of it twice
+    sent = shard * 17 // 32
+    assert set(ranks(layout).run(_hsdp_exactly, shape)) == {(sent, 4 * shard - sent)}
 
 
 def _exactly(rank, world):
@@ -78,7 +135,7 @@ def test_a_shard_gets_the_compressed_mean(ranks):
 
 def _weights_seen(rank, world, param_format, prefetch):
     torch.manual_seed(0)
-    model = nn.Linear(40, 6, bias=False)
+    model = nn.Linear(40, 12, bias=False)
     exact = model.weight.detach().clone()
     fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
     qcomm.compress_fsdp(model, "int8", param_format=param_format)
@@ -94,10 +151,11 @@ def _weights_seen(rank, world, param_format, prefetch):
 @pytest.mark.parametrize(
     ("param_format", "prefetch"), [(None, False), ("mx4", False), ("mx4", True)]
 )
+@pytest.mark.parametrize("layout", [3, "abab"])
 def test_parameters_are_compressed_only_on_request_and_alike_on_all_ranks(
-    ranks, param_format, prefetch
+    ranks, param_format, prefetch, layout
 ):
-    ranks(3).run(_weights_seen, param_format, prefetch)
+    ranks(layout).run(_weights_seen, param_format, prefetch)
 
 
 class TwoDtypes(nn.Module):

@@ -26,8 +26,9 @@ class Three(nn.Module):
 
 def _observed(rank, world, kind):
     monitor = qcomm.Monitor(every=1)
-    if kind == "fsdp":
-        model = fully_shard(Three(), mesh=init_device_mesh("cpu", (world,)))
+    if kind != "two-levels":
+        shape, names = ((world,), None) if kind == "fsdp" else ((2, 2), ("replicate", "shard"))
+        model = fully_shard(Three(), mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
         qcomm.compress_fsdp(model, "fp32", monitor=monitor)
     else:
         model = DDP(Three())
@@ -40,6 +41,16 @@ def _observed(rank, world, kind):
 def test_fsdp_with_padded_shards(ranks):
     expected = {name: (size + -size % 4, 0, size) for name, size in SIZES.items()}
     assert ranks(4).run(_observed, "fsdp") == [expected] * 4
+
+
+def test_hsdp_shows_the_first_rounding(ranks):
+    padded = {name: size + size % 2 for name, size in SIZES.items()}
+    # On one node that is the reduce-scatter's. On two, it is that of a shard between replicas.
+    for layout, shards in ((4, 1), ("aabb", 2)):
+        for seen in ranks(layout).run(_observed, "hsdp"):
+            assert {name: (numel * shards, most) for name, (numel, _, most) in seen.items()} == {
+                name: (padded[name], size) for name, size in SIZES.items()
+            }
 
 
 def test_the_ranks_of_a_node_see_its_sum_between_them(ranks):

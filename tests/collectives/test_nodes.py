@@ -1,0 +1,215 @@
+"""Ranks on several nodes sum inside each, and compress between them, with no option set."""
+
+import os
+import socket
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed.device_mesh import init_device_mesh
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import qcomm
+from qcomm.collectives import slicing
+from qcomm.collectives.lane import lane_of
+from qcomm.collectives.reducer import Reducer, Segment
+from tests.collectives.truth import WIRE_FORMATS, all_reduced, data, node_sums, rounded, total
+from tests.integrations.models import Given
+
+AVG = dist.ReduceOp.AVG
+
+
+def _against_truth(
+    rank, world, layout, format, width, dtype=torch.float32, group=None, gather=None
+):
+    """`layout` has a letter for each rank of the group. Each part has a row for each."""
+    parts, async_op = data(world, world, width, dtype=dtype), width % 2 == 1
+    sums, options = (
+        node_sums(parts, layout),
+        {"group": group, "format": format, "async_op": async_op},
+    )
+    reduced, scattered = parts[rank].clone(), torch.empty(width, dtype=dtype)
+    gathered, x = torch.empty_like(reduced), parts[rank].clone()
+    works = [
+        qcomm.all_reduce(reduced, AVG, gather_format=gather, **options),
+        qcomm.reduce_scatter_tensor(scattered, x, AVG, **options),
+        qcomm.all_gather_into_tensor(gathered, x[0], **options),
+    ]
+    for work in filter(None, works):
+        work.wait()
+    ranks = torch.tensor(float(world))
+    assert torch.equal(reduced, rounded(total(sums, format) / ranks, gather or format).to(dtype))
+    assert torch.equal(scattered, (total([node[rank] for node in sums], format) / ranks).to(dtype))
+    assert torch.equal(
+        gathered, torch.stack([rounded(part[0], format) for part in parts]).to(dtype)
+    )
+    assert torch.equal(x, parts[rank])
+
+
+# With two ranks in a node, the order of a native sum cannot matter.
+LAYOUTS = [("aabb", "gloo"), ("abba", "gloo"), ("aaabbb", "gloo"), ("abcabc", "native")]
+layouts = pytest.mark.parametrize(("layout", "transport"), LAYOUTS)
+
+
+@layouts
+@pytest.mark.parametrize("format", WIRE_FORMATS)
+def test_each_node_is_summed_exactly_and_rounded_once(ranks, layout, transport, format):
+    for width in (0, 1, 33, 4096):
+        ranks(layout, transport).run(_against_truth, layout, format, width)
+
+
+@layouts
+def test_slices_change_nothing(ranks, layout, transport):
+    ranks(layout, transport).run(_against_truth, layout, "int8", 700_001)
+
+
+def _in_windows(rank, world, window, *args):
+    with mock.patch.object(slicing, "WINDOW", window):
+        _against_truth(rank, world, *args)
+
+
+@pytest.mark.parametrize(("layout", "transport"), LAYOUTS[1::2])
+@given(
+    window=st.sampled_from([1000, 5000, 2**25]),
+    formats=st.tuples(*[st.sampled_from([*WIRE_FORMATS, "int8:group_size=30"])] * 2),
+    width=st.integers(1, 3000),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16, torch.float16]),
+)
+def test_any_size_window_and_dtype(ranks, layout, transport, window, formats, width, dtype):
+    format, gather = formats
+    ranks(layout, transport).run(_in_windows, window, layout, format, width, dtype, None, gather)
+
+
+def _reduce(rank, world, values, dtype, format):
+    x = torch.tensor([values[rank]], dtype=dtype).repeat(world)
+    out = torch.empty(1, dtype=dtype)
+    qcomm.reduce_scatter_tensor(out, x, AVG, format=format)
+    qcomm.all_reduce(x, AVG, format=format)
+    return x[0].item(), out.item()
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "format", "mean"),
+    [
+        pytest.param([40000.0] * 4, torch.float16, "fp32", 40000, id="a-node's-sum-passes-fp16"),
+        pytest.param([256, 1, -256, 1], torch.bfloat16, "fp32", 0.5, id="bf16-has-no-257"),
+        pytest.param(
+            [2**30 + 1, -(2**30), 3, 0], torch.float64, "bf16", 1, id="fp32-has-no-2**30+1"
+        ),
+    ],
+)
+def test_nothing_is_rounded_inside_a_node(ranks, values, dtype, format, mean):
+    assert ranks("aabb").run(_reduce, values, dtype, format) == [(mean, mean)] * 4
+
+
+@pytest.mark.parametrize("bad", [float("nan"), float("inf")])
+@pytest.mark.parametrize("format", ["bf16", "int8", "mx4"])
+def test_a_non_finite_value_reaches_every_node(ranks, format, bad):
+    results = ranks("aabb").run(_reduce, [1, 1, 1, bad], torch.float32, format)
+    assert not torch.tensor(results).isfinite().any()
+
+
+def _in_subgroups(rank, world):
+    """Only a group's members take part in finding its nodes, and no other rank is asked."""
+    for members, layout in [([0, 1, 3, 5], "aabb"), ([0, 1, 2], "abc"), ([2, 4], "ab")]:
+        group = dist.new_group(members)
+        if rank in members:
+            _against_truth(members.index(rank), len(members), layout, "mx4", 999, group=group)
+    # A mesh decides, whatever the nodes.
+    x, parts = data(world, 999)[rank], data(world, 999)
+    qcomm.all_reduce(x, group=init_device_mesh("cpu", (3, 2)), format="mx4")
+    assert torch.equal(x, all_reduced(node_sums(parts, "aabbcc"), "mx4"))
+    # torch names such a group by how many each rank has, which qcomm's own must not change.
+    return len(dist.distributed_c10d._world.pg_names)
+
+
+def test_subgroups_and_meshes(ranks):
+    before = ranks("aaabbb").run(_count_groups)
+    after = ranks("aaabbb").run(_in_subgroups)
+    assert [b - a for a, b in zip(before, after, strict=True)] == [4, 4, 4, 3, 3, 3]
+
+
+def _count_groups(rank, world):
+    return len(dist.distributed_c10d._world.pg_names)
+
+
+def _uneven(rank, world):
+    group = dist.new_group([0, 1, 2])
+    if rank == 3:
+        return None
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for width in (1000, 1001):
+            _against_truth(rank, 3, "abc", "int8", width, group=group)
+        model = DDP(Given(3072), process_group=group)
+        state = qcomm.compress_ddp(model, "int8")
+        model(torch.ones(3072)).backward()
+    (warning,) = [str(each.message) for each in caught if "qcomm" in str(each.message)]
+    assert "nodes hold from 1 to 2 of its ranks" in warning
+    return state.bytes_sent, state.bytes_sent + state.bytes_saved
+
+
+def test_uneven_nodes_go_flat_with_one_warning_and_honest_counters(ranks):
+    chunk, ring = 2 * 1024 * 10 // 8, 2 * 2048 * 4  # each way to one rank; out of one node
+    assert ranks("aabb").run(_uneven)[:3] == [(chunk, ring // 2)] * 2 + [(2 * chunk, ring)]
+
+
+def _named(rank, world, hosts, agents, override, layout):
+    environment = {"QCOMM_NODE": override and override[rank], "GROUP_RANK": agents[rank]}
+    with (
+        mock.patch.dict(os.environ, environment),
+        mock.patch.object(socket, "gethostname", lambda: hosts[rank]),
+    ):
+        _against_truth(rank, world, layout, "mx4", 100, group=dist.new_group())
+
+
+@pytest.mark.parametrize(
+    ("hosts", "agents", "override", "layout"),
+    [
+        pytest.param("xyxy", "0000", "", "abab", id="host-names"),
+        pytest.param("xxxx", "0011", "", "aabb", id="two-agents-on-a-host"),
+        pytest.param("wxyz", "0123", "pqqp", "abba", id="QCOMM_NODE-wins"),
+        pytest.param("xxxx", "0000", "", "abcd", id="one-node-is-flat"),
+    ],
+)
+def test_what_makes_a_node(ranks, hosts, agents, override, layout):
+    ranks("aabb").run(_named, hosts, agents, override, layout)
+
+
+def _segments(rank, world, layout):
+    formats = [
+        ("int8", "int8", 50),
+        ("int8", "int8", 27),
+        ("fp32", "fp32", 5),
+        ("mx4", "bf16", 1000),
+    ]
+    segments = [
+        Segment(str(index), width, qcomm.get_format(first), qcomm.get_format(second))
+        for index, (first, second, width) in enumerate(formats)
+    ]
+    runs = [
+        (slice(0, 77), "int8", "int8"),
+        (slice(77, 82), "fp32", "fp32"),
+        (slice(82, None), "mx4", "bf16"),
+    ]
+    parts, lane = data(world, world, 1082), lane_of([dist.group.WORLD], torch.device("cpu"))
+    sums, reducer = node_sums(parts, layout), Reducer(error_feedback=True)
+    reduced, scattered = parts[rank][0].clone(), torch.empty(1082)
+    for job in (
+        reducer.all_reduce(reduced, segments, 1.0),
+        reducer.reduce_scatter(scattered, parts[rank].view(-1), segments, 1.0),
+    ):
+        lane.run(lambda network, job=job: job(network.route))
+    for span, first, second in runs:
+        assert torch.equal(
+            reduced[span], all_reduced([s[0, span] for s in sums], first, False, second)
+        )
+        assert torch.equal(scattered[span], total([s[rank, span] for s in sums], first))
+
+
+@layouts
+def test_a_reducer_gives_each_segment_its_own_formats(ranks, layout, transport):
+    ranks(layout, transport).run(_segments, layout)

@@ -1,0 +1,75 @@
+"""What release 4212b55 saved still opens, whole. Never change the files in golden/.
+
+They come from three steps of the model below on four ranks, in mx4 with error feedback: each
+rank's `state_dict` for each wrapper, and rank 0's pickled DDP model.
+"""
+
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import qcomm
+from tests.integrations.models import flat_gradients, still_owed
+
+GOLDEN = Path(__file__).parent / "golden"
+
+
+def _saved(kind):
+    return torch.load(GOLDEN / "states_v1.pt", weights_only=True)[kind]
+
+
+def _paid_out(rank, world, kind, scale):
+    """With no gradient and no rounding, all that arrives is what the residuals owed."""
+    module = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4))
+    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    options = {"error_feedback": True, "grad_scaler": scaler}
+    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    if kind in ("ddp", "mesh"):
+        model = DDP(module)
+        state = qcomm.compress_ddp(model, "fp32", group=grid if kind == "mesh" else None, **options)
+    else:
+        model = fully_shard(module, mesh=grid if kind == "hsdp" else init_device_mesh("cpu", (4,)))
+        state = qcomm.compress_fsdp(model, "fp32", **options)
+    saved = _saved(kind)[rank]
+    state.load_state_dict(saved)
+    state.load_state_dict(state.state_dict())  # as version 2
+    assert (state.bytes_sent, state.bytes_saved) == (saved["bytes_sent"], saved["bytes_saved"])
+    steps = []
+    for _ in range(2):
+        model.zero_grad()
+        (model(torch.ones(1, 16)).sum() * 0).backward()
+        steps.append(flat_gradients(model) / scale)
+    return steps
+
+
+@pytest.mark.parametrize("kind", ["ddp", "mesh", "fsdp", "hsdp"])
+@pytest.mark.parametrize(("layout", "scale"), [(4, 1.0), ("aabb", 1.0), ("abab", 256.0)])
+def test_no_residual_of_version_1_is_lost_on_any_nodes(ranks, kind, layout, scale):
+    owed = [still_owed(saved, 4) for saved in _saved(kind)]
+    names = ["0.weight", "0.bias", "1.weight", "1.bias"]
+    expected = torch.cat([sum(one[name] for one in owed) for name in names]) / 4
+    assert expected.abs().max() > 0.1
+    for first, second in ranks(layout).run(_paid_out, kind, scale):
+        # A few fp32 roundings of values under 4.
+        torch.testing.assert_close(first.double(), expected, rtol=0, atol=1e-6)
+        assert not second.any()
+
+
+def _unpickle(rank, world):
+    model = torch.load(GOLDEN / "ddp_model_v1.pt", weights_only=False)
+    ((hook, state),) = model._comm_hooks
+    assert hook is qcomm.allreduce_hook
+    model(torch.ones(1, 16)).sum().backward()
+    return state.state_dict()
+
+
+def test_a_pickled_ddp_model_opens_with_its_state(ranks):
+    actual, saved = ranks(4).run(_unpickle)[0], _saved("ddp")[0]
+    for key in ("kind", "layout", "rank", "parameters", "bytes_sent", "bytes_saved"):
+        assert actual[key] == saved[key]
+    torch.testing.assert_close(still_owed(actual, 4), still_owed(saved, 4), rtol=0, atol=0)
