@@ -38,9 +38,20 @@ def python(*args, status=0, **options):
     return finish(start(*args, **options), status)
 
 
-def torchrun(*args, **options):
-    """Two ranks on loopback."""
+def torchrun(*args, ranks=2, **options):
+    """Some ranks on loopback."""
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     return python(
-        "-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous, *args, **options
+        "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", *rendezvous, *args, **options
     )
+
+
+def on_two_nodes(folder, *args):
+    """`python -m qcomm` on four ranks, dealt in turn to two nodes."""
+    script = folder / "on_two_nodes.py"
+    script.write_text(
+        "import os, runpy\n"
+        "os.environ['QCOMM_NODE'] = 'ab'[int(os.environ['RANK']) % 2]\n"
+        "runpy.run_module('qcomm', run_name='__main__')\n"
+    )
+    return torchrun(script, *args, ranks=4)

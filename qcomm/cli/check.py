@@ -69,8 +69,9 @@ def _check(device: torch.device) -> int:
         todo += comparisons.formats(device)
     todo += comparisons.norms(device)
     if dist.is_initialized():
-        launch.say(f"{dist.get_world_size()} ranks, {dist.get_backend()}")
-        todo += comparisons.collectives(device)
+        nodes = launch.nodes()
+        launch.say(f"{launch.describe_ranks(nodes)}, {dist.get_backend()}")
+        todo += comparisons.collectives(device, nodes)
 
     failures = _report(todo)
     launch.say(f"{len(todo) - failures} passed, {failures} failed")

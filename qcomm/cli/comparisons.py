@@ -49,9 +49,13 @@ def norms(device: torch.device) -> Iterator[Comparison]:
         yield f"norm {name}", functools.partial(_norm, *case, device)
 
 
-def collectives(device: torch.device) -> Iterator[Comparison]:
+def collectives(device: torch.device, nodes: list[list[int]]) -> Iterator[Comparison]:
     world, rank, length = dist.get_world_size(), dist.get_rank(), 1001
-    parts = [_random(seed, world, length) for seed in range(world)]
+    # With so few digits, a node's sum is the same in whichever order it is taken.
+    parts = [(_random(seed, world, length) * 1024).int() / 1024 for seed in range(world)]
+    if len(nodes) == 1 or len(set(map(len, nodes))) > 1:
+        nodes = [[each] for each in range(world)]
+    sums = [torch.stack([parts[each] for each in node]).sum(0) for node in nodes]
 
     def rounded(x: Tensor) -> Tensor:
         with qcomm.use_backend("ref"):
@@ -75,13 +79,13 @@ def collectives(device: torch.device) -> Iterator[Comparison]:
         model(parts[rank].view(-1).to(device)).backward()
         _same("gradients", torch.as_tensor(layer.weight.grad).view(mean.shape), mean)
 
-    mean = rounded(functools.reduce(torch.add, map(rounded, parts)) / torch.tensor(float(world)))
-    ours = [rounded(part[rank]) for part in parts]
+    mean = rounded(functools.reduce(torch.add, map(rounded, sums)) / torch.tensor(float(world)))
+    scattered = functools.reduce(torch.add, [rounded(total[rank]) for total in sums])
     for collective, x, expected in (
         (all_reduce, parts[rank], mean),
-        (qcomm.reduce_scatter_tensor, parts[rank], functools.reduce(torch.add, ours)),
+        (qcomm.reduce_scatter_tensor, parts[rank], scattered),
         (qcomm.all_gather_into_tensor, parts[rank][0], torch.stack([rounded(p[0]) for p in parts])),
-        (qcomm.all_to_all_single, parts[rank], torch.stack(ours)),
+        (qcomm.all_to_all_single, parts[rank], torch.stack([rounded(p[rank]) for p in parts])),
     ):
         yield (
             f"collective {collective.__name__}",

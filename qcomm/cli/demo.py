@@ -23,7 +23,8 @@ from qcomm.metrics.monitor import Monitor
 class Result(NamedTuple):
     name: str
     loss: float
-    bytes_per_step: float
+    bytes_per_step: float  # 0 for plain DDP
+    ring_bytes_per_step: float
     seconds_per_step: float
     snr_db: float
 
@@ -47,6 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     formats = options.formats(args.formats, lambda name: wire_format("format", name))
+    if not formats:
+        raise UsageError(f"--formats {' '.join(args.formats)!r} names none; give one, such as int8")
     if args.steps < 1:
         raise UsageError(f"--steps {args.steps} trains nothing; use 1 or more")
     job = (_read(args.text), formats, args.steps, args.error_feedback)
@@ -77,16 +80,17 @@ def _compare(
 ) -> None:
     corpus, one_machine = language_model.Corpus(text, device), launch.on_one_machine()
     size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
+    nodes = launch.nodes()
     launch.say(
         f"Training {size:,} parameters on {len(text):,} bytes of text: {steps} steps, "
-        f"{dist.get_world_size()} ranks, {dist.get_backend()} on {device.type}."
+        f"{launch.describe_ranks(nodes)}, {dist.get_backend()} on {device.type}."
     )
-    results = [_train(device, corpus, fmt, steps, feedback) for fmt in (None, *formats)]
+    senders = len(nodes) if len(nodes) > 1 else dist.get_world_size()
+    results = [_train(device, corpus, fmt, steps, feedback, senders) for fmt in (None, *formats)]
     launch.say(f"\n{_table(results)}\n")
-    launch.say(
-        "Every run has the same initial weights and batches. Bytes are what each rank sends;"
-    )
-    launch.say("for plain DDP, what a ring all-reduce of fp32 sends. Step times are medians.")
+    sender = "node sends to the others" if len(nodes) > 1 else "rank sends"
+    launch.say("Every run has the same initial weights and batches. Step times are medians.")
+    launch.say(f"Bytes are what each {sender}; for plain DDP, in a ring of fp32.")
     if one_machine:
         launch.say(
             "These ranks share one machine, and loopback is no bottleneck, so fewer bytes save no"
@@ -100,6 +104,7 @@ def _train(
     fmt: Format | None,
     steps: int,
     feedback: bool,
+    senders: int,
 ) -> Result:
     torch.manual_seed(0)
     module = language_model.Transformer().to(device)
@@ -114,25 +119,29 @@ def _train(
         times.append(seconds)
         _progress(f"{name:<10} step {step}/{steps}  training loss {loss:.3f}", step, steps)
 
-    plain = 2 * (world - 1) / world * sum(parameter.nbytes for parameter in module.parameters())
+    counts = [state.bytes_sent, state.bytes_saved] if fmt else [0, 0]
+    dist.all_reduce(totals := torch.tensor(counts, device=device))
+    sent, saved = (total / senders / steps for total in totals.tolist())
     return Result(
         name,
         language_model.validation_loss(module, corpus),
-        state.bytes_sent / steps if fmt else plain,
+        sent,
+        sent + saved,
         statistics.median(times),
         statistics.median(snrs) if fmt and world > 1 else math.inf,
     )
 
 
 def _table(results: Sequence[Result]) -> str:
-    plain = results[0]
+    plain, ring = results[0], results[-1].ring_bytes_per_step
     rows = [["gradients", "validation loss", "bytes on the wire", "time per step", "gradient SNR"]]
     for result in results:
-        loss, traffic = f"{result.loss:.4f}", f"{result.bytes_per_step:,.0f} a step"
+        loss, traffic = f"{result.loss:.4f}", f"{result.bytes_per_step or ring:,.0f} a step"
         if result is not plain:
             loss += f" ({result.loss / plain.loss - 1:+.2%})"
             if result.bytes_per_step:
-                traffic += f" ({plain.bytes_per_step / result.bytes_per_step:.1f}x fewer)"
+                fewer = ring / result.bytes_per_step
+                traffic += f" ({fewer:.1f}x fewer; {fewer / 2:.1f}x against bf16)"
         snr = "exact" if result.snr_db == math.inf else f"{result.snr_db:.1f} dB"
         rows.append([result.name, loss, traffic, f"{result.seconds_per_step * 1e3:.1f} ms", snr])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
+from qcomm.collectives.nodes import node_name
+
 Main = Callable[..., Any]  # takes this rank's device, then the caller's arguments
 
 
@@ -28,6 +30,17 @@ def on_one_machine() -> bool:
     names: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(names, socket.gethostname())
     return len(set(names)) == 1 and _local_ranks() == len(names)
+
+
+def nodes() -> list[list[int]]:
+    """The ranks of each node. This is a collective."""
+    names: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(names, node_name())
+    return [[r for r, name in enumerate(names) if name == node] for node in dict.fromkeys(names)]
+
+
+def describe_ranks(nodes: list[list[int]]) -> str:
+    return f"{dist.get_world_size()} ranks" + f" on {len(nodes)} nodes" * (len(nodes) > 1)
 
 
 def join_torchrun(main: Main, *args: Any) -> Any:

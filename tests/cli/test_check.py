@@ -4,7 +4,7 @@ import qcomm
 from qcomm import backends
 from qcomm.cli import main
 from qcomm.formats import format_names
-from tests.programs import python, torchrun
+from tests.programs import on_two_nodes, python, torchrun
 
 
 def check(capsys, device):
@@ -64,4 +64,10 @@ def test_an_unknown_device(capsys):
 def test_under_torchrun_it_checks_the_collectives():
     output, _ = torchrun("-m", "qcomm", "check")
     assert output.count("pass  collective") == 4
+    assert output.endswith("pass  DDP hook\n24 passed, 0 failed\n")
+
+
+def test_on_two_nodes_it_checks_both_levels(tmp_path):
+    output, _ = on_two_nodes(tmp_path, "check")
+    assert "4 ranks on 2 nodes, gloo" in output
     assert output.endswith("pass  DDP hook\n24 passed, 0 failed\n")

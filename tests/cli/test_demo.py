@@ -3,7 +3,7 @@ import re
 import pytest
 
 from qcomm.cli import language_model, main
-from tests.programs import python, torchrun
+from tests.programs import on_two_nodes, python
 
 
 def rows(output):
@@ -29,13 +29,19 @@ def test_the_demo_learns_alike_with_fewer_bytes():
     assert "loopback is no bottleneck" in output
 
 
-def test_under_torchrun_with_a_text_of_ones_own(tmp_path):
+def test_on_two_nodes_with_a_text_of_ones_own(tmp_path):
     text = tmp_path / "short.txt"
     text.write_bytes(language_model.python_manual()[: language_model.SHORTEST_TEXT])
     options = ["--steps=2", f"--text={text}", "--formats", "BF16,int4", "--error-feedback"]
-    output, _ = torchrun("-m", "qcomm", "demo", *options)
-    assert list(rows(output)) == ["plain DDP", "bf16", "int4"]
-    assert output.count("1,300 bytes of text") == 1
+    output, _ = on_two_nodes(tmp_path, "demo", *options)
+    table = rows(output)
+    assert list(table) == ["plain DDP", "bf16", "int4"]
+    assert output.count("1,300 bytes of text: 2 steps, 4 ranks on 2 nodes") == 1
+    # A ring of four carries 3/4 of the values out of a node, twice; two levels carry 1/2.
+    size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
+    bits = [8 * number(cells[1]) / size for cells in table.values()]
+    assert bits == pytest.approx([48, 16, 4.5], rel=0.001)
+    assert "(3.0x fewer; 1.5x against bf16)" in table["bf16"][1]
 
 
 @pytest.mark.parametrize(
@@ -43,6 +49,7 @@ def test_under_torchrun_with_a_text_of_ones_own(tmp_path):
     [
         (["--formats", "int8,int3"], "unknown format 'int3'; use one of"),
         (["--formats", "hfp8"], "use 'fp8'"),
+        (["--formats", ","], "',' names none"),
         (["--steps", "0"], "--steps 0"),
         (["--text", "missing.txt"], "cannot read --text 'missing.txt'"),
         (["--text", "tiny.txt"], "has 5 bytes; give at least"),

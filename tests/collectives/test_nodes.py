@@ -161,7 +161,7 @@ def _named(rank, world, hosts, agents, override, layout):
     environment = {"QCOMM_NODE": override and override[rank], "GROUP_RANK": agents[rank]}
     with (
         mock.patch.dict(os.environ, environment),
-        mock.patch.object(socket, "gethostname", lambda: hosts[rank]),
+        mock.patch.object(socket, "gethostname", return_value=hosts[rank]),
     ):
         _against_truth(rank, world, layout, "mx4", 100, group=dist.new_group())
 

@@ -34,8 +34,6 @@ class Cluster(TorchDispatchMode):
         self.splits, self.misaligned = [], []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if any(kind is not torch.Tensor for kind in types):
-            return NotImplemented
         result = op(*args, **(kwargs or {}))
         if op.namespace == "c10d":
             self._observe(op.overloadpacket, *args)
@@ -116,13 +114,13 @@ def _all_gather(world, format):
 
 def _ddp(world, format):
     model = DDP(Given(NUMEL), init_sync=False)
-    state = qcomm.compress_ddp(model, format)
-    return model(torch.ones(())).backward, state
+    return lambda: model(torch.ones(())).backward(), qcomm.compress_ddp(model, format)
 
 
 def _fsdp(world, format, hybrid=False):
     shape, names = ((world // 8, 8), ("replicate", "shard")) if hybrid else ((world,), None)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names)
+    options = {dim: ("fake", FakeProcessGroup.Options()) for dim in range(len(shape))}
+    mesh = init_device_mesh("cpu", shape, mesh_dim_names=names, backend_override=options)
     model = fully_shard(Given(NUMEL), mesh=mesh, reshard_after_forward=False)
     state = qcomm.compress_fsdp(model, format)
     return model(torch.ones(())).backward, state
