@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm.collectives.link import MOST_ATTACHED, Link, Notice, Transfer
+from qcomm.collectives.private_groups import Family
 from qcomm.formats import round_up
 
 _HEADER = 16  # bytes before an attachment; the first eight are the digest
@@ -26,6 +27,7 @@ class _Exchange(Transfer):
     def __init__(self, link: "GlooLink", inbox: Sequence[Tensor], outbox: Sequence[Tensor]) -> None:
         link.tag = (link.tag + 1) % 2**30  # gloo spreads tags over its network interfaces
         self._group, self._peers, self._tag = link.group, link.peers, link.tag
+        self._timeout = link.family.timeout  # left alone, gloo keeps the one that it began with
         self._outbox, self._own = outbox, (inbox[link.rank], outbox[link.rank])
         self._works = self._post(self._group.recv, inbox)
 
@@ -38,7 +40,7 @@ class _Exchange(Transfer):
 
     def wait(self) -> None:
         for work in self._works:
-            work.wait()
+            work.wait(self._timeout)
 
     def _post(self, call: Callable[..., dist.Work], buffers: Sequence[Tensor]) -> list[dist.Work]:
         return [call([buffers[r]], r, self._tag) for r in self._peers if buffers[r].numel()]
@@ -71,8 +73,9 @@ class GlooLink(Link):
     alignment = 1
     overlaps = True
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device, family: Family) -> None:
         super().__init__(group, device)
+        self.family = family
         self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.tag = 0
         room = max(round_up(MOST_ATTACHED // len(self.peers), _HEADER), _LEAST_ROOM)

@@ -148,8 +148,10 @@ class Network:
         return Route(self.scratch, across, inside, grid, order)
 
     def _open(self, family: Family, name: str, members: Sequence[int]) -> Link:
-        direct = family.backend == "gloo" and self.device.type == "cpu"
-        return (GlooLink if direct else Link)(family.open(name, members), self.device)
+        group = family.open(name, members)
+        if family.backend == "gloo" and self.device.type == "cpu":
+            return GlooLink(group, self.device, family)
+        return Link(group, self.device)
 
 
 def node_name() -> str:

@@ -53,7 +53,7 @@ class Family:
             self._rank, self._global_ranks = parent.rank(), dist.get_process_group_ranks(parent)
             backend: Any = parent._get_backend(device)
             self._options = getattr(backend, "wrapped_pg", backend).options  # wrapped to debug
-            self._timeout: timedelta = self._options._timeout
+            self.timeout: timedelta = self._options._timeout
 
     def open(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
         """A group of these ranks of the parent, in this order. Just they call it."""
@@ -76,10 +76,10 @@ class Family:
 
     def follow_timeout(self) -> None:
         """Trainers shorten the parent's timeout once their first step is over."""
-        if self._groups and self._timeout != self._options._timeout:
-            self._timeout = self._options._timeout
+        if self._groups and self.timeout != self._options._timeout:
+            self.timeout = self._options._timeout
             for group in self._groups:
-                group.set_timeout(self._timeout)
+                group.set_timeout(self.timeout)
 
     def shut_down(self) -> None:
         for group in self._groups:
