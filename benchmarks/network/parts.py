@@ -66,11 +66,10 @@ def targets(device, args):
                 shares.append(bits / seconds[name] / (args.link * 1e9))
                 row[-1] += f", {shares[-1]:.0%}"
             row[-1] += ")"
-        target = 0.9 if workload == "all_reduce" else 0.8
         judged = shares and args.link == args.node_size == 1
-        rows.append([*row, f"{target:.0%} {verdict(min(shares) >= target)}" if judged else ""])
+        rows.append([*row, verdict(min(shares) >= 0.9) if judged else ""])
     title = "25 MiB: ms (speed-up over fp32, share of line rate for the encoded bytes)"
-    show(title, ["", *rivals.TORCH, *args.formats, "Target"], rows)
+    show(title, ["", *rivals.TORCH, *args.formats, "At least 90%"], rows)
 
 
 def small(device, args):

@@ -7,6 +7,8 @@ word up.
 """
 
 import functools
+import os
+import threading
 from collections.abc import Callable, Sequence
 
 import torch
@@ -43,7 +45,19 @@ class _Exchange(Transfer):
             work.wait(self._timeout)
 
     def _post(self, call: Callable[..., dist.Work], buffers: Sequence[Tensor]) -> list[dist.Work]:
-        return [call([buffers[r]], r, self._tag) for r in self._peers if buffers[r].numel()]
+        _let_gloo_run()
+        works = [call([buffers[r]], r, self._tag) for r in self._peers if buffers[r].numel()]
+        _let_gloo_run()
+        return works
+
+
+def _let_gloo_run() -> None:
+    """With no core to spare, a post that meets gloo's thread at work can stall for milliseconds.
+
+    So that thread gets the core before and after each. A lane's would hand it to backward instead.
+    """
+    if threading.current_thread() is threading.main_thread() and hasattr(os, "sched_yield"):
+        os.sched_yield()
 
 
 class _Notice(Notice):
