@@ -32,7 +32,8 @@ def slowest_ranks(calls, device, rounds, budget):
     shuffler = random.Random(0)  # or one rival would always find the caches cold
     for _ in range(rounds):
         for name, call in shuffler.sample(list(calls.items()), len(calls)):
-            if len(times[name]) < 3 or sum(times[name]) < budget:
+            # The first round loads kernels, which would use up a short budget.
+            if len(times[name]) < 3 or sum(times[name][1:]) < budget:
                 reset()
                 finish()
                 dist.barrier()
