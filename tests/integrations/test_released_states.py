@@ -68,6 +68,7 @@ def _unpickle(rank, world):
     return state.state_dict()
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the pickle names classes of torch 2.13")
 def test_a_pickled_ddp_model_opens_with_its_state(ranks):
     actual, saved = ranks(4).run(_unpickle)[0], _saved("ddp")[0]
     for key in ("kind", "layout", "rank", "parameters", "bytes_sent", "bytes_saved"):
