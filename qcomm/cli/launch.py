@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing
 
-from qcomm.collectives.nodes import node_name
+from qcomm.collectives.nodes import node_name, ranks_by_node
 
 Main = Callable[..., Any]  # takes this rank's device, then the caller's arguments
 
@@ -27,20 +27,18 @@ def say(text: str, end: str = "\n") -> None:
 
 
 def on_one_machine() -> bool:
-    names: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(names, socket.gethostname())
+    names = _from_every_rank(socket.gethostname())
     return len(set(names)) == 1 and _local_ranks() == len(names)
 
 
 def nodes() -> list[list[int]]:
     """The ranks of each node. This is a collective."""
-    names: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(names, node_name())
-    return [[r for r, name in enumerate(names) if name == node] for node in dict.fromkeys(names)]
+    return ranks_by_node(_from_every_rank(node_name()))
 
 
 def describe_ranks(nodes: list[list[int]]) -> str:
-    return f"{dist.get_world_size()} ranks" + f" on {len(nodes)} nodes" * (len(nodes) > 1)
+    ranks = f"{dist.get_world_size()} ranks"
+    return f"{ranks} on {len(nodes)} nodes" if len(nodes) > 1 else ranks
 
 
 def join_torchrun(main: Main, *args: Any) -> Any:
@@ -62,6 +60,12 @@ def _child(rank: int, world: int, store: str, main: Main, args: tuple[Any, ...])
             os.environ["GLOO_SOCKET_IFNAME"] = name
     torch.set_num_threads(max(1, torch.get_num_threads() // world))
     _be_rank(rank, main, args, init_method=store, rank=rank, world_size=world)
+
+
+def _from_every_rank(name: str) -> list[str]:
+    names = [""] * dist.get_world_size()
+    dist.all_gather_object(names, name)
+    return names
 
 
 def _local_ranks() -> int:

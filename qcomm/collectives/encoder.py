@@ -9,6 +9,7 @@ from torch import Tensor
 
 from qcomm import ops
 from qcomm.collectives.feedback import Feedback
+from qcomm.collectives.slicing import length
 from qcomm.formats import Format
 
 
@@ -61,7 +62,7 @@ class Encoder:
         columns: slice,
     ) -> None:
         """Sum the payloads that start each row, divide, and encode into the start of `out`."""
-        numel = columns.stop - columns.start
+        numel = length(columns)
         residual = self.feedback.second_at(columns) if self.feedback else None
         payloads, out = _starts(payloads, fmt.nbytes(numel)), _start(out, out_fmt.nbytes(numel))
         feedback = (residual, self.loss_scale, self._seed(out_fmt, out.device))

@@ -26,6 +26,10 @@ class Traffic:
     sent: int = 0
     plain: int = 0
 
+    @property
+    def saved(self) -> int:
+        return self.plain - self.sent
+
     def add(self, sent: int, plain: int) -> None:
         self.sent += sent
         self.plain += plain
@@ -94,7 +98,7 @@ class Link:
 
     def all_gather(self, rows: Tensor) -> Transfer:
         """Each rank's own row reaches all, in place."""
-        self.sent += (self.size - 1) * rows.nbytes // self.size // len(self.neighbours)
+        self._count_ring(rows)
         return Transfer(all_gather_single, rows.view(-1), rows[self.rank], self.group)
 
     def to_first(self, inbox: Tensor, outbox: Tensor) -> Transfer:
@@ -105,7 +109,7 @@ class Link:
 
     def from_first(self, buffer: Tensor) -> Transfer:
         """Rank 0's bytes reach all, in place."""
-        self.sent += (self.size - 1) * buffer.nbytes // self.size // len(self.neighbours)
+        self._count_ring(buffer)
         return Transfer(dist.broadcast, buffer, None, self.group, False, 0)
 
     def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
@@ -125,6 +129,10 @@ class Link:
         rows = ours.new_empty(self.size, len(ours))
         all_gather_single(rows.view(-1), ours, self.group)
         return rows
+
+    def _count_ring(self, buffer: Tensor) -> None:
+        """The back end passes `buffer` round a ring, which leaves each node once."""
+        self.sent += (self.size - 1) * buffer.nbytes // self.size // len(self.neighbours)
 
     def _count(self, outbox: Tensor, sent: Sequence[int] | None) -> None:
         if sent is None:

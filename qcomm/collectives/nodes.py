@@ -3,7 +3,7 @@
 import os
 import socket
 import warnings
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -119,11 +119,8 @@ class Network:
 
     def _discover(self) -> Route:
         link, family = self.links[0], self.families[0]
-        labels = link.gather_ints(digest(node_name()))
-        members: dict[int, list[int]] = {}
-        for rank, label in enumerate(labels):
-            members.setdefault(label, []).append(rank)
-        grid, ours = list(members.values()), members[labels[link.rank]]
+        grid = ranks_by_node(link.gather_ints(digest(node_name())))
+        ours = next(node for node in grid if link.rank in node)
         flat = [[rank] for rank in range(link.size)]
         if len(grid) in (1, link.size):
             self.found_on_one_node = len(grid) == 1
@@ -157,6 +154,14 @@ class Network:
 def node_name() -> str:
     """Two torchrun agents on one host are two nodes, as they are when each has a container."""
     return os.environ.get("QCOMM_NODE") or f"{socket.gethostname()} {os.environ.get('GROUP_RANK')}"
+
+
+def ranks_by_node(labels: Sequence[Hashable]) -> list[list[int]]:
+    """The ranks of each node, given the label of each rank's."""
+    members: dict[Hashable, list[int]] = {}
+    for rank, label in enumerate(labels):
+        members.setdefault(label, []).append(rank)
+    return list(members.values())
 
 
 def _obstacle(grid: Sequence[Sequence[int]], backend: str) -> str:

@@ -16,7 +16,6 @@ from qcomm.collectives.feedback import Residuals, Share
 from qcomm.collectives.link import Traffic
 from qcomm.collectives.nodes import Route
 from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
-from qcomm.collectives.slicing import length
 from qcomm.formats import Format
 
 ALL_REDUCE, REDUCE_SCATTER = "all_reduce", "reduce_scatter"
@@ -140,7 +139,7 @@ class Reducer:
     def state(self) -> dict[str, Any]:
         return {
             "bytes_sent": self.traffic.sent,
-            "bytes_saved": self.traffic.plain - self.traffic.sent,
+            "bytes_saved": self.traffic.saved,
             "step": self.step,
             "seed": self.seed,
             "residuals": [
@@ -215,9 +214,9 @@ class Reducer:
         yield
         sent, plain = route.sent - before, route.ring_bytes(ring_bytes)
         self.traffic.add(sent, plain)
-        total = max(1, sum(segment.width for segment in sampled))
-        for name, width, *_ in sampled:
-            if self.observer is not None:
+        if self.observer is not None:
+            total = max(1, sum(segment.width for segment in sampled))
+            for name, width, *_ in sampled:
                 self.observer.count(name, sent * width / total, (plain - sent) * width / total)
 
 
@@ -227,7 +226,7 @@ def _runs(segments: Sequence[Segment]) -> Iterator[tuple[slice, Format, Format]]
     for formats, run in itertools.groupby(segments, lambda each: (each.fmt, each.gather_fmt)):
         span = slice(start, start + sum(segment.width for segment in run))
         yield span, *formats
-        start += length(span)
+        start = span.stop
 
 
 def _show(

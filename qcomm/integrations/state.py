@@ -63,7 +63,7 @@ class State:
     @property
     def bytes_saved(self) -> int:
         """How many more would have been its part of an uncompressed ring's."""
-        return self._reducer.traffic.plain - self._reducer.traffic.sent
+        return self._reducer.traffic.saved
 
     def state_dict(self) -> dict[str, Any]:
         """A copy of this rank's counters and residuals. It loads with `weights_only=True`."""
