@@ -124,7 +124,7 @@ def _in_subgroups(rank, world):
     qcomm.all_reduce(x, group=init_device_mesh("cpu", (3, 2)), format="mx4")
     assert torch.equal(x, all_reduced(node_sums(parts, "aabbcc"), "mx4"))
     # torch names such a group by how many each rank has, which qcomm's own must not change.
-    return len(dist.distributed_c10d._world.pg_names)
+    return _count_groups(rank, world)
 
 
 def test_subgroups_and_meshes(ranks):

@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 
 class Given(nn.Module):
@@ -35,6 +36,11 @@ def mlp(layers=6, width=33):
 
 def batch(rank, step, width=33):
     return torch.randn(8, width, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def fsdp_mesh(*shape):
+    """Of [shards], or for HSDP of [replicas, shards]."""
+    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 
 
 def flat_gradients(model):

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
 from tests.collectives.truth import data, relative_error
-from tests.integrations.models import Several, flat_gradients, still_owed
+from tests.integrations.models import Several, flat_gradients, fsdp_mesh, still_owed
 
 SIZE = 384  # whole groups on each of 2, 3 or 4 ranks, so no group holds two parameters
 WRAPPERS = [
@@ -34,8 +34,7 @@ def _count(layout):
 def _wrap(kind, world, count=4, size=SIZE, format="mx4", error_feedback=True, **options):
     model, options = Several(count, size), {"error_feedback": error_feedback, **options}
     if kind in ("fsdp", "hsdp"):
-        shape, names = ((world,), None) if kind == "fsdp" else ((2, 2), ("replicate", "shard"))
-        fully_shard(model, mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
+        fully_shard(model, mesh=fsdp_mesh(world) if kind == "fsdp" else fsdp_mesh(2, 2))
         return model, qcomm.compress_fsdp(model, format, **options)
     model = DDP(model, bucket_cap_mb=2 * SIZE * 4 / 2**20)
     if kind == "by-hand":

@@ -13,12 +13,12 @@ from tests.collectives.truth import (
     rounded,
     total,
 )
-from tests.integrations.models import INT8_ERROR, Given, batch, flat_gradients, mlp
+from tests.integrations.models import INT8_ERROR, Given, batch, flat_gradients, fsdp_mesh, mlp
 
 
 def _sharded(shape, **options):
     model = mlp(4)
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    mesh = fsdp_mesh(*shape)
     fully_shard(model[0], mesh=mesh, **options)
     fully_shard([model[1], model[2]], mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
@@ -91,7 +91,7 @@ def test_on_two_nodes_only_what_crosses_is_compressed(ranks, name, layout):
 
 
 def _hsdp_exactly(rank, world, shape):
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard"))
+    mesh = fsdp_mesh(*shape)
     model, parts = fully_shard(Given(4, 1024), mesh=mesh), data(world, 4, 1024)
     seen = []
     state = qcomm.compress_fsdp(model, "mx4", param_format="mx4")

@@ -7,7 +7,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
-from tests.integrations.models import Given
+from tests.integrations.models import Given, fsdp_mesh
 
 SIZES = {"a": 101, "b": 7, "c": 900_002}  # uneven shards, and several slices
 
@@ -27,8 +27,7 @@ class Three(nn.Module):
 def _observed(rank, world, kind):
     monitor = qcomm.Monitor(every=1)
     if kind != "two-levels":
-        shape, names = ((world,), None) if kind == "fsdp" else ((2, 2), ("replicate", "shard"))
-        model = fully_shard(Three(), mesh=init_device_mesh("cpu", shape, mesh_dim_names=names))
+        model = fully_shard(Three(), mesh=fsdp_mesh(world) if kind == "fsdp" else fsdp_mesh(2, 2))
         qcomm.compress_fsdp(model, "fp32", monitor=monitor)
     else:
         model = DDP(Three())

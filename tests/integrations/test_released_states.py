@@ -9,12 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
-from tests.integrations.models import flat_gradients, still_owed
+from tests.integrations.models import flat_gradients, fsdp_mesh, still_owed
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -28,12 +27,12 @@ def _paid_out(rank, world, kind, scale):
     module = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4))
     scaler = torch.amp.GradScaler("cpu", init_scale=scale)
     options = {"error_feedback": True, "grad_scaler": scaler}
-    grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
+    grid = fsdp_mesh(2, 2)
     if kind in ("ddp", "mesh"):
         model = DDP(module)
         state = qcomm.compress_ddp(model, "fp32", group=grid if kind == "mesh" else None, **options)
     else:
-        model = fully_shard(module, mesh=grid if kind == "hsdp" else init_device_mesh("cpu", (4,)))
+        model = fully_shard(module, mesh=grid if kind == "hsdp" else fsdp_mesh(4))
         state = qcomm.compress_fsdp(model, "fp32", **options)
     saved = _saved(kind)[rank]
     state.load_state_dict(saved)
