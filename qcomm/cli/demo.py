@@ -23,8 +23,7 @@ from qcomm.metrics.monitor import Monitor
 class Result(NamedTuple):
     name: str
     loss: float
-    bytes_per_step: float  # 0 for plain DDP
-    ring_bytes_per_step: float
+    bytes_per_step: float
     seconds_per_step: float
     snr_db: float
 
@@ -48,8 +47,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     formats = options.formats(args.formats, lambda name: wire_format("format", name))
-    if not formats:
-        raise UsageError(f"--formats {' '.join(args.formats)!r} names none; give one, such as int8")
     if args.steps < 1:
         raise UsageError(f"--steps {args.steps} trains nothing; use 1 or more")
     job = (_read(args.text), formats, args.steps, args.error_feedback)
@@ -119,28 +116,29 @@ def _train(
         times.append(seconds)
         _progress(f"{name:<10} step {step}/{steps}  training loss {loss:.3f}", step, steps)
 
-    counts = [state.bytes_sent, state.bytes_saved] if fmt else [0, 0]
-    dist.all_reduce(totals := torch.tensor(counts, device=device))
-    sent, saved = (total / senders / steps for total in totals.tolist())
+    if fmt:
+        dist.all_reduce(total := torch.tensor(state.bytes_sent, device=device))
+        sent = total.item() / senders / steps
+    else:  # a ring leaves a node once, so a node sends what a rank does
+        sent = 2 * (world - 1) / world * sum(parameter.nbytes for parameter in module.parameters())
     return Result(
         name,
         language_model.validation_loss(module, corpus),
         sent,
-        sent + saved,
         statistics.median(times),
         statistics.median(snrs) if fmt and world > 1 else math.inf,
     )
 
 
 def _table(results: Sequence[Result]) -> str:
-    plain, ring = results[0], results[-1].ring_bytes_per_step
+    plain = results[0]
     rows = [["gradients", "validation loss", "bytes on the wire", "time per step", "gradient SNR"]]
     for result in results:
-        loss, traffic = f"{result.loss:.4f}", f"{result.bytes_per_step or ring:,.0f} a step"
+        loss, traffic = f"{result.loss:.4f}", f"{result.bytes_per_step:,.0f} a step"
         if result is not plain:
             loss += f" ({result.loss / plain.loss - 1:+.2%})"
             if result.bytes_per_step:
-                fewer = ring / result.bytes_per_step
+                fewer = plain.bytes_per_step / result.bytes_per_step
                 traffic += f" ({fewer:.1f}x fewer; {fewer / 2:.1f}x against bf16)"
         snr = "exact" if result.snr_db == math.inf else f"{result.snr_db:.1f} dB"
         rows.append([result.name, loss, traffic, f"{result.seconds_per_step * 1e3:.1f} ms", snr])

@@ -44,12 +44,19 @@ def test_on_two_nodes_with_a_text_of_ones_own(tmp_path):
     assert "(3.0x fewer; 1.5x against bf16)" in table["bf16"][1]
 
 
+def test_with_no_format_plain_ddp_trains_alone():
+    output, _ = python("-m", "qcomm", "demo", "--steps=1", "--formats", ",")
+    table = rows(output)
+    assert list(table) == ["plain DDP"]
+    size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
+    assert number(table["plain DDP"][1]) == 4 * size  # a ring of two sends half, twice
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         (["--formats", "int8,int3"], "unknown format 'int3'; use one of"),
         (["--formats", "hfp8"], "use 'fp8'"),
-        (["--formats", ","], "',' names none"),
         (["--steps", "0"], "--steps 0"),
         (["--text", "missing.txt"], "cannot read --text 'missing.txt'"),
         (["--text", "tiny.txt"], "has 5 bytes; give at least"),
