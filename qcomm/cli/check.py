@@ -89,8 +89,7 @@ def _report(todo: Iterable[Comparison]) -> int:
             kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
             faults = [kind + " ".join(str(error).split())[:400]]
         if dist.is_initialized():
-            everyone = [""] * dist.get_world_size()
-            dist.all_gather_object(everyone, faults[0])
+            everyone = launch.from_every_rank(faults[0])
             faults = [fault and f"rank {rank}: {fault}" for rank, fault in enumerate(everyone)]
         fault = next(filter(None, faults), "")
         launch.say(f"FAIL  {name}: {fault}" if fault else f"pass  {name}")

@@ -26,14 +26,21 @@ def say(text: str, end: str = "\n") -> None:
         print(text, end=end, flush=True)
 
 
+def from_every_rank(text: str) -> list[str]:
+    """Each rank's `text`, in order of rank. This is a collective."""
+    texts = [""] * dist.get_world_size()
+    dist.all_gather_object(texts, text)
+    return texts
+
+
 def on_one_machine() -> bool:
-    names = _from_every_rank(socket.gethostname())
+    names = from_every_rank(socket.gethostname())
     return len(set(names)) == 1 and _local_ranks() == len(names)
 
 
 def nodes() -> list[list[int]]:
     """The ranks of each node. This is a collective."""
-    return ranks_by_node(_from_every_rank(node_name()))
+    return ranks_by_node(from_every_rank(node_name()))
 
 
 def describe_ranks(nodes: list[list[int]]) -> str:
@@ -60,12 +67,6 @@ def _child(rank: int, world: int, store: str, main: Main, args: tuple[Any, ...])
             os.environ["GLOO_SOCKET_IFNAME"] = name
     torch.set_num_threads(max(1, torch.get_num_threads() // world))
     _be_rank(rank, main, args, init_method=store, rank=rank, world_size=world)
-
-
-def _from_every_rank(name: str) -> list[str]:
-    names = [""] * dist.get_world_size()
-    dist.all_gather_object(names, name)
-    return names
 
 
 def _local_ranks() -> int:
