@@ -1,7 +1,6 @@
 import pytest
 import torch
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import qcomm
@@ -121,7 +120,7 @@ def test_hsdp_is_exact_in_a_node_and_compressed_between_replicas(ranks, layout, 
 
 
 def _exactly(rank, world):
-    model, parts = fully_shard(Given(2, 50), mesh=init_device_mesh("cpu", (2,))), data(2, 2, 50)
+    model, parts = fully_shard(Given(2, 50), mesh=fsdp_mesh(2)), data(2, 2, 50)
     state = qcomm.compress_fsdp(model, "mx4")
     model(parts[rank]).backward()
     expected = total([part[rank] for part in parts], "mx4", average=True)
@@ -137,7 +136,7 @@ def _weights_seen(rank, world, param_format, prefetch):
     torch.manual_seed(0)
     model = nn.Linear(40, 12, bias=False)
     exact = model.weight.detach().clone()
-    fully_shard(model, mesh=init_device_mesh("cpu", (world,)))
+    fully_shard(model, mesh=fsdp_mesh(world))
     qcomm.compress_fsdp(model, "int8", param_format=param_format)
     if prefetch:
         model.unshard(async_op=True).wait()
@@ -169,7 +168,7 @@ class TwoDtypes(nn.Module):
 
 
 def _mixed_dtypes(rank, world):
-    model = fully_shard(TwoDtypes(), mesh=init_device_mesh("cpu", (world,)))
+    model = fully_shard(TwoDtypes(), mesh=fsdp_mesh(world))
     qcomm.compress_fsdp(model, "int8", param_format="mx4", error_feedback=True)
     output = model()
     output.sum().backward()
