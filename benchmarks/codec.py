@@ -15,15 +15,15 @@ import torch
 
 import qcomm
 from benchmarks.dropin import drop_in
-from benchmarks.memory import peak_bytes
 from benchmarks.timing import best_seconds, print_table, verdict
 from qcomm import ops
 from qcomm.formats import format_names
+from qcomm.harness.memory import peak_bytes
 
 
 def target_copies(format, device):
     if device.type == "cpu":
-        from qcomm.cpu.vector import has_feature  # a GPU's report runs without Numba
+        from qcomm.cpu.simd.vector import has_feature  # a GPU's report runs without Numba
 
         if not has_feature("avx512bw"):
             return 4 if format == "int4" else 2.5

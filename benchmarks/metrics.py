@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
-from benchmarks.memory import peak_bytes, resident_bytes
 from benchmarks.timing import best_seconds, print_table, verdict
-from qcomm.cli import language_model, launch
+from qcomm.harness import language_model, launch
+from qcomm.harness.memory import peak_bytes, resident_bytes
 from qcomm.metrics.measure import measure_error
 
 MIB = 2**20

@@ -15,8 +15,8 @@ import torch
 
 from benchmarks.timing import print_table, verdict
 from qcomm.formats import format_names
-from tests.triton_backend import launches
-from tests.triton_compile import Compiler, compile_launches
+from qcomm.harness import gpu_launches as launches
+from qcomm.harness.gpu_compiler import Compiler, compile_launches
 
 TARGET = "sm_90"
 MX4_ENCODE_LIMIT = 30

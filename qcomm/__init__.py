@@ -1,6 +1,7 @@
 """Compressed collectives for PyTorch."""
 
 from qcomm import norm, quantize_utils
+from qcomm import quantize as quantize  # importing qcomm is enough to reach FBGEMM's modules
 from qcomm.backends import use_backend
 from qcomm.collectives.api import (
     all_gather_into_tensor,
@@ -12,7 +13,7 @@ from qcomm.collectives.differentiable import all_to_all
 from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.functional import decode, encode, encoded_size
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
-from qcomm.integrations.fsdp import compress_fsdp
+from qcomm.integrations.fsdp import FSDPState, compress_fsdp
 from qcomm.metrics import Monitor, compare_formats, measure_error
 from qcomm.mx import dequantize_mx, quantize_mx
 from qcomm.quantize_comm import QuantizationContext, QuantizedCommCodec
@@ -21,6 +22,7 @@ from qcomm.split_embedding_configs import SparseType
 __version__ = "0.1.0"
 
 __all__ = [
+    "FSDPState",
     "Format",
     "HookState",
     "Monitor",

@@ -1,15 +1,10 @@
 """Encode and decode tensors: check the arguments, make the buffers, call a kernel."""
 
-import functools
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from qcomm import backends, checks, ops
+from qcomm import checks, ops
 from qcomm.formats import Format, get_format
-
-_remembered_format = functools.lru_cache(maxsize=1024, typed=True)(get_format)
 
 
 def encoded_size(numel: int, format: str | Format) -> int:
@@ -29,7 +24,7 @@ def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor
     if out is None:
         return encode_flat(x, fmt)
     checks.payload("out", out)
-    return _encode_into(out, x, fmt, x.numel())
+    return encode_into(out, x, fmt, x.numel())
 
 
 def decode(
@@ -58,14 +53,14 @@ def decode(
         _check_out(out, numel, dtype)
         if not torch.compiler.is_compiling() and out.is_neg():  # its memory holds the negatives
             return out.copy_(decode(payload, fmt, out.numel(), out.dtype).view(out.shape))
-    ops.decode(_flat(payload), out, fmt.spec, out.numel())
+    ops.decode(flat_bytes(payload), out, fmt.spec, out.numel())
     return out
 
 
 def encode_flat(x: Tensor, fmt: Format) -> Tensor:
     """`encode`, for a tensor that has been through `readable`."""
     numel = x.numel()
-    return _encode_into(x.new_empty(fmt.nbytes(numel), dtype=torch.uint8), x, fmt, numel)
+    return encode_into(x.new_empty(fmt.nbytes(numel), dtype=torch.uint8), x, fmt, numel)
 
 
 def decode_flat(payload: Tensor, fmt: Format, dtype: torch.dtype, name: str) -> Tensor:
@@ -73,55 +68,8 @@ def decode_flat(payload: Tensor, fmt: Format, dtype: torch.dtype, name: str) -> 
     checks.payload(name, payload)
     numel = capacity(name, payload.numel(), fmt)
     out = payload.new_empty(numel, dtype=dtype)
-    ops.decode(_flat(payload), out, fmt.spec, numel)
+    ops.decode(flat_bytes(payload), out, fmt.spec, numel)
     return out
-
-
-def encode_rows(x: Tensor, fmt: Format, name: str = "x", reference: bool = False) -> Tensor:
-    """Encode each last-axis row by itself, padded to whole groups: [..., K] -> [..., bytes].
-
-    `reference` runs this one call on the ref back end, whichever the process has chosen.
-    """
-    x = readable(name, x)
-    out = empty_rows(x, fmt, name)
-    if not reference:
-        _encode_into(out, x, fmt, x.shape[-1])
-    elif x.numel():
-        kernels = backends.kernels("codec", f"encode {fmt}", x, "ref")
-        kernels.encode(x, out, fmt, x.shape[-1], 1.0, None, None, ops.draw_seed(fmt, x.device))
-    return out
-
-
-def decode_rows(
-    payload: Tensor,
-    fmt: Format,
-    dtype: torch.dtype = torch.float32,
-    name: str = "payload",
-    reference: bool = False,
-) -> Tensor:
-    """Undo `encode_rows`. The padding stays: [..., bytes] -> [..., groups * group_size]."""
-    out = empty_decoded_rows(payload, fmt, dtype, name)
-    if not reference:
-        ops.decode(_flat(payload), out, fmt.spec, out.numel())
-    elif out.numel():
-        kernels = backends.kernels("codec", f"decode {fmt}", out, "ref")
-        kernels.decode(_flat(payload), out, fmt, out.numel(), 1.0)
-    return out
-
-
-def empty_rows(x: Tensor, fmt: Format, name: str) -> Tensor:
-    """The buffer that `encode_rows` fills. An empty tensor keeps its shape."""
-    *outer, width = _row_shape(name, x)
-    return x.new_empty((*outer, fmt.nbytes(width) if x.numel() else width), dtype=torch.uint8)
-
-
-def empty_decoded_rows(payload: Tensor, fmt: Format, dtype: torch.dtype, name: str) -> Tensor:
-    """The buffer that `decode_rows` fills. An empty tensor keeps its shape."""
-    checks.payload(name, payload)
-    *outer, width = _row_shape(name, payload)
-    if payload.numel():
-        width = capacity(f"a row of {name}" if outer else name, width, fmt)
-    return payload.new_empty((*outer, width), dtype=_output_dtype(dtype))
 
 
 def capacity(name: str, nbytes: int, fmt: Format) -> int:
@@ -146,13 +94,8 @@ def readable(name: str, x: Tensor) -> Tensor:
     return x.float()
 
 
-def format_with(format: str, **options: Any) -> Format:
-    """`get_format` for callers that get their options anew in every call."""
-    find = get_format if torch.compiler.is_compiling() else _remembered_format
-    return find(format, **options)
-
-
-def _encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
+def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
+    """Encode rows of `row_length` values, with a seed if the format needs one."""
     if fmt.is_stochastic:
         ops.encode(x, out, fmt.spec, row_length, seed=ops.draw_seed(fmt, x.device))
     else:  # the dispatcher charges for each argument
@@ -160,15 +103,9 @@ def _encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor
     return out
 
 
-def _flat(payload: Tensor) -> Tensor:
+def flat_bytes(payload: Tensor) -> Tensor:
     payload = payload.contiguous()
     return payload if payload.dim() == 1 else payload.view(-1)
-
-
-def _row_shape(name: str, tensor: Tensor) -> torch.Size:
-    if tensor.dim() == 0:
-        raise ValueError(f"{name} has no dimensions, so it has no rows; pass {name}.reshape(1)")
-    return tensor.shape
 
 
 def _output_dtype(dtype: torch.dtype | None) -> torch.dtype:

@@ -17,11 +17,13 @@ sent as `v + residual * s`, and its residual becomes `(that - what it decodes to
 where this is not finite. Stochastic formats take their noise from `seed`, one int64, as
 `ref/noise.py` defines. A `scale` or `divisor` is rounded to fp32 first.
 
+`encode_on_ref` and `decode_on_ref` run the ref back end, whichever the process has chosen.
+
 Compiled kernels trust their arguments, so everything that bounds an access is checked here.
 """
 
-import functools
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,11 +31,10 @@ import torch
 from torch import Tensor
 
 from qcomm import backends, checks
-from qcomm.formats import Format, get_format
+from qcomm.formats import Format, cached_format
 
 library = torch.library.Library("qcomm", "FRAGMENT")
 
-_format = functools.lru_cache(maxsize=1024)(get_format)
 _written = torch.autograd.graph.increment_version
 
 
@@ -61,30 +62,36 @@ def _encode(
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
     seed: Tensor | None = None,
+    backend: str | None = None,
 ) -> None:
-    fmt = _format(format)
+    fmt = cached_format(format)
     checks.floating("input", input)
     rows = _rows("input", input, row_length)
     _check_target(out, fmt, rows, row_length, "input", input, seed)
     if residual is not None:
         _check_residual(residual, residual_scale, rows, row_length, "input", input, out)
-    kernels = backends.kernels("codec", f"encode {format}", input)
+    kernels = backends.kernels("codec", f"encode {format}", input, backend)
     if rows:
         kernels.encode(input, out, fmt, row_length, scale, residual, residual_scale, seed)
     _written([out] if residual is None else [out, residual])
 
 
 def _decode(
-    payload: Tensor, out: Tensor, format: str, row_length: int, divisor: float = 1.0
+    payload: Tensor,
+    out: Tensor,
+    format: str,
+    row_length: int,
+    divisor: float = 1.0,
+    backend: str | None = None,
 ) -> None:
-    fmt = _format(format)
+    fmt = cached_format(format)
     checks.floating("out", out)
     rows = _rows("out", out, row_length)
     _check_source(payload, fmt, rows, row_length)
     checks.same_device("out", out, "payload", payload)
     checks.distinct_elements("out", out)
     checks.apart("out", out, "payload", payload)
-    kernels = backends.kernels("codec", f"decode {format}", out)
+    kernels = backends.kernels("codec", f"decode {format}", out, backend)
     if rows:
         kernels.decode(payload, out, fmt, row_length, divisor)
     _written([out])
@@ -101,7 +108,7 @@ def _recode(
     residual_scale: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> None:
-    fmt, out_fmt = _format(format), _format(out_format)
+    fmt, out_fmt = cached_format(format), cached_format(out_format)
     checks.count("numel", numel)
     _check_source(payload, fmt, 1, numel)
     _check_target(out, out_fmt, 1, numel, "payload", payload, seed)
@@ -206,17 +213,15 @@ def _fake(source: Tensor, out: Tensor, *args: Any, **kwargs: Any) -> None:
 
 
 _FEEDBACK = "Tensor(b!)? residual=None, Tensor? residual_scale=None, Tensor? seed=None"
-encode = register(
-    "encode(Tensor input, Tensor(a!) out, str format, SymInt row_length, float scale=1., "
-    f"{_FEEDBACK}) -> ()",
-    _encode,
-    _fake,
+_ENCODE = (
+    "(Tensor input, Tensor(a!) out, str format, SymInt row_length, float scale=1., "
+    f"{_FEEDBACK}) -> ()"
 )
-decode = register(
-    "decode(Tensor payload, Tensor(a!) out, str format, SymInt row_length, float divisor=1.) -> ()",
-    _decode,
-    _fake,
-)
+_DECODE = "(Tensor payload, Tensor(a!) out, str format, SymInt row_length, float divisor=1.) -> ()"
+encode = register(f"encode{_ENCODE}", _encode, _fake)
+decode = register(f"decode{_DECODE}", _decode, _fake)
+encode_on_ref = register(f"encode_on_ref{_ENCODE}", partial(_encode, backend="ref"), _fake)
+decode_on_ref = register(f"decode_on_ref{_DECODE}", partial(_decode, backend="ref"), _fake)
 recode = register(
     "recode(Tensor payload, Tensor(a!) out, str format, str out_format, SymInt numel, "
     f"float divisor=1., {_FEEDBACK}) -> ()",
@@ -228,7 +233,7 @@ _DISPATCHED = SimpleNamespace(encode=encode, decode=decode, recode=recode)
 _DIRECT = SimpleNamespace(encode=_encode, decode=_decode, recode=_recode)
 
 
-def eager(tensor: Tensor) -> SimpleNamespace:
+def direct(tensor: Tensor) -> SimpleNamespace:
     """The three ops for a caller that is never traced, and whose other tensors are its own.
 
     They make the same checks, but skip the dispatcher if `tensor` is plain memory. That saves a

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import qcomm
+from qcomm.harness.launch import use_loopback
 from tests.ranks import Ranks
 
-os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+use_loopback()
 
 # Triton reads this when a kernel is defined, so it must be set before the back end loads.
 if not torch.cuda.is_available():

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import qcomm
-from qcomm.cli import language_model
+from qcomm.harness import language_model
 
 CPU = torch.device("cpu")
 

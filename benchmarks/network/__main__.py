@@ -24,7 +24,7 @@ from benchmarks.network import namespaces
 from benchmarks.network.parts import memory, small, sweep, targets, transformer
 from benchmarks.network.rivals import WORKLOADS
 from benchmarks.network.traffic import traffic
-from qcomm.cli import launch
+from qcomm.harness import launch
 
 PARTS = {part.__name__: part for part in (targets, small, transformer, traffic, memory, sweep)}
 

@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 
 import qcomm
-from benchmarks.memory import peak_bytes, resident_bytes
 from benchmarks.network import rivals
 from benchmarks.timing import print_table, verdict
-from qcomm.cli import language_model
+from qcomm.harness import language_model
+from qcomm.harness.memory import peak_bytes, resident_bytes
 
 MIB = 2**18  # fp32 values
 

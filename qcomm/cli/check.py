@@ -12,9 +12,10 @@ import torch.distributed as dist
 
 import qcomm
 from qcomm import backends
-from qcomm.cli import comparisons, launch
+from qcomm.cli import comparisons
 from qcomm.cli.comparisons import Comparison, Mismatch
 from qcomm.cli.errors import UsageError
+from qcomm.harness import launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

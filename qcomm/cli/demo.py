@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm.cli import language_model, launch, options
+from qcomm.cli import options
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
 from qcomm.formats import Format
+from qcomm.harness import language_model, launch
 from qcomm.integrations.ddp import compress_ddp
 from qcomm.metrics.monitor import Monitor
 

@@ -33,7 +33,7 @@ class Encoder:
         out = _start(out, values.numel() // width * fmt.nbytes(width))
         residual = self.feedback.first_at(columns) if self.feedback and columns else None
         feedback = (residual, self.loss_scale, self._seed(fmt, out.device))
-        ops.eager(values).encode(values, out, fmt.spec, width, 1.0, *feedback)
+        ops.direct(values).encode(values, out, fmt.spec, width, 1.0, *feedback)
         if self.observe and columns:
             rows = torch.atleast_2d(values)
             decoded = torch.empty(rows.shape, dtype=torch.float32, device=out.device)
@@ -66,7 +66,7 @@ class Encoder:
         residual = self.feedback.second_at(columns) if self.feedback else None
         payloads, out = _starts(payloads, fmt.nbytes(numel)), _start(out, out_fmt.nbytes(numel))
         feedback = (residual, self.loss_scale, self._seed(out_fmt, out.device))
-        ops.eager(out).recode(payloads, out, fmt.spec, out_fmt.spec, numel, divisor, *feedback)
+        ops.direct(out).recode(payloads, out, fmt.spec, out_fmt.spec, numel, divisor, *feedback)
 
     def add_carried(self, values: Tensor, columns: slice) -> None:
         """Add the carried residuals to this rank's `values`, before they are summed exactly."""
@@ -93,7 +93,7 @@ def decode(payload: Tensor, out: Tensor, fmt: Format) -> None:
     """Decode the start of `payload` into one row or several."""
     width = out.shape[-1]
     payload = _start(payload, out.numel() // width * fmt.nbytes(width))
-    ops.eager(out).decode(payload, out, fmt.spec, width)
+    ops.direct(out).decode(payload, out, fmt.spec, width)
 
 
 def decode_rows(payloads: Tensor, out: Tensor, fmt: Format) -> None:
@@ -104,7 +104,7 @@ def decode_rows(payloads: Tensor, out: Tensor, fmt: Format) -> None:
 def decode_sum(payloads: Tensor, out: Tensor, fmt: Format, divisor: float) -> None:
     """Sum the payloads that start each row, and divide."""
     payloads = _starts(payloads, fmt.nbytes(len(out)))
-    ops.eager(out).decode(payloads, out, fmt.spec, len(out), divisor)
+    ops.direct(out).decode(payloads, out, fmt.spec, len(out), divisor)
 
 
 def _start(buffer: Tensor, nbytes: int) -> Tensor:

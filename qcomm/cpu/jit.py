@@ -19,12 +19,15 @@ from numba.core import cgutils
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
-from qcomm.cpu.vector import F32, F64, I64, Lane, Vector, emitting
+from qcomm.cpu.simd.vector import F32, F64, I64, Lane, Vector, emitting
 
 Staged = Callable[..., None]
 
 _NUMBA_TYPES = {I64: numba.int64, F32: numba.float32, F64: numba.float64}
 _routines: list[Any] = []  # their addresses are only good while they live
+
+# Compiles an ordinary function that only other Numba code calls.
+helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
 def staged(body: Staged, parameters: Sequence[Lane]) -> Any:
@@ -110,8 +113,10 @@ def _variant(plain: Any, key: str, **names: Any) -> Any:
 
 @functools.cache
 def _fingerprint() -> bytes:
-    here = Path(__file__).parent
-    sources = [here.parent / "formats.py", *sorted(here.glob("*.py"))]
+    package = Path(__file__).parent.parent
+    sources = [
+        path for part in ("cpu", "formats") for path in sorted(package.glob(f"{part}/**/*.py"))
+    ]
     target = (numba.__version__, cpu_target.target_context.codegen().magic_tuple())
     return hashlib.sha256(repr(target).encode() + b"".join(map(Path.read_bytes, sources))).digest()
 

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 
 from qcomm.cpu import jit
-from qcomm.cpu.flow import Pointer, call, when
-from qcomm.cpu.vector import I64, Vector
+from qcomm.cpu.simd.flow import Pointer, call, when
+from qcomm.cpu.simd.vector import I64, Vector
 
 _VALUES_PER_THREAD = 1 << 19  # waking a thread costs about as much as converting this many
 _FORKED_WITHOUT_EXEC = 0x40  # among the flags in /proc/self/stat

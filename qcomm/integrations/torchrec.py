@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm.quantize_comm import Precision, QuantizationContext, QuantizedCommCodec
-from qcomm.split_embedding_configs import SparseType, as_sparse_type
+from qcomm.fbgemm.codec import Precision, QuantizedCommCodec
+from qcomm.fbgemm.schemes import QuantizationContext
+from qcomm.fbgemm.sparse_type import SparseType, as_sparse_type
 
 __all__ = ["codec_registry", "get_qcomm_codecs_registry"]
 
@@ -25,6 +26,10 @@ _SUMMED = "POOLED_EMBEDDINGS_REDUCE_SCATTER"
 
 class _Codec(QuantizedCommCodec):
     """A codec that knows how TorchRec calls it."""
+
+    @property
+    def format_name(self) -> str:
+        return self._format.name
 
     def encode(self, input_tensor: Tensor, ctx: QuantizationContext | None = None) -> Tensor:
         if _is_float(self):
@@ -146,7 +151,7 @@ def _summable(codecs: list[_Codec], stand_ins: list[_Codec], hint: str = "") -> 
         for codec, stand_in in zip(codecs, stand_ins, strict=True)
     ]
     if chosen != codecs:
-        forward, backward = (codec._format.name for codec in chosen)
+        forward, backward = (codec.format_name for codec in chosen)
         warnings.warn(
             "row-wise sharded tables sum their payloads, which only float formats allow, so they "
             f"use {forward} forward and {backward} backward{hint}",

@@ -60,6 +60,4 @@ def error_report(tally: Tally, fmt: Format, nbytes: int) -> ErrorReport:
 
 def _limit(fmt: Format) -> float:
     """The largest magnitude that the format does not clamp. Every format starts from float32."""
-    if fmt.keeps_non_finite:
-        return FLOAT32_MAX
-    return torch.finfo(fmt.dtype).max if fmt.clamp else fmt.top
+    return FLOAT32_MAX if fmt.keeps_non_finite else fmt.top

@@ -12,15 +12,15 @@ from torch import Tensor
 
 from qcomm import backends
 from qcomm.norm import views
+from qcomm.norm_view import NormView
 from qcomm.ref import norm as ref
-from qcomm.ref.norm import View
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 
 
 def forward(
     run: bool,
-    view: View,
+    view: NormView,
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -45,7 +45,7 @@ def forward(
     return out, statistics
 
 
-def moments(run: bool, view: View, input: Tensor) -> Tensor:
+def moments(run: bool, view: NormView, input: Tensor) -> Tensor:
     statistics = input.new_zeros((3, view.sets), dtype=views.precision(input))
     if run:
         kernels = _kernels(label(view.kind, "moments"), input, statistics.dtype)
@@ -56,7 +56,7 @@ def moments(run: bool, view: View, input: Tensor) -> Tensor:
 
 def backward(
     run: bool,
-    view: View,
+    view: NormView,
     grad: Tensor,
     input: Tensor,
     weight: Tensor | None,
@@ -86,7 +86,7 @@ def backward(
 
 
 def differentiable_forward(
-    view: View,
+    view: NormView,
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -106,7 +106,7 @@ def differentiable_forward(
 
 
 def differentiable_backward(
-    view: View,
+    view: NormView,
     grad: Tensor,
     input: Tensor,
     weight: Tensor | None,

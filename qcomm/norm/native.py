@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qcomm import backends
 from qcomm.norm import calls, views
-from qcomm.ref.norm import View
+from qcomm.norm_view import NormView
 
 
 def wanted(input: Any) -> bool:
@@ -20,7 +20,7 @@ def wanted(input: Any) -> bool:
     return backends.requested() == "torch" or input.is_nested or is_dtensor
 
 
-def wanted_for_batch_norm(input: Tensor, view: View) -> bool:
+def wanted_for_batch_norm(input: Tensor, view: NormView) -> bool:
     is_nhwc = view.channels_last and view.inner != 1
     return (is_nhwc and os.environ.get("QCOMM_NHWC_BATCHNORM") == "0") or wanted(input)
 

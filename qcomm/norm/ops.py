@@ -26,11 +26,11 @@ from torch.autograd import forward_ad
 
 from qcomm import checks, ops
 from qcomm.norm import calls, views
-from qcomm.ref.norm import View
+from qcomm.norm_view import NormView
 
 
 def normalize(
-    view: View,
+    view: NormView,
     options: tuple[Any, ...],
     input: Tensor,
     weight: Tensor | None,
@@ -88,7 +88,7 @@ class QcommNorm(torch.autograd.Function):
         return _gradients(ctx, *grads)
 
 
-def _save(ctx: Any, view: View, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, view: NormView, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     input, weight, bias, ctx.eps, *options = inputs
     ctx.save_for_backward(input, weight, output[1])
     ctx.mark_non_differentiable(output[1])
@@ -128,11 +128,11 @@ def _shaped(flat: Tensor, shape: torch.Size) -> Tensor:
     return flat if len(shape) == 1 else flat.reshape(shape)
 
 
-def _group_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int) -> View:
+def _group_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int) -> NormView:
     return views.of_channels(input, groups, weight=weight, bias=bias)
 
 
-def _batch_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, *given: Any) -> View:
+def _batch_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, *given: Any) -> NormView:
     """`given` is the forward op's mean and variance, or the backward op's means."""
     known = dict(zip(("mean", "variance"), given, strict=True)) if len(given) == 2 else {}
     view = views.of_channels(input, None, weight=weight, bias=bias, **known)
@@ -144,7 +144,7 @@ def _batch_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, *give
 
 
 def _check_backward(
-    view: View, grad: Tensor, input: Tensor, weight: Tensor | None, statistics: Tensor
+    view: NormView, grad: Tensor, input: Tensor, weight: Tensor | None, statistics: Tensor
 ) -> None:
     if weight is not None and (weight.numel() != view.channels or weight.device != input.device):
         raise ValueError(
@@ -180,7 +180,7 @@ def register(
 
 
 def _register_pair(
-    name: str, view_of: Callable[..., View], options: str, backward_options: str = ""
+    name: str, view_of: Callable[..., NormView], options: str, backward_options: str = ""
 ) -> tuple[Any, Any]:
     """Define a norm's two ops. `view_of` checks the input, weight, bias and options."""
 

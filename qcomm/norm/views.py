@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.ref.norm import View
+from qcomm.norm_view import NormView
 
 
 def of_rows(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], centered: bool
-) -> View:
+) -> NormView:
     """Layer norm's view, or RMS norm's if not `centered`."""
     checks.floating("input", input)
     shape = tuple(shape)
@@ -31,10 +31,10 @@ def of_rows(
                     f"{name} has shape {tuple(value.shape)}; pass one of normalized_shape={shape}"
                 )
     rows, width = math.prod(input.shape[: -len(shape)]), math.prod(input.shape[-len(shape) :])
-    return View("layer" if centered else "rms", rows, width, 1, 1, True)
+    return NormView("layer" if centered else "rms", rows, width, 1, 1, True)
 
 
-def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) -> View:
+def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) -> NormView:
     """Group norm's view, or batch norm's if `groups` is None."""
     checks.floating("input", input)
     shape = input.shape
@@ -51,13 +51,13 @@ def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) 
                 )
     last = inner == 1 or _is_channels_last(input)
     if groups is None:
-        return View("batch", shape[0], channels, inner, channels, last)
+        return NormView("batch", shape[0], channels, inner, channels, last)
     if groups < 1 or channels % groups:
         raise ValueError(
             f"num_groups={groups}, but input of shape {tuple(shape)} has {channels} channels; "
             "pass a positive number that divides them"
         )
-    return View("group", shape[0], channels, inner, groups, last)
+    return NormView("group", shape[0], channels, inner, groups, last)
 
 
 def check_enough_values(count: int, input: Tensor, where: str = "") -> None:
@@ -87,7 +87,7 @@ def precision(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
-def dense(tensor: Tensor, view: View) -> Tensor:
+def dense(tensor: Tensor, view: NormView) -> Tensor:
     """`tensor` in the view's order in memory, copied only if it is not in that order already."""
     if not view.channels_last or view.inner == 1:
         return tensor.contiguous()

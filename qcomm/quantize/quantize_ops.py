@@ -1,5 +1,5 @@
 """`quantize_mx` and `dequantize_mx`, where FBGEMM defines them."""
 
-from qcomm.mx import dequantize_mx, quantize_mx
+from qcomm.fbgemm.mx import dequantize_mx, quantize_mx
 
 __all__ = ["dequantize_mx", "quantize_mx"]

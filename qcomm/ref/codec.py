@@ -62,7 +62,7 @@ def _pack(rows: Tensor, fmt: Format, seed: Tensor | None) -> Tensor:
     padding = filler.expand(-1, -rows.shape[1] % fmt.group_size)
     groups = torch.cat([rows, padding], dim=1).view(-1, fmt.group_size)
     codes, scales = CODECS[fmt.codec].encode(groups, fmt, seed)
-    if fmt.poison:
+    if fmt.scale is not None:
         finite = groups.isfinite().all(dim=1, keepdim=True)
         codes = codes.where(finite, 0)
         scales = scales.where(finite, scales.new_tensor(list(fmt.poison)))

@@ -6,21 +6,15 @@ scaled format may give anything for a group that is not finite.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from qcomm.formats import (
-    FLOAT32_MAX,
-    INT4_FLIPS,
-    INT4_LEVELS,
-    INT4_THRESHOLDS,
-    MX4_MAGNITUDES,
-    MX4_THRESHOLDS,
-    Format,
-    RoundingMode,
-)
+from qcomm.formats import FLOAT32_MAX, Format, RoundingMode
+from qcomm.formats.elements import Codebook, Float4
+from qcomm.formats.rotations import Hadamard
+from qcomm.formats.tables import TINY_RANGE
 from qcomm.ref.noise import random_bits
 
 Encoded = tuple[Tensor, Tensor]
@@ -59,15 +53,15 @@ def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
     """a * b + c with one rounding. Rounding the float64 sum to odd makes narrowing it exact."""
     product, addend = a.double() * b.double(), c.double()
     total = product + addend
-    share = total - product
-    lost = (product - (total - share)) + (addend - share)
+    added = total - product  # Knuth's two-sum, which finds what the sum lost, exactly
+    lost = (product - (total - added)) + (addend - added)
     move = (lost.abs() > 0) & (total.view(torch.int64) & 1 == 0)
     return torch.where(move, total.nextafter(lost * torch.inf), total).float()
 
 
 def _encode_cast(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     if fmt.clamp:
-        x = x.clamp(-torch.finfo(fmt.dtype).max, torch.finfo(fmt.dtype).max)
+        x = x.clamp(-fmt.top, fmt.top)
     codes = _reinterpret(x.to(fmt.dtype), torch.uint8)
     return codes, codes[:, :0]
 
@@ -108,7 +102,7 @@ def _decode_hfp8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
 
 
 def _encode_fp8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
-    scale = constant(fmt.top, x) / (1e-20 + _amax(x).clamp(min=1e-20))
+    scale = constant(fmt.top, x) / (TINY_RANGE + _amax(x).clamp(min=TINY_RANGE))
     scales = torch.cat([scale, torch.zeros_like(scale)], dim=1)
     return _to_hfp8(x * scale, fmt), _reinterpret(scales, torch.uint8)
 
@@ -123,7 +117,7 @@ def _encode_int8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     hi = x.amax(dim=1, keepdim=True) + 0.0
     half = torch.where((hi - lo).isinf(), constant(0.5, x), constant(1, x))
     span = hi * half - lo * half
-    inverse = constant(255, x) / (span + 1e-20)
+    inverse = constant(255, x) / (span + TINY_RANGE)
     codes = ((x * half - lo * half) * inverse).round().byte()
     return codes, _reinterpret(torch.cat([span / (255 * half), lo], dim=1), torch.uint8)
 
@@ -134,33 +128,34 @@ def _decode_int8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
 
 
 def _encode_mx4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
-    noise_bits = 23 - fmt.mbits
+    element = cast(Float4, fmt.element)
+    noise_bits = 23 - fmt.mbits  # of fp32's mantissa, those that an element lacks
     bits = _amax(x).view(torch.int32).long() + fmt.rounding_offset
     if seed is not None and fmt.rounding == RoundingMode.stochastic:
         bits += random_bits(~seed, len(x), noise_bits)[:, None]
     exponent = ((bits >> 23) - 127 - fmt.ebits).clamp(-127, 125)
     scaled = x.abs() * _powers_of_two(-exponent)
     if seed is not None and fmt.stochastic_casting:
-        magnitudes = MX4_MAGNITUDES[fmt.ebits, fmt.mbits]
+        magnitudes = element.magnitudes
         below = _count_reached(scaled, magnitudes[1:-1])
         a, b = constant(magnitudes, x)[below], constant(magnitudes, x)[below + 1]
         chance = ((scaled - a) / (b - a) * 2**noise_bits).round()
         noise = random_bits(seed, x.numel(), noise_bits).view(x.shape)
         index = below + (chance + noise >= 2**noise_bits)
     else:
-        index = _count_reached(scaled, MX4_THRESHOLDS[fmt.ebits, fmt.mbits])
+        index = _count_reached(scaled, element.thresholds)
     return (index + 8 * x.signbit()).byte(), (exponent + 127).byte()
 
 
 def _decode_mx4(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
-    magnitudes = constant(MX4_MAGNITUDES[fmt.ebits, fmt.mbits], codes)
+    magnitudes = constant(cast(Float4, fmt.element).magnitudes, codes)
     values = torch.cat([magnitudes, 0.0 - magnitudes])[codes.long()]  # nibble 8 is +0.0
     return (values * _powers_of_two(scales.int() - 127)).clamp(-FLOAT32_MAX, FLOAT32_MAX)
 
 
 def _encode_mxfp8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
-    limits = _powers_of_two(torch.arange(-127, 127, device=x.device)) * 448
-    exponent = torch.bucketize(_amax(x), limits) - 127  # the least with amax <= 448 * 2**exponent
+    limits = _powers_of_two(torch.arange(-127, 127, device=x.device)) * fmt.top
+    exponent = torch.bucketize(_amax(x), limits) - 127  # the least with amax <= top * 2**exponent
     codes = (x * _powers_of_two(-exponent)).to(torch.float8_e4m3fn)
     return codes.view(torch.uint8), (exponent + 127).byte()
 
@@ -178,24 +173,25 @@ def _butterflies(x: Tensor) -> Tensor:
     return x.view(-1, 32)
 
 
-def _int4_signs(like: Tensor) -> Tensor:
-    return constant([-1 if INT4_FLIPS >> j & 1 else 1 for j in range(32)], like)
+def _signs(fmt: Format, like: Tensor) -> Tensor:
+    return constant(cast(Hadamard, fmt.rotation).signs, like)
 
 
 def _encode_int4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
-    y = _butterflies(x * _int4_signs(x) * 2**-5)
+    y = _butterflies(x * _signs(fmt, x) * 2**-5)
     lo, hi = y.amin(dim=1, keepdim=True), y.amax(dim=1, keepdim=True)
     peak = torch.where(hi >= -lo, hi, lo)
     scale = (peak * 2**-7).bfloat16()
-    codes = ((_count_reached(y / scale.float(), INT4_THRESHOLDS) + 9) % 16).byte()
+    reached = _count_reached(y / scale.float(), cast(Codebook, fmt.element).thresholds)
+    codes = ((reached + 9) % 16).byte()  # seven thresholds lie below zero, whose nibble is 0
     visible = peak.abs() >= 2**-110
     return codes.where(visible, 0), _reinterpret(scale, torch.uint8).where(visible, 0)
 
 
 def _decode_int4(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
     scale = _reinterpret(scales, torch.bfloat16).float()
-    levels = constant(INT4_LEVELS, codes)[codes.long()]
-    return _keep_finite(_butterflies(levels) * _int4_signs(codes) * scale + 0.0, scale.isfinite())
+    levels = constant(cast(Codebook, fmt.element).levels, codes)[codes.long()]
+    return _keep_finite(_butterflies(levels) * _signs(fmt, codes) * scale + 0.0, scale.isfinite())
 
 
 class Codec(NamedTuple):

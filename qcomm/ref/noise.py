@@ -4,6 +4,8 @@ end and every number of threads gives the same bytes."""
 import torch
 from torch import Tensor
 
+from qcomm.formats.tables import NOISE_MIXERS, NOISE_STEP
+
 _LOW_32 = 0xFFFFFFFF
 
 
@@ -13,7 +15,7 @@ def random_bits(seed: Tensor, count: int, bits: int) -> Tensor:
     Values are numbered through the payload, padding included, and use `seed`. Groups are numbered
     likewise and use `~seed`. All arithmetic is modulo 2**32.
     """
-    state = (torch.arange(count, device=seed.device) * 0x9E3779B9 + seed.reshape(())) & _LOW_32
-    state = ((state ^ (state >> 16)) * 0x85EBCA6B) & _LOW_32
-    state = ((state ^ (state >> 13)) * 0xC2B2AE35) & _LOW_32
+    state = (torch.arange(count, device=seed.device) * NOISE_STEP + seed.reshape(())) & _LOW_32
+    state = ((state ^ (state >> 16)) * NOISE_MIXERS[0]) & _LOW_32
+    state = ((state ^ (state >> 13)) * NOISE_MIXERS[1]) & _LOW_32
     return state >> (32 - bits)

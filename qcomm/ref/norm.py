@@ -18,38 +18,15 @@ empty. `out`, `grad` and `grad_input` have the dtype and the dense layout of `x`
 contiguous. `statistics`, `means` and the parameters' gradients are fp32, or float64 here alone.
 """
 
-from typing import Literal, NamedTuple
-
 import torch
 from torch import Tensor
 
-
-class View(NamedTuple):
-    """A norm's input seen as (outer, channels, inner), and the sets that share statistics.
-
-    In batch norm a set is a channel, and `groups` equals `channels`. Otherwise it is one group of
-    channels at one outer index: layer and RMS norm have one group, and an `inner` of 1.
-    """
-
-    kind: Literal["batch", "group", "layer", "rms"]
-    outer: int
-    channels: int
-    inner: int
-    groups: int
-    channels_last: bool  # the order in memory is (outer, inner, channels)
-
-    @property
-    def sets(self) -> int:
-        return self.groups if self.kind == "batch" else self.outer * self.groups
-
-    @property
-    def set_size(self) -> int:
-        return self.inner * (self.outer if self.kind == "batch" else self.channels // self.groups)
+from qcomm.norm_view import NormView
 
 
 def forward(
     x: Tensor,
-    view: View,
+    view: NormView,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
@@ -70,7 +47,7 @@ def forward(
 def backward(
     grad: Tensor,
     x: Tensor,
-    view: View,
+    view: NormView,
     weight: Tensor | None,
     eps: float,
     statistics: Tensor,
@@ -92,7 +69,7 @@ def backward(
             grad_parameters[1].copy_(grad_bias)
 
 
-def moments(x: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+def moments(x: Tensor, view: NormView, dtype: torch.dtype) -> Tensor:
     """The statistics of `x`, computed in `dtype`. This and the next two are differentiable."""
     values = _split(x, view).to(dtype)
     if view.kind == "rms":
@@ -109,7 +86,7 @@ def moments(x: Tensor, view: View, dtype: torch.dtype) -> Tensor:
 
 def normalize(
     x: Tensor,
-    view: View,
+    view: NormView,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
@@ -126,7 +103,7 @@ def normalize(
 def gradients(
     grad: Tensor,
     x: Tensor,
-    view: View,
+    view: NormView,
     weight: Tensor | None,
     eps: float,
     statistics: Tensor,
@@ -146,25 +123,27 @@ def gradients(
     return dx, (dy * x_hat).sum(3).sum(0).flatten(), dy.sum(3).sum(0).flatten()
 
 
-def _standardize(x: Tensor, view: View, eps: float, statistics: Tensor) -> tuple[Tensor, Tensor]:
+def _standardize(
+    x: Tensor, view: NormView, eps: float, statistics: Tensor
+) -> tuple[Tensor, Tensor]:
     outer = 1 if view.kind == "batch" else view.outer
     mean, remainder, variance = statistics.reshape(3, outer, view.groups, 1, 1)
     scale = (variance + eps).rsqrt().masked_fill(variance.isinf(), torch.nan)
     return (_split(x, view).to(statistics.dtype) - mean - remainder) * scale, scale
 
 
-def _split(x: Tensor, view: View) -> Tensor:
+def _split(x: Tensor, view: NormView) -> Tensor:
     return x.reshape(view.outer, view.groups, _group_width(view), view.inner)
 
 
-def _by_channel(parameter: Tensor, view: View, dtype: torch.dtype) -> Tensor:
+def _by_channel(parameter: Tensor, view: NormView, dtype: torch.dtype) -> Tensor:
     return parameter.to(dtype).reshape(view.groups, _group_width(view), 1)
 
 
-def _group_width(view: View) -> int:
+def _group_width(view: NormView) -> int:
     return view.channels and view.channels // view.groups
 
 
-def _mean(values: Tensor, view: View) -> Tensor:
+def _mean(values: Tensor, view: NormView) -> Tensor:
     """One dimension at a time: over several, torch does not always sum pairwise."""
     return values.mean(3, keepdim=True).mean(0 if view.kind == "batch" else 2, keepdim=True)

@@ -2,7 +2,8 @@ import re
 
 import pytest
 
-from qcomm.cli import language_model, main
+from qcomm.cli import main
+from qcomm.harness import language_model
 from tests.programs import on_two_nodes, python
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import qcomm
-from qcomm.formats import MX4_THRESHOLDS
+from qcomm.formats.tables import MX4_THRESHOLDS
 from tests.codecs.samples import assert_same_values, on_ref
 
 

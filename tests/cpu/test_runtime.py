@@ -110,7 +110,8 @@ def test_an_install_with_nowhere_to_write(tmp_path):
     # Permissions do not bind root, so a file stands wherever a cache folder would go.
     package = tmp_path / "qcomm"
     shutil.copytree(ROOT / "qcomm", package, ignore=shutil.ignore_patterns("__pycache__"))
-    (package / "cpu" / "__pycache__").touch()
+    for file in package.rglob("__init__.py"):
+        file.with_name("__pycache__").touch()
     (tmp_path / "home").touch()
     blocked = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(tmp_path / "home"))
     script = f"{ROUND_TRIP}round_trip('mx4')\nprint(qcomm.__file__)"

@@ -10,9 +10,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
 from qcomm import norm
+from qcomm.harness.gpu_compiler import Compiler
 from qcomm.norm import views
 from tests.norm.truth import KINDS, apply, channels_last, check, name, parameters, run
-from tests.triton_compile import Compiler
 
 
 class Recorder(TorchDispatchMode):
@@ -66,7 +66,7 @@ def view_of(kind, x):
     ],
 )
 def test_cpu_threads_and_streamed_stores_change_no_bit(kind, shape, last, monkeypatch):
-    from qcomm.cpu import norm as cpu
+    from qcomm.cpu.norm import launch as cpu
 
     x = (torch.randn(shape) + 3 * torch.randn(*shape[:-1], 1)).bfloat16()
     x = channels_last(x) if last else x
@@ -133,7 +133,7 @@ def test_rows_at_a_stride_of_2_to_the_30(backend, kind):
     ],
 )
 def test_triton_tilings(kind, shape, last, monkeypatch):
-    from qcomm.triton import norm as triton_norm
+    from qcomm.triton.norm import launch as triton_norm
 
     monkeypatch.setattr(triton_norm, "_ROW_SLABS", (2, 2))
     x = torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu") + 5

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.triton_compile import Compiler
+from qcomm.harness.gpu_compiler import Compiler
 
 
 @pytest.fixture(scope="package")

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from qcomm.formats import format_names, get_format
-from tests.triton_backend import launches
-from tests.triton_backend.launches import NUMEL
-from tests.triton_compile import TARGETS
+from qcomm.harness import gpu_launches as launches
+from qcomm.harness.gpu_compiler import TARGETS
+from qcomm.harness.gpu_launches import NUMEL
 
 NAMES = list(format_names())
 SCALED = [name for name in NAMES if get_format(name).poison]

@@ -3,9 +3,9 @@ import torch
 import triton
 import triton.language as tl
 
+from qcomm.harness.gpu_compiler import TARGETS
 from qcomm.triton.floats import narrow, widen
-from qcomm.triton.launch import launch
-from tests.triton_compile import TARGETS
+from qcomm.triton.runtime import launch
 
 BLOCK = 1024
 

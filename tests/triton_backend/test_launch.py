@@ -7,13 +7,13 @@ import torch
 import triton
 
 import qcomm.triton
-from qcomm.triton import launch
+from qcomm.triton import runtime
 
 
 @pytest.fixture
 def compiled(monkeypatch):
     monkeypatch.setattr(qcomm.triton, "INTERPRETED", False)
-    monkeypatch.setattr(launch, "INTERPRETED", False)
+    monkeypatch.setattr(runtime, "INTERPRETED", False)
 
 
 @pytest.mark.usefixtures("compiled")
@@ -41,5 +41,5 @@ def test_a_kernel_starts_on_its_tensors_device(monkeypatch, index):
     monkeypatch.setattr(torch.cuda, "device", guard)
     seen = []
     kernel = mock.Mock(run=lambda *args, **options: seen.append(current[-1]))
-    launch.launch(kernel, (1,), index)
+    runtime.launch(kernel, (1,), index)
     assert (seen, current) == ([index], [0])

@@ -11,9 +11,10 @@ from triton.runtime.interpreter import InterpreterBuilder
 
 import qcomm
 from qcomm.ref import codec as ref
-from qcomm.triton import INTERPRETED, codec
-from qcomm.triton.launch import launch
-from qcomm.triton.strides import divider
+from qcomm.triton import INTERPRETED
+from qcomm.triton.codec import launch as codec
+from qcomm.triton.codec.strides import divider
+from qcomm.triton.runtime import launch
 from tests.codecs.samples import assert_same_bytes, assert_same_values
 
 FORMATS = [

@@ -1,0 +1,158 @@
+"""Launch the three codec kernels of `ops.py` on the CPU."""
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from qcomm.cpu import jit, threads
+from qcomm.cpu.codec import loops, strides
+from qcomm.cpu.codec.tiles import Factors, Groups, Job, Side, convert
+from qcomm.cpu.codec.wire import Wire, describe
+from qcomm.formats import Format, get_format, round_up
+from qcomm.formats.registry import cast_to
+
+_TILE = 1024  # values; two tiles and the lines on their way in and out fit a 32 KiB cache
+_ONE_TILE = 8192  # one dense row this short takes less time to convert than to plan
+
+_STORED_AS = {
+    torch.float32: get_format("fp32"),
+    torch.float16: get_format("fp16"),
+    torch.bfloat16: get_format("bf16"),
+    torch.float64: cast_to("fp64", torch.float64),
+}
+_UNCHANGED = Factors()
+
+
+def encode(
+    input: Tensor,
+    out: Tensor,
+    fmt: Format,
+    row_length: int,
+    scale: float,
+    residual: Tensor | None,
+    residual_scale: Tensor | None,
+    seed: Tensor | None,
+) -> None:
+    numel, factors = input.numel(), _UNCHANGED if scale == 1 else Factors(scale=scale)
+    if row_length == numel <= _ONE_TILE and residual is seed is None and input.is_contiguous():
+        source = Side(input.data_ptr(), _groups(_STORED_AS[input.dtype], decodes=True))
+        target = Side(out.data_ptr(), _groups(fmt, encodes=True))
+        convert(0, 1, source, target, _one_tile(numel), factors)
+        return
+    row_length = _longest_rows(input, fmt, row_length, residual)
+    layout, source = _tensor_side(input, row_length, written=False)
+    target = _target(out, fmt, row_length, residual)
+    _launch(source, target, numel, row_length, factors, None, residual, residual_scale, seed)
+    del layout  # the kernel had only its address
+
+
+def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> None:
+    numel, factors = out.numel(), _UNCHANGED if divisor == 1 else Factors(divisor=divisor)
+    if row_length == numel <= _ONE_TILE and payload.dim() == 1 and out.is_contiguous():
+        source = Side(payload.data_ptr(), _groups(fmt, decodes=True))
+        target = Side(out.data_ptr(), _groups(_STORED_AS[out.dtype], encodes=True))
+        convert(0, 1, source, target, _one_tile(numel), factors)
+        return
+    row_length = _longest_rows(out, fmt, row_length, None)
+    layout, target = _tensor_side(out, row_length, written=True)
+    _launch(_source(payload, fmt, row_length), target, numel, row_length, factors, payload)
+    del layout
+
+
+def recode(
+    payload: Tensor,
+    out: Tensor,
+    fmt: Format,
+    out_fmt: Format,
+    numel: int,
+    divisor: float,
+    residual: Tensor | None,
+    residual_scale: Tensor | None,
+    seed: Tensor | None,
+) -> None:
+    source, target = _source(payload, fmt, numel), _target(out, out_fmt, numel, residual)
+    factors = Factors(divisor=divisor)
+    _launch(source, target, numel, numel, factors, payload, residual, residual_scale, seed)
+
+
+def _launch(
+    source: Side,
+    target: Side,
+    numel: int,
+    row_length: int,
+    factors: Factors,
+    summed: Tensor | None,
+    residual: Tensor | None = None,
+    residual_scale: Tensor | None = None,
+    seed: Tensor | None = None,
+) -> None:
+    """Share the tiles among threads. `summed` is the source's payloads, if it is not a tensor."""
+    tile = min(round_up(_TILE, math.lcm(source.groups.size, target.groups.size)), row_length)
+    payloads, payload_bytes, residual_at, residual_row = 1, 0, 0, 0
+    if summed is not None and summed.dim() == 2:
+        payloads, payload_bytes = summed.shape[0], summed.stride(0)
+    if residual is not None:
+        residual_at = residual.data_ptr()
+        residual_row = residual.stride(0) if residual.dim() == 2 else row_length
+        if residual_scale is not None:
+            factors = factors._replace(residual_scale=float(residual_scale))
+    noise = 0 if seed is None else int(seed)
+    job = Job(row_length, tile, payloads, payload_bytes, noise, residual_at, residual_row)
+    tiles = numel // row_length * ((row_length + tile - 1) // tile)
+    threads.run(
+        lambda first, last: convert(first, last, source, target, job, factors),
+        tiles,
+        numel * payloads,
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _one_tile(numel: int) -> Job:
+    return Job(row_length=numel, tile=numel)
+
+
+def _longest_rows(tensor: Tensor, fmt: Format, row_length: int, residual: Tensor | None) -> int:
+    """Rows that follow one another and need no padding may as well be one row."""
+    joined = tensor.is_contiguous() and (residual is None or residual.is_contiguous())
+    return tensor.numel() if joined and row_length % fmt.group_size == 0 else row_length
+
+
+def _source(payload: Tensor, fmt: Format, row_length: int) -> Side:
+    return Side(payload.data_ptr(), _groups(fmt, decodes=True), fmt.nbytes(row_length))
+
+
+def _target(out: Tensor, fmt: Format, row_length: int, residual: Tensor | None) -> Side:
+    groups = _groups(fmt, encodes=True, decodes=residual is not None)  # to learn what was lost
+    return Side(out.data_ptr(), groups, fmt.nbytes(row_length))
+
+
+def _tensor_side(tensor: Tensor, row_length: int, written: bool) -> tuple[object, Side]:
+    """The tensor's layout, if it needs one, which must outlive the call; and its `Side`."""
+    groups = _groups(_STORED_AS[tensor.dtype], encodes=written, decodes=not written)
+    if tensor.is_contiguous():
+        return None, Side(tensor.data_ptr(), groups, row_length * groups.nbytes)
+    if tensor.dim() == 2 and tensor.shape[1] == row_length and tensor.stride(1) == 1:
+        return None, Side(tensor.data_ptr(), groups, tensor.stride(0) * groups.nbytes)
+    layout = strides.layout(tensor)
+    address, _ = layout.buffer_info()
+    return layout, Side(tensor.data_ptr(), groups, layout=address)
+
+
+@functools.cache
+def _groups(fmt: Format, *, encodes: bool = False, decodes: bool = False) -> Groups:
+    return Groups(
+        encoder=_routine(loops.encode, describe(fmt)) if encodes else 0,
+        decoder=_routine(loops.decode, describe(fmt)) if decodes else 0,
+        size=fmt.group_size,
+        nbytes=fmt.group_bytes,
+        is_fp32=int(fmt.dtype is torch.float32),
+        pads_with_last=int(fmt.pads_with_last),
+    )
+
+
+@functools.cache
+def _routine(loop: jit.Staged, wire: Wire) -> int:
+    """The address of a loop, compiled for `wire`. Its repr spells out every field, for the disk."""
+    return jit.routine(f"{loop.__name__} {wire!r}", functools.partial(loop, wire))

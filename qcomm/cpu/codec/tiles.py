@@ -1,0 +1,173 @@
+"""The one loop behind encode, decode and recode.
+
+A tensor is just a payload of a float format, so all three kernels take a source to a target: they
+decode a tile to fp32, work on it while it is in cache, and encode it. The two formats' routines
+come as addresses, so this compiles once and no pair of formats needs a kernel of its own.
+"""
+
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+
+from qcomm.cpu import jit
+from qcomm.cpu.codec import loops
+from qcomm.cpu.codec.strides import move
+from qcomm.cpu.jit import pointer
+from qcomm.cpu.simd import flow
+from qcomm.cpu.simd.vector import F32, I64
+
+_ONE = np.float32(1)
+
+_call = jit.staged(flow.call, [I64] * 8)
+_combine = jit.staged(loops.combine, [I64] * 5 + [F32] * 3)
+_keep_error = jit.staged(loops.keep_error, [I64] * 4 + [F32])
+
+
+class Groups(NamedTuple):
+    """A format's groups, and the addresses of its routines in `loops.py`, or 0 if not needed."""
+
+    encoder: int
+    decoder: int
+    size: int
+    nbytes: int
+    is_fp32: int
+    pads_with_last: int
+
+
+class Side(NamedTuple):
+    """Rows of groups in memory: a source or a target."""
+
+    address: int
+    groups: Groups
+    row_bytes: int = 0  # from one row to the next
+    layout: int = 0  # for a tensor with any strides, the address of its `strides.layout`
+
+
+class Job(NamedTuple):
+    row_length: int
+    tile: int  # values; whole groups of both sides, unless it is a whole row
+    payloads: int = 1  # how many sources to sum,
+    payload_bytes: int = 0  # and the distance between them
+    seed: int = 0
+    residual: int = 0  # an address
+    residual_row: int = 0  # values from one of its rows to the next
+
+
+class Factors(NamedTuple):
+    scale: float = 1.0
+    divisor: float = 1.0
+    residual_scale: float = 1.0
+
+
+def _convert(first: int, last: int, source: Side, target: Side, job: Job, factors: Factors) -> None:
+    """Convert tiles `first` to `last`, which are numbered row by row.
+
+    Addresses count bytes, four to an fp32 value.
+    """
+    # Whole cache lines for a tile and its padding: two in fp32, and one of up to float64 to stage.
+    room = (job.tile + max(source.groups.size, target.groups.size) + 15) // 16 * 16
+    memory = np.empty(4 * room, np.float32)
+    tile = np.int64(memory.ctypes.data)
+    other, staging = tile + 4 * room, tile + 8 * room
+    scale, divisor, residual_scale = factors
+    untouched = job.payloads == 1 and scale == divisor == 1 and not job.residual
+    tiles_in_row = (job.row_length + job.tile - 1) // job.tile
+    groups_in_row = (job.row_length + target.groups.size - 1) // target.groups.size
+
+    row, column = first // tiles_in_row, first % tiles_in_row * job.tile
+    for _ in range(first, last):
+        count = min(job.tile, job.row_length - column)
+        position = row * job.row_length + column
+        read, write = _locate(source, row, column, staging), _locate(target, row, column, staging)
+        first_group = row * groups_in_row + column // target.groups.size
+        if source.layout:
+            move(source, position, count, staging, True)
+
+        # The processor's own prefetching stops at every page, and rests while a tile is worked on.
+        next_read = _locate(source, row, column + job.tile, staging)
+        if untouched and source.groups.is_fp32 and count % target.groups.size == 0:
+            _encode(target, read, write, next_read, count, first_group, job.seed)
+        elif untouched and target.groups.is_fp32 and count % source.groups.size == 0:
+            _decode(source, write, read, write + 4 * count, count)
+        else:
+            residual = job.residual and job.residual + 4 * (row * job.residual_row + column)
+            values = write if target.groups.is_fp32 and not residual else tile
+            total, addend = _as_fp32(source, read, tile, write, count), 0
+            for k in range(1, job.payloads):
+                if addend:
+                    _combine((tile, total, addend, 0, count, _ONE, _ONE, _ONE))
+                    total = tile
+                apart = k * job.payload_bytes
+                addend = _as_fp32(source, read + apart, other, next_read + apart, count)
+            if total != values or not untouched:
+                _combine((values, total, addend, residual, count, scale, divisor, residual_scale))
+            if values == tile:
+                _pad(target, pointer(tile, np.float32), count)
+                _encode(target, tile, write, next_read, count, first_group, job.seed)
+            if residual:
+                _decode(target, other, write, residual + 4 * count, count)
+                _keep_error((residual, tile, other, count, residual_scale))
+
+        if target.layout:
+            move(target, position, count, staging, False)
+        column += count
+        if column == job.row_length:
+            row, column = row + 1, 0
+    memory[0] = 0  # Numba frees an array after its last use, and addresses do not count as one
+
+
+@jit.helper
+def _locate(side: Side, row: int, column: int, staging: int) -> int:
+    if side.layout:
+        return staging
+    return side.address + row * side.row_bytes + column // side.groups.size * side.groups.nbytes
+
+
+@jit.helper
+def _encode(
+    side: Side, values: int, payload: int, ahead: int, count: int, first_group: int, seed: int
+) -> None:
+    groups = (count + side.groups.size - 1) // side.groups.size
+    _call(
+        (side.groups.encoder, values, payload, ahead, groups, side.groups.size, first_group, seed)
+    )
+
+
+@jit.helper
+def _decode(side: Side, values: int, payload: int, ahead: int, count: int) -> None:
+    groups = (count + side.groups.size - 1) // side.groups.size
+    _call((side.groups.decoder, values, payload, ahead, groups, side.groups.size, 0, 0))
+
+
+@jit.helper
+def _as_fp32(side: Side, payload: int, room: int, ahead: int, count: int) -> int:
+    """The address of a payload's values: its own if it is fp32, or else `room`, once decoded."""
+    if side.groups.is_fp32:
+        return payload
+    _decode(side, room, payload, ahead, count)
+    return room
+
+
+@jit.helper
+def _pad(side: Side, values: Any, count: int) -> None:
+    filler = values[count - 1] if side.groups.pads_with_last else np.float32(0)
+    for i in range(count, count + -count % side.groups.size):
+        values[i] = filler
+
+
+def _record(kind: Any, field: Any) -> Any:
+    return numba.types.NamedUniTuple(field, len(kind._fields), kind)
+
+
+_GROUPS = _record(Groups, numba.int64)
+_SIDE = numba.types.NamedTuple([numba.int64, _GROUPS, numba.int64, numba.int64], Side)
+convert = jit.function(
+    _convert,
+    numba.int64,
+    numba.int64,
+    _SIDE,
+    _SIDE,
+    _record(Job, numba.int64),
+    _record(Factors, numba.float32),
+)

@@ -1,0 +1,1 @@
+"""A small language of explicit vectors, in which the CPU kernels are written."""

@@ -1,0 +1,105 @@
+"""Memory and run-time control flow for staged code (see `vector.py`)."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import Any
+
+from llvmlite import ir
+from numba.core import cgutils
+
+from qcomm.cpu.simd.vector import I32, I64, U8, Lane, Operand, Vector, broadcast, builder
+
+
+class Pointer:
+    """The address of an array of one lane type. Accesses need no alignment and are unchecked."""
+
+    def __init__(self, address: Vector | Any, lane: Lane) -> None:
+        kind = lane.llvm().as_pointer()
+        if isinstance(address, Vector):
+            self.value = builder().inttoptr(address.value, kind)
+        else:
+            self.value = builder().bitcast(address, kind)
+        self.lane = lane
+
+    def __add__(self, index: Operand) -> "Pointer":
+        return Pointer(builder().gep(self.value, [broadcast(index, I64).value]), self.lane)
+
+    def view(self, lane: Lane) -> "Pointer":
+        return Pointer(self.value, lane)
+
+    def _at(self, index: Operand, lanes: int) -> Any:
+        return builder().bitcast((self + index).value, self.lane.llvm(lanes).as_pointer())
+
+    def load(self, index: Operand = 0, lanes: int = 1) -> Vector:
+        return Vector(builder().load(self._at(index, lanes), align=1), self.lane)
+
+    def store(self, index: Operand, x: Vector) -> None:
+        builder().store(broadcast(x, self.lane, x.lanes).value, self._at(index, x.lanes), align=1)
+
+    def stream(self, index: Operand, x: Vector) -> None:
+        """Store past the cache, at an aligned address. Other threads see it after a `fence`."""
+        align = min(x.lanes * x.lane.bits // 8, 64)
+        store = builder().store(x.value, self._at(index, x.lanes), align=align)
+        store.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm()(1)]))
+
+    def fetch_add(self, amount: int) -> Vector:
+        """Add to the first element atomically, and give what it held."""
+        addend = broadcast(amount, self.lane).value
+        return Vector(builder().atomic_rmw("add", self.value, addend, "seq_cst"), self.lane)
+
+    def prefetch(self, index: Operand) -> None:
+        """Ask for a cache line. This is a hint, not an access: any address will do.
+
+        It goes to the second-level cache. Fetching into the first is up to a third slower on Zen 4.
+        """
+        address = (self + index).view(U8).value
+        kind = ir.FunctionType(ir.VoidType(), [address.type] + [I32.llvm()] * 3)
+        function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
+        flags = (0, 2, 1)  # for reading, with moderate locality, into the data cache
+        builder().call(function, [address] + [I32.llvm()(flag) for flag in flags])
+
+
+def stack(lane: Lane, count: int) -> Pointer:
+    """An uninitialised array on the stack. It lasts for the whole function."""
+    memory = cgutils.alloca_once(builder(), ir.ArrayType(lane.llvm(), count))
+    memory.align = 64
+    with builder().goto_entry_block():
+        return Pointer(memory, lane)
+
+
+class Variable:
+    """A Vector that can change inside `loop` or `when`. It lives in registers."""
+
+    def __init__(self, first: Vector) -> None:
+        self._slot, self._lane = cgutils.alloca_once(builder(), first.value.type), first.lane
+        self.set(first)
+
+    def get(self) -> Vector:
+        return Vector(builder().load(self._slot), self._lane)
+
+    def set(self, x: Vector) -> None:
+        builder().store(x.value, self._slot)
+
+
+def fence() -> None:
+    builder().fence("seq_cst")
+
+
+def call(address: Vector, *arguments: Vector) -> None:
+    """Call a C function that returns nothing."""
+    kind = ir.FunctionType(ir.VoidType(), [x.value.type for x in arguments])
+    builder().call(
+        builder().inttoptr(address.value, kind.as_pointer()), [x.value for x in arguments]
+    )
+
+
+def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:
+    """`for i in loop(...)` emits its body once, as a run-time loop over a 64-bit index."""
+    bounds = [broadcast(x, I64).value for x in (start, stop, step)]
+    with cgutils.for_range_slice(builder(), *bounds) as (index, _):
+        yield Vector(index, I64)
+
+
+def when(condition: Vector, likely: bool | None = None) -> AbstractContextManager[Any]:
+    """`with when(...)` runs its body only if a scalar condition holds at run time."""
+    return builder().if_then(condition.value, likely=likely)

@@ -1,0 +1,22 @@
+"""Numbers that all back ends need. They are part of the bytes, and never change."""
+
+import torch
+
+FLOAT32_MAX = torch.finfo(torch.float32).max
+TINY_RANGE = 1e-20  # int8 and fp8 add it to a group's range, so that they never divide by zero
+
+# By (ebits, mbits): the magnitude of each MX4 index, and the smallest value given each from 1 up.
+MX4_MAGNITUDES = {(2, 1): (0, 0.5, 1, 1.5, 2, 3, 4, 6), (3, 0): (0, 0.25, 0.5, 1, 2, 4, 8, 16)}
+MX4_THRESHOLDS = {
+    (2, 1): (0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5),
+    (3, 0): (0.25, 0.375, 0.75, 1.5, 3, 6, 12),
+}
+
+# The level of each int4 nibble, the boundaries between levels, and the signs before the rotation.
+INT4_LEVELS = (0, 14, 28, 42, 56, 72, 90, 108, 126, -114, -96, -78, -60, -44, -28, -14)
+INT4_THRESHOLDS = (-105, -87, -69, -52, -36, -21, -7, 7, 21, 35, 49, 64, 81, 99, 117)
+INT4_FLIPS = 0x5310D2A2
+
+# See ref/noise.py: 2**32 over the golden ratio, and the multipliers of MurmurHash3's mixer.
+NOISE_STEP = 0x9E3779B9
+NOISE_MIXERS = (0x85EBCA6B, 0xC2B2AE35)

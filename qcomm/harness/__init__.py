@@ -1,0 +1,1 @@
+"""What the commands, the tests and the benchmarks share. None of it is public."""

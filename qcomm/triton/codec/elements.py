@@ -1,0 +1,331 @@
+"""Each format's arithmetic, on tiles that hold one group, or a piece of one, in each row.
+
+An encoder takes fp32 values and their group's `extent`. It gives int32 codes, of which only the
+low `code_bits` count, each group's scale bytes as one integer, and whether the group is finite.
+The caller packs, pads and poisons. A decoder takes codes, with anything above `code_bits`, and
+scales. `F` is a `wire.Wire`.
+
+To add a format, write the pair and name it in `encode` and `decode`.
+
+Rounding and comparing are done on the bits, where a GPU and the interpreter agree. `tl.fma` appears
+only where its product is exact, since the interpreter does not fuse it.
+"""
+
+import triton
+import triton.language as tl
+
+from qcomm.formats import tables
+from qcomm.triton.floats import fma, from_bits, narrow, to_bits, widen
+
+Extent = tuple[tl.tensor, tl.tensor, tl.tensor]  # see `measure`
+Encoded = tuple[tl.tensor, tl.tensor, tl.tensor]  # codes, scales, finite
+
+# Codecs whose every value depends on all the codes of its group. Their groups are a power of two.
+MIXING = ("int4",)
+# Codecs that decode with a division for each value, whose slow path needs registers of its own.
+DIVIDING = ("fp8",)
+
+_INT4_FLIPS = tl.constexpr(tables.INT4_FLIPS)
+_INT4_LEVELS = tl.constexpr(
+    int.from_bytes(bytes(level & 0xFF for level in tables.INT4_LEVELS), "little")
+)
+
+
+@triton.jit
+def encode(
+    x: tl.tensor,
+    extent: "Extent",
+    group: tl.tensor,
+    lane: tl.tensor,
+    seed: tl.tensor,
+    F: tl.constexpr,
+) -> "Encoded":
+    if F.codec == "cast":
+        encoded = _encode_cast(x, F)
+    elif F.codec == "hfp8":
+        encoded = _to_minifloat(x, F.ebits, F.bias, F.top), 0, True
+    elif F.codec == "fp8":
+        encoded = _encode_fp8(x, extent, F)
+    elif F.codec == "int8":
+        encoded = _encode_int8(x, extent)
+    elif F.codec == "mx4":
+        encoded = _encode_mx4(x, extent, group, lane, seed, F)
+    elif F.codec == "mxfp8":
+        encoded = _encode_mxfp8(x, extent, F)
+    else:
+        tl.static_assert(F.codec == "int4", "the format has no Triton encoder")
+        encoded = _encode_int4(x, lane)
+    return encoded
+
+
+@triton.jit
+def decode(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    if F.codec == "cast":
+        x = _decode_cast(codes, F)
+    elif F.codec == "hfp8":
+        x = _from_minifloat(codes, 8, F.ebits, F.bias)
+    elif F.codec == "fp8":
+        x = _decode_fp8(codes, scale, F)
+    elif F.codec == "int8":
+        x = _decode_int8(codes, scale)
+    elif F.codec == "mx4":
+        x = _decode_mx4(codes, scale, F)
+    elif F.codec == "mxfp8":
+        x = _decode_mxfp8(codes, scale, F)
+    else:
+        tl.static_assert(F.codec == "int4", "the format has no Triton decoder")
+        x = _decode_int4(codes, scale)
+    return x
+
+
+@triton.jit
+def measure(x: tl.tensor, valid: "tl.tensor | None") -> "Extent":
+    """Each row's extent: the bits of its largest magnitude, and its least and greatest `_rank`.
+
+    NaN lies beyond Inf in all three. The compiler drops those that an encoder does not use.
+    """
+    bits = x.to(tl.int32, bitcast=True)
+    magnitude = bits & 0x7FFFFFFF
+    low = _rank(bits)
+    high = low
+    if valid is not None:
+        magnitude = tl.where(valid, magnitude, 0)
+        low = tl.where(valid, low, 0x7FFFFFFF)
+        high = tl.where(valid, high, -0x80000000)
+    return tl.max(magnitude, 1)[:, None], tl.min(low, 1)[:, None], tl.max(high, 1)[:, None]
+
+
+@triton.jit
+def merge(a: "Extent", b: "Extent") -> "Extent":
+    """The extent of two pieces of a group."""
+    return tl.maximum(a[0], b[0]), tl.minimum(a[1], b[1]), tl.maximum(a[2], b[2])
+
+
+@triton.jit
+def _rank(bits: tl.tensor) -> tl.tensor:
+    """Map a float's bits to an integer that sorts as the float does, and back."""
+    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+
+
+@triton.jit
+def _is_finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) < float("inf")
+
+
+@triton.jit
+def _keep_finite(x: tl.tensor, finite_scale: tl.tensor) -> tl.tensor:
+    """Turn overflow into FLT_MAX. An Inf that a scale from another encoder causes stays Inf."""
+    limit = tl.where(finite_scale, (2 - 2.0**-23) * 2.0**127, float("inf"))
+    limit = tl.broadcast_to(limit, x.shape)
+    return tl.clamp(x, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _noise(position: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """See ref/noise.py."""
+    state = position.to(tl.uint32) * 0x9E3779B9 + seed.to(tl.uint32)
+    state = (state ^ (state >> 16)) * 0x85EBCA6B
+    state = (state ^ (state >> 13)) * 0xC2B2AE35
+    return (state >> (32 - BITS)).to(tl.int32)
+
+
+@triton.jit
+def _encode_cast(x: tl.tensor, F: tl.constexpr) -> "Encoded":
+    dtype: tl.constexpr = getattr(tl, F.dtype)
+    if F.clamp:
+        top: tl.constexpr = (2 - 2.0**-dtype.fp_mantissa_width) * 2.0**dtype.exponent_bias
+        x = tl.clamp(x, -top, top, propagate_nan=tl.PropagateNan.ALL)
+    integer: tl.constexpr = tl.int16 if F.code_bits == 16 else tl.int32
+    return narrow(x, dtype).to(integer, bitcast=True).to(tl.int32), 0, True
+
+
+@triton.jit
+def _decode_cast(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    integer: tl.constexpr = tl.int16 if F.code_bits == 16 else tl.int32
+    return widen(codes.to(integer).to(getattr(tl, F.dtype), bitcast=True))
+
+
+@triton.jit
+def _to_minifloat(
+    x: tl.tensor, EBITS: tl.constexpr, BIAS: tl.constexpr, TOP: tl.constexpr
+) -> tl.tensor:
+    """The nearest 8-bit float, ties to the even code. Anything past TOP, even NaN, becomes TOP.
+
+    Adding a number whose last bit is worth one step rounds to whole steps and counts them. That
+    number's own low bits hold the code from which the count starts.
+    """
+    MBITS: tl.constexpr = 7 - EBITS
+    LOWEST: tl.constexpr = 128 - BIAS  # fp32's exponent field for the least normal magnitude
+    bits = x.to(tl.int32, bitcast=True)
+    magnitude = bits & 0x7FFFFFFF
+    if TOP is not None:
+        magnitude = tl.minimum(magnitude, to_bits(tl.full((), TOP, tl.float32)))
+    exponent = tl.maximum(magnitude >> 23, LOWEST)
+    counter = exponent * (2**23 + 2**MBITS) + ((23 - MBITS) * 2**23 - LOWEST * 2**MBITS)
+    return to_bits(from_bits(magnitude) + from_bits(counter)) | ((bits >> 24) & 0x80)
+
+
+@triton.jit
+def _from_minifloat(
+    codes: tl.tensor, WIDTH: tl.constexpr, EBITS: tl.constexpr, BIAS: tl.constexpr
+) -> tl.tensor:
+    """Lay the fields over fp32's, subnormals on subnormals, then correct the exponent's bias."""
+    FIELDS: tl.constexpr = (2 ** (WIDTH - 1) - 1) * 2 ** (24 + EBITS - WIDTH) - 2**31
+    x = from_bits(((codes << (32 - WIDTH)) >> (8 - EBITS)) & FIELDS)
+    return x * 2.0 ** (127 - BIAS) if BIAS >= 0 else x * 2.0**127 * 2.0**-BIAS
+
+
+@triton.jit
+def _encode_fp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
+    amax = from_bits(extent[0])
+    scale = tl.div_rn(F.top, 1e-20 + tl.maximum(amax, 1e-20))
+    codes = _to_minifloat(x * scale, F.ebits, F.bias, None)  # x * scale rounds to at most the top
+    return codes, scale.to(tl.uint32, bitcast=True).to(tl.int64), _is_finite(amax)
+
+
+@triton.jit
+def _decode_fp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    divisor = from_bits(scale.to(tl.int32))
+    return _keep_finite(
+        tl.div_rn(_from_minifloat(codes, 8, F.ebits, F.bias), divisor), divisor != 0
+    )
+
+
+@triton.jit
+def _encode_int8(x: tl.tensor, extent: "Extent") -> "Encoded":
+    lo = from_bits(_rank(extent[1])) + 0.0  # turns -0.0 into +0.0
+    hi = from_bits(_rank(extent[2])) + 0.0
+    half = tl.where(hi - lo == float("inf"), 0.5, 1.0)
+    span = hi * half - lo * half
+    inverse = tl.div_rn(255.0, span + 1e-20)
+    codes = to_bits((x * half - lo * half) * inverse + 2.0**23)  # RNE into the low bits
+    step = tl.div_rn(span, 255.0 * half).to(tl.uint32, bitcast=True)
+    return codes, step.to(tl.int64) | (to_bits(lo).to(tl.int64) << 32), _is_finite(span)
+
+
+@triton.jit
+def _decode_int8(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    step = from_bits(scale.to(tl.int32))
+    lo = from_bits((scale >> 32).to(tl.int32))
+    x = fma((codes & 0xFF).to(tl.float32), step, lo)
+    return _keep_finite(x, _is_finite(step) & _is_finite(lo))
+
+
+@triton.jit
+def _unscale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
+    """x * 2**(127 - e8m0), for a byte up to 253."""
+    return x * from_bits((254 - e8m0) << 23)
+
+
+@triton.jit
+def _rescale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
+    """x * 2**(e8m0 - 127), kept finite. One more bit makes byte 0 a subnormal, and 255 NaN."""
+    factor = from_bits((e8m0 << 23) | tl.where((e8m0 == 0) | (e8m0 == 255), 0x400000, 0))
+    top: tl.constexpr = (2 - 2.0**-23) * 2.0**127
+    return tl.clamp(x * factor, -top, top, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _encode_mx4(
+    x: tl.tensor,
+    extent: "Extent",
+    group: tl.tensor,
+    lane: tl.tensor,
+    seed: tl.tensor,
+    F: tl.constexpr,
+) -> "Encoded":
+    DROPPED: tl.constexpr = 23 - F.mbits
+    BIAS: tl.constexpr = 2 ** (F.ebits - 1) - 1
+    amax = extent[0]
+    offset = _noise(group, ~seed, DROPPED) if F.stochastic_scale else F.rounding_offset
+    scale = tl.minimum(tl.maximum(((amax + offset) >> 23) - F.ebits, 0), 252)
+
+    # With its subnormals laid over fp32's, a magnitude's bits are the index and then a fraction.
+    # Ties go up, so low bits decide nothing; without them, no value rounds up onto a threshold.
+    bits = x.to(tl.int32, bitcast=True)
+    magnitude = from_bits(bits & (0x7FFFFFFF if F.stochastic_casting else 0x7FFF0000))
+    position = to_bits(_unscale(magnitude, scale) * 2.0 ** (BIAS - 127))
+    if F.stochastic_casting:
+        position += _noise(group * F.group_size + lane, seed, DROPPED)
+    elif F.mbits == 0:  # e3m0 rounds nothing up from zero
+        position = tl.where(position < 2**DROPPED, 0, position + 2 ** (DROPPED - 1))
+    else:
+        position += 2 ** (DROPPED - 1)
+    index = (tl.minimum(position.to(tl.uint32), 7 * 2**DROPPED) >> DROPPED).to(tl.int32)
+    return index | ((bits >> 28) & 8), scale, amax < 0x7F800000
+
+
+@triton.jit
+def _decode_mx4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    x = _from_minifloat(codes, 4, F.ebits, 2 ** (F.ebits - 1) - 1)
+    return _rescale(x + 0.0, scale)  # nibble 8 is +0.0
+
+
+@triton.jit
+def _encode_mxfp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
+    amax = extent[0]
+    scale = tl.maximum(((amax + 0x1FFFFF) >> 23) - 8, 0)
+    return _to_minifloat(_unscale(x, scale), F.ebits, F.bias, None), scale, amax < 0x7F800000
+
+
+@triton.jit
+def _decode_mxfp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    x = _from_minifloat(codes, 8, F.ebits, F.bias)
+    return _rescale(tl.where(tl.abs(x) > 448.0, float("nan"), x), scale)
+
+
+@triton.jit
+def _butterflies(x: tl.tensor) -> tl.tensor:
+    """The unnormalised 32-point Walsh-Hadamard transform, in the order that the format fixes.
+
+    Taking a value's bits from the sum of its pair's leaves its partner's. That compiles to nothing
+    within a thread and to one shuffle between two, where a split goes through shared memory.
+    """
+    lane = tl.arange(0, 32)[None, :]
+    for level in tl.static_range(5):
+        bits = tl.reshape(to_bits(x), (x.shape[0], 16 >> level, 2, 1 << level))
+        partner = tl.reshape(tl.sum(bits, 2, keep_dims=True) - bits, x.shape)
+        x = tl.fma(x, tl.where((lane >> level) & 1 == 0, 1.0, -1.0), from_bits(partner))
+    return x
+
+
+@triton.jit
+def _int4_signs(lane: tl.tensor) -> tl.tensor:
+    return tl.where(
+        ((tl.full((), _INT4_FLIPS, tl.uint32) >> lane.to(tl.uint32)) & 1) == 1, -1.0, 1.0
+    )
+
+
+@triton.jit
+def _encode_int4(x: tl.tensor, lane: tl.tensor) -> "Encoded":
+    y = _butterflies(x * (_int4_signs(lane) * 2.0**-5))
+    extent = measure(y, None)
+    lo = from_bits(_rank(extent[1]))
+    hi = from_bits(_rank(extent[2]))
+    peak = tl.where(hi >= -lo, hi, lo)
+    scale = narrow(peak * 2.0**-7, tl.bfloat16)
+
+    # floor(y / scale) with no division for each value: the nearest integer, then an exact check.
+    step = tl.abs(widen(scale))
+    y *= tl.where(peak < 0, -1.0, 1.0)
+    nearest = y * tl.div_rn(1.0, step) + 1.5 * 2**23
+    floor = to_bits(nearest) - 0x4B400000 - (y < (nearest - 1.5 * 2**23) * step).to(tl.int32)
+    # Three lines, in 1024ths, step up at the lowest 4, middle 7 and highest 4 INT4_THRESHOLDS.
+    lower = tl.maximum(floor * 57 + 16276, 9 * 1024)
+    nibble = tl.minimum(tl.maximum(lower, floor * 73 + 16964), floor * 57 + 17911) >> 10
+    visible = tl.abs(peak) >= 2.0**-110
+    codes = tl.where(visible, nibble, 0)
+    bits = tl.where(visible, scale.to(tl.int16, bitcast=True).to(tl.int32), 0)
+    return codes, bits, _is_finite(lo) & _is_finite(hi)
+
+
+@triton.jit
+def _decode_int4(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
+    step = from_bits(scale << 16)
+    first = tl.full((), _INT4_LEVELS % 2**64, tl.uint64)
+    last = tl.full((), _INT4_LEVELS // 2**64, tl.uint64)
+    levels = (tl.where((codes & 8) == 0, first, last) >> ((codes & 7) * 8).to(tl.uint64)).to(
+        tl.int8
+    )
+    x = _butterflies(levels.to(tl.float32)) * _int4_signs(tl.arange(0, 32)[None, :]) * step
+    return _keep_finite(x + 0.0, _is_finite(step))

@@ -1,0 +1,138 @@
+"""Load and store the codes and scales of a payload, at any byte alignment.
+
+`start` is a column of pointers to groups, and `bounds` says which of them exist and how many values
+each holds. A tile covers LANES values of each group, from lane `base` on. `F` is a `wire.Wire`.
+"""
+
+import triton
+import triton.language as tl
+
+from qcomm.triton.codec.strides import Bounds
+
+
+@triton.jit
+def find_groups(
+    payload: tl.tensor, first: tl.tensor, F: tl.constexpr, GROUPS: tl.constexpr
+) -> tl.tensor:
+    """Pointers to GROUPS groups, from the int64 number `first` on."""
+    ALIGNMENT: tl.constexpr = F.code_alignment
+    start = payload + first * F.group_bytes + tl.arange(0, GROUPS)[:, None] * F.group_bytes
+    return tl.multiple_of(start, (ALIGNMENT, ALIGNMENT))
+
+
+@triton.jit
+def load_groups(
+    start: tl.tensor, bounds: "Bounds", base: tl.tensor, LANES: tl.constexpr, F: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The codes of a tile, and its column of scales."""
+    UNITS: tl.constexpr = LANES // F.unit_values
+    # Triton gives a thread what one load can bring. Separate loads give it its share.
+    RUN: tl.constexpr = max(min(F.share, LANES // 2) // F.unit_values, 1)
+    unit = base // F.unit_values + RUN * tl.arange(0, UNITS // RUN)[None, :]
+    codes = _load_run(start, bounds, unit, RUN, 1, F)
+    if F.unit_values == 2:
+        codes = tl.interleave(codes, codes >> 4)
+    return codes, _load_scales(start, bounds[0], F)
+
+
+@triton.jit
+def load_values(
+    payload: tl.tensor, index: tl.tensor, mask: tl.tensor, F: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The code and the scale of each value in a tile of any indices."""
+    group = (index.to(tl.uint64) // F.group_size).to(tl.int64)
+    lane = (index - group * F.group_size).to(tl.int32)
+    start = payload + group * F.group_bytes
+    codes = _load(
+        start + lane // F.unit_values * F.unit_bytes, mask, F.unit_bytes, F.code_alignment
+    )
+    if F.unit_values == 2:
+        codes >>= (lane & 1) * 4
+    return codes, _load_scales(start, mask, F)
+
+
+@triton.jit
+def store_codes(
+    start: tl.tensor, bounds: "Bounds", base: tl.tensor, codes: tl.tensor, F: tl.constexpr
+) -> None:
+    UNITS: tl.constexpr = codes.shape[1] // F.unit_values
+    if F.unit_values == 2:
+        low, high = tl.split(tl.reshape(codes, (codes.shape[0], UNITS, 2)))
+        codes = (low & 15) | (high << 4)
+    at, mask = _find_units(start, bounds, base // F.unit_values + tl.arange(0, UNITS)[None, :], F)
+    _store(at, codes, mask, F.unit_bytes, F.code_alignment)
+
+
+@triton.jit
+def store_scales(start: tl.tensor, bounds: "Bounds", scales: tl.tensor, F: tl.constexpr) -> None:
+    _store(start + F.code_bytes, scales, bounds[0], F.scale_bytes, F.scale_alignment)
+
+
+@triton.jit
+def _load_scales(start: tl.tensor, mask: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    scales = 0
+    if F.scale_bytes > 0:
+        scales = _load(start + F.code_bytes, mask, F.scale_bytes, F.scale_alignment)
+    return scales
+
+
+@triton.jit
+def _load_run(
+    start: tl.tensor,
+    bounds: "Bounds",
+    unit: tl.tensor,
+    RUN: tl.constexpr,
+    STEP: tl.constexpr,
+    F: tl.constexpr,
+) -> tl.tensor:
+    """RUN units, STEP apart, from each `unit` on."""
+    if RUN == 1:
+        at, mask = _find_units(start, bounds, unit, F)
+        codes = _load(at, mask, F.unit_bytes, F.code_alignment)
+    else:
+        even = _load_run(start, bounds, unit, RUN // 2, 2 * STEP, F)
+        codes = tl.interleave(even, _load_run(start, bounds, unit + STEP, RUN // 2, 2 * STEP, F))
+    return codes
+
+
+@triton.jit
+def _find_units(
+    start: tl.tensor, bounds: "Bounds", unit: tl.tensor, F: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """Pointers to units, and which of them exist. A group with a scale is always stored whole."""
+    SIZE: tl.constexpr = F.unit_bytes
+    exists, count = bounds
+    mask = exists & (unit < (F.code_bytes // SIZE if F.scale_bytes > 0 else count))
+    if F.code_alignment >= SIZE:  # typed, so that Triton sees neighbours and loads them together
+        at = start.to(tl.pointer_type(_unsigned(SIZE))) + unit
+    else:
+        at = start + unit * SIZE
+    return at, mask
+
+
+@triton.constexpr_function
+def _unsigned(size: int) -> tl.dtype:
+    return getattr(tl, f"uint{8 * size}")
+
+
+@triton.jit
+def _load(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+    """Little-endian integers of SIZE bytes, in pieces as wide as their alignment allows."""
+    PIECE: tl.constexpr = min(SIZE, ALIGNMENT)
+    integer: tl.constexpr = tl.int64 if SIZE == 8 else tl.int32
+    at = at.to(tl.pointer_type(_unsigned(PIECE)))
+    value = tl.load(at, mask).to(integer)
+    for piece in tl.static_range(1, SIZE // PIECE):
+        value |= tl.load(at + piece, mask).to(integer) << (8 * PIECE * piece)
+    return value
+
+
+@triton.jit
+def _store(
+    at: tl.tensor, value: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.constexpr
+) -> None:
+    """The low SIZE bytes of each integer, likewise."""
+    PIECE: tl.constexpr = min(SIZE, ALIGNMENT)
+    at = at.to(tl.pointer_type(_unsigned(PIECE)))
+    for piece in tl.static_range(SIZE // PIECE):
+        tl.store(at + piece, (value >> (8 * PIECE * piece)).to(_unsigned(PIECE)), mask)

@@ -1,0 +1,80 @@
+"""A format as the kernels see it: plain constants, which Triton compiles into the code."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from qcomm.formats import Format, RoundingMode
+from qcomm.triton.codec.elements import DIVIDING, MIXING
+
+
+class Wire(NamedTuple):
+    """`Format`'s fields, with the group that a kernel works in and the payload's alignment.
+
+    A format without scales has no groups of its own, so a kernel cuts it into any that suit.
+    """
+
+    codec: str
+    group_size: int
+    code_bits: int
+    unit_values: int  # a unit is the fewest whole bytes that hold whole codes
+    unit_bytes: int
+    code_bytes: int
+    scale_bytes: int
+    group_bytes: int
+    code_alignment: int  # divides the address of every group
+    scale_alignment: int  # divides the address of every scale
+    share: int  # values of a group that one thread should hold, where Triton would give it fewer
+    poison: int  # like every scale, its bytes as one little-endian integer
+    pads_with_last: bool
+    mixing: bool  # see elements.MIXING
+    dividing: bool  # see elements.DIVIDING
+    dtype: str  # a name in triton.language
+    clamp: bool
+    ebits: int
+    mbits: int
+    bias: int
+    top: float
+    rounding_offset: int
+    stochastic_scale: bool
+    stochastic_casting: bool
+
+
+@functools.lru_cache(maxsize=1024)
+def describe(fmt: Format, group_size: int, misalignment: int) -> Wire:
+    """`misalignment` is the low four bits of the payloads' addresses, or-ed together."""
+    code_bytes = fmt.code_bytes * (group_size // fmt.group_size)
+    group_bytes = code_bytes + len(fmt.poison)
+    # Each alignment is a kernel to compile, so there are three: the best, one word and one byte.
+    best = math.gcd(group_bytes, 16)
+    word = math.gcd(best, max(fmt.code_alignment, fmt.code_bits // 8))
+    alignment = next(size for size in (best, word, 1) if misalignment % size == 0)
+    mixing = fmt.codec in MIXING
+    # Every thread of a group works out its scale, and mixing across threads takes shuffles.
+    share = 16 if mixing else 8 if fmt.poison and alignment < 4 else 1
+    return Wire(
+        codec=fmt.codec,
+        group_size=group_size,
+        code_bits=fmt.code_bits,
+        unit_values=max(8 // fmt.code_bits, 1),
+        unit_bytes=max(fmt.code_bits // 8, 1),
+        code_bytes=code_bytes,
+        scale_bytes=len(fmt.poison),
+        group_bytes=group_bytes,
+        code_alignment=alignment,
+        scale_alignment=math.gcd(alignment, code_bytes),
+        share=share,
+        poison=int.from_bytes(fmt.poison, "little"),
+        pads_with_last=fmt.pads_with_last,
+        mixing=mixing,
+        dividing=fmt.codec in DIVIDING,
+        dtype=str(fmt.dtype).removeprefix("torch."),
+        clamp=fmt.clamp,
+        ebits=fmt.ebits,
+        mbits=fmt.mbits,
+        bias=fmt.bias,
+        top=fmt.top,
+        rounding_offset=fmt.rounding_offset,
+        stochastic_scale=fmt.rounding == RoundingMode.stochastic,
+        stochastic_casting=fmt.stochastic_casting,
+    )
