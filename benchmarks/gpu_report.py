@@ -47,9 +47,9 @@ def test_commands(backend, folder):
     if listed.returncode:
         return [listed.args]  # to fail again, in view
     count = min(12, os.cpu_count() or 1, len(tests))
-    for share in range(count):
-        Path(folder, str(share)).write_text("\n".join(tests[share::count]))
-    return [[*PYTEST, f"@{Path(folder, str(share))}"] for share in range(count)]
+    for part in range(count):
+        Path(folder, str(part)).write_text("\n".join(tests[part::count]))
+    return [[*PYTEST, f"@{Path(folder, str(part))}"] for part in range(count)]
 
 
 def main():
@@ -63,9 +63,9 @@ def main():
 
     start, device = time.monotonic(), f"--device={args.device}"
 
-    def step(title, commands, share):
-        """A step may last until this share of the time is gone."""
-        return title, run(title, commands, start + share * 60 * args.minutes)
+    def step(title, commands, fraction):
+        """A step may last until this fraction of the time is gone."""
+        return title, run(title, commands, start + fraction * 60 * args.minutes)
 
     def module(*words):
         return [[sys.executable, "-u", "-m", *words, device]]

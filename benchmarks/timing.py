@@ -5,6 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
+from qcomm.metrics.text import table
+
 
 def best_seconds(
     rivals: Mapping[str, Callable[[], object]],
@@ -39,12 +41,8 @@ def best_seconds(
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print a Markdown table, ready to paste into the docs."""
-    cells = [[str(cell) for cell in row] for row in [header, *rows]]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    for row in cells:
-        print("| " + " | ".join(map(str.ljust, row, widths)) + " |")
-    print(flush=True)
+    cells = [["", *map(str, row), ""] for row in [header, ["---"] * len(header), *rows]]
+    print(*map(str.lstrip, table(cells, between=" | ")), "", sep="\n", flush=True)
 
 
 def verdict(met: bool) -> str:

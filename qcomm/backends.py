@@ -18,10 +18,6 @@ _usable: dict[tuple[str, str], str] = {}  # (back end asked for, device type) ->
 _broken: set[str] = set()
 _modules: dict[tuple[str, str], ModuleType] = {}
 
-# os.environ finds a name unset by raising, which takes longer than a kernel on a small tensor.
-_environment = os.environ._data  # type: ignore[attr-defined]
-_BACKEND_KEY, _LOG_KEY = map(os.environ.encodekey, ("QCOMM_BACKEND", "QCOMM_LOG"))
-
 
 class use_backend:
     """Run every kernel on one back end: "ref", "cpu", "triton" or "torch".
@@ -47,9 +43,9 @@ class use_backend:
 
 def requested() -> str | None:
     """The back end that the user asked for, if any."""
-    if _override or _BACKEND_KEY not in _environment:
+    if _override or "QCOMM_BACKEND" not in os.environ:  # quicker than `get`, when it is unset
         return _override
-    name = os.environ.get("QCOMM_BACKEND")
+    name = os.environ["QCOMM_BACKEND"]
     return _known(name, "QCOMM_BACKEND") if name else None
 
 
@@ -77,7 +73,7 @@ def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None)
 
 def log(op: str, backend: str, tensor: torch.Tensor) -> None:
     """Under QCOMM_LOG=1, log one line for a call: to stderr, unless logging is set up."""
-    if _LOG_KEY not in _environment or os.environ.get("QCOMM_LOG", "0") in ("", "0"):
+    if "QCOMM_LOG" not in os.environ or os.environ["QCOMM_LOG"] in ("", "0"):
         return
     if not _logger.hasHandlers():
         _logger.addHandler(logging.StreamHandler())

@@ -53,8 +53,7 @@ def decode(
         _check_out(out, numel, dtype)
         if not torch.compiler.is_compiling() and out.is_neg():  # its memory holds the negatives
             return out.copy_(decode(payload, fmt, out.numel(), out.dtype).view(out.shape))
-    ops.decode(flat_bytes(payload), out, fmt.spec, out.numel())
-    return out
+    return decode_into(out, payload, fmt)
 
 
 def encode_flat(x: Tensor, fmt: Format) -> Tensor:
@@ -67,9 +66,7 @@ def decode_flat(payload: Tensor, fmt: Format, dtype: torch.dtype, name: str) -> 
     """`decode` of every value in the payload, which errors call `name`."""
     checks.payload(name, payload)
     numel = capacity(name, payload.numel(), fmt)
-    out = payload.new_empty(numel, dtype=dtype)
-    ops.decode(flat_bytes(payload), out, fmt.spec, numel)
-    return out
+    return decode_into(payload.new_empty(numel, dtype=dtype), payload, fmt)
 
 
 def capacity(name: str, nbytes: int, fmt: Format) -> int:
@@ -98,8 +95,13 @@ def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
     """Encode rows of `row_length` values, with a seed if the format needs one."""
     if fmt.is_stochastic:
         ops.encode(x, out, fmt.spec, row_length, seed=ops.draw_seed(fmt, x.device))
-    else:  # the dispatcher charges for each argument
-        ops.encode(x, out, fmt.spec, row_length)
+    else:
+        ops.quickest(x, out).encode(x, out, fmt.spec, row_length)
+    return out
+
+
+def decode_into(out: Tensor, payload: Tensor, fmt: Format) -> Tensor:
+    ops.quickest(payload, out).decode(flat_bytes(payload), out, fmt.spec, out.numel())
     return out
 
 

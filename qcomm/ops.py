@@ -29,8 +29,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function
 
-from qcomm import backends, checks
+from qcomm import _torch, backends, checks
 from qcomm.formats import Format, cached_format
 
 library = torch.library.Library("qcomm", "FRAGMENT")
@@ -233,11 +234,25 @@ _DISPATCHED = SimpleNamespace(encode=encode, decode=decode, recode=recode)
 _DIRECT = SimpleNamespace(encode=_encode, decode=_decode, recode=_recode)
 
 
-def direct(tensor: Tensor) -> SimpleNamespace:
-    """The three ops for a caller that is never traced, and whose other tensors are its own.
+def are_plain(*tensors: Tensor | None) -> bool:
+    """Whether nothing traces or wraps these tensors, and their memory holds their values."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or has_torch_function(tensors):
+        return False
+    for tensor in tensors:
+        if tensor is not None and (_torch.is_wrapped(tensor) or tensor.is_neg()):
+            return False
+    return True
 
-    They make the same checks, but skip the dispatcher if `tensor` is plain memory. That saves a
-    tenth of a small collective's time.
+
+def quickest(source: Tensor, out: Tensor) -> SimpleNamespace:
+    """The three ops for a call on just these tensors, past the dispatcher if none could tell.
+
+    They make the same checks either way. The dispatcher is a quarter of a small call's time.
     """
+    return _DIRECT if are_plain(source, out) and not _torch.is_profiling() else _DISPATCHED
+
+
+def direct(tensor: Tensor) -> SimpleNamespace:
+    """`quickest`, for a caller that is never traced, and whose other tensors are its own."""
     plain = type(tensor) is Tensor and tensor.data_ptr() and not tensor.is_neg()
     return _DIRECT if plain else _DISPATCHED

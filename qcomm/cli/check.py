@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 import qcomm
 from qcomm import backends
-from qcomm.cli import comparisons
-from qcomm.cli.comparisons import Comparison, Mismatch
+from qcomm.cli import cases
+from qcomm.cli.cases import Case, Mismatch
 from qcomm.cli.errors import UsageError
 from qcomm.harness import launch
 
@@ -63,29 +63,29 @@ def _check(device: torch.device) -> int:
                 raise Mismatch(warning.message)
 
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET", "0") != "0"
-    todo = [(f"back end {backend}" + " (interpreted)" * interpreted, loads)]
+    todo = [Case(f"back end {backend}" + " (interpreted)" * interpreted, loads)]
     if (backend, device.type) == ("ref", "cpu"):
         launch.say("The formats are left out: ref would be compared with itself.")
     else:
-        todo += comparisons.formats(device)
-    todo += comparisons.norms(device)
+        todo += cases.formats(device)
+    todo += cases.norms(device)
     if dist.is_initialized():
         nodes = launch.nodes()
         launch.say(f"{launch.describe_ranks(nodes)}, {dist.get_backend()}")
-        todo += comparisons.collectives(device, nodes)
+        todo += cases.collectives(device, nodes)
 
     failures = _report(todo)
     launch.say(f"{len(todo) - failures} passed, {failures} failed")
     return int(failures > 0)
 
 
-def _report(todo: Iterable[Comparison]) -> int:
-    """Print a line for each comparison, which passes only if it does on every rank."""
+def _report(todo: Iterable[Case]) -> int:
+    """Print a line for each case, which passes only if it does on every rank."""
     failures = 0
-    for name, compare in todo:
+    for name, run_case in todo:
         faults = [""]
         try:
-            compare()
+            run_case()
         except Exception as error:
             kind = "" if isinstance(error, Mismatch) else f"{type(error).__name__}: "
             faults = [kind + " ".join(str(error).split())[:400]]

@@ -19,6 +19,7 @@ from qcomm.formats import Format
 from qcomm.harness import language_model, launch
 from qcomm.integrations.ddp import compress_ddp
 from qcomm.metrics.monitor import Monitor
+from qcomm.metrics.text import table
 
 
 class Result(NamedTuple):
@@ -143,8 +144,7 @@ def _table(results: Sequence[Result]) -> str:
                 traffic += f" ({fewer:.1f}x fewer; {fewer / 2:.1f}x against bf16)"
         snr = "exact" if result.snr_db == math.inf else f"{result.snr_db:.1f} dB"
         rows.append([result.name, loss, traffic, f"{result.seconds_per_step * 1e3:.1f} ms", snr])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("   ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(table(rows, between="   "))
 
 
 def _progress(line: str, step: int, steps: int) -> None:

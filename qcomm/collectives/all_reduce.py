@@ -140,7 +140,7 @@ def _between_nodes(
 
 
 def _prepare(route: Route, link: Link, window: Window, each: Slice, result: Tensor) -> _Trip:
-    """The replies land in `result`, which makes one payload of the whole window."""
+    """Replies are received side by side in `result`, as one payload of the whole window."""
     nbytes, reply_bytes = window.fmt.nbytes(each.chunk), window.gather_fmt.nbytes(each.chunk)
     start = window.gather_fmt.nbytes(each.span.start - window.share.start)
     replies = result[route.place, start : start + each.owners * reply_bytes].view(each.owners, -1)
@@ -148,7 +148,9 @@ def _prepare(route: Route, link: Link, window: Window, each: Slice, result: Tens
     outbox = replies if nbytes == reply_bytes else route.scratch.take(each.owners, nbytes)
     inbox = route.scratch.take(link.size, nbytes)
     if each.owners == 1:
-        return _Trip(outbox, inbox, replies, link.to_first(inbox, outbox), link.from_first(replies))
+        return _Trip(
+            outbox, inbox, replies, link.to_rank_0(inbox, outbox), link.from_rank_0(replies)
+        )
     return _Trip(outbox, inbox, replies, link.all_to_all(inbox, outbox), link.all_gather(replies))
 
 

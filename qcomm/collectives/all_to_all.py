@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from qcomm import _torch
 from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode
 from qcomm.collectives.link import Link
@@ -90,7 +91,7 @@ class _Slice:
         decode(payload, padded, self._fmt)
         rooms = padded.split_with_sizes(self._rooms)
         pieces = [room[:count] for room, count in zip(rooms, self._lengths, strict=True)]
-        torch._foreach_copy_([self._flat[span] for span in self._spans], pieces)
+        _torch.copy_each([self._flat[span] for span in self._spans], pieces)
 
 
 def _slices(

@@ -32,7 +32,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 
-def eager(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def never_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """`torch.compiler.disable`, without the second that importing the compiler takes."""
 
     @functools.wraps(function)
@@ -44,7 +44,7 @@ def eager(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Resu
     return call
 
 
-@eager
+@never_compiled
 def all_reduce(
     tensor: Tensor,
     op: Any = dist.ReduceOp.SUM,
@@ -85,7 +85,7 @@ def all_reduce(
     return _run(algorithm, groups, tensor, tensor, async_op, fmt, gather_fmt)
 
 
-@eager
+@never_compiled
 def reduce_scatter_tensor(
     output: Tensor,
     input: Tensor,
@@ -114,7 +114,7 @@ def reduce_scatter_tensor(
     return _run(algorithm, groups, output, _safe_input(input, output), async_op, fmt)
 
 
-@eager
+@never_compiled
 def all_gather_into_tensor(
     output_tensor: Tensor,
     input_tensor: Tensor,
@@ -140,7 +140,7 @@ def all_gather_into_tensor(
     return _run(algorithm, groups, output_tensor, input_tensor, async_op, fmt)
 
 
-@eager
+@never_compiled
 def all_to_all_single(
     output: Tensor,
     input: Tensor,

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from qcomm.collectives import arguments
-from qcomm.collectives.api import all_to_all_single, eager
+from qcomm.collectives.api import all_to_all_single, never_compiled
 from qcomm.collectives.arguments import Group
 from qcomm.formats import Format
 
 
-@eager
+@never_compiled
 def all_to_all(
     x: Tensor,
     output_split_sizes: Sequence[int] | None = None,

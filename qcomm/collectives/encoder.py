@@ -31,7 +31,7 @@ class Encoder:
         """Encode one row or several, each padded to whole groups, into the start of `out`."""
         width = values.shape[-1]
         out = _start(out, values.numel() // width * fmt.nbytes(width))
-        residual = self.feedback.first_at(columns) if self.feedback and columns else None
+        residual = self.feedback.before_sum_at(columns) if self.feedback and columns else None
         feedback = (residual, self.loss_scale, self._seed(fmt, out.device))
         ops.direct(values).encode(values, out, fmt.spec, width, 1.0, *feedback)
         if self.observe and columns:
@@ -63,7 +63,7 @@ class Encoder:
     ) -> None:
         """Sum the payloads that start each row, divide, and encode into the start of `out`."""
         numel = length(columns)
-        residual = self.feedback.second_at(columns) if self.feedback else None
+        residual = self.feedback.after_sum_at(columns) if self.feedback else None
         payloads, out = _starts(payloads, fmt.nbytes(numel)), _start(out, out_fmt.nbytes(numel))
         feedback = (residual, self.loss_scale, self._seed(out_fmt, out.device))
         ops.direct(out).recode(payloads, out, fmt.spec, out_fmt.spec, numel, divisor, *feedback)

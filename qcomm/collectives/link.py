@@ -101,13 +101,13 @@ class Link:
         self._count_ring(rows)
         return Transfer(all_gather_single, rows.view(-1), rows[self.rank], self.group)
 
-    def to_first(self, inbox: Tensor, outbox: Tensor) -> Transfer:
+    def to_rank_0(self, inbox: Tensor, outbox: Tensor) -> Transfer:
         """Each rank's bytes become a row of rank 0's `inbox`."""
         received = [0 if self.rank else outbox.nbytes] * self.size
         sent = [outbox.nbytes] + [0] * (self.size - 1)
         return self.all_to_all(inbox.view(-1)[: sum(received)], outbox.view(-1), received, sent)
 
-    def from_first(self, buffer: Tensor) -> Transfer:
+    def from_rank_0(self, buffer: Tensor) -> Transfer:
         """Rank 0's bytes reach all, in place."""
         self._count_ring(buffer)
         return Transfer(dist.broadcast, buffer, None, self.group, False, 0)

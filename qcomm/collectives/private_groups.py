@@ -14,25 +14,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-
-def _gloo(parent: Any, store: dist.Store, rank: int, ranks: list[int]) -> Any:
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout, options._threads = parent._devices, parent._timeout, 1
-    options.global_ranks_in_group = ranks
-    return dist.ProcessGroupGloo(store, rank, len(ranks), options)
-
-
-def _nccl(parent: Any, store: dist.Store, rank: int, ranks: list[int]) -> Any:
-    options: Any = dist.ProcessGroupNCCL.Options()
-    options.config, options._timeout = parent.config, parent._timeout
-    options.global_ranks_in_group = ranks
-    return dist.ProcessGroupNCCL(store, rank, len(ranks), options)
-
+from qcomm import _torch
 
 # By back end: (the parent's options, a store, this rank, the members' global ranks) -> a new one.
 BUILDERS: dict[str, Callable[[Any, dist.Store, int, list[int]], Any]] = {
-    "gloo": _gloo,
-    "nccl": _nccl,
+    "gloo": _torch.gloo_backend,
+    "nccl": _torch.nccl_backend,
 }
 
 _families: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
@@ -51,9 +38,8 @@ class Family:
             _families[parent] = number = _families.get(parent, 0) + 1
             self._store = dist.PrefixStore(f"qcomm/{number}", parent.get_group_store())
             self._rank, self._global_ranks = parent.rank(), dist.get_process_group_ranks(parent)
-            backend: Any = parent._get_backend(device)
-            self._options = getattr(backend, "wrapped_pg", backend).options  # wrapped to debug
-            self.timeout: timedelta = self._options._timeout
+            self._options = _torch.backend_options(parent, device)
+            self.timeout: timedelta = _torch.timeout_of(self._options)
 
     def open(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
         """A group of these ranks of the parent, in this order. Just they call it."""
@@ -67,17 +53,15 @@ class Family:
 
         rank, ranks = members.index(self._rank), [self._global_ranks[r] for r in members]
         backend = BUILDERS[self.backend](self._options, store, rank, ranks)
-        kind = dist.Backend.backend_type_map[self.backend]
         group = dist.ProcessGroup(store, rank, len(members))
-        group._set_default_backend(kind)
-        group._register_backend(torch.device(self._device.type), kind, backend)
+        _torch.install_backend(group, self.backend, self._device, backend)
         self._groups.append(group)
         return group
 
     def follow_timeout(self) -> None:
         """Trainers shorten the parent's timeout once their first step is over."""
-        if self._groups and self.timeout != self._options._timeout:
-            self.timeout = self._options._timeout
+        if self._groups and self.timeout != _torch.timeout_of(self._options):
+            self.timeout = _torch.timeout_of(self._options)
             for group in self._groups:
                 group.set_timeout(self.timeout)
 

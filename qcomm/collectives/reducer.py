@@ -103,7 +103,7 @@ class Reducer:
             self._add_feedback(
                 encoder, ALL_REDUCE, segments, 1, plan.share, plan.owned, divisor, values.device
             )
-            with self._counting(route, 2 * values.nbytes, segments if sampling else ()):
+            with self.counting(route, 2 * values.nbytes, segments if sampling else ()):
                 all_reduce.all_reduce(route, plan.windows, values, divisor, encoder)
 
         return run
@@ -124,11 +124,25 @@ class Reducer:
             self._add_feedback(
                 encoder, REDUCE_SCATTER, segments, route.size, share, [], divisor, input.device
             )
-            with self._counting(route, input.nbytes, segments if sampling else ()):
+            with self.counting(route, input.nbytes, segments if sampling else ()):
                 for span, fmt, _ in _runs(segments):
                     reduce_scatter(route, output, rows, span, fmt, divisor, encoder)
 
         return run
+
+    @contextlib.contextmanager
+    def counting(
+        self, route: Route, ring_bytes: int, sampled: Sequence[Segment] = ()
+    ) -> Iterator[None]:
+        """Count the traffic caused inside. For the observer, divide it among segments by width."""
+        before = route.sent
+        yield
+        sent, plain = route.sent - before, route.ring_bytes(ring_bytes)
+        self.traffic.add(sent, plain)
+        if self.observer is not None:
+            total = max(1, sum(segment.width for segment in sampled))
+            for name, width, *_ in sampled:
+                self.observer.count(name, sent * width / total, (plain - sent) * width / total)
 
     def end_step(self) -> None:
         """If the step is `sampling`, its reductions must have run."""
@@ -149,20 +163,20 @@ class Reducer:
             ],
         }
 
-    def loaded(self, state: Mapping[str, Any]) -> "Reducer":
-        """A reducer like this one, that carries on from what `state` gave."""
+    def load(self, state: Mapping[str, Any]) -> None:
+        """Carry on from what `state` gave. If it is refused, nothing changes."""
         if state["residuals"] and not self.residuals:
             raise ValueError(
                 "state_dict holds residuals, which would be lost with error_feedback=False; "
                 "turn it on, or start without the state"
             )
-        other = Reducer(bool(self.residuals), self.grad_scaler, self.observer)
-        other.traffic = Traffic(state["bytes_sent"], state["bytes_sent"] + state["bytes_saved"])
-        other.step, other.seed = state["step"], state["seed"]
-        for collective in self.residuals:
-            entries = [entry for entry in state["residuals"] if entry["collective"] == collective]
-            other.residuals[collective] = Residuals.from_state(entries)
-        return other
+        traffic = Traffic(state["bytes_sent"], state["bytes_sent"] + state["bytes_saved"])
+        step, seed, entries = state["step"], state["seed"], state["residuals"]
+        self.residuals = {
+            key: Residuals.from_state([each for each in entries if each["collective"] == key])
+            for key in self.residuals
+        }
+        self.traffic, self.step, self.seed, self._calls = traffic, step, seed, 0
 
     def _plan(self, route: Route, segments: Sequence[Segment], numel: int) -> _Plan:
         key = (segments[0].name, numel)
@@ -204,20 +218,6 @@ class Reducer:
         if self.grad_scaler is not None:  # unlike get_scale(), this keeps the host from waiting
             one = torch.ones((), dtype=torch.float32, device=device)
             encoder.loss_scale = self.grad_scaler.scale(one)
-
-    @contextlib.contextmanager
-    def _counting(
-        self, route: Route, ring_bytes: int, sampled: Sequence[Segment]
-    ) -> Iterator[None]:
-        """Count the traffic caused inside. For the observer, share it among segments by width."""
-        before = route.sent
-        yield
-        sent, plain = route.sent - before, route.ring_bytes(ring_bytes)
-        self.traffic.add(sent, plain)
-        if self.observer is not None:
-            total = max(1, sum(segment.width for segment in sampled))
-            for name, width, *_ in sampled:
-                self.observer.count(name, sent * width / total, (plain - sent) * width / total)
 
 
 def _runs(segments: Sequence[Segment]) -> Iterator[tuple[slice, Format, Format]]:

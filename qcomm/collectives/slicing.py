@@ -11,6 +11,10 @@ from qcomm.formats import Format, round_up
 
 WINDOW = 1 << 25  # values
 
+_SMALL_SLICE = 768 << 10  # bytes, on average; a smaller one costs more to launch than it hides
+_ENOUGH_SLICES = 6  # more are cut only to keep them under the next size
+_LARGE_SLICE = 4 << 20
+
 
 def aligned_run(alignment: int, fmt: Format) -> int:
     """The fewest values that are whole groups, in a multiple of `alignment` bytes."""
@@ -39,11 +43,13 @@ def slices(link: Link, span: slice, step: int, nbytes: int) -> list[slice]:
 def taper(link: Link, nbytes: int) -> list[int]:
     """The relative sizes of the slices for so many bytes.
 
-    Each slice costs a fixed time to launch. The first one's encoding and the last one's decoding
-    overlap with nothing, so the slices taper at both ends.
+    One slice is encoded or decoded while another is on the wire. The wire waits for the first
+    one's encoding, and the caller for the last one's decoding, so those two are made small: six
+    slices are 1, 2, 4, 4, 2 and 1 parts.
     """
-    least, most = 3 << 18, 1 << 22
-    count = max(1, min(6, nbytes // least), math.ceil(nbytes / most)) if link.overlaps else 1
+    if not link.overlaps:
+        return [1]
+    count = max(1, min(_ENOUGH_SLICES, nbytes // _SMALL_SLICE), math.ceil(nbytes / _LARGE_SLICE))
     return [2 ** min(k, count - 1 - k, 2) for k in range(count)]
 
 

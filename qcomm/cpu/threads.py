@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 
+from qcomm import _torch
 from qcomm.cpu import jit
 from qcomm.cpu.simd.flow import Pointer, call, when
 from qcomm.cpu.simd.vector import I64, Vector
@@ -58,7 +59,7 @@ def _team(process: int) -> Callable[[Callable[[], None], int], None]:
     with contextlib.suppress(OSError, AttributeError):  # not Linux, or a torch without OpenMP
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
         if not flags & _FORKED_WITHOUT_EXEC:  # OpenMP would wait for the parent's threads
-            parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+            parallel = _torch.openmp_parallel()
             parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
             parallel.restype = None
             return functools.partial(_on_openmp, parallel, jit.callback("admit", _admit))
@@ -68,6 +69,7 @@ def _team(process: int) -> Callable[[Callable[[], None], int], None]:
 def _on_openmp(parallel: Any, admit: int, work: Callable[[], None], count: int) -> None:
     # OpenMP ends the threads that a smaller team leaves out, so all start and `count` get in.
     callback = _Callback(work)
+    # The ticket is the places left, which `_admit` counts down, and the function to call.
     ticket = (ctypes.c_int64 * 2)(count, ctypes.cast(callback, ctypes.c_void_p).value or 0)
     parallel(admit, ticket, torch.get_num_threads(), 0)
 

@@ -68,13 +68,16 @@ def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _narrow(x: Tensor, fmt: Format, scale: float) -> Tensor:
     out = _empty(x, fmt.dtype)
-    ops.encode(x, out if fmt.dtype is torch.uint8 else _bytes(out), fmt.spec, x.numel(), scale)
+    payload = out if fmt.dtype is torch.uint8 else _bytes(out)
+    ops.quickest(x, out).encode(x, payload, fmt.spec, x.numel(), scale)
     return out
 
 
 def _widen(payload: Tensor, format: str, divisor: float) -> Tensor:
     out = _empty(payload, torch.float32)
-    ops.decode(_bytes(payload.contiguous()), out, format, out.numel(), divisor)
+    ops.quickest(payload, out).decode(
+        _bytes(payload.contiguous()), out, format, out.numel(), divisor
+    )
     return out
 
 

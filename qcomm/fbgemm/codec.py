@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.profiler import record_function
 
-from qcomm import checks
+from qcomm import _torch, checks
 from qcomm.fbgemm.schemes import INPUT, QuantizationContext, check_whole_groups, scheme_for
 from qcomm.fbgemm.sparse_type import SparseType, as_output_dtype, as_sparse_type
 from qcomm.formats import Format, RoundingMode, as_rounding_mode, get_format, round_up
@@ -170,7 +170,7 @@ class QuantizedCommCodec:
 
 
 def _profiling() -> bool:
-    return not torch.compiler.is_compiling() and torch.autograd._profiler_enabled()
+    return not torch.compiler.is_compiling() and _torch.is_profiling()
 
 
 def _look_up(precision: Precision) -> tuple[SparseType | Format, Format, int | None]:

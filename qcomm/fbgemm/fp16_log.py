@@ -6,7 +6,7 @@ from torch import Tensor
 
 from qcomm.formats import get_format
 from qcomm.metrics.measure import check_measurable, round_trip
-from qcomm.metrics.reports import ErrorStatistics
+from qcomm.metrics.reports import ErrorStatistics, from_tally
 
 _logger = logging.getLogger("qcomm.quantize_utils")  # where users import the function from
 _FP16 = get_format("fp16", clamp=True)
@@ -17,7 +17,7 @@ def log_fp16_error(x: Tensor) -> None:
     if not _logger.isEnabledFor(logging.INFO):
         return
     tally = round_trip(x, _FP16)
-    report, numel = ErrorStatistics._of(tally), max(1, tally.numel)
+    report, numel = from_tally(ErrorStatistics, tally), max(1, tally.numel)
     smallest, _, largest = tally.signal.summary()
     _logger.info("NaN in the input: count=%d ratio=%s", tally.nans, tally.nans / numel)
     _logger.info(

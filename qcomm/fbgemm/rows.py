@@ -25,9 +25,10 @@ def decode_rows(
 ) -> Tensor:
     """Undo `encode_rows`. The padding stays: [..., bytes] -> [..., groups * group_size]."""
     out = empty_decoded_rows(payload, fmt, dtype, name)
-    decode = ops.decode_on_ref if reference else ops.decode
-    decode(functional.flat_bytes(payload), out, fmt.spec, out.numel())
-    return out
+    if reference:
+        ops.decode_on_ref(functional.flat_bytes(payload), out, fmt.spec, out.numel())
+        return out
+    return functional.decode_into(out, payload, fmt)
 
 
 def empty_rows(x: Tensor, fmt: Format, name: str) -> Tensor:

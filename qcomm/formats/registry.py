@@ -106,22 +106,12 @@ def get_format(
         ebits, mbits: the element type of mx4, (2, 1) or (3, 0), or of hfp8.
         bias: hfp8's exponent bias.
     """
-    changes: dict[str, Any] = {}
-    if isinstance(format, Format):
-        base = format
-    elif isinstance(format, str):
-        name, *settings = format.lower().split(":")
-        if name not in _NAMED:
-            raise ValueError(f"unknown format {format!r}; use one of {', '.join(_NAMED)}")
-        base = _NAMED[name]
-        for setting in settings:
-            key, _, text = setting.partition("=")
-            changes[key] = _read(text)
-    else:
+    if not isinstance(format, (str, Format)):
         raise TypeError(
             f"format must be a name or a Format, not {format!r}; use one of {', '.join(_NAMED)}"
         )
-
+    if group_size is rounding is clamp is stochastic_casting is ebits is mbits is bias is None:
+        return format if isinstance(format, Format) else _NAMED.get(format) or format_with(format)
     given = {
         "group_size": group_size,
         "rounding": rounding,
@@ -131,7 +121,12 @@ def get_format(
         "mbits": mbits,
         "bias": bias,
     }
-    changes.update({key: value for key, value in given.items() if value is not None})
+    return _build(format, **given)
+
+
+def _build(format: str | Format, **options: Any) -> Format:
+    base, changes = (format, {}) if isinstance(format, Format) else _parse(format)
+    changes.update({key: value for key, value in options.items() if value is not None})
     if not changes:
         return base
     for key, value in changes.items():
@@ -140,17 +135,26 @@ def get_format(
     return dataclasses.replace(base, **{key: _typed(key, value) for key, value in changes.items()})
 
 
-cached_format = functools.lru_cache(maxsize=1024, typed=True)(get_format)
+cached_format = functools.lru_cache(maxsize=1024, typed=True)(_build)
 
 
 def format_with(format: str, **options: Any) -> Format:
     """`get_format` for callers that get their options anew in every call, compiled or not."""
-    find = get_format if torch.compiler.is_compiling() else cached_format
+    find = _build if torch.compiler.is_compiling() else cached_format
     return find(format, **options)
 
 
 def format_names() -> tuple[str, ...]:
     return tuple(_NAMED)
+
+
+def _parse(format: str) -> tuple[Format, dict[str, Any]]:
+    """The named format, and the options that follow its name."""
+    name, *settings = format.lower().split(":")
+    if name not in _NAMED:
+        raise ValueError(f"unknown format {format!r}; use one of {', '.join(_NAMED)}")
+    pairs = [setting.partition("=") for setting in settings]
+    return _NAMED[name], {key: _read(text) for key, _, text in pairs}
 
 
 def _typed(key: str, value: Any) -> Any:

@@ -11,15 +11,15 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import backends
+from qcomm import _torch, backends
 from qcomm.collectives import agreement, arguments
-from qcomm.collectives.api import eager
+from qcomm.collectives.api import never_compiled
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.lane import Lane, Work, lane_of
 from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.reducer import ALL_REDUCE, Reducer, Segment
 from qcomm.formats import Format
-from qcomm.integrations.state import State, check_shape, named_parameters
+from qcomm.integrations.state import State, check_shape, new_reducer
 from qcomm.metrics.monitor import Monitor
 
 
@@ -42,14 +42,16 @@ class HookState(State):
         grad_scaler: torch.amp.GradScaler | None = None,
         monitor: Monitor | None = None,
     ) -> None:
-        super().__init__(format, error_feedback, grad_scaler, monitor)
+        self._fmt = arguments.wire_format("format", format)
+        reducer = new_reducer(error_feedback, grad_scaler, monitor)
         self._gather_fmt = arguments.wire_format("gather_format", gather_format or self._fmt)
         self._groups = arguments.groups(group, most=2)
         if not self._groups:
             raise ValueError("this rank is outside group; pass the group that DDP was given")
-        self._layout = [group.size() for group in self._groups]
-        for group in self._groups:
-            self._rank = self._rank * group.size() + group.rank()
+        rank = 0
+        for level in self._groups:
+            rank = rank * level.size() + level.rank()
+        super().__init__(reducer, [level.size() for level in self._groups], rank, shapes={})
         self._unchecked: dict[str, object] = {
             "operation": "the DDP hook",
             "format": self._fmt.spec,
@@ -59,7 +61,7 @@ class HookState(State):
         self._names: dict[Tensor, str] = {}
         self._knows_model = False
         self._loaded = False  # without the model, `_shapes` came from a state_dict
-        self._last_bucket_comes = False
+        self._last_bucket_comes = False  # skip_all_reduce_unused_params may leave it out
         self._latest: Work | None = None  # of this step's buckets
 
     def __getstate__(self) -> dict[str, Any]:
@@ -77,12 +79,34 @@ class HookState(State):
                 reducer.residuals[ALL_REDUCE] = residuals
         self.__dict__.update(fields)
 
-    def _attach(self, model: DistributedDataParallel) -> None:
-        self._names = {parameter: name for name, parameter in named_parameters(model.module)}
+    def attach(self, model: DistributedDataParallel) -> None:
+        """For `compress_ddp` alone: learn the parameters' names, and check that ranks agree."""
+        self._names = {parameter: name for name, parameter in _torch.named_parameters(model.module)}
         self._shapes = {name: list(parameter.shape) for parameter, name in self._names.items()}
         self._knows_model = True
         self._last_bucket_comes = not model.skip_all_reduce_unused_params
         self._lane(next(p for p in self._names if p.requires_grad)).run(self._route)
+
+    def reduce_bucket(self, bucket: Any) -> Future[Tensor]:
+        """For `allreduce_hook` alone."""
+        alone = isinstance(bucket, tuple)  # optimize_ddp="python_reducer" has no buckets
+        gradient, *parameters = bucket if alone else (bucket.buffer(), *bucket.parameters())
+        flat = gradient if gradient.is_sparse else gradient.detach().contiguous().view(-1)
+        work = self._start(flat, parameters)
+        if alone:  # that reducer ignores the future, and expects the gradient to change in place
+            work.wait()
+            if not gradient.is_sparse:
+                gradient.detach().copy_(flat.view(gradient.shape))
+
+        last = not alone and bucket.is_last()
+        if last:
+            self._check_all_arrived()
+        if not _torch.in_backward():  # Join calls hooks outside backward
+            if last:
+                self._end_step()
+        elif last or alone or not self._last_bucket_comes:
+            _torch.after_backward(self._end_step)
+        return work.get_future().then(lambda done: done.value()[0])
 
     def _lane(self, tensor: Tensor) -> Lane:
         if not self._groups:
@@ -96,14 +120,16 @@ class HookState(State):
             self._unchecked = {}
         return network.route
 
-    def _adopt_shapes(self, saved: Mapping[str, Sequence[int]]) -> None:
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
         if self._knows_model:
-            super()._adopt_shapes(saved)
+            super()._load(state_dict)
             return
+        saved = state_dict["parameters"]
         for name in self._names.values():
             check_shape(name, saved.get(name), self._shapes[name])
         if any(not name.startswith("#") for name in saved):
             raise ValueError("state_dict comes from compress_ddp; load it into the state of one")
+        self._reducer.load(state_dict)
         if saved:  # the rest are checked as they arrive
             self._shapes, self._loaded = {name: list(shape) for name, shape in saved.items()}, True
 
@@ -158,29 +184,12 @@ class HookState(State):
                 check_shape(name, self._shapes[name], None)
 
 
-@eager
+@never_compiled
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
     """A DDP communication hook that averages gradients as `qcomm.all_reduce` does."""
     if not isinstance(state, HookState):
         raise TypeError(f"state must be a qcomm.HookState, not {state!r}; pass HookState(format)")
-    alone = isinstance(bucket, tuple)  # optimize_ddp="python_reducer" has no buckets
-    gradient, *parameters = bucket if alone else (bucket.buffer(), *bucket.parameters())  # type: ignore[misc]
-    flat = gradient if gradient.is_sparse else gradient.detach().contiguous().view(-1)
-    work = state._start(flat, parameters)
-    if alone:  # that reducer ignores the future, and expects the gradient to change in place
-        work.wait()
-        if not gradient.is_sparse:
-            gradient.detach().copy_(flat.view(gradient.shape))
-
-    last = not alone and bucket.is_last()
-    if last:
-        state._check_all_arrived()
-    if torch._C._current_graph_task_id() == -1:  # Join calls hooks outside backward
-        if last:
-            state._end_step()
-    elif last or alone or not state._last_bucket_comes:  # skip_all_reduce_unused_params skips some
-        torch.autograd.Variable._execution_engine.queue_callback(state._end_step)
-    return work.get_future().then(lambda done: done.value()[0])
+    return state.reduce_bucket(bucket)
 
 
 def compress_ddp(
@@ -204,26 +213,31 @@ def compress_ddp(
         grad_scaler: the scaler, if there is one, so that residuals outlive a change of scale.
         monitor: a `Monitor`, to record the error of what is sent.
     """
-    model = getattr(model, "_orig_mod", model)
-    if not isinstance(model, DistributedDataParallel):
+    ddp = _torch.uncompiled(model)
+    if not isinstance(ddp, DistributedDataParallel):
         raise TypeError(
-            f"model is a {type(model).__name__}; wrap it in DistributedDataParallel first"
+            f"model is a {type(ddp).__name__}; wrap it in DistributedDataParallel first"
         )
     state = HookState(
         format,
-        model.process_group if group is None else group,
+        ddp.process_group if group is None else group,
         gather_format=gather_format,
         error_feedback=error_feedback,
         grad_scaler=grad_scaler,
         monitor=monitor,
     )
+    if group is not None:
+        _check_ranks(ddp, group)
+    state.attach(ddp)
+    ddp.register_comm_hook(state, allreduce_hook)
+    return state
+
+
+def _check_ranks(model: DistributedDataParallel, group: Group) -> None:
+    levels = [dist.get_process_group_ranks(level) for level in arguments.groups(group, most=2)]
     ranks = set(dist.get_process_group_ranks(model.process_group))
-    reached = {rank for level in state._groups for rank in dist.get_process_group_ranks(level)}
-    if math.prod(state._layout) != len(ranks) or not reached <= ranks:
+    if math.prod(map(len, levels)) != len(ranks) or not all(map(ranks.issuperset, levels)):
         raise ValueError(
             f"group={group} does not hold the model's ranks {sorted(ranks)}; leave it out, or "
             "pass a mesh of those ranks"
         )
-    state._attach(model)
-    model.register_comm_hook(state, allreduce_hook)
-    return state

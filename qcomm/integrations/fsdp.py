@@ -3,8 +3,9 @@
 FSDP runs them on streams of its own, so they stay on whichever stream is current.
 """
 
-import copy
-from collections.abc import Callable, Sequence
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any
 
@@ -12,15 +13,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from qcomm import _torch
 from qcomm.collectives import agreement, arguments
 from qcomm.collectives.all_gather import all_gather
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.lane import lane_of
 from qcomm.collectives.link import all_gather_single
 from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reducer import Segment
+from qcomm.collectives.reducer import Reducer, Segment
 from qcomm.formats import Format
-from qcomm.integrations.state import State, named_parameters
+from qcomm.integrations.state import State, new_reducer
 from qcomm.metrics.monitor import Monitor
 
 
@@ -29,21 +31,25 @@ class FSDPState(State):
 
     _kind = "FSDP2"
 
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
-        self._expected = 0  # reductions in a step
+
+class _Steps:
+    """Finds where each step ends, which FSDP does not say: once all its reductions have run."""
+
+    def __init__(self, reducer: Reducer) -> None:
+        self.expected = 0  # reductions in a step
+        self._reducer = reducer
         self._done: set[object] = set()  # those that this step has had
 
-    def _begin(self, reduction: object) -> None:
+    @contextlib.contextmanager
+    def during(self, reduction: object) -> Iterator[None]:
         if reduction in self._done:  # some module took no part in the step before
-            self._end_step()
-
-    def _finish(self, reduction: object) -> None:
+            self._end()
+        yield
         self._done.add(reduction)
-        if len(self._done) >= self._expected:
-            self._end_step()
+        if len(self._done) >= self.expected:
+            self._end()
 
-    def _end_step(self) -> None:
+    def _end(self) -> None:
         self._done.clear()
         self._reducer.end_step()
 
@@ -70,8 +76,8 @@ class _Routes:
 
 
 class _Comm:
-    def __init__(self, state: FSDPState, routes: _Routes) -> None:
-        self._state, self._routes = state, routes
+    def __init__(self, reducer: Reducer, routes: _Routes, fmt: Format) -> None:
+        self._reducer, self._routes, self._fmt = reducer, routes, fmt
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -81,34 +87,15 @@ class _Gradients(_Comm):
     """One module's reduce-scatter, and under HSDP the all-reduce that follows it."""
 
     def __init__(
-        self, state: FSDPState, routes: _Routes, sharded: Any, names: dict[Tensor, str]
+        self, reducer: Reducer, routes: _Routes, fmt: Format, steps: _Steps, names: list[str]
     ) -> None:
-        super().__init__(state, routes)
-        self._parameters = {names[each.sharded_param]: each for each in sharded.fsdp_params}
-        self._widths: dict[str, int] = {}
+        super().__init__(reducer, routes, fmt)
+        self._steps, self._names = steps, names
+        self._widths: dict[str, int] = {}  # of the parameters that are about to be reduced
         self._rounded = False  # by the reduce-scatter
-        if state._reducer.needs_names:
-            self._watch(sharded)
 
-    def _watch(self, sharded: Any) -> None:
-        """FSDP leaves out parameters that got no gradient, and does not tell the collective."""
-        post_backward = sharded.post_backward
-
-        def note_parameters(*args: Any) -> None:
-            unused_too = getattr(sharded, "reduce_scatter_unused_params", False)
-            self._widths = {
-                name: each.padded_sharded_param_size.numel()
-                for name, each in self._parameters.items()
-                if hasattr(each, "_unsharded_param")
-                and (
-                    each.unsharded_accumulated_grad is not None
-                    or each.unsharded_param.grad is not None
-                    or (unused_too and each.unsharded_param.requires_grad)
-                )
-            }
-            post_backward(*args)
-
-        sharded.post_backward = note_parameters
+    def note_widths(self, by_index: dict[int, int]) -> None:
+        self._widths = {self._names[index]: width for index, width in by_index.items()}
 
     def __call__(
         self,
@@ -118,21 +105,17 @@ class _Gradients(_Comm):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        state, segments = self._state, self._segments(output_tensor)
-        state._begin(self)
-        job = state._reducer.reduce_scatter(
-            output_tensor, input_tensor, segments, _divisor(op, group)
-        )
-        self._rounded = self._run(job, group, output_tensor.device)
-        state._finish(self)
+        segments, divisor = self._segments(output_tensor), _divisor(op, group)
+        with self._steps.during(self):
+            job = self._reducer.reduce_scatter(output_tensor, input_tensor, segments, divisor)
+            self._rounded = self._run(job, group, output_tensor.device)
 
     def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
-        state, segments = self._state, self._segments(shard)
-        state._begin((self, group))
-        observed = not self._rounded  # a monitor sees the first rounding
-        job = state._reducer.all_reduce(shard, segments, _divisor(op, group), observed)
-        self._run(job, group, shard.device)
-        state._finish((self, group))
+        segments, divisor = self._segments(shard), _divisor(op, group)
+        with self._steps.during((self, group)):
+            observed = not self._rounded  # a monitor sees the first rounding
+            job = self._reducer.all_reduce(shard, segments, divisor, observed)
+            self._run(job, group, shard.device)
 
     def _run(
         self, job: Callable[[Route], None], group: dist.ProcessGroup, device: torch.device
@@ -143,8 +126,8 @@ class _Gradients(_Comm):
         return route.across is not None
 
     def _segments(self, shard: Tensor) -> list[Segment]:
-        fmt = self._state._fmt
-        if not self._state._reducer.needs_names:
+        fmt = self._fmt
+        if not self._reducer.needs_names:
             return [Segment("", len(shard), fmt, fmt)]
         if sum(self._widths.values()) != len(shard):
             raise RuntimeError(
@@ -177,10 +160,6 @@ class _Replicas:
 
 
 class _AllGather(_Comm):
-    def __init__(self, state: FSDPState, routes: _Routes, fmt: Format) -> None:
-        super().__init__(state, routes)
-        self._fmt = fmt
-
     def __call__(
         self,
         output_tensor: Tensor,
@@ -188,18 +167,18 @@ class _AllGather(_Comm):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        route, traffic = self._routes.of(group), self._state._reducer.traffic
-        plain = route.ring_bytes(output_tensor.nbytes)
+        route = self._routes.of(group)
         # Parameters of several dtypes come as raw bytes, which must arrive as they are.
         raw = not input_tensor.is_floating_point() or input_tensor.element_size() == 1
         if raw or route.across is None:
-            traffic.add(plain, plain)
+            plain = route.ring_bytes(output_tensor.nbytes)
+            self._reducer.traffic.add(plain, plain)
             return all_gather_single(output_tensor, input_tensor, group, async_op)
 
         def job(network: Network) -> None:
-            before, rows = route.sent, output_tensor.view(route.size, len(input_tensor))
-            all_gather(route, rows, input_tensor, self._fmt, Encoder())
-            traffic.add(route.sent - before, plain)
+            rows = output_tensor.view(route.size, len(input_tensor))
+            with self._reducer.counting(route, output_tensor.nbytes):
+                all_gather(route, rows, input_tensor, self._fmt, Encoder())
 
         lane = lane_of([group], output_tensor.device)
         if async_op:
@@ -210,7 +189,7 @@ class _AllGather(_Comm):
 
 def _divisor(op: Any, group: dist.ProcessGroup) -> float:
     if op == dist.ReduceOp.PREMUL_SUM:
-        return 1 / float(op.__getstate__()[1])
+        return 1 / _torch.premultiplier(op)
     return float(group.size() if arguments.averages(op) else 1)
 
 
@@ -237,7 +216,8 @@ def compress_fsdp(
     """
     from torch.distributed.fsdp import FSDPModule  # takes most of a second
 
-    state = FSDPState(format, error_feedback, grad_scaler, monitor)
+    fmt = arguments.wire_format("format", format)
+    reducer = new_reducer(error_feedback, grad_scaler, monitor)
     param_fmt = (
         None if param_format is None else arguments.wire_format("param_format", param_format)
     )
@@ -249,8 +229,7 @@ def compress_fsdp(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    # Modules that were sharded together have one group of parameters between them.
-    groups = {group: module for module in modules if (group := _parameter_group(module))}
+    groups = _torch.sharded_groups(modules)
     if not groups:
         raise ValueError(
             f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first"
@@ -258,46 +237,31 @@ def compress_fsdp(
 
     for module in modules:
         module.reshard()  # after a forward pass, the model may hold its unsharded parameters
-    names: dict[Tensor, str] = {parameter: name for name, parameter in named_parameters(model)}
-    state._shapes = {name: list(parameter.shape) for parameter, name in names.items()}
-    mesh = next(iter(groups)).mesh_info.mesh
-    state._layout, state._rank = list(mesh.shape), dist.get_rank()
+    names: dict[Tensor, str] = {p: name for name, p in _torch.named_parameters(model)}
     settings = {
         "operation": "compress_fsdp",
-        "format": state._fmt,
+        "format": fmt,
         "param_format": param_fmt,
         "error_feedback": error_feedback,
         "sharded modules": len(groups),
         "length": sum(parameter.numel() for parameter in names),
     }
-    devices = {group.mesh_info.mesh: group.device for group in groups}
+    devices = {group.mesh: group.device for group in groups}
     routes = {mesh: _Routes(mesh, device, settings) for mesh, device in devices.items()}
 
-    for group, module in groups.items():
-        info = group.mesh_info
-        gradients: Any = _Gradients(state, routes[info.mesh], group, names)
-        module.set_custom_reduce_scatter(gradients)
-        sizes = [
-            1 if dim is None else info.mesh.size(dim)
-            for dim in (info.shard_mesh_dim, info.replicate_mesh_dim)
-        ]
-        if sizes[1] > 1:
-            group.mesh_info = info = copy.copy(info)  # other modules may share it
-            replicas = info.mesh.get_group(info.replicate_mesh_dim)
-            info.replicate_process_group = _Replicas(replicas, gradients)
-        if any(each.sharded_param.requires_grad for each in group.fsdp_params):
-            state._expected += sum(size > 1 for size in sizes)
+    steps = _Steps(reducer)
+    for group in groups:
+        own_names = [names[parameter] for parameter in group.parameters]
+        gradients = _Gradients(reducer, routes[group.mesh], fmt, steps, own_names)
+        group.module.set_custom_reduce_scatter(gradients)
+        if reducer.needs_names:
+            group.before_reducing(gradients.note_widths)
+        if group.replicas > 1:
+            group.replace_replica_group(functools.partial(_Replicas, gradients=gradients))
+        if any(parameter.requires_grad for parameter in group.parameters):
+            steps.expected += (group.shards > 1) + (group.replicas > 1)
         if param_fmt:
-            gather: Any = _AllGather(state, routes[info.mesh], param_fmt)
-            module.set_custom_all_gather(gather)
-    return state
+            group.module.set_custom_all_gather(_AllGather(reducer, routes[group.mesh], param_fmt))
 
-
-def _parameter_group(module: Any) -> Any:
-    state = module._get_fsdp_state()
-    if len(getattr(state, "_fsdp_param_groups", ())) > 1:
-        raise NotImplementedError(
-            f"{type(module).__name__} shards its parameters over several meshes, where FSDP takes "
-            "no custom collective; call fully_shard once for each mesh"
-        )
-    return state._fsdp_param_group
+    shapes = {name: list(parameter.shape) for parameter, name in names.items()}
+    return FSDPState(reducer, list(groups[0].mesh.shape), dist.get_rank(), shapes)

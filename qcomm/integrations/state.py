@@ -1,14 +1,11 @@
 """What the DDP and FSDP2 hooks show their users: options, counters and a `state_dict`."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import nn
 
-from qcomm.collectives import arguments
 from qcomm.collectives.reducer import ALL_REDUCE, REDUCE_SCATTER, Reducer
-from qcomm.formats import Format
 from qcomm.metrics.monitor import Monitor
 
 _VERSION = 2  # of the state_dict
@@ -22,13 +19,19 @@ _KEYS = (  # of every version
     "bytes_saved",
     "residuals",
 )
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
-def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
-    """Names that stay the same with and without torch.compile and checkpoint wrappers."""
-    for name, parameter in model.named_parameters():
-        yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), parameter
+def new_reducer(
+    error_feedback: bool, grad_scaler: torch.amp.GradScaler | None, monitor: Monitor | None
+) -> Reducer:
+    """Check the options that both hooks take."""
+    if not isinstance(error_feedback, bool):
+        raise TypeError(f"error_feedback must be True or False, not {error_feedback!r}")
+    if grad_scaler is not None and not callable(getattr(grad_scaler, "scale", None)):
+        raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}")
+    if monitor is not None and not isinstance(monitor, Monitor):
+        raise TypeError(f"monitor must be a qcomm.Monitor, not {monitor!r}")
+    return Reducer(error_feedback, grad_scaler, monitor)
 
 
 class State:
@@ -37,23 +40,11 @@ class State:
     _kind: str
 
     def __init__(
-        self,
-        format: str | Format,
-        error_feedback: bool,
-        grad_scaler: torch.amp.GradScaler | None,
-        monitor: Monitor | None,
+        self, reducer: Reducer, layout: list[int], rank: int, shapes: dict[str, list[int]]
     ) -> None:
-        self._fmt = arguments.wire_format("format", format)
-        if not isinstance(error_feedback, bool):
-            raise TypeError(f"error_feedback must be True or False, not {error_feedback!r}")
-        if grad_scaler is not None and not callable(getattr(grad_scaler, "scale", None)):
-            raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}")
-        if monitor is not None and not isinstance(monitor, Monitor):
-            raise TypeError(f"monitor must be a qcomm.Monitor, not {monitor!r}")
-        self._reducer = Reducer(error_feedback, grad_scaler, monitor)
-        self._shapes: dict[str, list[int]] = {}  # by parameter
-        self._layout: list[int] = []  # the ranks along each dimension of the mesh
-        self._rank = 0
+        self._reducer, self._rank = reducer, rank
+        self._layout = layout  # the ranks along each dimension of the mesh
+        self._shapes = shapes  # by parameter
 
     @property
     def bytes_sent(self) -> int:
@@ -99,9 +90,7 @@ class State:
                 )
         if state_dict["version"] == 1:
             state_dict = self._from_version_1(state_dict)
-        reducer = self._reducer.loaded(state_dict)
-        self._adopt_shapes(state_dict["parameters"])
-        self._reducer = reducer
+        self._load(state_dict)
 
     def _from_version_1(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
         """It had no step or seed, and each wrapper had one collective."""
@@ -109,9 +98,11 @@ class State:
         residuals = [{**entry, "collective": collective} for entry in state_dict["residuals"]]
         return {**state_dict, "step": 0, "seed": self._reducer.seed, "residuals": residuals}
 
-    def _adopt_shapes(self, saved: Mapping[str, Sequence[int]]) -> None:
+    def _load(self, state_dict: Mapping[str, Any]) -> None:
+        saved = state_dict["parameters"]
         for name in {**saved, **self._shapes}:
             check_shape(name, saved.get(name), self._shapes.get(name))
+        self._reducer.load(state_dict)
 
 
 def check_shape(name: str, saved: Sequence[int] | None, ours: Sequence[int] | None) -> None:

@@ -32,8 +32,8 @@ class Comparison:
     @property
     def recommended(self) -> str | None:
         """The cheapest format that collectives take and that gives every tensor `min_snr_db`."""
-        for format in self._usable():
-            snrs = self._snrs(format).values()
+        for format in _usable(self):
+            snrs = snrs_in(self, format).values()
             if snrs and min(snrs) >= self.min_snr_db:
                 return format
         return None
@@ -46,48 +46,32 @@ class Comparison:
         parts = self._by_format(), self._by_tensor(), self._notes(), [self._advice()]
         return "\n\n".join("\n".join(lines) for lines in parts if lines)
 
-    def _usable(self) -> list[str]:
-        return [format for format in self.totals if get_format(format).keeps_non_finite]
-
-    def _snrs(self, format: str) -> dict[str, float]:
-        """For each tensor that has a finite value. If NaN spoils all of those, that is -inf."""
-        reports = {name: by_format[format] for name, by_format in self.tensors.items()}
-        return {
-            name: -math.inf if math.isnan(report.snr_db) else report.snr_db
-            for name, report in reports.items()
-            if report.numel > report.nan_count + report.inf_count
-        }
-
-    def _worst(self, count: int) -> list[str]:
-        """The tensors that need most bits to reach the target; of equals, the noisiest first."""
-        columns = [self._snrs(format) for format in self._usable() or self.totals]
-
-        def rank(name: str) -> tuple[int, float]:
-            meets = [snrs[name] >= self.min_snr_db for snrs in columns]
-            return -[*meets, True].index(True), columns[0][name]
-
-        return sorted(columns[0], key=rank)[:count]
-
     def _by_format(self) -> list[str]:
         rows = [["format", "bits", "SNR dB", "lowest", "max error", "underflow", "overflow"]]
         for format, total in self.totals.items():
-            lowest = min(self._snrs(format).values(), default=math.nan)
+            lowest = min(snrs_in(self, format).values(), default=math.nan)
             figures = f"{total.bits_per_value:.2f}", f"{total.snr_db:.1f}", f"{lowest:.1f}"
-            shares = map(percent, (total.underflow_ratio, total.overflow_ratio))
-            rows.append([format, *figures, f"{total.max_abs_error:.2e}", *shares])
+            ratios = map(percent, (total.underflow_ratio, total.overflow_ratio))
+            rows.append([format, *figures, f"{total.max_abs_error:.2e}", *ratios])
         numel = next(iter(self.totals.values())).numel
         title = f"{counted(len(self.tensors), 'tensor')}, {counted(numel, 'value')}"
-        return [title, *table(rows, labels=0)]
+        return [title, *table(rows, figures=range(1, len(rows[0])))]
 
     def _by_tensor(self) -> list[str]:
-        names, columns = self._worst(_SHOWN), [self._snrs(format) for format in self.totals]
+        names, columns = (
+            worst_tensors(self, _SHOWN),
+            [snrs_in(self, format) for format in self.totals],
+        )
         if len(self.tensors) < 2 or not names:
             return []
         rows = [[*self.totals, "values", "tensor"]]
         for name in names:
             numel = next(iter(self.tensors[name].values())).numel
             rows.append([*(f"{snrs[name]:.1f}" for snrs in columns), f"{numel:,}", plain(name)])
-        return ["SNR in dB of the worst tensors, which need most bits", *table(rows, labels=-1)]
+        return [
+            "SNR in dB of the worst tensors, which need most bits",
+            *table(rows, figures=range(len(rows[0]) - 1)),
+        ]
 
     def _notes(self) -> list[str]:
         first = next(iter(self.totals))
@@ -98,7 +82,7 @@ class Comparison:
                 f"{count:,} in {plain(name)}" for name, count in faults.items() if count
             ],
             "Never recommended, as collectives refuse a format that hides NaN or Inf": [
-                format for format in self.totals if format not in self._usable()
+                format for format in self.totals if format not in _usable(self)
             ],
         }
         return [f"{title}: {_some(items)}" for title, items in lists.items() if items]
@@ -108,9 +92,34 @@ class Comparison:
         if format := self.recommended:
             bits = self.totals[format].bits_per_value
             return f"Recommended: {format} ({bits:.2f} bits a value), the cheapest to give {goal}"
-        if not self._snrs(next(iter(self.totals))):
+        if not snrs_in(self, next(iter(self.totals))):
             return "No recommendation: there is no finite value to measure"
         return f"No recommendation: none of these formats gives {goal}"
+
+
+def _usable(comparison: Comparison) -> list[str]:
+    return [format for format in comparison.totals if get_format(format).keeps_non_finite]
+
+
+def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
+    """For each tensor that has a finite value. If NaN spoils all of those, that is -inf."""
+    reports = {name: by_format[format] for name, by_format in comparison.tensors.items()}
+    return {
+        name: -math.inf if math.isnan(report.snr_db) else report.snr_db
+        for name, report in reports.items()
+        if report.numel > report.nan_count + report.inf_count
+    }
+
+
+def worst_tensors(comparison: Comparison, count: int) -> list[str]:
+    """The tensors that need most bits to reach the target; of equals, the noisiest first."""
+    columns = [snrs_in(comparison, format) for format in _usable(comparison) or comparison.totals]
+
+    def rank(name: str) -> tuple[int, float]:
+        meets = [snrs[name] >= comparison.min_snr_db for snrs in columns]
+        return -[*meets, True].index(True), columns[0][name]
+
+    return sorted(columns[0], key=rank)[:count]
 
 
 def compare_formats(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qcomm import checks, ops
 from qcomm.formats import FLOAT32_MAX, Format, get_format
-from qcomm.metrics.reports import ErrorReport
+from qcomm.metrics.reports import ErrorReport, from_tally
 from qcomm.metrics.slices import slices
 from qcomm.metrics.tally import Tally, reduce
 
@@ -55,7 +55,7 @@ def _decoded_slices(x: Tensor, fmt: Format) -> Iterator[tuple[Tensor, Tensor]]:
 
 def error_report(tally: Tally, fmt: Format, nbytes: int) -> ErrorReport:
     bits = 8 * nbytes / tally.numel if tally.numel else fmt.bits_per_value
-    return ErrorReport._of(tally, format=fmt.spec, bits_per_value=bits)
+    return from_tally(ErrorReport, tally, format=fmt.spec, bits_per_value=bits)
 
 
 def _limit(fmt: Format) -> float:

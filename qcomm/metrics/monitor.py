@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.metrics.reports import GradientReport, Sample, decibels
+from qcomm.metrics.reports import GradientReport, Sample, decibels, from_tally
 from qcomm.metrics.sinks import as_sink
 from qcomm.metrics.tally import Tally, reduce
 from qcomm.metrics.text import percent
@@ -149,7 +149,7 @@ class Monitor:
 
 
 def _report(tally: Tally, sent: float, saved: float) -> GradientReport:
-    return GradientReport._of(tally, bytes_sent=round(sent), bytes_saved=round(saved))
+    return from_tally(GradientReport, tally, bytes_sent=round(sent), bytes_saved=round(saved))
 
 
 def _warn(message: str) -> None:

@@ -8,7 +8,7 @@ from matplotlib import font_manager, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from qcomm.metrics.compare import Comparison
+from qcomm.metrics.compare import Comparison, snrs_in, worst_tensors
 from qcomm.metrics.text import counted, plain
 
 _ROWS = 24  # tensors; more cannot be read
@@ -41,7 +41,7 @@ def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
     scale = _Scale(comparison)
     for format, total in comparison.totals.items():
         bits, snr = total.bits_per_value, scale.place(total.snr_db)
-        lowest = scale.place(min(comparison._snrs(format).values(), default=math.nan))
+        lowest = scale.place(min(snrs_in(comparison, format).values(), default=math.nan))
         label = format + (" (recommended)" if format == comparison.recommended else "")
         axes.plot([bits, bits], [lowest, snr], color=looks[format]["color"], marker="_", alpha=0.6)
         axes.plot(bits, snr, linestyle="", markersize=8, label=label, **looks[format])
@@ -60,9 +60,9 @@ def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
 
 def _by_tensor(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
     scale = _Scale(comparison)
-    names = comparison._worst(_ROWS)
+    names = worst_tensors(comparison, _ROWS)
     for format in comparison.totals:
-        snrs = comparison._snrs(format)
+        snrs = snrs_in(comparison, format)
         places = [scale.place(snrs[name]) for name in names]
         axes.plot(
             places, range(len(names)), linestyle="", markersize=5, alpha=0.85, **looks[format]
@@ -81,7 +81,7 @@ class _Scale:
     """An axis of decibels, with a place beyond each end for the infinite ones."""
 
     def __init__(self, comparison: Comparison) -> None:
-        snrs = [snr for format in comparison.totals for snr in comparison._snrs(format).values()]
+        snrs = [snr for format in comparison.totals for snr in snrs_in(comparison, format).values()]
         snrs += [comparison.min_snr_db, *(total.snr_db for total in comparison.totals.values())]
         finite = [0, 10, *filter(math.isfinite, snrs)]
         locator = ticker.MaxNLocator(8, steps=[1, 2, 5, 10])

@@ -4,10 +4,12 @@ import dataclasses
 import math
 import numbers
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, TypeVar
 
 from qcomm.metrics.tally import Tally
 from qcomm.metrics.text import counted, percent
+
+_LEAST_DB = -6160  # under this, the relative error overflows a float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,44 +36,6 @@ class ErrorStatistics:
     non_finite_output_count: int
     min_value: float
     max_value: float
-
-    @classmethod
-    def _of(cls, tally: Tally, **more: Any) -> Self:
-        signal, error = tally.signal, tally.error
-        _, mean_abs, max_abs = error.summary()
-        least, mean, most = tally.relative.summary(0.0 if error.count else math.nan)
-        bias = tally.drift / error.count * error.most if error.count else math.nan
-        if tally.lost:
-            snr_db, bias = -math.inf, math.nan
-            mean_abs = max_abs = mean = most = math.inf
-            least = tally.relative.least
-        elif not error.most:
-            snr_db = math.inf if error.count else math.nan
-        elif not signal.most:
-            snr_db = -math.inf
-        else:
-            snr_db = 20 * (math.log10(signal.most) - math.log10(error.most))
-            snr_db += 10 * math.log10(signal.squares / error.squares)
-        has_range = tally.low <= tally.high
-        return cls(
-            numel=int(tally.numel),
-            snr_db=snr_db,
-            relative_l2_error=math.inf if snr_db < -6160 else 10 ** (-snr_db / 20),
-            max_abs_error=max_abs,
-            mean_abs_error=mean_abs,
-            min_relative_error=least,
-            mean_relative_error=mean,
-            max_relative_error=most,
-            bias=bias,
-            underflow_ratio=tally.underflows.count / max(1, tally.numel),
-            overflow_ratio=tally.overflows / max(1, tally.numel),
-            nan_count=int(tally.nans),
-            inf_count=int(tally.infs),
-            non_finite_output_count=int(tally.non_finite_outputs),
-            min_value=tally.low if has_range else math.nan,
-            max_value=tally.high if has_range else math.nan,
-            **more,
-        )
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as plain Python values."""
@@ -134,6 +98,48 @@ class Sample:
     def to_dict(self) -> dict[str, Any]:
         """Every field, as plain Python values."""
         return dataclasses.asdict(self)
+
+
+_Report = TypeVar("_Report", bound=ErrorStatistics)
+
+
+def from_tally(kind: type[_Report], tally: Tally, **more: Any) -> _Report:
+    """Work out a report. `more` is the fields that `kind` adds to `ErrorStatistics`."""
+    signal, error = tally.signal, tally.error
+    _, mean_abs, max_abs = error.summary()
+    least, mean, most = tally.relative.summary(0.0 if error.count else math.nan)
+    bias = tally.drift / error.count * error.most if error.count else math.nan
+    if tally.lost:
+        snr_db, bias = -math.inf, math.nan
+        mean_abs = max_abs = mean = most = math.inf
+        least = tally.relative.least
+    elif not error.most:
+        snr_db = math.inf if error.count else math.nan
+    elif not signal.most:
+        snr_db = -math.inf
+    else:
+        snr_db = 20 * (math.log10(signal.most) - math.log10(error.most))
+        snr_db += 10 * math.log10(signal.squares / error.squares)
+    has_range = tally.low <= tally.high
+    return kind(
+        numel=int(tally.numel),
+        snr_db=snr_db,
+        relative_l2_error=math.inf if snr_db < _LEAST_DB else 10 ** (-snr_db / 20),
+        max_abs_error=max_abs,
+        mean_abs_error=mean_abs,
+        min_relative_error=least,
+        mean_relative_error=mean,
+        max_relative_error=most,
+        bias=bias,
+        underflow_ratio=tally.underflows.count / max(1, tally.numel),
+        overflow_ratio=tally.overflows / max(1, tally.numel),
+        nan_count=int(tally.nans),
+        inf_count=int(tally.infs),
+        non_finite_output_count=int(tally.non_finite_outputs),
+        min_value=tally.low if has_range else math.nan,
+        max_value=tally.high if has_range else math.nan,
+        **more,
+    )
 
 
 def decibels(name: str, value: Any) -> float:

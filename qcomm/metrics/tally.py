@@ -1,9 +1,11 @@
 """Reduce values, and what they decode to, to a few float64 sums that can be added up."""
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +14,38 @@ from qcomm.formats import FLOAT32_MAX
 from qcomm.metrics.slices import slices
 
 _NAN, _INF = math.nan, math.inf
+_FAULTS = ("nans", "infs", "non_finite_outputs", "overflows", "lost")
+
+
+# A slice's sums leave its device as one row: its `_Totals`, then its `_Spreads`. Their fields are
+# tensors before that and floats after, and mean what `Tally`'s and `Spread`'s do.
+
+
+class _Totals(NamedTuple):
+    in_units: Any  # whether sums are already divided by the largest magnitude
+    low: Any
+    high: Any
+    drift: Any
+    nans: Any
+    infs: Any
+    non_finite_outputs: Any
+    overflows: Any
+    lost: Any
+
+
+class _Magnitudes(NamedTuple):
+    number: Any
+    least: Any
+    most: Any
+    total: Any
+    squares: Any
+
+
+class _Spreads(NamedTuple):
+    signal: _Magnitudes
+    error: _Magnitudes
+    relative: _Magnitudes
+    underflows: _Magnitudes
 
 
 @dataclass(frozen=True)
@@ -26,7 +60,7 @@ class Spread:
 
     def __add__(self, other: "Spread") -> "Spread":
         most = max(self.most, other.most)
-        ours, theirs = self.share(most), other.share(most)
+        ours, theirs = self.conversion(most), other.conversion(most)
         return Spread(
             self.count + other.count,
             min(self.least, other.least),
@@ -35,7 +69,7 @@ class Spread:
             self.squares * ours**2 + other.squares * theirs**2,
         )
 
-    def share(self, most: float) -> float:
+    def conversion(self, most: float) -> float:
         """What turns sums into units of `most`."""
         return self.most / most if most else 0.0
 
@@ -67,14 +101,17 @@ class Tally:
     @classmethod
     def of(cls, numel: int, sums: Sequence[float]) -> "Tally":
         """From what `reduce` gave for `numel` values."""
+        numbers = iter(sums)
+        fields = _Totals(*itertools.islice(numbers, len(_Totals._fields)))._asdict()
+        in_units = fields.pop("in_units")
         # Sums of float32 values fit in float64 as they are, and get their units only here.
-        wide, nans, infs, outputs, overflows, lost, low, high, drift, *rest = sums
-        spreads = []
-        for count, least, most, total, squares in zip(*[iter(rest)] * 5, strict=True):
-            unit = 1.0 if wide or not most else most
-            spreads.append(Spread(count, least, most, total / unit, squares / unit**2))
-        drift /= 1.0 if wide else spreads[1].most or 1.0
-        return cls(numel, nans, infs, outputs, overflows, lost, low, high, drift, *spreads)
+        for name in _Spreads._fields:
+            raw = _Magnitudes(*itertools.islice(numbers, len(_Magnitudes._fields)))
+            unit = 1.0 if in_units or not raw.most else raw.most
+            total, squares = raw.total / unit, raw.squares / unit**2
+            fields[name] = Spread(raw.number, raw.least, raw.most, total, squares)
+        fields["drift"] /= 1.0 if in_units else fields["error"].most or 1.0
+        return cls(numel=numel, **fields)
 
     def __add__(self, other: "Tally") -> "Tally":
         error = self.error + other.error
@@ -87,7 +124,7 @@ class Tally:
             self.lost + other.lost,
             min(self.low, other.low),
             max(self.high, other.high),
-            sum(part.drift * part.error.share(error.most) for part in (self, other)),
+            sum(part.drift * part.error.conversion(error.most) for part in (self, other)),
             self.signal + other.signal,
             error,
             self.relative + other.relative,
@@ -121,32 +158,33 @@ def _sums(values: Tensor, decoded: Tensor, limit: float, scratch: Tensor) -> Ten
     spread = functools.partial(_spread, wide=wide, spare=spare)
     (low, high), drift = values.aminmax(), error.sum()
     if x.is_cpu and not wide and max(-low.item(), high.item()) <= limit and math.isfinite(drift):
-        faults = [x.new_zeros(())] * 5
+        faults = dict.fromkeys(_FAULTS, x.new_zeros(()))
     else:
         finite, arrived = x.isfinite(), y.isfinite()
         beyond, both = (x.abs() > limit) | y.isinf(), finite & arrived
         overflows, lost = beyond & (finite | arrived), beyond & finite & ~arrived
         masks = x.isnan(), x.isinf(), ~arrived, overflows, lost
-        faults = [mask.sum(dtype=torch.float64) for mask in masks]
+        faults = {
+            name: mask.sum(dtype=torch.float64) for name, mask in zip(_FAULTS, masks, strict=True)
+        }
         low, high = x.where(finite, _INF).amin(), x.where(finite, -_INF).amax()
         x, error, kept = x.where(both, 0.0), error.where(both, 0.0), both.double()
         drift = (error / _unit(error.abs().amax()) if wide else error).sum()
 
     signals, errors = spread(x.abs_(), kept), spread(error.abs_(), kept)
     relative, underflows, nonzero = error.div_(x), y.eq_(0), None
-    if kept is not None or signals[1] == 0:
+    if kept is not None or signals.least == 0:
         nonzero = torch.sign(x, out=signs)
         relative.nan_to_num_(0.0).mul_(nonzero)  # this also stops at the largest float64
         underflows.mul_(nonzero)
     relatives = spread(relative, nonzero)
-    spreads = [*signals, *errors, *relatives, *spread(x.mul_(underflows), underflows)]
-    return torch.stack(
-        [x.new_full((), wide), *faults, low.double(), high.double(), drift, *spreads]
-    )
+    spreads = _Spreads(signals, errors, relatives, spread(x.mul_(underflows), underflows))
+    totals = _Totals(x.new_full((), wide), low.double(), high.double(), drift, **faults)
+    return torch.stack([*totals, *itertools.chain(*spreads)])
 
 
-def _spread(magnitudes: Tensor, mask: Tensor | None, wide: bool, spare: Tensor) -> list[Tensor]:
-    """The fields of a `Spread`. `magnitudes` are zero wherever `mask` is."""
+def _spread(magnitudes: Tensor, mask: Tensor | None, wide: bool, spare: Tensor) -> _Magnitudes:
+    """`magnitudes` are zero wherever `mask` is."""
     if mask is None:
         count, (least, most) = magnitudes.new_full((), magnitudes.numel()), magnitudes.aminmax()
     else:
@@ -154,7 +192,7 @@ def _spread(magnitudes: Tensor, mask: Tensor | None, wide: bool, spare: Tensor) 
         least = torch.div(magnitudes, mask, out=spare).nan_to_num_(_INF).amin()
     if wide:
         magnitudes = torch.div(magnitudes, _unit(most), out=spare)
-    return [count, least, most, magnitudes.sum(), magnitudes.dot(magnitudes)]
+    return _Magnitudes(count, least, most, magnitudes.sum(), magnitudes.dot(magnitudes))
 
 
 def _unit(most: Tensor) -> Tensor:

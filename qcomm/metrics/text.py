@@ -1,6 +1,6 @@
 """Put figures and users' names into plain text."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 
 def plain(name: str) -> str:
@@ -9,7 +9,7 @@ def plain(name: str) -> str:
 
 
 def percent(ratio: float) -> str:
-    """A share, which shows as 0% only if it is zero."""
+    """A ratio, which shows as 0% only if it is zero."""
     return f"{100 * ratio:.3g}%"
 
 
@@ -17,12 +17,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def table(rows: Sequence[Sequence[str]], labels: int) -> list[str]:
-    """Lines with the column `labels` to the left, and the others, which are figures, right."""
+def table(
+    rows: Sequence[Sequence[str]], figures: Container[int] = (), between: str = "  "
+) -> list[str]:
+    """Lines whose columns are aligned: those numbered in `figures` right, and the others left."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
-        "  ".join(
-            cell.ljust(width) if index == labels % len(row) else cell.rjust(width)
+        between.join(
+            cell.rjust(width) if index in figures else cell.ljust(width)
             for index, (cell, width) in enumerate(zip(row, widths, strict=True))
         ).rstrip()
         for row in rows

@@ -1,24 +1,23 @@
 """Subclasses of torch's norm modules that differ only in `forward`, and `convert`."""
 
+import functools
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm as _TorchBatchNorm
-from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import checks
+from qcomm import _torch, checks
 from qcomm.norm import functional, native, synced, views
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class _BatchNorm(_TorchBatchNorm):
+class _BatchNorm(_torch.BatchNormBase):
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             checks.tensor("input", input)
-        self._check_input_dim(input)
+        _torch.check_dimensions(self, input)
         mean, var, batches = self.running_mean, self.running_var, None
         if self.training and self.track_running_stats:
             batches = self.num_batches_tracked
@@ -60,6 +59,16 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
     size or be empty.
     """
 
+    # `skip_init` and its like read the signature.
+    @functools.wraps(nn.SyncBatchNorm.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _let_ddp_take_ours()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _let_ddp_take_ours()
+
     def forward(self, input: Tensor) -> Tensor:
         if self._syncs():
             view = views.of_channels(input, None)
@@ -86,8 +95,20 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
         module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
         for layer in module.modules():
             if type(layer) is nn.SyncBatchNorm:
-                layer.__class__ = cls
+                _change_class(layer, cls)
         return module
+
+
+@functools.cache
+def _let_ddp_take_ours() -> None:
+    """This changes torch, so it waits until a `SyncBatchNorm` of ours exists."""
+    _torch.let_ddp_take_on_cpu(SyncBatchNorm)
+
+
+def _change_class(module: nn.Module, ours: type[nn.Module]) -> None:
+    module.__class__ = ours
+    if isinstance(module, SyncBatchNorm):
+        _let_ddp_take_ours()
 
 
 class LayerNorm(nn.LayerNorm):
@@ -142,34 +163,10 @@ def convert(model: Model, dtype: torch.dtype | None = None) -> Model:
         )
     for module in model.modules():
         if type(module) in _OURS:
-            module.__class__ = _OURS[type(module)]
+            _change_class(module, _OURS[type(module)])
         if dtype is not None:
-            is_norm = isinstance(module, (_TorchBatchNorm, *_OURS))
-            _cast(module, torch.promote_types(dtype, torch.float32) if is_norm else dtype)
+            is_norm = isinstance(module, (_torch.BatchNormBase, *_OURS))
+            _torch.cast_own_tensors(
+                module, torch.promote_types(dtype, torch.float32) if is_norm else dtype
+            )
     return model
-
-
-def _cast(module: nn.Module, dtype: torch.dtype) -> None:
-    """`module.to(dtype)`, without its children."""
-    module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
-
-
-def _let_ddp_take_ours_on_cpu() -> None:
-    """DDP refuses a CPU model that holds any subclass of torch's GPU-only SyncBatchNorm.
-
-    It has no option for this, so its check is wrapped to pass over our class and no other.
-    """
-    name = "_passing_sync_batchnorm_handle"
-    check = getattr(DistributedDataParallel, name, None)
-    if check is None:
-        return
-
-    def check_others(ddp: DistributedDataParallel, module: nn.Module) -> None:
-        layers = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
-        if not layers or not all(isinstance(layer, SyncBatchNorm) for layer in layers):
-            check(ddp, module)
-
-    setattr(DistributedDataParallel, name, check_others)
-
-
-_let_ddp_take_ours_on_cpu()

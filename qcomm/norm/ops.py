@@ -22,9 +22,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from qcomm import checks, ops
+from qcomm import _torch, checks, ops
 from qcomm.norm import calls, views
 from qcomm.norm_view import NormView
 
@@ -43,9 +42,9 @@ def normalize(
     go round it. `torch.func` and forward-mode AD get the reference: an op would drop tangents.
     """
     given = options if view.kind == "batch" else (None, None)
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if _torch.under_transform():
         return calls.differentiable_forward(view, input, weight, bias, eps, *given)
-    if not _are_plain(input, weight, bias, *given):
+    if not ops.are_plain(input, weight, bias, *given):
         op = {"batch": batch_norm, "group": group_norm}.get(view.kind, layer_norm)
         return op(input, weight, bias, eps, *options)
     if not hasattr(eps, "__float__"):
@@ -54,25 +53,6 @@ def normalize(
     if torch.is_grad_enabled():
         return QcommNorm.apply(input, weight, bias, eps, view, options, given)
     return calls.forward(True, view, input, weight, bias, eps, *given)
-
-
-def _are_plain(*tensors: Tensor | None) -> bool:
-    """Whether nothing traces or wraps these tensors, and their memory holds their values."""
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._has_torch_function(tensors)
-    ):
-        return False
-    for t in tensors:
-        if t is not None and (
-            torch._C._dispatch_isTensorSubclassLike(t)
-            or torch._is_functional_tensor(t)
-            or t.is_neg()
-            or t._is_zerotensor()
-        ):
-            return False
-    return True
 
 
 class QcommNorm(torch.autograd.Function):
@@ -90,8 +70,9 @@ class QcommNorm(torch.autograd.Function):
 
 def _save(ctx: Any, view: NormView, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     input, weight, bias, ctx.eps, *options = inputs
-    ctx.save_for_backward(input, weight, output[1])
-    ctx.mark_non_differentiable(output[1])
+    _, statistics = output
+    ctx.save_for_backward(input, weight, statistics)
+    ctx.mark_non_differentiable(statistics)
     ctx.set_materialize_grads(False)
     ctx.view, ctx.bias_shape = view, None if bias is None else bias.shape
     ctx.in_inference = view.kind == "batch" and options[0] is not None
@@ -100,15 +81,16 @@ def _save(ctx: Any, view: NormView, inputs: tuple[Any, ...], output: tuple[Tenso
 
 def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | None, ...]:
     """Gradients for the input, weight and bias. Autograd narrows each to its tensor's dtype."""
-    needs, view = ctx.needs_input_grad, ctx.view
+    for_input, for_weight, for_bias, *others = ctx.needs_input_grad
     if grad is None:
-        return (None,) * len(needs)
+        return (None,) * len(ctx.needs_input_grad)
+    view = ctx.view
     input, weight, statistics = ctx.saved_tensors
-    tensors, mask = (grad, input, weight, statistics), (needs[0], needs[1] or needs[2])
+    tensors, mask = (grad, input, weight, statistics), (for_input, for_weight or for_bias)
     means = statistics.new_zeros((2, view.sets)) if ctx.in_inference else None
     if torch.is_grad_enabled():  # create_graph=True
         grads = calls.differentiable_backward(view, *tensors, ctx.eps, means)
-    elif _are_plain(*tensors):
+    elif ops.are_plain(*tensors):
         _check_backward(view, *tensors)  # a saved tensor's data can be swapped
         grads = calls.backward(True, view, *tensors, mask, ctx.eps, means)
     elif view.kind == "batch":
@@ -116,11 +98,12 @@ def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | N
     else:
         op = group_norm_backward if view.kind == "group" else layer_norm_backward
         grads = op(*tensors, mask, ctx.eps, *ctx.options)
+    grad_input, grad_weight, grad_bias = grads
     return (
-        grads[0] if needs[0] else None,
-        _shaped(grads[1], weight.shape) if needs[1] else None,
-        _shaped(grads[2], ctx.bias_shape) if needs[2] else None,
-        *(None,) * (len(needs) - 3),
+        grad_input if for_input else None,
+        _shaped(grad_weight, weight.shape) if for_weight else None,
+        _shaped(grad_bias, ctx.bias_shape) if for_bias else None,
+        *(None,) * len(others),
     )
 
 

@@ -43,9 +43,9 @@ def _merge(run: bool, gathered: Tensor, input: Tensor) -> tuple[Tensor, Tensor, 
     # Reading the count waits for the device. Only a rank that is short itself needs to know.
     if run and input.shape[1] and input.numel() <= input.shape[1]:
         views.check_enough_values(int(count[0]), input, " and no more than 1 on all ranks together")
-    shares = counts / count
-    mean = (shares * means).sum(0)
-    return mean, (shares * (variances + (means - mean).square())).sum(0), count
+    fractions = counts / count
+    mean = (fractions * means).sum(0)
+    return mean, (fractions * (variances + (means - mean).square())).sum(0), count
 
 
 _merge_op = ops.register(
@@ -81,15 +81,15 @@ class _Normalize(torch.autograd.Function):
                 "or use an unsynced norm"
             )
         input, weight, statistics, count = ctx.saved_tensors
-        needs = ctx.needs_input_grad
+        for_input, for_weight, for_bias, *_ = ctx.needs_input_grad
         shared = (grad, input, weight, statistics)
         unused = torch.zeros_like(statistics[:2])
         _, grad_weight, grad_bias = ops.batch_norm_backward(*shared, (False, True), ctx.eps, unused)
         sums = torch.stack((grad_weight, grad_bias))
         dist.all_reduce(sums, group=ctx.group)  # even if unneeded here: other ranks may need ours
         grad_input = None
-        if needs[0]:
+        if for_input:
             grad_input = ops.batch_norm_backward(*shared, (True, False), ctx.eps, sums / count)[0]
-        # As in torch, the parameters' gradients are this rank's share, for DDP to average.
-        parameters = (grad_weight if needs[1] else None, grad_bias if needs[2] else None)
+        # As in torch, the parameters' gradients are this rank's own sums, for DDP to average.
+        parameters = (grad_weight if for_weight else None, grad_bias if for_bias else None)
         return grad_input, *parameters, None, None, None, None, None

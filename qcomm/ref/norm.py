@@ -64,9 +64,10 @@ def backward(
     if grad_input is not None:
         grad_input.copy_(dx)
     if grad_parameters is not None:
-        grad_parameters[0].copy_(grad_weight)
+        for_weight, for_bias = grad_parameters
+        for_weight.copy_(grad_weight)
         if view.kind != "rms":
-            grad_parameters[1].copy_(grad_bias)
+            for_bias.copy_(grad_bias)
 
 
 def moments(x: Tensor, view: NormView, dtype: torch.dtype) -> Tensor:

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
 from qcomm import ops
@@ -45,6 +47,8 @@ def test_opcheck():
         (torch.ops.qcomm.dequantize_mx.default, (qcomm.quantize_mx(x), 32)),
         (ops.encode, (x, payload, "mx4", 120)),
         (ops.encode, (x, payload, "mx4:stochastic_casting=true", 120, 2.0, *feedback)),
+        (ops.encode_on_ref, (x, payload, "mx4", 120)),
+        (ops.decode_on_ref, (payload, torch.empty(120), "mx4", 120)),
         (ops.decode, (payload, torch.empty(120), "mx4", 120)),
         (ops.recode, (payload.repeat(2, 1), wide, "mx4", "int8", 120, 2.0, *feedback)),
     ]:
@@ -78,6 +82,35 @@ def test_autograd_notices_that_out_was_written(backend):
     qcomm.decode(qcomm.encode(saved * 2, "mx4"), "mx4", out=saved)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.backward()
+
+
+def test_whatever_watches_the_dispatcher_sees_the_ops():
+    seen, x = [], torch.ones(32)
+
+    class Dispatch(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return op(*args, **(kwargs or {}))
+
+    class Function(TorchFunctionMode):
+        __torch_function__ = Dispatch.__torch_dispatch__
+
+    for mode in (Dispatch(), Function()):
+        with mode:
+            qcomm.decode(qcomm.encode(x, "mx4"), "mx4")
+    assert [op for op in seen if "qcomm" in str(op)] == [ops.encode, ops.decode] * 2
+
+
+def test_a_lazily_negated_tensor_is_read_by_its_values():
+    x = torch.randn(64)
+    assert torch.equal(qcomm.encode(torch._neg_view(x), "int8"), qcomm.encode(-x, "int8"))
+
+
+@pytest.mark.parametrize("op", [ops.encode_on_ref, ops.decode_on_ref], ids=str)
+def test_the_reference_ops_check_sizes_too(op):
+    values, short = torch.ones(64), torch.ones(17, dtype=torch.uint8)
+    with pytest.raises(ValueError, match="has 17 bytes, but 64 values in mx4 take 34"):
+        op(*((values, short) if op is ops.encode_on_ref else (short, values)), "mx4", 64)
 
 
 def test_inference_mode(backend):

@@ -120,6 +120,25 @@ def test_an_install_with_nowhere_to_write(tmp_path):
     assert not list(tmp_path.rglob("*.nb?"))
 
 
+def test_editing_any_source_of_a_kernel_changes_its_name_on_disk(tmp_path):
+    package = tmp_path / "qcomm"
+    shutil.copytree(ROOT / "qcomm", package, ignore=shutil.ignore_patterns("__pycache__"))
+    script = """
+import pathlib, sys, qcomm.cpu.codec, qcomm.cpu.norm
+from qcomm.cpu import jit
+loaded = [m for name, m in sys.modules.items() if name.startswith(("qcomm.cpu", "qcomm.formats"))]
+seen = {jit._fingerprint()}
+for module in loaded:
+    assert pathlib.Path(module.__file__).is_relative_to(pathlib.Path.cwd())
+    with open(module.__file__, "a") as file:
+        file.write("# edited")
+    seen.add(jit._fingerprint.__wrapped__())
+print(len(loaded), len(seen) - 1)
+"""
+    edits, changes = map(int, python("-c", script, cwd=tmp_path)[0].split())
+    assert edits == changes > 20
+
+
 def test_other_processors_give_the_same_bytes():
     limits = [{"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}]
     if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT":

@@ -15,7 +15,7 @@ from qcomm.formats import format_names
 from qcomm.harness.memory import peak_bytes
 from qcomm.metrics import slices
 from qcomm.metrics.measure import measure_error
-from qcomm.metrics.reports import ErrorStatistics
+from qcomm.metrics.reports import ErrorStatistics, from_tally
 from qcomm.metrics.tally import Tally, reduce
 from tests.metrics.truth import assert_describes, decoded
 
@@ -107,7 +107,7 @@ def test_tallies_add_up_wherever_they_are_cut(values, cut):
     y = x.bfloat16()
     parts = reduce([(x[:cut], y[:cut]), (x[cut:], y[cut:])])
     tally = sum((Tally.of(numel, sums.tolist()) for numel, sums in parts), Tally())
-    assert_describes(ErrorStatistics._of(tally), x, y)
+    assert_describes(from_tally(ErrorStatistics, tally), x, y)
 
 
 def test_reducing_never_reads_a_value_off_the_cpu():

@@ -16,12 +16,6 @@ from qcomm.formats.registry import cast_to
 _TILE = 1024  # values; two tiles and the lines on their way in and out fit a 32 KiB cache
 _ONE_TILE = 8192  # one dense row this short takes less time to convert than to plan
 
-_STORED_AS = {
-    torch.float32: get_format("fp32"),
-    torch.float16: get_format("fp16"),
-    torch.bfloat16: get_format("bf16"),
-    torch.float64: cast_to("fp64", torch.float64),
-}
 _UNCHANGED = Factors()
 
 
@@ -37,8 +31,8 @@ def encode(
 ) -> None:
     numel, factors = input.numel(), _UNCHANGED if scale == 1 else Factors(scale=scale)
     if row_length == numel <= _ONE_TILE and residual is seed is None and input.is_contiguous():
-        source = Side(input.data_ptr(), _groups(_STORED_AS[input.dtype], decodes=True))
-        target = Side(out.data_ptr(), _groups(fmt, encodes=True))
+        source = Side(input.data_ptr(), _tensor_groups(input.dtype, False))
+        target = Side(out.data_ptr(), _target_groups(fmt.spec, False))
         convert(0, 1, source, target, _one_tile(numel), factors)
         return
     row_length = _longest_rows(input, fmt, row_length, residual)
@@ -51,8 +45,8 @@ def encode(
 def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> None:
     numel, factors = out.numel(), _UNCHANGED if divisor == 1 else Factors(divisor=divisor)
     if row_length == numel <= _ONE_TILE and payload.dim() == 1 and out.is_contiguous():
-        source = Side(payload.data_ptr(), _groups(fmt, decodes=True))
-        target = Side(out.data_ptr(), _groups(_STORED_AS[out.dtype], encodes=True))
+        source = Side(payload.data_ptr(), _source_groups(fmt.spec))
+        target = Side(out.data_ptr(), _tensor_groups(out.dtype, True))
         convert(0, 1, source, target, _one_tile(numel), factors)
         return
     row_length = _longest_rows(out, fmt, row_length, None)
@@ -120,17 +114,17 @@ def _longest_rows(tensor: Tensor, fmt: Format, row_length: int, residual: Tensor
 
 
 def _source(payload: Tensor, fmt: Format, row_length: int) -> Side:
-    return Side(payload.data_ptr(), _groups(fmt, decodes=True), fmt.nbytes(row_length))
+    return Side(payload.data_ptr(), _source_groups(fmt.spec), fmt.nbytes(row_length))
 
 
 def _target(out: Tensor, fmt: Format, row_length: int, residual: Tensor | None) -> Side:
-    groups = _groups(fmt, encodes=True, decodes=residual is not None)  # to learn what was lost
+    groups = _target_groups(fmt.spec, residual is not None)
     return Side(out.data_ptr(), groups, fmt.nbytes(row_length))
 
 
 def _tensor_side(tensor: Tensor, row_length: int, written: bool) -> tuple[object, Side]:
     """The tensor's layout, if it needs one, which must outlive the call; and its `Side`."""
-    groups = _groups(_STORED_AS[tensor.dtype], encodes=written, decodes=not written)
+    groups = _tensor_groups(tensor.dtype, written)
     if tensor.is_contiguous():
         return None, Side(tensor.data_ptr(), groups, row_length * groups.nbytes)
     if tensor.dim() == 2 and tensor.shape[1] == row_length and tensor.stride(1) == 1:
@@ -141,7 +135,22 @@ def _tensor_side(tensor: Tensor, row_length: int, written: bool) -> tuple[object
 
 
 @functools.cache
-def _groups(fmt: Format, *, encodes: bool = False, decodes: bool = False) -> Groups:
+def _tensor_groups(dtype: torch.dtype, written: bool) -> Groups:
+    return _groups(cast_to(str(dtype), dtype), encodes=written, decodes=not written)
+
+
+@functools.cache
+def _source_groups(spec: str) -> Groups:
+    return _groups(get_format(spec), encodes=False, decodes=True)
+
+
+@functools.cache
+def _target_groups(spec: str, with_residual: bool) -> Groups:
+    """A residual is what decoding the target again does not give back."""
+    return _groups(get_format(spec), encodes=True, decodes=with_residual)
+
+
+def _groups(fmt: Format, encodes: bool, decodes: bool) -> Groups:
     return Groups(
         encoder=_routine(loops.encode, describe(fmt)) if encodes else 0,
         decoder=_routine(loops.decode, describe(fmt)) if decodes else 0,

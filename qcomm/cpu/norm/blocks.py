@@ -89,7 +89,7 @@ class Blocks(NamedTuple):
         stored = run.load(at, self.lanes)
         if not self._paired:
             return widen(stored, self.dtype)
-        pairs = stored.view(U32)
+        pairs = stored.view(U32)  # a bf16 is the high half of its fp32 pattern
         return shuffle(pairs << 16, pairs & 0xFFFF0000, range(self.lanes)).view(F32)
 
     def store(self, run: Pointer, at: Operand, x: Vector) -> None:
@@ -103,6 +103,7 @@ class Blocks(NamedTuple):
             fence()
 
     def _narrow_pairs(self, x: Vector) -> Vector:
+        """RNE in 16-bit lanes: round up from a dropped half of 0x8000, or 0x8001 if even."""
         even, odd = x[: self.lanes // 2].view(U32), x[self.lanes // 2 :].view(U32)
         alternate = [lane + self.lanes * (lane % 2) for lane in range(self.lanes)]
         kept = shuffle((even >> 16).view(U16), odd.view(U16), alternate)

@@ -28,7 +28,10 @@ def forward(
     start: Vector,
     stop: Vector,
 ) -> None:
-    """Measure sets `start` to `stop` if `measuring`, and normalize them unless `out` is null."""
+    """y = (x - mean) / sqrt(variance + eps) * weight + bias, worked out as (x - mean) * a + b.
+
+    It measures sets `start` to `stop` if `measuring`, and normalizes them unless `out` is null.
+    """
     statistics = Statistics(statistics_address, sets, eps)
     span = width * inner
     stride = groups * span
@@ -68,15 +71,18 @@ def backward(
     start: Vector,
     stop: Vector,
 ) -> None:
-    """Differentiate sets `start` to `stop`.
+    """dx = (g - level - x_hat * slope) / sqrt(variance + eps), with g = dy * weight.
 
-    Their shares of the parameters' gradients go to float64 `parts`, which is
+    level = mean(g) and slope = mean(g * x_hat), over a set. They follow from each channel's
+    grad_weight = sum(dy * x_hat) and grad_bias = sum(dy), unless `means` supplies them.
+
+    It covers sets `start` to `stop`. The two sums go to float64 `parts`, which is
     [sets / groups, 2, channels]. It may be null if `means` is not, and so may `grad_input`.
     """
     statistics, weights = Statistics(statistics_address, sets, eps), Pointer(weight, F32)
     span, channels = width * inner, groups * width
     stride = groups * span
-    share = 1.0 / (runs * span).to(F64)
+    inverse_count = 1.0 / (runs * span).to(F64)
 
     def differentiate(index: Vector, standardizer: Standardizer, load: Load) -> None:
         addresses = (grad_address, x_address, grad_input_address)
@@ -101,7 +107,7 @@ def backward(
                 part = Pointer(parts, F64) + index // groups * 2 * channels + first_channel
                 part.store(member, grad_weight)
                 part.store(channels + member, grad_bias)
-                gain = weights.load(first_channel + member).to(F64) * share
+                gain = weights.load(first_channel + member).to(F64) * inverse_count
                 slope.set(slope.get() + gain * grad_weight)
                 level.set(level.get() + gain * grad_bias)
         with when(means != 0):

@@ -26,7 +26,7 @@ from qcomm.cpu.simd.vector import (
     where,
 )
 
-_TABLES = 10
+_TABLES = 10  # backward's: three of statistics, three of terms, and four arranged for blocks
 _JOINED = 256  # values in the longest run that is made of several rows
 
 _AHEAD = 2048  # values to fetch ahead while applying
@@ -95,7 +95,7 @@ class _Layout(NamedTuple):
 
     def down(self, tile: _Tile, *fetched: Pointer) -> Iterator[tuple[int, Vector]]:
         """A bank and an offset for each row, while fetching as much of the rows below the tile."""
-        pairs = tile.height & -2
+        pairs = tile.height & -2  # the rows that fill both banks
         for row in loop(0, pairs, 2):
             for bank in range(2):
                 for tensor in fetched:
@@ -166,7 +166,9 @@ def forward(
     start: Vector,
     stop: Vector,
 ) -> None:
-    """If `summing`, sum x and its square about the sample's first row. If `applying`, turn the
+    """y = (x - mean) / sqrt(variance + eps) * weight + bias, worked out as (x - mean) * a + b.
+
+    If `summing`, sum x and its square about the sample's first row. If `applying`, turn the
     sums into statistics, unless `parts` is null, and then normalize, unless `out` is.
 
     A tile is summed in fp32 about the median of three of its rows, so one outlier cancels nothing,
@@ -248,8 +250,10 @@ def backward(
     start: Vector,
     stop: Vector,
 ) -> None:
-    """If `summing`, sum each slab's share of the parameters' gradients. If `applying`, write
-    `grad_input` from `means`, or from those sums if it is null.
+    """dx = (g - mean(g) - x_hat * mean(g * x_hat)) / sqrt(variance + eps), with g = dy * weight.
+
+    If `summing`, find each slab's grad_weight = sum(dy * x_hat) and grad_bias = sum(dy). If
+    `applying`, write dx = dy * gain + (x - mean) * a + b, from `means`, or if null from those sums.
     """
     layout = _Layout(blocks, parts, rows, groups, width, slabs)
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))

@@ -6,7 +6,7 @@ Work is cut up by size alone, so results do not depend on the number of threads.
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,6 +22,16 @@ _SLAB_VALUES = 1 << 18  # a slab is worth a thread and a row of sums only if it 
 _SLAB_ROWS = 64  # in this many rows
 _SLABS = 64  # in all, at most
 _STREAMED_BYTES = 8 << 20  # an output this large would not stay in cache beside its inputs
+
+
+class _Phase(NamedTuple):
+    """What one call of a channels-last kernel does."""
+
+    summing: int
+    applying: int
+
+
+_SUM, _APPLY, _BOTH = _Phase(1, 0), _Phase(0, 1), _Phase(1, 1)
 
 
 def forward(
@@ -40,9 +50,9 @@ def forward(
         _by_rows(rows.forward, blocks, x, view, (*arguments, view.outer, view.channels), view.outer)
     elif view.channels_last:
         parts = _parts(x, view, _column_slabs(view)) if measure else None
-        _by_columns(channels_last.forward, blocks, x, view, arguments, parts)
+        _channels_last(channels_last.forward, blocks, x, view, arguments, parts)
     else:
-        _by_planes(channels_first.forward, blocks, x, view, (*arguments, int(measure)))
+        _channels_first(channels_first.forward, blocks, x, view, (*arguments, int(measure)))
 
 
 def backward(
@@ -68,13 +78,13 @@ def backward(
     elif view.channels_last:
         count = _column_slabs(view)
         parts = _parts(x, view, count) if summing else None
-        _by_columns(
+        _channels_last(
             channels_last.backward, blocks, x, view, (*arguments, *_addresses(means)), parts
         )
     else:
         count = view.sets // view.groups
         parts = _parts(x, view, count) if summing else None
-        _by_planes(
+        _channels_first(
             channels_first.backward, blocks, x, view, (*arguments, *_addresses(means, parts))
         )
     if grad_parameters is not None:
@@ -90,16 +100,17 @@ def _by_rows(
     _run(kernel, x, arguments, items, scratch=3 * table_size(view.channels))
 
 
-def _by_planes(
+def _channels_first(
     body: Any, blocks: Blocks, x: Tensor, view: NormView, arguments: tuple[Any, ...]
 ) -> None:
     kernel = _kernel(body, blocks)
     runs = view.outer if view.kind == "batch" else 1
-    sizes = (view.sets, view.groups, view.channels // view.groups, runs, view.inner)
+    width = view.channels // view.groups
+    sizes = (view.sets, view.groups, width, runs, view.inner)
     threads.run(lambda *span: kernel(arguments + sizes + span), view.sets, x.numel())
 
 
-def _by_columns(
+def _channels_last(
     body: Any,
     blocks: Blocks,
     x: Tensor,
@@ -112,7 +123,7 @@ def _by_columns(
     items, samples = _column_slabs(view), view.sets // view.groups
     width, slabs = view.channels // view.groups, items // samples
     arguments += (*_addresses(parts), view.sets, view.groups, width, view.set_size // width, slabs)
-    phases = [(0, 1)] if parts is None else [(1, 1)] if slabs == 1 else [(1, 0), (0, 1)]
+    phases = [_APPLY] if parts is None else [_BOTH] if slabs == 1 else [_SUM, _APPLY]
     for phase in phases:
         _run(kernel, x, arguments + phase, items, scratch=channels_last.scratch_size(view.channels))
 

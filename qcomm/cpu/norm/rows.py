@@ -1,7 +1,7 @@
 """Staged kernels for layer and RMS norm: each row is a set, and each column a channel.
 
 A row is read twice, the second time from cache and while a later one is fetched. `scratch` holds
-`Blocks.tables` of one value for each column.
+`Blocks.tables` of one value for each column. `slope` is mean(g * x_hat), and `level` mean(g).
 """
 
 from collections.abc import Iterable, Iterator
@@ -30,7 +30,10 @@ def forward(
     start: Vector,
     stop: Vector,
 ) -> None:
-    """Normalize rows `start` to `stop`. `scratch` has room for two tables."""
+    """y = (x - mean) / sqrt(variance + eps) * weight + bias, with a mean of 0 unless `centered`.
+
+    It covers rows `start` to `stop`. `scratch` has room for two tables.
+    """
     statistics = Statistics(statistics_address, rows, eps)
     weights, biases = tables = blocks.tables(scratch, width, 2)
     blocks.arrange(Pointer(weight, F32), weights, width)
@@ -69,15 +72,19 @@ def backward(
     start: Vector,
     stop: Vector,
 ) -> None:
-    """Differentiate slabs `start` to `stop` of the rows. `scratch` has room for three tables.
+    """dx = (g - mean(g) - x_hat * mean(g * x_hat)) / sqrt(variance + eps), with g = dy * weight.
 
-    Each slab leaves its share of the parameters' gradients in float64 `parts`, which is
-    [slabs, 2, width]. `grad_input_address` may be null.
+    grad_weight = sum(dy * x_hat) and grad_bias = sum(dy), down each column. Unless `centered`,
+    mean(g) is left out.
+
+    It covers slabs `start` to `stop` of the rows. Each leaves its two sums in float64 `parts`, of
+    [slabs, 2, width]. `scratch` has room for three tables, and `grad_input_address` may be null.
     """
     statistics = Statistics(statistics_address, rows, eps)
-    weights, *sums = blocks.tables(scratch, width, 3)
+    weights, grad_weights, grad_biases = blocks.tables(scratch, width, 3)
+    sums = (grad_weights, grad_biases)
     blocks.arrange(Pointer(weight, F32), weights, width)
-    share = 1.0 / width.to(F64)
+    inverse_count = 1.0 / width.to(F64)
 
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
     means = stack(F64, 2 * _BATCH_ROWS)
@@ -95,14 +102,14 @@ def backward(
                 gain = weights.load(block.slot, blocks.lanes)
                 if centered:
                     add(level, dy, gain)
-                    add_at(sums[1], block.slot, dy)
+                    add_at(grad_biases, block.slot, dy)
                 product = dy * standardize(x + row * width, block.at)
                 add(slope, product, gain)
-                add_at(sums[0], block.slot, product)
+                add_at(grad_weights, block.slot, product)
             total_slope.add([slope])
             total_level.add([level])
-        means.store(place * 2, total_slope.get() * share)
-        means.store(place * 2 + 1, total_level.get() * share)
+        means.store(place * 2, total_slope.get() * inverse_count)
+        means.store(place * 2 + 1, total_level.get() * inverse_count)
 
     def apply(
         row: Vector, place: Vector, ahead: Vector, standardizer: Standardizer, load: Load
@@ -161,6 +168,6 @@ def _cases(
 
 def _standardizing(blocks: Blocks, standardizer: Standardizer, load: Load, centered: bool) -> Load:
     """A function that loads x_hat."""
-    _, remainder, scale = standardizer
+    remainder, scale = standardizer.remainder, standardizer.scale
     a, b = blocks.operand(scale), blocks.operand(-remainder * scale)
     return lambda x, at: multiply_add(load(x, at), a, b) if centered else load(x, at) * a

@@ -47,7 +47,7 @@ class Standardizer(NamedTuple):
             yield self, shifted_load(blocks, self.mean)
             return
         distance = self.mean * self.scale
-        is_near = distance * distance < 16.0
+        is_near = distance * distance < 16.0  # within four deviations
         with when(is_near):
             yield (
                 Standardizer(constant(0.0, F64), self.mean + self.remainder, self.scale),
@@ -101,7 +101,7 @@ def measure(
     The first pivot is zero. If that proves to be more than two deviations from the mean, the
     variance has lost bits, so the set is summed again about its mean.
     """
-    share = 1.0 / (length * runs).to(F64)
+    inverse_count = 1.0 / (length * runs).to(F64)
     zero = constant(0.0, F64)
 
     def means(load: Load) -> tuple[Vector, Vector]:
@@ -115,27 +115,28 @@ def measure(
                     add(squares[block.bank], shifted, shifted)
                 total.add(sums)
                 total_squares.add(squares)
-        return total.get() * share, total_squares.get() * share
+        return total.get() * inverse_count, total_squares.get() * inverse_count
 
     mean, mean_square = means(blocks.load)
     if not centered:
         return zero, zero, mean_square
     results = [Variable(value) for value in (zero, mean, mean_square)]
-    with when(mean * mean * 1.25 > mean_square):
+    with when(mean * mean * 1.25 > mean_square):  # mean**2 > 4 * variance
         pivot = mean.to(F32).to(F64)
         for result, value in zip(
             results, (pivot, *means(shifted_load(blocks, pivot))), strict=True
         ):
             result.set(value)
-    return results[0].get(), results[1].get(), results[2].get()
+    pivot, offset, square = (result.get() for result in results)
+    return pivot, offset, square
 
 
 def add_parts(
     parts: Vector, count: Vector, channels: Vector, grad_weight: Vector, grad_bias: Vector
 ) -> None:
-    """A kernel: sum float64 [count, 2, channels] into two fp32 rows, skipping a null one.
+    """grad_weight, grad_bias = sum(parts), from float64 [count, 2, channels] to fp32.
 
-    The first part is overwritten.
+    A null result is skipped, and the first part is overwritten.
     """
     sums = Pointer(parts, F64)
     for part in loop(1, count):

@@ -8,24 +8,45 @@ scales. `F` is a `wire.Wire`.
 To add a format, write the pair and name it in `encode` and `decode`.
 
 Rounding and comparing are done on the bits, where a GPU and the interpreter agree. `tl.fma` appears
-only where its product is exact, since the interpreter does not fuse it.
+only where its product is exact, since the interpreter does not fuse it. A shift by 23 moves an
+fp32 pattern's exponent field, whose bias is 127. An E8M0 scale is such a field by itself.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from qcomm.formats import tables
-from qcomm.triton.floats import fma, from_bits, narrow, to_bits, widen
+from qcomm.triton.floats import (
+    INFINITY,
+    MAGNITUDE,
+    NEGATIVE_ZERO,
+    fma,
+    from_bits,
+    narrow,
+    to_bits,
+    widen,
+)
 
-Extent = tuple[tl.tensor, tl.tensor, tl.tensor]  # see `measure`
 Encoded = tuple[tl.tensor, tl.tensor, tl.tensor]  # codes, scales, finite
 
-# Codecs whose every value depends on all the codes of its group. Their groups are a power of two.
-MIXING = ("int4",)
-# Codecs that decode with a division for each value, whose slow path needs registers of its own.
-DIVIDING = ("fp8",)
 
-_INT4_FLIPS = tl.constexpr(tables.INT4_FLIPS)
+class Extent(NamedTuple):
+    """Columns of integers that bound each row's values. NaN lies beyond Inf in all three."""
+
+    amax: tl.tensor  # the bits of the largest magnitude
+    low: tl.tensor  # the least `_rank`
+    high: tl.tensor
+
+
+_FLOAT32_MAX = tl.constexpr(tables.FLOAT32_MAX)
+_TINY_RANGE = tl.constexpr(tables.TINY_RANGE)
+_NOISE_STEP = tl.constexpr(tables.NOISE_STEP)
+_NOISE_FIRST_MIXER, _NOISE_SECOND_MIXER = map(tl.constexpr, tables.NOISE_MIXERS)
+# Adding this to a small number rounds it to a whole one, and adds that to these bits.
+_ROUNDER, _ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
+# The 16 levels as the bytes of one integer.
 _INT4_LEVELS = tl.constexpr(
     int.from_bytes(bytes(level & 0xFF for level in tables.INT4_LEVELS), "little")
 )
@@ -54,7 +75,7 @@ def encode(
         encoded = _encode_mxfp8(x, extent, F)
     else:
         tl.static_assert(F.codec == "int4", "the format has no Triton encoder")
-        encoded = _encode_int4(x, lane)
+        encoded = _encode_int4(x, lane, F)
     return encoded
 
 
@@ -74,37 +95,34 @@ def decode(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
         x = _decode_mxfp8(codes, scale, F)
     else:
         tl.static_assert(F.codec == "int4", "the format has no Triton decoder")
-        x = _decode_int4(codes, scale)
+        x = _decode_int4(codes, scale, F)
     return x
 
 
 @triton.jit
 def measure(x: tl.tensor, valid: "tl.tensor | None") -> "Extent":
-    """Each row's extent: the bits of its largest magnitude, and its least and greatest `_rank`.
-
-    NaN lies beyond Inf in all three. The compiler drops those that an encoder does not use.
-    """
+    """The compiler drops the fields that an encoder does not use."""
     bits = x.to(tl.int32, bitcast=True)
-    magnitude = bits & 0x7FFFFFFF
+    magnitude = bits & MAGNITUDE
     low = _rank(bits)
     high = low
     if valid is not None:
         magnitude = tl.where(valid, magnitude, 0)
-        low = tl.where(valid, low, 0x7FFFFFFF)
-        high = tl.where(valid, high, -0x80000000)
-    return tl.max(magnitude, 1)[:, None], tl.min(low, 1)[:, None], tl.max(high, 1)[:, None]
+        low = tl.where(valid, low, MAGNITUDE)
+        high = tl.where(valid, high, NEGATIVE_ZERO)
+    return Extent(tl.max(magnitude, 1)[:, None], tl.min(low, 1)[:, None], tl.max(high, 1)[:, None])
 
 
 @triton.jit
 def merge(a: "Extent", b: "Extent") -> "Extent":
     """The extent of two pieces of a group."""
-    return tl.maximum(a[0], b[0]), tl.minimum(a[1], b[1]), tl.maximum(a[2], b[2])
+    return Extent(tl.maximum(a.amax, b.amax), tl.minimum(a.low, b.low), tl.maximum(a.high, b.high))
 
 
 @triton.jit
 def _rank(bits: tl.tensor) -> tl.tensor:
     """Map a float's bits to an integer that sorts as the float does, and back."""
-    return bits ^ ((bits >> 31) & 0x7FFFFFFF)
+    return bits ^ ((bits >> 31) & MAGNITUDE)
 
 
 @triton.jit
@@ -115,7 +133,7 @@ def _is_finite(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _keep_finite(x: tl.tensor, finite_scale: tl.tensor) -> tl.tensor:
     """Turn overflow into FLT_MAX. An Inf that a scale from another encoder causes stays Inf."""
-    limit = tl.where(finite_scale, (2 - 2.0**-23) * 2.0**127, float("inf"))
+    limit = tl.where(finite_scale, _FLOAT32_MAX, float("inf"))
     limit = tl.broadcast_to(limit, x.shape)
     return tl.clamp(x, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
 
@@ -123,9 +141,9 @@ def _keep_finite(x: tl.tensor, finite_scale: tl.tensor) -> tl.tensor:
 @triton.jit
 def _noise(position: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
     """See ref/noise.py."""
-    state = position.to(tl.uint32) * 0x9E3779B9 + seed.to(tl.uint32)
-    state = (state ^ (state >> 16)) * 0x85EBCA6B
-    state = (state ^ (state >> 13)) * 0xC2B2AE35
+    state = position.to(tl.uint32) * _NOISE_STEP + seed.to(tl.uint32)
+    state = (state ^ (state >> 16)) * _NOISE_FIRST_MIXER
+    state = (state ^ (state >> 13)) * _NOISE_SECOND_MIXER
     return (state >> (32 - BITS)).to(tl.int32)
 
 
@@ -133,8 +151,7 @@ def _noise(position: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) -> tl.tenso
 def _encode_cast(x: tl.tensor, F: tl.constexpr) -> "Encoded":
     dtype: tl.constexpr = getattr(tl, F.dtype)
     if F.clamp:
-        top: tl.constexpr = (2 - 2.0**-dtype.fp_mantissa_width) * 2.0**dtype.exponent_bias
-        x = tl.clamp(x, -top, top, propagate_nan=tl.PropagateNan.ALL)
+        x = tl.clamp(x, -F.top, F.top, propagate_nan=tl.PropagateNan.ALL)
     integer: tl.constexpr = tl.int16 if F.code_bits == 16 else tl.int32
     return narrow(x, dtype).to(integer, bitcast=True).to(tl.int32), 0, True
 
@@ -157,12 +174,13 @@ def _to_minifloat(
     MBITS: tl.constexpr = 7 - EBITS
     LOWEST: tl.constexpr = 128 - BIAS  # fp32's exponent field for the least normal magnitude
     bits = x.to(tl.int32, bitcast=True)
-    magnitude = bits & 0x7FFFFFFF
+    magnitude = bits & MAGNITUDE
     if TOP is not None:
         magnitude = tl.minimum(magnitude, to_bits(tl.full((), TOP, tl.float32)))
     exponent = tl.maximum(magnitude >> 23, LOWEST)
+    # In the exponent field, a binade whose last bit is one step; in the low bits, its first code.
     counter = exponent * (2**23 + 2**MBITS) + ((23 - MBITS) * 2**23 - LOWEST * 2**MBITS)
-    return to_bits(from_bits(magnitude) + from_bits(counter)) | ((bits >> 24) & 0x80)
+    return to_bits(from_bits(magnitude) + from_bits(counter)) | ((bits >> 24) & 0x80)  # the sign
 
 
 @triton.jit
@@ -170,6 +188,7 @@ def _from_minifloat(
     codes: tl.tensor, WIDTH: tl.constexpr, EBITS: tl.constexpr, BIAS: tl.constexpr
 ) -> tl.tensor:
     """Lay the fields over fp32's, subnormals on subnormals, then correct the exponent's bias."""
+    # The mask of the sign, and of the other WIDTH - 1 bits once their exponent ends at bit 23.
     FIELDS: tl.constexpr = (2 ** (WIDTH - 1) - 1) * 2 ** (24 + EBITS - WIDTH) - 2**31
     x = from_bits(((codes << (32 - WIDTH)) >> (8 - EBITS)) & FIELDS)
     return x * 2.0 ** (127 - BIAS) if BIAS >= 0 else x * 2.0**127 * 2.0**-BIAS
@@ -177,8 +196,8 @@ def _from_minifloat(
 
 @triton.jit
 def _encode_fp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
-    amax = from_bits(extent[0])
-    scale = tl.div_rn(F.top, 1e-20 + tl.maximum(amax, 1e-20))
+    amax = from_bits(extent.amax)
+    scale = tl.div_rn(F.top, _TINY_RANGE + tl.maximum(amax, _TINY_RANGE))
     codes = _to_minifloat(x * scale, F.ebits, F.bias, None)  # x * scale rounds to at most the top
     return codes, scale.to(tl.uint32, bitcast=True).to(tl.int64), _is_finite(amax)
 
@@ -193,11 +212,11 @@ def _decode_fp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _encode_int8(x: tl.tensor, extent: "Extent") -> "Encoded":
-    lo = from_bits(_rank(extent[1])) + 0.0  # turns -0.0 into +0.0
-    hi = from_bits(_rank(extent[2])) + 0.0
-    half = tl.where(hi - lo == float("inf"), 0.5, 1.0)
+    lo = from_bits(_rank(extent.low)) + 0.0  # turns -0.0 into +0.0
+    hi = from_bits(_rank(extent.high)) + 0.0
+    half = tl.where(hi - lo == float("inf"), 0.5, 1.0)  # keeps the span finite
     span = hi * half - lo * half
-    inverse = tl.div_rn(255.0, span + 1e-20)
+    inverse = tl.div_rn(255.0, span + _TINY_RANGE)
     codes = to_bits((x * half - lo * half) * inverse + 2.0**23)  # RNE into the low bits
     step = tl.div_rn(span, 255.0 * half).to(tl.uint32, bitcast=True)
     return codes, step.to(tl.int64) | (to_bits(lo).to(tl.int64) << 32), _is_finite(span)
@@ -220,9 +239,8 @@ def _unscale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
 @triton.jit
 def _rescale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
     """x * 2**(e8m0 - 127), kept finite. One more bit makes byte 0 a subnormal, and 255 NaN."""
-    factor = from_bits((e8m0 << 23) | tl.where((e8m0 == 0) | (e8m0 == 255), 0x400000, 0))
-    top: tl.constexpr = (2 - 2.0**-23) * 2.0**127
-    return tl.clamp(x * factor, -top, top, propagate_nan=tl.PropagateNan.ALL)
+    factor = from_bits((e8m0 << 23) | tl.where((e8m0 == 0) | (e8m0 == 255), 1 << 22, 0))
+    return tl.clamp(x * factor, -_FLOAT32_MAX, _FLOAT32_MAX, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -234,16 +252,18 @@ def _encode_mx4(
     seed: tl.tensor,
     F: tl.constexpr,
 ) -> "Encoded":
-    DROPPED: tl.constexpr = 23 - F.mbits
+    tl.static_assert(F.ebits + F.mbits == 3, "a nibble is a sign and an index from 0 to 7")
+    DROPPED: tl.constexpr = 23 - F.mbits  # mantissa bits that fp32 has and an element lacks
     BIAS: tl.constexpr = 2 ** (F.ebits - 1) - 1
-    amax = extent[0]
+    amax = extent.amax
     offset = _noise(group, ~seed, DROPPED) if F.stochastic_scale else F.rounding_offset
+    # The top element is in binade `ebits`. Byte 252 is the format's largest scale, 2**125.
     scale = tl.minimum(tl.maximum(((amax + offset) >> 23) - F.ebits, 0), 252)
 
     # With its subnormals laid over fp32's, a magnitude's bits are the index and then a fraction.
     # Ties go up, so low bits decide nothing; without them, no value rounds up onto a threshold.
     bits = x.to(tl.int32, bitcast=True)
-    magnitude = from_bits(bits & (0x7FFFFFFF if F.stochastic_casting else 0x7FFF0000))
+    magnitude = from_bits(bits & (MAGNITUDE if F.stochastic_casting else MAGNITUDE - 0xFFFF))
     position = to_bits(_unscale(magnitude, scale) * 2.0 ** (BIAS - 127))
     if F.stochastic_casting:
         position += _noise(group * F.group_size + lane, seed, DROPPED)
@@ -252,7 +272,8 @@ def _encode_mx4(
     else:
         position += 2 ** (DROPPED - 1)
     index = (tl.minimum(position.to(tl.uint32), 7 * 2**DROPPED) >> DROPPED).to(tl.int32)
-    return index | ((bits >> 28) & 8), scale, amax < 0x7F800000
+    sign = (bits >> 28) & 8
+    return index | sign, scale, amax < INFINITY
 
 
 @triton.jit
@@ -263,15 +284,17 @@ def _decode_mx4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _encode_mxfp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
-    amax = extent[0]
+    amax = extent.amax
+    # The top is 1.75 * 2**8. The sum carries into the exponent for a mantissa past 1.75.
+    tl.static_assert(F.top == 1.75 * 2**8)
     scale = tl.maximum(((amax + 0x1FFFFF) >> 23) - 8, 0)
-    return _to_minifloat(_unscale(x, scale), F.ebits, F.bias, None), scale, amax < 0x7F800000
+    return _to_minifloat(_unscale(x, scale), F.ebits, F.bias, None), scale, amax < INFINITY
 
 
 @triton.jit
 def _decode_mxfp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     x = _from_minifloat(codes, 8, F.ebits, F.bias)
-    return _rescale(tl.where(tl.abs(x) > 448.0, float("nan"), x), scale)
+    return _rescale(tl.where(tl.abs(x) > F.top, float("nan"), x), scale)  # E4M3's last code
 
 
 @triton.jit
@@ -290,42 +313,43 @@ def _butterflies(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _int4_signs(lane: tl.tensor) -> tl.tensor:
-    return tl.where(
-        ((tl.full((), _INT4_FLIPS, tl.uint32) >> lane.to(tl.uint32)) & 1) == 1, -1.0, 1.0
-    )
+def _signs(lane: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return tl.where(((tl.full((), F.flips, tl.uint32) >> lane.to(tl.uint32)) & 1) == 1, -1.0, 1.0)
 
 
 @triton.jit
-def _encode_int4(x: tl.tensor, lane: tl.tensor) -> "Encoded":
-    y = _butterflies(x * (_int4_signs(lane) * 2.0**-5))
+def _encode_int4(x: tl.tensor, lane: tl.tensor, F: tl.constexpr) -> "Encoded":
+    tl.static_assert(x.shape[1] == 32, "a row is one whole rotation")
+    y = _butterflies(x * (_signs(lane, F) * 2.0**-5))  # dividing by 32 first keeps the sums finite
     extent = measure(y, None)
-    lo = from_bits(_rank(extent[1]))
-    hi = from_bits(_rank(extent[2]))
+    lo = from_bits(_rank(extent.low))
+    hi = from_bits(_rank(extent.high))
     peak = tl.where(hi >= -lo, hi, lo)
-    scale = narrow(peak * 2.0**-7, tl.bfloat16)
+    scale = narrow(peak * 2.0**-7, tl.bfloat16)  # the peak is 128 steps
 
     # floor(y / scale) with no division for each value: the nearest integer, then an exact check.
     step = tl.abs(widen(scale))
     y *= tl.where(peak < 0, -1.0, 1.0)
-    nearest = y * tl.div_rn(1.0, step) + 1.5 * 2**23
-    floor = to_bits(nearest) - 0x4B400000 - (y < (nearest - 1.5 * 2**23) * step).to(tl.int32)
-    # Three lines, in 1024ths, step up at the lowest 4, middle 7 and highest 4 INT4_THRESHOLDS.
+    nearest = y * tl.div_rn(1.0, step) + _ROUNDER
+    floor = to_bits(nearest) - _ROUNDER_BITS - (y < (nearest - _ROUNDER) * step).to(tl.int32)
+    # Three lines, in 1024ths, step up at the lowest 4, middle 7 and highest 4 INT4_THRESHOLDS, and
+    # count from 9, as nibbles do. They were fitted; test_shortcuts.py tries every `floor`.
     lower = tl.maximum(floor * 57 + 16276, 9 * 1024)
     nibble = tl.minimum(tl.maximum(lower, floor * 73 + 16964), floor * 57 + 17911) >> 10
-    visible = tl.abs(peak) >= 2.0**-110
+    visible = tl.abs(peak) >= 2.0**-110  # a smaller group is sent as zeros
     codes = tl.where(visible, nibble, 0)
     bits = tl.where(visible, scale.to(tl.int16, bitcast=True).to(tl.int32), 0)
     return codes, bits, _is_finite(lo) & _is_finite(hi)
 
 
 @triton.jit
-def _decode_int4(codes: tl.tensor, scale: tl.tensor) -> tl.tensor:
+def _decode_int4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     step = from_bits(scale << 16)
+    # A nibble's top bit picks a word of eight levels, and its other three a byte of that.
     first = tl.full((), _INT4_LEVELS % 2**64, tl.uint64)
     last = tl.full((), _INT4_LEVELS // 2**64, tl.uint64)
     levels = (tl.where((codes & 8) == 0, first, last) >> ((codes & 7) * 8).to(tl.uint64)).to(
         tl.int8
     )
-    x = _butterflies(levels.to(tl.float32)) * _int4_signs(tl.arange(0, 32)[None, :]) * step
+    x = _butterflies(levels.to(tl.float32)) * _signs(tl.arange(0, 32)[None, :], F) * step
     return _keep_finite(x + 0.0, _is_finite(step))

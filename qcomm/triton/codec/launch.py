@@ -3,14 +3,15 @@
 import ctypes
 import math
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from qcomm.formats import Format
 from qcomm.triton import INTERPRETED
-from qcomm.triton.codec.loops import decode_kernel, encode_kernel, recode_kernel
-from qcomm.triton.codec.strides import divider, layout
+from qcomm.triton.codec.loops import Payloads
+from qcomm.triton.codec.strides import divider, strided
+from qcomm.triton.codec.tiles import decode_kernel, encode_kernel, recode_kernel
 from qcomm.triton.codec.wire import Wire, describe
 from qcomm.triton.runtime import launch, power_of_two
 
@@ -25,13 +26,25 @@ _INTERPRETED_TILE = 2**16  # its time goes by the number of programs
 
 _UNSCALED_GROUP = 16  # stands in for the group of a format that has none
 
-_Rows = tuple[int, int | None, int | None]  # a row's groups, their `divider`, and its padding
-_ONE_ROW: _Rows = (0, None, None)
-
 _OPTIONS = {
     "enable_fp_fusion": False,  # the formats round after every multiplication
     "sanitize_overflow": False,  # hashes and bit fields wrap on purpose, under TRITON_DEBUG too
 }
+
+
+class _Cut(NamedTuple):
+    """Values cut into groups: the first arguments of encode and decode, for `tiles._locate`."""
+
+    groups: int
+    short: int | None  # the values that the very last group lacks; or else, with padded rows:
+    row_groups: int = 0
+    row_divider: int | None = None
+    row_padding: int | None = None
+
+    @property
+    def is_unaligned(self) -> bool:
+        """Whether padding puts rows where Triton cannot use wide accesses."""
+        return (self.row_padding or 0) % 16 != 0
 
 
 def encode(
@@ -45,44 +58,48 @@ def encode(
     seed: Tensor | None,
 ) -> None:
     wire = describe(fmt, _group_size(fmt), out.data_ptr() % 16)
-    groups, short, rows, run = _cut(input.numel(), row_length, wire)
-    step, between, within = layout(input, run)
-    _, residual_between, residual_within = layout(residual, run)
-    if within or residual_within or _unaligned(rows):
+    cut, run = _cut(input.numel(), row_length, wire)
+    source, carried = strided(input, run), strided(residual, run)
+    if source.within or carried.within or cut.is_unaligned:
         values = _SMALL_TILE
-    elif short or rows is not _ONE_ROW or step != 1 or residual is not None or wire.group_size % 16:
+    elif (
+        cut.short
+        or cut.row_padding
+        or source.step != 1
+        or residual is not None
+        or wire.group_size % 16
+    ):
         values = _TILE
     else:
         values = _LARGE_TILE
-    height, lanes = _tile(wire, groups, values)
+    height, lanes = _tile(wire, cut.groups, values)
     _launch(
         encode_kernel,
-        -(-groups // height),
+        -(-cut.groups // height),
         out.get_device(),
-        *(groups, short, *rows),
-        *(input, step, between, within, _factor(scale)),
+        *cut,
+        *source,
+        _factor(scale),
         out,
-        *(residual, residual_between, residual_within),
+        residual,
+        carried.between,
+        carried.within,
         None if residual is None else residual_scale,
         seed if fmt.is_stochastic else None,
-        *(wire, height, lanes),
+        wire,
+        height,
+        lanes,
     )
 
 
 def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> None:
     wire, source = _source(payload, fmt, _group_size(fmt), divisor)
-    groups, short, rows, run = _cut(out.numel(), row_length, wire)
-    step, between, within = layout(out, run)
-    height, lanes = _tile(wire, groups, _SMALL_TILE if within or _unaligned(rows) else _TILE)
-    _launch(
-        decode_kernel,
-        -(-groups // height) * -(-wire.group_size // lanes),
-        out.get_device(),
-        *(groups, short, *rows),
-        *source,
-        *(out, step, between, within),
-        *(wire, height, lanes),
-    )
+    cut, run = _cut(out.numel(), row_length, wire)
+    target = strided(out, run)
+    values = _SMALL_TILE if target.within or cut.is_unaligned else _TILE
+    height, lanes = _tile(wire, cut.groups, values)
+    programs = -(-cut.groups // height) * -(-wire.group_size // lanes)
+    _launch(decode_kernel, programs, out.get_device(), *cut, *source, *target, wire, height, lanes)
 
 
 def recode(
@@ -98,55 +115,50 @@ def recode(
 ) -> None:
     wire = describe(out_fmt, _group_size(out_fmt, fmt), out.data_ptr() % 16)
     source_wire, source = _source(payload, fmt, _group_size(fmt, out_fmt), divisor)
-    groups, short, _, _ = _cut(numel, numel, wire)
-    if source_wire.mixing and wire.group_size % fmt.group_size:
+    cut, _ = _cut(numel, numel, wire)
+    if source_wire.rotates and wire.group_size % fmt.group_size:
         # Each row decodes two whole groups, and picks its values from them.
         height, lanes = _TILE // (2 * fmt.group_size), min(_lanes(wire), fmt.group_size)
     else:
-        by_groups = source_wire.mixing or source_wire.group_size == wire.group_size
+        by_groups = source_wire.rotates or source_wire.group_size == wire.group_size
         crowded = residual is not None and wire.dividing
-        height, lanes = _tile(wire, groups, _TILE if by_groups and not crowded else _SMALL_TILE)
+        height, lanes = _tile(wire, cut.groups, _TILE if by_groups and not crowded else _SMALL_TILE)
     _launch(
         recode_kernel,
-        -(-groups // height),
+        -(-cut.groups // height),
         out.get_device(),
-        *(groups, short),
+        cut.groups,
+        cut.short,
         *source,
         out,
         residual,
         None if residual is None else residual_scale,
         seed if out_fmt.is_stochastic else None,
-        *(source_wire, wire, height, lanes),
+        source_wire,
+        wire,
+        height,
+        lanes,
     )
 
 
 def _group_size(fmt: Format, other: Format | None = None) -> int:
     """A format without groups takes those of the `other` in a recode, which is the fast path."""
-    if fmt.poison:
+    if fmt.scale:
         return fmt.group_size
-    if other is not None and other.poison and other.group_size <= MAX_LANES:
+    if other is not None and other.scale and other.group_size <= MAX_LANES:
         return other.group_size
     return _UNSCALED_GROUP
 
 
-def _cut(numel: int, row_length: int, wire: Wire) -> tuple[int, int | None, _Rows, int]:
-    """Cut values into groups, for the kernels' `_locate`.
-
-    Returns the number of groups; what the very last one lacks, or else how each row is padded;
-    and a length whose multiples no group straddles. Rows that need no padding count as one.
-    """
+def _cut(numel: int, row_length: int, wire: Wire) -> tuple[_Cut, int]:
+    """The cut, and a length whose multiples no group straddles. Unpadded rows count as one."""
     size = wire.group_size
     padding = -row_length % size
     if padding and wire.scale_bytes and row_length < numel:
         row_groups = (row_length + padding) // size
-        rows = (row_groups, divider(row_groups), padding)
-        return numel // row_length * row_groups, None, rows, row_length
-    return -(-numel // size), -numel % size or None, _ONE_ROW, size
-
-
-def _unaligned(rows: _Rows) -> bool:
-    """Whether padding puts rows where Triton cannot use wide accesses."""
-    return (rows[2] or 0) % 16 != 0
+        groups = numel // row_length * row_groups
+        return _Cut(groups, None, row_groups, divider(row_groups), padding), row_length
+    return _Cut(-(-numel // size), -numel % size or None), size
 
 
 def _tile(wire: Wire, groups: int, values: int) -> tuple[int, int]:
@@ -162,17 +174,15 @@ def _lanes(wire: Wire) -> int:
     return min(power_of_two(slots), MAX_LANES)
 
 
-def _source(
-    payload: Tensor, fmt: Format, group_size: int, divisor: float
-) -> tuple[Wire, tuple[Any, ...]]:
+def _source(payload: Tensor, fmt: Format, group_size: int, divisor: float) -> tuple[Wire, Payloads]:
     """The format and the arguments with which a kernel sums and divides payloads."""
     k = payload.shape[0] if payload.dim() == 2 else 1
     stride = payload.stride(0) if k > 1 else 0
     wire = describe(fmt, group_size, (payload.data_ptr() | stride) % 16)
     fraction, exponent = math.frexp(divisor)
     if fraction == 0.5 and abs(exponent) < 127:  # multiplying gives the same, for a tenth the cost
-        return wire, (payload, stride, k, _factor(1 / divisor), None)
-    return wire, (payload, stride, k, None, _factor(divisor))
+        return wire, Payloads(payload, stride, k, factor=_factor(1 / divisor), divisor=None)
+    return wire, Payloads(payload, stride, k, factor=None, divisor=_factor(divisor))
 
 
 def _factor(value: float) -> int | None:

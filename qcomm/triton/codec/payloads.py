@@ -25,14 +25,15 @@ def load_groups(
     start: tl.tensor, bounds: "Bounds", base: tl.tensor, LANES: tl.constexpr, F: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     """The codes of a tile, and its column of scales."""
+    tl.static_assert(F.unit_values <= 2, "only 4-bit codes share a byte")
     UNITS: tl.constexpr = LANES // F.unit_values
-    # Triton gives a thread what one load can bring. Separate loads give it its share.
-    RUN: tl.constexpr = max(min(F.share, LANES // 2) // F.unit_values, 1)
+    # Triton gives a thread what one load can bring. Separate loads give it `per_thread` values.
+    RUN: tl.constexpr = max(min(F.per_thread, LANES // 2) // F.unit_values, 1)
     unit = base // F.unit_values + RUN * tl.arange(0, UNITS // RUN)[None, :]
     codes = _load_run(start, bounds, unit, RUN, 1, F)
     if F.unit_values == 2:
         codes = tl.interleave(codes, codes >> 4)
-    return codes, _load_scales(start, bounds[0], F)
+    return codes, _load_scales(start, bounds.exists, F)
 
 
 @triton.jit
@@ -55,6 +56,7 @@ def load_values(
 def store_codes(
     start: tl.tensor, bounds: "Bounds", base: tl.tensor, codes: tl.tensor, F: tl.constexpr
 ) -> None:
+    tl.static_assert(F.unit_values <= 2, "only 4-bit codes share a byte")
     UNITS: tl.constexpr = codes.shape[1] // F.unit_values
     if F.unit_values == 2:
         low, high = tl.split(tl.reshape(codes, (codes.shape[0], UNITS, 2)))
@@ -65,7 +67,7 @@ def store_codes(
 
 @triton.jit
 def store_scales(start: tl.tensor, bounds: "Bounds", scales: tl.tensor, F: tl.constexpr) -> None:
-    _store(start + F.code_bytes, scales, bounds[0], F.scale_bytes, F.scale_alignment)
+    _store(start + F.code_bytes, scales, bounds.exists, F.scale_bytes, F.scale_alignment)
 
 
 @triton.jit
@@ -101,8 +103,7 @@ def _find_units(
 ) -> "tuple[tl.tensor, tl.tensor]":
     """Pointers to units, and which of them exist. A group with a scale is always stored whole."""
     SIZE: tl.constexpr = F.unit_bytes
-    exists, count = bounds
-    mask = exists & (unit < (F.code_bytes // SIZE if F.scale_bytes > 0 else count))
+    mask = bounds.exists & (unit < (F.code_bytes // SIZE if F.scale_bytes > 0 else bounds.length))
     if F.code_alignment >= SIZE:  # typed, so that Triton sees neighbours and loads them together
         at = start.to(tl.pointer_type(_unsigned(SIZE))) + unit
     else:

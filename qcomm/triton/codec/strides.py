@@ -5,13 +5,29 @@ that does not carry on where the one inside it ends. A contiguous tensor has non
 instruction to divide integers, so each period travels as a `divider`.
 """
 
+from typing import Any, NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 Wraps = tuple[int, ...]  # divider, jump, divider, jump, ...
-View = tuple[tl.tensor, tl.tensor, Wraps, Wraps]  # a tensor, and then its `layout`
-Bounds = tuple[tl.tensor, tl.tensor]  # which of a tile's groups exist, and each one's values
+
+
+class Strided(NamedTuple):
+    """A tensor and its layout. A launcher spreads one over a kernel's arguments."""
+
+    tensor: Any  # or None
+    step: Any
+    between: Wraps  # those that fall between groups, which are worked out once for each group
+    within: Wraps  # those that may fall within one, which are worked out for each value
+
+
+class Bounds(NamedTuple):
+    """What masks a tile's accesses."""
+
+    exists: tl.tensor  # a column that says which of its groups do
+    length: tl.tensor  # the real values in each: a column, or one scalar for all
 
 
 def divider(divisor: int) -> int:
@@ -21,24 +37,26 @@ def divider(divisor: int) -> int:
     It is always odd and above 2**63, so Triton compiles one kernel for all divisors.
     """
     shift = (divisor - 1).bit_length()
+    # 56 bits of reciprocal, rounded up; then 7 bits that hold the shift, and a 1.
     return (2 ** (55 + shift) // divisor + 1 << 8) + 2 * shift + 1
 
 
 @triton.jit
 def divide(index: tl.tensor, divider: tl.tensor) -> tl.tensor:
+    """index // divisor. The divider is 2**(63 + shift) / divisor, so the index is doubled."""
     quotient = tl.umulhi((2 * index).to(tl.uint64), divider) >> ((divider >> 1) & 63)
     return quotient.to(tl.int64)
 
 
-def layout(tensor: Tensor | None, run: int) -> tuple[int, Wraps, Wraps]:
-    """The step, the wraps that fall between groups, and those that may fall within one.
-
-    No group straddles a multiple of `run`. The first kind of wrap is worked out once for each
-    group, and the second for each value.
-    """
+def strided(tensor: Tensor | None, run: int) -> Strided:
+    """Work out a tensor's layout, given that no group straddles a multiple of `run`."""
     if tensor is None or tensor.is_contiguous():
-        return 1, (), ()
-    dims = [dim for dim in zip(tensor.shape, tensor.stride(), strict=True) if dim[0] > 1]
+        return Strided(tensor, 1, (), ())
+    dims = [
+        (size, stride)
+        for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+        if size > 1
+    ]
     period, step = dims.pop()
     reach = period * step
     between: list[int] = []
@@ -47,20 +65,20 @@ def layout(tensor: Tensor | None, run: int) -> tuple[int, Wraps, Wraps]:
         if stride != reach:
             (within if period % run else between).extend((divider(period), stride - reach))
         period, reach = period * size, size * stride
-    return step, tuple(between), tuple(within)
+    return Strided(tensor, step, tuple(between), tuple(within))
 
 
 @triton.jit
 def load_tile(
-    view: "View",
+    strided: "Strided",
     first: tl.tensor,
     bounds: "Bounds",
     base: tl.tensor,
     LANES: tl.constexpr,
-    SHARE: tl.constexpr,
+    PER_THREAD: tl.constexpr,
 ) -> tl.tensor:
     """Values `base` to `base + LANES` of the groups that start at the indices `first`."""
-    at, mask = _address(view, first, bounds, base, LANES, SHARE)
+    at, mask = _address(strided, first, bounds, base, LANES, PER_THREAD)
     x = tl.load(at, mask)
     if len(at.shape) == 3:
         x = tl.reshape(tl.permute(x, (1, 0, 2)), (first.shape[0], LANES))
@@ -69,14 +87,14 @@ def load_tile(
 
 @triton.jit
 def store_tile(
-    view: "View",
+    strided: "Strided",
     first: tl.tensor,
     bounds: "Bounds",
     base: tl.tensor,
     x: tl.tensor,
-    SHARE: tl.constexpr,
+    PER_THREAD: tl.constexpr,
 ) -> None:
-    at, mask = _address(view, first, bounds, base, x.shape[1], SHARE)
+    at, mask = _address(strided, first, bounds, base, x.shape[1], PER_THREAD)
     if len(at.shape) == 3:
         x = tl.permute(tl.reshape(x, (x.shape[0], at.shape[0], at.shape[2])), (1, 0, 2))
     tl.store(at, x, mask)
@@ -84,20 +102,20 @@ def store_tile(
 
 @triton.jit
 def _address(
-    view: "View",
+    strided: "Strided",
     first: tl.tensor,
     bounds: "Bounds",
     base: tl.tensor,
     LANES: tl.constexpr,
-    SHARE: tl.constexpr,
+    PER_THREAD: tl.constexpr,
 ) -> "tuple[tl.tensor, tl.tensor]":
     """A tile's pointers and mask.
 
-    Triton gives a thread 128 bits of each row. To give it SHARE values, the rows are cut into
+    Triton gives a thread 128 bits of each row. To give it PER_THREAD values, the rows are cut into
     parts, which go along a new first axis.
     """
-    tensor, step, between, within = view
-    BITS: tl.constexpr = min(SHARE, LANES // 2) * tensor.dtype.element_ty.primitive_bitwidth
+    tensor, step, between, within = strided
+    BITS: tl.constexpr = min(PER_THREAD, LANES // 2) * tensor.dtype.element_ty.primitive_bitwidth
     PARTS: tl.constexpr = max(BITS // 128, 1)
     lane = base + tl.arange(0, LANES // PARTS)[None, :]
     if PARTS > 1:
@@ -109,5 +127,4 @@ def _address(
     at += lane.to(tl.int64) * step
     for wrap in tl.static_range(0, len(within), 2):
         at += divide(first + lane, within[wrap]) * within[wrap + 1]
-    exists, count = bounds
-    return at, exists & (lane < count)
+    return at, bounds.exists & (lane < bounds.length)

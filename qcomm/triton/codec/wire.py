@@ -1,15 +1,15 @@
-"""A format as the kernels see it: plain constants, which Triton compiles into the code."""
+"""A format as the kernels see it. They are compiled from this alone, so it is the cache's key."""
 
 import functools
 import math
 from typing import NamedTuple
 
 from qcomm.formats import Format, RoundingMode
-from qcomm.triton.codec.elements import DIVIDING, MIXING
+from qcomm.formats.scales import Multiplier
 
 
 class Wire(NamedTuple):
-    """`Format`'s fields, with the group that a kernel works in and the payload's alignment.
+    """A format's records as plain constants, with a kernel's group and the payload's alignment.
 
     A format without scales has no groups of its own, so a kernel cuts it into any that suit.
     """
@@ -24,11 +24,14 @@ class Wire(NamedTuple):
     group_bytes: int
     code_alignment: int  # divides the address of every group
     scale_alignment: int  # divides the address of every scale
-    share: int  # values of a group that one thread should hold, where Triton would give it fewer
+    per_thread: (
+        int  # values of a group that one thread should hold, where Triton would give it fewer
+    )
     poison: int  # like every scale, its bytes as one little-endian integer
     pads_with_last: bool
-    mixing: bool  # see elements.MIXING
-    dividing: bool  # see elements.DIVIDING
+    rotates: bool  # so that every value depends on all the codes of its group
+    flips: int
+    dividing: bool  # decoding divides each value, and division's slow path needs registers
     dtype: str  # a name in triton.language
     clamp: bool
     ebits: int
@@ -49,9 +52,9 @@ def describe(fmt: Format, group_size: int, misalignment: int) -> Wire:
     best = math.gcd(group_bytes, 16)
     word = math.gcd(best, max(fmt.code_alignment, fmt.code_bits // 8))
     alignment = next(size for size in (best, word, 1) if misalignment % size == 0)
-    mixing = fmt.codec in MIXING
-    # Every thread of a group works out its scale, and mixing across threads takes shuffles.
-    share = 16 if mixing else 8 if fmt.poison and alignment < 4 else 1
+    rotates = fmt.rotation is not None
+    # Every thread of a group works out its scale, and rotating across threads takes shuffles.
+    per_thread = 16 if rotates else 8 if fmt.scale and alignment < 4 else 1
     return Wire(
         codec=fmt.codec,
         group_size=group_size,
@@ -63,11 +66,12 @@ def describe(fmt: Format, group_size: int, misalignment: int) -> Wire:
         group_bytes=group_bytes,
         code_alignment=alignment,
         scale_alignment=math.gcd(alignment, code_bytes),
-        share=share,
+        per_thread=per_thread,
         poison=int.from_bytes(fmt.poison, "little"),
         pads_with_last=fmt.pads_with_last,
-        mixing=mixing,
-        dividing=fmt.codec in DIVIDING,
+        rotates=rotates,
+        flips=fmt.rotation.flips if fmt.rotation else 0,
+        dividing=isinstance(fmt.scale, Multiplier),
         dtype=str(fmt.dtype).removeprefix("torch."),
         clamp=fmt.clamp,
         ebits=fmt.ebits,

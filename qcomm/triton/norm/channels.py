@@ -36,9 +36,12 @@ def add_up(
     POSITIONS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Sum a slab: the rows that `merge_moments` takes if `grad` is None, else dy * x_hat and dy.
+    """Sum a slab by channel, into a part whose rows are:
 
-    The pivot of the moments is the mean of the slab's first tile, which is its fullest.
+        forward, if `grad` is None:   pivot, sum(x - pivot), sum((x - pivot)**2), count
+        backward:                     sum(dy * x_hat), sum(dy)
+
+    The pivot is the mean of the slab's first tile, which is its fullest.
     """
     channels, inner = _sizes(channels, inner, LAST, VECTOR)
     slab, channel, first_sample, last_sample, start, stop = _place(
@@ -86,7 +89,7 @@ def apply(
     statistics: tl.tensor,
     slopes: tl.tensor,
     levels: tl.tensor,
-    share: tl.float32,
+    inverse_count: tl.float32,
     eps: tl.float32,
     sets: tl.int64,
     width: tl.int32,
@@ -102,10 +105,13 @@ def apply(
     POSITIONS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Write a slab of the output if `grad` is None, else of the input's gradient.
+    """Write a slab of the output, or of the input's gradient. With g = dy * weight:
 
-    `slopes` and `levels`, times `share`, are each set's mean(g * x_hat) and mean(g). Batch norm's
-    leave out the weight.
+        forward, if `grad` is None:   y  = x_hat * weight + bias
+        backward:                     dx = (g - mean(g) - x_hat * mean(g * x_hat)) * scale
+
+    Both are (x - mean) * a + b, and backward adds dy * gain. `slopes` and `levels`, times
+    `inverse_count`, are each set's mean(g * x_hat) and mean(g). Batch norm's leave out the weight.
     """
     channels, inner = _sizes(channels, inner, LAST, VECTOR)
     _, channel, first_sample, last_sample, start, stop = _place(
@@ -117,7 +123,7 @@ def apply(
     if grad is None:
         a, b = gain, load_or(bias, channel, exists, 0.0)
     else:
-        factor = -share * (gain if BATCH else scale)
+        factor = -inverse_count * (gain if BATCH else scale)
         a, b = load(slopes + index, exists) * factor * scale, load(levels + index, exists) * factor
     b -= remainder * a
     for sample in range(first_sample, last_sample):

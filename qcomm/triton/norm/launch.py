@@ -22,7 +22,7 @@ _BACKWARD_TILE = 4096  # while large ones leave fewer parts
 _WIDEST_ROW = 8192  # that stays in registers
 _ROW_SLABS = (256, 1024)  # enough to fill a GPU, and few enough that their parts are small
 _PROGRAMS = 1024  # slabs grow, within the next bounds, to leave about this many
-_SLAB_TILES = (4, 64)  # enough to repay a program's set-up, and few enough to sum in fp32
+_FEWEST_TILES, _MOST_TILES = 4, 64  # in a slab: to repay a program's set-up, yet sum in fp32
 _MOST_CHANNELS = 2**30  # channels alone are counted in 32 bits
 _ON_AMD = torch.version.hip is not None  # whose limit on a grid counts threads, not programs
 
@@ -51,7 +51,7 @@ def forward(
         arguments = (parts, statistics, view.sets, *slabs.set_sizes)
         _launch(merge_moments, view.sets, x, *arguments, num_warps=1)
     if out is not None:
-        unused = (None, None, 1.0)
+        unused = _SetSums()
         slabs.launch(channel_kernels.apply, None, x, out, weight, bias, statistics, *unused, eps)
 
 
@@ -79,14 +79,13 @@ def backward(
         _add_parts(parts, *grad_parameters)
     if grad_input is None:
         return
-    sums: Any = grad_parameters if means is None else means.unbind()
+    pair: Any = grad_parameters if means is None else means.unbind()
     if view.kind == "group":
-        sums = (_empty(x, view.sets), _empty(x, view.sets))
-        arguments = (parts, weight, *sums, *slabs.set_sizes)
-        _launch(weigh_parts, view.sets, x, *arguments, num_warps=1)
-    share = 1 / view.set_size if means is None else 1.0
-    tensors = (grad_input, weight, None, statistics, *sums)
-    slabs.launch(channel_kernels.apply, grad, x, *tensors, share, eps)
+        pair = (_empty(x, view.sets), _empty(x, view.sets))
+        _launch(weigh_parts, view.sets, x, parts, weight, *pair, *slabs.set_sizes, num_warps=1)
+    slopes, levels = pair
+    sums = _SetSums(slopes, levels, inverse_count=1 / view.set_size if means is None else 1.0)
+    slabs.launch(channel_kernels.apply, grad, x, grad_input, weight, None, statistics, *sums, eps)
 
 
 def _backward_rows(
@@ -106,13 +105,14 @@ def _backward_rows(
         options = {name: rows.options[name] for name in ("COLUMNS", "VECTOR", "num_warps")}
         _launch(row_kernels.add_up, view.outer, x, *arguments, **options)
     fewest, most = (-(-bound // rows.chunks) for bound in _ROW_SLABS)
-    slabs = min(rows.tiles, max(fewest, view.outer // 32), most)
+    slabs = min(rows.tiles, max(fewest, view.outer // 32), most)  # 32 rows each, within bounds
     parts = None if grad_parameters is None else _empty(x, slabs, 2, view.channels)
     tensors = (grad, x, grad_input, weight, statistics, sums, parts)
     sizes = (view.outer, rows.vectors, slabs, 1 / view.channels, eps)
     _launch(row_kernels.backward, slabs * rows.chunks, x, *tensors, *sizes, **rows.options)
     if parts is not None and grad_parameters is not None:
-        _add_parts(parts, grad_parameters[0], grad_parameters[1] if view.kind == "layer" else None)
+        grad_weight, grad_bias = grad_parameters
+        _add_parts(parts, grad_weight, grad_bias if view.kind == "layer" else None)
 
 
 class _Rows(NamedTuple):
@@ -135,11 +135,40 @@ def _rows(view: NormView, itemsize: int, tile: int) -> _Rows:
     return _Rows(tiles, chunks, view.channels // vector, options)
 
 
+class _SetSums(NamedTuple):
+    """What `channels.apply` needs for the input's gradient alone."""
+
+    slopes: Tensor | None = None
+    levels: Tensor | None = None
+    inverse_count: float = 1.0
+
+
+class _Sizes(NamedTuple):
+    """The last arguments of the kernels in `channels.py`."""
+
+    sets: int
+    width: int
+    outer: int
+    channels: int
+    inner: int
+    slab_samples: int
+    slab_tiles: int
+    inner_slabs: int
+
+
+class _SetSizes(NamedTuple):
+    """The last arguments of the kernels that merge a set's parts."""
+
+    groups: int
+    width: int  # channels in a group
+    slabs: int  # in a sample
+
+
 class _Slabs(NamedTuple):
     parts: int  # one for each slab
     programs: int
-    sizes: tuple[int, ...]  # the kernels' last arguments
-    set_sizes: tuple[int, ...]  # groups, channels in each, and slabs in a sample
+    sizes: _Sizes
+    set_sizes: _SetSizes
     options: dict[str, Any]
 
     def launch(self, kernel: Any, grad: Tensor | None, x: Tensor, *rest: Any) -> None:
@@ -149,24 +178,24 @@ class _Slabs(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def _slabs(view: NormView, itemsize: int) -> _Slabs:
     _check_channels(view)
-    _, outer, channels, inner, groups, last = view
-    batch, width = view.kind == "batch", channels // groups
+    outer, channels, inner, last = view.outer, view.channels, view.inner, view.channels_last
+    batch, width = view.kind == "batch", channels // view.groups
     if batch and last:
         outer, inner = 1, outer * inner
     tile_channels = min(power_of_two(channels), 64 if last else 16)
     positions = _TILE // tile_channels
     across, along = -(-channels // tile_channels), -(-inner // positions)
-    tiles = min(max(outer * across * along // _PROGRAMS, _SLAB_TILES[0]), _SLAB_TILES[1])
+    tiles = min(max(outer * across * along // _PROGRAMS, _FEWEST_TILES), _MOST_TILES)
     inner_slabs = -(-along // tiles)
     slab_tiles = -(-along // inner_slabs)
     slab_samples = tiles // slab_tiles if batch else 1
     count = -(-outer // slab_samples) * inner_slabs
     vector = _vector(channels if last else inner, itemsize)
     shape = (outer, channels // vector, inner) if last else (outer, channels, inner // vector)
-    sizes = (view.sets, width, *shape, slab_samples, slab_tiles, inner_slabs)
+    sizes = _Sizes(view.sets, width, *shape, slab_samples, slab_tiles, inner_slabs)
     options = {"BATCH": batch, "LAST": last, "CHANNELS": tile_channels, "POSITIONS": positions}
     options |= {"VECTOR": vector, "num_warps": 4}
-    set_sizes = (groups, width, count if batch else inner_slabs)
+    set_sizes = _SetSizes(view.groups, width, count if batch else inner_slabs)
     return _Slabs(count, count * across, sizes, set_sizes, options)
 
 
@@ -178,6 +207,7 @@ def _add_parts(parts: Tensor, grad_weight: Tensor, grad_bias: Tensor | None) -> 
 
 
 def _launch(kernel: Any, programs: int, beside: Tensor, *arguments: Any, **options: Any) -> None:
+    # A warp has 64 threads on AMD.
     most = (2**32 - 1) // (64 * options["num_warps"]) if _ON_AMD else 2**31 - 1
     if programs > most:
         raise ValueError(

@@ -2,7 +2,7 @@
 
 A tile is ROWS rows of COLUMNS values. A row that fits is read once and stays in registers; a WIDE
 one takes several tiles and is read twice. The width arrives in `vectors` of VECTOR values, which
-tells the compiler that rows are aligned. `share` is 1 / width.
+tells the compiler that rows are aligned. `inverse_count` is 1 / width.
 """
 
 import triton
@@ -28,7 +28,7 @@ def forward(
     statistics: tl.tensor,
     rows: tl.int64,
     vectors: tl.int32,
-    share: tl.float32,
+    inverse_count: tl.float32,
     eps: tl.float32,
     CENTERED: tl.constexpr,
     ROWS: tl.constexpr,
@@ -36,7 +36,10 @@ def forward(
     WIDE: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Each program normalizes ROWS rows, summing about the mean of their first tile."""
+    """y = (x - mean) / sqrt(variance + eps) * weight + bias, with a mean of 0 unless CENTERED.
+
+    Each program normalizes ROWS rows, summing about the mean of their first tile.
+    """
     width = vectors * VECTOR
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
@@ -46,7 +49,7 @@ def forward(
     values = load(x + column, mask)
     pivot = tl.zeros([ROWS, 1], tl.float32)
     if CENTERED:
-        pivot = tl.sum(values, 1, keep_dims=True) * (1.0 / COLUMNS if WIDE else share)
+        pivot = tl.sum(values, 1, keep_dims=True) * (1.0 / COLUMNS if WIDE else inverse_count)
     sums = tl.where(mask, values - pivot, 0.0)
     squares = sums * sums
     if WIDE:
@@ -55,8 +58,10 @@ def forward(
             shifted = tl.where(inside, load(x + start + column, inside) - pivot, 0.0)
             sums += shifted
             squares += shifted * shifted
-    offset = tl.sum(sums, 1, keep_dims=True) * share if CENTERED else pivot
-    mean, remainder, variance = settle(pivot, offset, tl.sum(squares, 1, keep_dims=True) * share)
+    offset = tl.sum(sums, 1, keep_dims=True) * inverse_count if CENTERED else pivot
+    mean, remainder, variance = settle(
+        pivot, offset, tl.sum(squares, 1, keep_dims=True) * inverse_count
+    )
     tl.store(statistics + row, mean, row < rows)
     tl.store(statistics + rows + row, remainder, row < rows)
     tl.store(statistics + 2 * rows + row, variance, row < rows)
@@ -85,7 +90,10 @@ def add_up(
     COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Each program sums g * x_hat and g over one wide row, into `sums` of [2, rows]."""
+    """sums[0] = sum(g * x_hat) and sums[1] = sum(g), with g = dy * weight.
+
+    Each program takes one wide row, and `sums` is [2, rows].
+    """
     width = vectors * VECTOR
     row = tl.program_id(0).to(tl.int64)
     mean, remainder, scale = load_statistics(statistics, rows, row, row < rows, eps)
@@ -113,17 +121,21 @@ def backward(
     rows: tl.int64,
     vectors: tl.int32,
     slabs: tl.int32,
-    share: tl.float32,
+    inverse_count: tl.float32,
     eps: tl.float32,
     CENTERED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Each program takes every `slabs`-th tile of rows, in one tile's columns.
+    """dx = (g - mean(g) - x_hat * mean(g * x_hat)) / sqrt(variance + eps), with g = dy * weight.
 
-    It leaves its share of the parameters' gradients in `parts` of [slabs, 2, width]. `sums` are
-    those of `add_up`, or None if a tile holds whole rows. Either output may be None.
+    grad_weight = sum(dy * x_hat) and grad_bias = sum(dy), down each column. Unless CENTERED,
+    mean(g) is left out.
+
+    Each program takes every `slabs`-th tile of rows, in one tile's columns, and leaves its two
+    sums in `parts` of [slabs, 2, width]. `sums` are those of `add_up`, or None if a tile holds
+    whole rows. Either output may be None.
     """
     width = vectors * VECTOR
     slab = (tl.program_id(0) % slabs).to(tl.int64)
@@ -146,8 +158,8 @@ def backward(
             else:
                 slope, level = load(sums + row, row < rows), load(sums + rows + row, row < rows)
             if CENTERED:
-                g -= level * share
-            dx = (g - x_hat * (slope * share)) * scale
+                g -= level * inverse_count
+            dx = (g - x_hat * (slope * inverse_count)) * scale
             tl.store(grad_input + offsets, narrow(dx, grad_input.dtype.element_ty), mask)
     if parts is not None:
         part = parts + slab * 2 * width + column

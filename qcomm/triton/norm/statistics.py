@@ -75,9 +75,11 @@ def merge_moments(
     width: tl.int32,
     slabs: tl.int32,
 ) -> None:
-    """Each program merges one set: `width` channels in its sample's `slabs` parts.
+    """mean = pivot + mean(x - pivot), variance = mean((x - pivot)**2) - mean(x - pivot)**2.
 
-    A part's rows are a pivot, the sums of (x - pivot) and of its square, and their count.
+    Each program merges one set: `width` channels in its sample's `slabs` parts. A part's four rows
+    are its own pivot, the sums of (x - pivot) and of its square, and their count. They are moved to
+    the first part's pivot.
     """
     channels = (groups * width).to(tl.int64)
     first = parts + _first_entry(4, groups, width, slabs)
@@ -94,8 +96,10 @@ def merge_moments(
         sums += moved
         squares += load(entry + 2 * channels, mask).to(tl.float64) + distance * (total + moved)
         counts += count
-    share = 1.0 / tl.sum(counts)
-    mean, remainder, variance = settle(pivot, tl.sum(sums) * share, tl.sum(squares) * share)
+    inverse_count = 1.0 / tl.sum(counts)
+    mean, remainder, variance = settle(
+        pivot, tl.sum(sums) * inverse_count, tl.sum(squares) * inverse_count
+    )
     target = statistics + tl.program_id(0)
     tl.store(target, mean)
     tl.store(target + sets, remainder)
@@ -112,7 +116,10 @@ def weigh_parts(
     width: tl.int32,
     slabs: tl.int32,
 ) -> None:
-    """Each program sums g * x_hat and g over one set, from parts of the parameters' gradients."""
+    """slope = sum(weight * sum(dy * x_hat)) and level = sum(weight * sum(dy)), over a set.
+
+    Each program takes one set, and finds the inner sums in the two rows of each part.
+    """
     channels = (groups * width).to(tl.int64)
     first = parts + _first_entry(2, groups, width, slabs)
     slope = tl.zeros([_PARTS_AT_ONCE], tl.float32)
@@ -143,7 +150,7 @@ def add_parts(
     count: tl.int32,
     channels: tl.int64,
 ) -> None:
-    """Sum [count, 2, channels] over its first dimension. `grad_bias` may be None."""
+    """grad_weight, grad_bias = sum(parts), of [count, 2, channels]. `grad_bias` may be None."""
     channel = tl.program_id(0).to(tl.int64) * CHANNELS_TO_ADD + tl.arange(0, CHANNELS_TO_ADD)
     weights = tl.zeros([_PARTS_AT_ONCE, CHANNELS_TO_ADD], tl.float32)
     biases = weights

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -13,22 +13,25 @@ import qcomm
 from qcomm import ops
 from qcomm.formats import FLOAT32_MAX, format_names
 
-Comparison = tuple[str, Callable[[], None]]
-
 _CPU = torch.device("cpu")
 _VARIANTS = ("int8:group_size=100", "mx4:rounding=stochastic:stochastic_casting=true")
+
+
+class Case(NamedTuple):
+    name: str
+    run: Callable[[], None]  # raises if the case fails
 
 
 class Mismatch(Exception):
     """A result that differs from the reference."""
 
 
-def formats(device: torch.device) -> Iterator[Comparison]:
+def formats(device: torch.device) -> Iterator[Case]:
     for name in (*format_names(), *_VARIANTS):
-        yield f"format {name}", functools.partial(_format, name, device)
+        yield Case(f"format {name}", functools.partial(_format, name, device))
 
 
-def norms(device: torch.device) -> Iterator[Comparison]:
+def norms(device: torch.device) -> Iterator[Case]:
     norm = qcomm.norm
 
     def batch(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -46,10 +49,10 @@ def norms(device: torch.device) -> Iterator[Comparison]:
         "group_norm, channels last": (group, True),
     }
     for name, case in cases.items():
-        yield f"norm {name}", functools.partial(_norm, *case, device)
+        yield Case(f"norm {name}", functools.partial(_norm, *case, device))
 
 
-def collectives(device: torch.device, nodes: list[list[int]]) -> Iterator[Comparison]:
+def collectives(device: torch.device, nodes: list[list[int]]) -> Iterator[Case]:
     world, rank, length = dist.get_world_size(), dist.get_rank(), 1001
     # With so few digits, a node's sum is the same in whichever order it is taken.
     parts = [(_random(seed, world, length) * 1024).int() / 1024 for seed in range(world)]
@@ -87,11 +90,11 @@ def collectives(device: torch.device, nodes: list[list[int]]) -> Iterator[Compar
         (qcomm.all_gather_into_tensor, parts[rank][0], torch.stack([rounded(p[0]) for p in parts])),
         (qcomm.all_to_all_single, parts[rank], torch.stack([rounded(p[rank]) for p in parts])),
     ):
-        yield (
+        yield Case(
             f"collective {collective.__name__}",
             functools.partial(compare, collective, x, expected),
         )
-    yield "DDP hook", hook
+    yield Case("DDP hook", hook)
 
 
 def _random(seed: int, *shape: int) -> Tensor:

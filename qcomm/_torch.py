@@ -1,0 +1,214 @@
+"""Every use of torch's private API. tests/test_torch_private.py has a test for each name here.
+
+Most are looked up when they are called, so that a change in torch breaks one feature, not all.
+"""
+
+import copy
+import ctypes
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+
+# Tensors, autograd and the compiler
+
+
+def under_transform() -> bool:
+    """Whether `torch.func` or forward-mode AD is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether only the dispatcher can get at a tensor's values, or a mode wants to see the call."""
+    return (
+        torch._C._dispatch_isTensorSubclassLike(tensor)
+        or torch._is_functional_tensor(tensor)
+        or tensor._is_zerotensor()
+    )
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Run `callback` at the end of the backward pass that this is called in."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
+
+
+def check_at_run_time(condition: bool) -> None:
+    """In compiled code, require something of sizes that depend on data."""
+    torch._check(condition)
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """`copy_` for each pair, in one launch."""
+    torch._foreach_copy_(targets, sources)
+
+
+def openmp_parallel() -> Any:
+    """`GOMP_parallel` of the OpenMP that torch is linked to. Without one, an AttributeError."""
+    return ctypes.CDLL(torch._C.__file__).GOMP_parallel
+
+
+# Modules
+
+BatchNormBase = _BatchNorm
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The module that `torch.compile` wrapped, or else `model`."""
+    return getattr(model, "_orig_mod", model)
+
+
+def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
+    """Names that stay the same with and without torch.compile and checkpoint wrappers."""
+    for name, parameter in model.named_parameters():
+        yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), parameter
+
+
+def cast_own_tensors(module: nn.Module, dtype: torch.dtype) -> None:
+    """`module.to(dtype)`, without its children."""
+    module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
+
+
+def check_dimensions(batch_norm: _BatchNorm, input: Tensor) -> None:
+    """Raise torch's own error if `input` has the wrong number of them for this class."""
+    batch_norm._check_input_dim(input)
+
+
+def let_ddp_take_on_cpu(kind: type[nn.SyncBatchNorm]) -> None:
+    """DDP refuses a CPU model that holds any subclass of torch's GPU-only SyncBatchNorm.
+
+    It has no option for this, so its check is wrapped to pass over `kind` and no other.
+    """
+    name = "_passing_sync_batchnorm_handle"
+    check = getattr(DistributedDataParallel, name, None)
+    if check is None:
+        return
+
+    def check_others(ddp: DistributedDataParallel, module: nn.Module) -> None:
+        layers = [layer for layer in module.modules() if isinstance(layer, nn.SyncBatchNorm)]
+        if not layers or not all(isinstance(layer, kind) for layer in layers):
+            check(ddp, module)
+
+    setattr(DistributedDataParallel, name, check_others)
+
+
+# Process groups
+
+
+def premultiplier(op: Any) -> float:
+    """The factor of a `PREMUL_SUM`, which has no public name in torch 2.11."""
+    return float(op.factor if hasattr(op, "factor") else op.__getstate__()[1])
+
+
+def backend_options(group: dist.ProcessGroup, device: torch.device) -> Any:
+    """The live options of a group's gloo or NCCL back end."""
+    backend: Any = group._get_backend(device)
+    return getattr(backend, "wrapped_pg", backend).options  # TORCH_DISTRIBUTED_DEBUG wraps it
+
+
+def timeout_of(options: Any) -> timedelta:
+    return options._timeout
+
+
+def gloo_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[int]) -> Any:
+    """A new back end, with the interfaces and the timeout in the options `parent`."""
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+    options._devices, options._timeout, options._threads = parent._devices, parent._timeout, 1
+    options.global_ranks_in_group = global_ranks
+    return dist.ProcessGroupGloo(store, rank, len(global_ranks), options)
+
+
+def nccl_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[int]) -> Any:
+    """A new back end, with the configuration and the timeout in the options `parent`."""
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.config, options._timeout = parent.config, parent._timeout
+    options.global_ranks_in_group = global_ranks
+    return dist.ProcessGroupNCCL(store, rank, len(global_ranks), options)
+
+
+def install_backend(
+    group: dist.ProcessGroup, name: str, device: torch.device, backend: Any
+) -> None:
+    """Make a bare `ProcessGroup` run its collectives on `backend`, whose kind is `name`."""
+    kind = dist.Backend.backend_type_map[name]
+    group._set_default_backend(kind)
+    group._register_backend(torch.device(device.type), kind, backend)
+
+
+# FSDP2
+
+
+class ShardedGroup:
+    """FSDP's record of the parameters that one `fully_shard` call holds."""
+
+    def __init__(self, record: Any, module: Any) -> None:
+        self._record, info = record, record.mesh_info
+        self.module = module  # one of those that were sharded together
+        self.mesh, self.device = info.mesh, record.device
+        self.shards, self.replicas = (
+            1 if dim is None else info.mesh.size(dim)
+            for dim in (info.shard_mesh_dim, info.replicate_mesh_dim)
+        )
+
+    @property
+    def parameters(self) -> Sequence[Tensor]:
+        return [each.sharded_param for each in self._record.fsdp_params]
+
+    def before_reducing(self, callback: Callable[[dict[int, int]], None]) -> None:
+        """FSDP leaves out parameters that got no gradient, and does not tell the collective.
+
+        `callback` gets the padded size of each shard that is in, by its index in `parameters`.
+        """
+        record, post_backward = self._record, self._record.post_backward
+
+        def tell(*args: Any) -> None:
+            unused_too = getattr(record, "reduce_scatter_unused_params", False)
+            sizes = {
+                index: each.padded_sharded_param_size.numel()
+                for index, each in enumerate(record.fsdp_params)
+                if hasattr(each, "_unsharded_param")
+                and (
+                    each.unsharded_accumulated_grad is not None
+                    or each.unsharded_param.grad is not None
+                    or (unused_too and each.unsharded_param.requires_grad)
+                )
+            }
+            callback(sizes)
+            post_backward(*args)
+
+        record.post_backward = tell
+
+    def replace_replica_group(self, stand_in: Callable[[dist.ProcessGroup], Any]) -> None:
+        """Have HSDP call `allreduce` on `stand_in(group)`, and not on its group of replicas."""
+        self._record.mesh_info = info = copy.copy(self._record.mesh_info)  # others may share it
+        info.replicate_process_group = stand_in(self.mesh.get_group(info.replicate_mesh_dim))
+
+
+def sharded_groups(modules: Iterable[Any]) -> list[ShardedGroup]:
+    """The groups of some `FSDPModule`s. Modules that were sharded together have one among them."""
+    holders = {}
+    for module in modules:
+        state = module._get_fsdp_state()
+        if len(getattr(state, "_fsdp_param_groups", ())) > 1:
+            raise NotImplementedError(
+                f"{type(module).__name__} shards its parameters over several meshes, where FSDP "
+                "takes no custom collective; call fully_shard once for each mesh"
+            )
+        if record := state._fsdp_param_group:
+            holders[record] = module
+    return [ShardedGroup(record, module) for record, module in holders.items()]

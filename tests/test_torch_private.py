@@ -1,0 +1,294 @@
+"""A test for each name in qcomm/_torch.py. If one fails, torch has changed its private API there.
+
+Nothing else of qcomm's runs in them, so the fault lies in the function that the test is named for.
+"""
+
+import ast
+import ctypes
+import inspect
+import os
+import sys
+import threading
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from qcomm import _torch
+from tests.integrations.models import fsdp_mesh
+
+CPU = torch.device("cpu")
+
+
+def test_every_name_has_a_test():
+    names = {
+        node.targets[0].id if isinstance(node, ast.Assign) else node.name
+        for node in ast.parse(inspect.getsource(_torch)).body
+        if isinstance(node, ast.Assign | ast.FunctionDef | ast.ClassDef)
+    }
+    names |= set(vars(_torch.ShardedGroup))
+    assert not [name for name in names if name[0] != "_" and f"test_{name}" not in globals()]
+
+
+def test_under_transform():
+    assert not _torch.under_transform()
+    with forward_ad.dual_level():
+        assert _torch.under_transform()
+    assert torch.func.vmap(lambda x: x * _torch.under_transform())(torch.ones(1)) == 1
+
+
+def test_is_wrapped():
+    x, seen = torch.ones(2), []
+    assert not _torch.is_wrapped(x)
+    assert not _torch.is_wrapped(nn.Parameter(x))
+    for transform in (torch.func.vmap, torch.func.functionalize):
+        transform(lambda y: seen.append(_torch.is_wrapped(y)) or y)(x)
+    with FakeTensorMode():
+        seen.append(_torch.is_wrapped(x))
+    seen += map(_torch.is_wrapped, (x.to("meta"), torch._efficientzerotensor(2)))
+    assert seen == [True] * 5
+
+
+def backward_with(hook):
+    x = torch.ones(1, requires_grad=True)
+    y = x * 2
+    y.register_hook(lambda grad: hook(x))
+    y.backward()
+
+
+def test_in_backward():
+    seen = [_torch.in_backward()]
+    backward_with(lambda x: seen.append(_torch.in_backward()))
+    assert seen == [False, True]
+
+
+def test_after_backward():
+    seen = []
+    backward_with(lambda x: _torch.after_backward(lambda: seen.append(x.grad.item())))
+    assert seen == [2]
+
+
+def test_is_profiling():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert _torch.is_profiling()
+    assert not _torch.is_profiling()
+
+
+def test_check_at_run_time():
+    @torch.compile(fullgraph=True, backend="eager")
+    def even_zeros(length):
+        _torch.check_at_run_time((count := length.item()) % 2 == 0)
+        return torch.zeros(count)
+
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        assert len(even_zeros(torch.tensor(4))) == 4
+        with pytest.raises(RuntimeError):
+            even_zeros(torch.tensor(5))
+
+
+def test_copy_each():
+    x = torch.zeros(5)
+    _torch.copy_each([x[:2], x[2:2], x[3:]], [torch.ones(2), torch.ones(0), torch.full((2,), 3.0)])
+    assert x.tolist() == [1, 1, 0, 3, 3]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the kernels use Python's threads")
+def test_openmp_parallel():
+    threads = set()
+    callback = ctypes.CFUNCTYPE(None)(lambda: threads.add(threading.get_ident()))
+    _torch.openmp_parallel()(callback, None, 3, 0)
+    assert len(threads) == 3
+
+
+def test_BatchNormBase():
+    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
+    assert all(issubclass(kind, _torch.BatchNormBase) for kind in kinds)
+    assert not issubclass(nn.InstanceNorm1d, _torch.BatchNormBase)
+
+
+def test_uncompiled():
+    model = nn.Linear(2, 2)
+    assert _torch.uncompiled(torch.compile(model)) is _torch.uncompiled(model) is model
+
+
+def test_named_parameters():
+    model = nn.Sequential(checkpoint_wrapper(nn.Linear(2, 2)), torch.compile(nn.Linear(2, 2)))
+    names = [name for name, _ in _torch.named_parameters(torch.compile(model))]
+    assert names == ["0.weight", "0.bias", "1.weight", "1.bias"]
+
+
+def test_cast_own_tensors():
+    module = nn.BatchNorm1d(2)
+    module.child, weight = nn.Linear(2, 2), module.weight
+    _torch.cast_own_tensors(module, torch.float16)
+    assert module.weight is weight
+    assert weight.dtype is module.running_var.dtype is torch.float16
+    assert module.num_batches_tracked.dtype is torch.int64
+    assert module.child.weight.dtype is torch.float32
+
+
+def test_check_dimensions():
+    _torch.check_dimensions(nn.BatchNorm2d(2), torch.ones(1, 2, 3, 4))
+    with pytest.raises(ValueError, match="expected 4D input"):
+        _torch.check_dimensions(nn.BatchNorm2d(2), torch.ones(1, 2, 3))
+
+
+def _ddp_takes(rank, world):
+    class Excused(nn.SyncBatchNorm):
+        pass
+
+    def takes(*kinds):
+        try:
+            DistributedDataParallel(nn.Sequential(*(kind(2) for kind in kinds)))
+        except ValueError:
+            return False
+        return True
+
+    before = takes(Excused)
+    _torch.let_ddp_take_on_cpu(Excused)
+    return before, takes(Excused), takes(Excused, nn.SyncBatchNorm)
+
+
+def test_let_ddp_take_on_cpu(ranks):
+    assert ranks(1).run(_ddp_takes) == [(False, True, False)]
+
+
+def test_premultiplier():
+    assert _torch.premultiplier(dist._make_nccl_premul_sum(0.25)) == 0.25
+    assert _torch.premultiplier(dist._make_nccl_premul_sum(torch.tensor([0.5]))) == 0.5
+
+
+def _ranks_in_options(rank, world, level):
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = level
+    dist.set_debug_level_from_env()
+    try:
+        return _torch.backend_options(dist.new_group([0, 1]), CPU).global_ranks_in_group
+    finally:
+        dist.set_debug_level(dist.DebugLevel.OFF)
+        del os.environ["TORCH_DISTRIBUTED_DEBUG"]
+
+
+@pytest.mark.parametrize("level", ["OFF", "DETAIL"])
+def test_backend_options(ranks, level):
+    assert ranks(2).run(_ranks_in_options, level) == [[0, 1]] * 2
+
+
+def _timeouts(rank, world):
+    group = dist.new_group(timeout=timedelta(seconds=77))
+    options = _torch.backend_options(group, CPU)
+    before = _torch.timeout_of(options)
+    group.set_timeout(timedelta(seconds=33))
+    return before.seconds, _torch.timeout_of(options).seconds
+
+
+def test_timeout_of(ranks):
+    assert ranks(2).run(_timeouts) == [(77, 33)] * 2
+
+
+def _sum_on_new_backend(rank, world, installed):
+    parent = dist.group.WORLD
+    store = dist.PrefixStore(f"test {installed}", parent.get_group_store())
+    group = backend = _torch.gloo_backend(_torch.backend_options(parent, CPU), store, rank, [0, 1])
+    if installed:
+        group = dist.ProcessGroup(store, rank, world)
+        _torch.install_backend(group, "gloo", CPU, backend)
+    group.allreduce([x := torch.tensor([rank + 1.0])]).wait()
+    dist.barrier()
+    return x.item(), _torch.timeout_of(backend.options).seconds
+
+
+def test_gloo_backend(ranks):
+    assert ranks(2).run(_sum_on_new_backend, False) == [(3, 120)] * 2
+
+
+def test_install_backend(ranks):
+    assert ranks(2).run(_sum_on_new_backend, True) == [(3, 120)] * 2
+
+
+@pytest.mark.skipif(not dist.is_nccl_available(), reason="this build of torch has no NCCL")
+def test_nccl_backend():
+    parent = dist.ProcessGroupNCCL.Options()
+    parent._timeout, parent.config.max_ctas = timedelta(seconds=77), 5
+    if not torch.cuda.is_available():  # the options were still made, and accepted
+        with pytest.raises(ValueError, match="no GPUs found"):
+            _torch.nccl_backend(parent, dist.HashStore(), 0, [3])
+        return
+    options = _torch.nccl_backend(parent, dist.HashStore(), 0, [3]).options
+    assert (_torch.timeout_of(options).seconds, options.config.max_ctas) == (77, 5)
+
+
+def _groups(rank, world):
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
+    fully_shard([model[0], model[1]], mesh=fsdp_mesh(2))
+    modules = [model[0], model[1], fully_shard(model[2], mesh=fsdp_mesh(2))]
+    root = fully_shard(model, mesh=fsdp_mesh(2))  # which is left with no parameter
+    return [modules.index(group.module) for group in _torch.sharded_groups([*modules, root])]
+
+
+def test_sharded_groups(ranks):
+    assert ranks(2).run(_groups) == [[1, 2]] * 2
+
+
+def sharded(*shape):
+    """A layer of 5 by 3 whose bias is frozen, and its group."""
+    model = nn.Linear(3, 5)
+    model.bias.requires_grad_(False)
+    (group,) = _torch.sharded_groups([fully_shard(model, mesh=fsdp_mesh(*shape))])
+    return model, group
+
+
+def _shape(rank, world, shape):
+    _, group = sharded(*shape)
+    return tuple(group.mesh.shape), group.replicas, group.shards, group.device.type
+
+
+@pytest.mark.parametrize(("shape", "replicas"), [((2,), 1), ((2, 1), 2)])
+def test_ShardedGroup(ranks, shape, replicas):
+    assert ranks(2).run(_shape, shape) == [(shape, replicas, 2 // replicas, "cpu")] * 2
+
+
+def _same_parameters(rank, world):
+    model, group = sharded(2)
+    return list(map(id, group.parameters)) == list(map(id, model.parameters()))
+
+
+def test_parameters(ranks):
+    assert all(ranks(2).run(_same_parameters))
+
+
+def _sizes_told(rank, world):
+    (model, group), told = sharded(2), []
+    group.before_reducing(told.append)
+    model(torch.ones(1, 3)).sum().backward()
+    return told, model.weight.grad.full_tensor().tolist()
+
+
+def test_before_reducing(ranks):
+    # Five rows are padded to three on each rank.
+    assert ranks(2).run(_sizes_told) == [([{0: 3 * 3}], [[1.0] * 3] * 5)] * 2
+
+
+def _gradient_through_stand_in(rank, world):
+    class StandIn:
+        def __init__(self, group):
+            self.size = group.size
+
+        def allreduce(self, tensors, options):
+            tensors[0].fill_(7 * self.size())
+            assert options.reduceOp == dist.ReduceOp.AVG
+
+    model, group = sharded(2, 1)
+    group.replace_replica_group(StandIn)
+    model(torch.ones(1, 3)).sum().backward()
+    return model.weight.grad.to_local().unique().tolist()
+
+
+def test_replace_replica_group(ranks):
+    assert ranks(2).run(_gradient_through_stand_in) == [[14]] * 2
