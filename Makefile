@@ -1,9 +1,9 @@
-# demo, test and lint each make the virtual environment and install what they need.
+# All targets but gpu-report make the virtual environment and install what they need.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint gpu-report
+.PHONY: demo test lint api-docs gpu-report
 
 demo: $(VENV)/.project
 	$(BIN)/python -m qcomm demo $(ARGS)
@@ -15,6 +15,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+api-docs: $(VENV)/.dev
+	$(BIN)/python -m tests.api_reference
 
 # This one uses the torch, Triton and pytest that the machine already has.
 gpu-report:

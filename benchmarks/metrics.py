@@ -99,13 +99,14 @@ def monitor_cost(device, steps=150):
         rounds.append([seconds[run] for run in runs])
     plain = statistics.median(each[0] for each in rounds)
     idle, sampled = (statistics.median(each[i] - each[0] for each in rounds) for i in (1, 2))
-    share = (idle * (interval - 1) + sampled) / interval / plain
+    mean = (idle * (interval - 1) + sampled) / interval
     if dist.get_rank() == 0:
         rows = [
             ["A step without a monitor", f"{plain * 1e3:.2f} ms", ""],
             ["Added to a step that is not sampled", f"{idle * 1e3:.2f} ms", ""],
             ["Added to a sampled step", f"{sampled * 1e3:.2f} ms", ""],
-            [f"Added with every={interval}", f"{share:.2%}", verdict(share < 0.02)],
+            [f"Added to the mean step, with every={interval}", f"{mean * 1e3:.2f} ms", ""],
+            ["The same, of a step", f"{mean / plain:.2%}", verdict(mean / plain < 0.02)],
         ]
         print_table(["The demo, 2 ranks, mx4", "Cost", "Target"], rows)
 

@@ -26,6 +26,9 @@ class use_backend:
     back to `QCOMM_BACKEND`, or else to following each tensor's device. The choice holds for the
     whole process, because collectives also decode on their own threads. "torch" hands norms to
     torch's native kernels and codecs to "ref".
+
+    Raises:
+        ValueError: `name` is not a back end.
     """
 
     def __init__(self, name: str | None) -> None:

@@ -8,7 +8,12 @@ from qcomm.formats import Format, get_format
 
 
 def encoded_size(numel: int, format: str | Format) -> int:
-    """The number of bytes that `encode` gives for `numel` values."""
+    """The number of bytes that `encode` gives for `numel` values.
+
+    Raises:
+        TypeError: `numel` is not an integer.
+        ValueError: `numel` is negative.
+    """
     checks.count("numel", numel)
     return get_format(format).nbytes(numel)
 
@@ -16,8 +21,17 @@ def encoded_size(numel: int, format: str | Format) -> int:
 def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor:
     """Encode a float tensor of any shape and stride, in row-major order, as flat uint8.
 
-    The last group is padded. `out`, if given, is contiguous uint8 of exactly
-    `encoded_size(x.numel(), format)` bytes; it is filled and returned.
+    The last group is padded.
+
+    Args:
+        out: contiguous uint8 of exactly `encoded_size(x.numel(), format)` bytes, to fill.
+
+    Returns:
+        The payload, which is `out` if that was given.
+
+    Raises:
+        TypeError: `x` is not a dense float tensor, or `out` is not uint8.
+        ValueError: `out` has the wrong size, strides or device, or overlaps `x`.
     """
     fmt = get_format(format)
     x = readable("x", x)
@@ -40,6 +54,15 @@ def decode(
         numel: how many values were encoded. Defaults to the size of `out`, or else to every value
             in the payload, the last group's padding included.
         dtype: defaults to the dtype of `out`, or else to float32. Values are narrowed once.
+
+    Returns:
+        The values, which are `out` if that was given.
+
+    Raises:
+        TypeError: `payload` is not uint8, `numel` is not an integer, or `dtype` or `out` is not a
+            float type that fits.
+        ValueError: the payload's size does not fit the format or `numel`; or `out` requires grad,
+            is on another device, or overlaps itself or `payload`.
     """
     fmt = get_format(format)
     checks.payload("payload", payload)

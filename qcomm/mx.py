@@ -1,5 +1,3 @@
 """Where released pickles look for these two. They are in `fbgemm/mx.py`."""
 
-from qcomm.fbgemm.mx import dequantize_mx, quantize_mx
-
-__all__ = ["dequantize_mx", "quantize_mx"]
+from qcomm.fbgemm.mx import dequantize_mx, quantize_mx  # noqa: F401

@@ -59,6 +59,15 @@ def all_reduce(
     Values are rounded twice, however many ranks there are: to `format` before the sum, and to
     `gather_format` (by default `format`) after it. Ranks on several nodes first sum inside each
     node, exactly. A 2-D `DeviceMesh` of [nodes, ranks in a node] says which ranks share one.
+
+    Returns:
+        A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `group` is not a group or mesh.
+        ValueError: `op` is not SUM or AVG; elements of `tensor` share memory; the format hides NaN
+            or Inf; or the ranks disagree.
+        RuntimeError: there is no process group, or a peer has died or timed out.
     """
     fmt = arguments.wire_format("format", format)
     gather_fmt = arguments.wire_format("gather_format", gather_format or fmt)
@@ -95,7 +104,17 @@ def reduce_scatter_tensor(
     *,
     format: str | Format,
 ) -> dist.Work | None:
-    """Sum or average `input` over the ranks, and leave its r-th equal part in rank r's `output`."""
+    """Sum or average `input` over the ranks, and leave its r-th equal part in rank r's `output`.
+
+    Returns:
+        A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `group` is not a group or mesh.
+        ValueError: `op` is not SUM or AVG; `input` is not one `output` for each rank; the format
+            hides NaN or Inf; or the ranks disagree.
+        RuntimeError: there is no process group, or a peer has died or timed out.
+    """
     fmt = arguments.wire_format("format", format)
     arguments.pair("output", output, "input", input)
     average = arguments.averages(op)
@@ -123,7 +142,17 @@ def all_gather_into_tensor(
     *,
     format: str | Format,
 ) -> dist.Work | None:
-    """Join every rank's `input_tensor` in `output_tensor`, which gets the same bits everywhere."""
+    """Join every rank's `input_tensor` in `output_tensor`, which gets the same bits everywhere.
+
+    Returns:
+        A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `group` is not a group or mesh.
+        ValueError: `output_tensor` is not one `input_tensor` for each rank; the format hides NaN or
+            Inf; or the ranks disagree.
+        RuntimeError: there is no process group, or a peer has died or timed out.
+    """
     fmt = arguments.wire_format("format", format)
     arguments.pair("output_tensor", output_tensor, "input_tensor", input_tensor)
     groups = _groups("all_gather_into_tensor", group)
@@ -154,6 +183,15 @@ def all_to_all_single(
     """Split `input` along its first dimension, send split r to rank r, and join what arrives.
 
     Splits may have any size, zero too. Without sizes they are equal.
+
+    Returns:
+        A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `group` is not a group or mesh.
+        ValueError: the sizes do not add up to a tensor's rows; the format hides NaN or Inf; or the
+            ranks disagree.
+        RuntimeError: there is no process group, or a peer has died or timed out.
     """
     fmt = arguments.wire_format("format", format)
     arguments.pair("output", output, "input", input)

@@ -26,6 +26,15 @@ def all_to_all(
 
     Backward sends the gradient the other way as `backward_format` (by default `format`), and
     treats the rounding as the identity. If one rank runs backward through this, all must.
+
+    Returns:
+        The rows that arrived, in order of rank, in the dtype of `x`.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `group` is not a group or mesh.
+        ValueError: the sizes do not add up to the rows of `x`, or only one side of uneven ones is
+            given; this rank is outside `group`; the format hides NaN or Inf; or the ranks disagree.
+        RuntimeError: there is no process group, or a peer has died or timed out.
     """
     fmt = arguments.wire_format("format", format)
     backward_fmt = arguments.wire_format("backward_format", backward_format or fmt)

@@ -29,6 +29,9 @@ _FLOAT32 = torch.finfo(torch.float32)
 class QuantizedCommCodec:
     """Encodes tensors before a collective and decodes them after it, as TorchRec expects.
 
+    A context that is passed to a method decides the group size and the rounding mode. None stands
+    for `create_context()`.
+
     Args:
         comm_precision: a `SparseType`, ours or FBGEMM's, means what it does in FBGEMM: FP16 and
             BF16 clamp, and FP8 is unscaled unless `row_dim` is positive. A format name or a
@@ -41,8 +44,10 @@ class QuantizedCommCodec:
         output_dtype: what rowwise FP8 (FP32, FP16, BF16) and MX4 (FP32, BF16) decode to. Other
             formats always decode to float32.
 
-    A context that is passed to a method decides the group size and the rounding mode. None stands
-    for `create_context()`.
+    Raises:
+        TypeError: `comm_precision`, `loss_scale` or `row_dim` has the wrong type.
+        ValueError: an argument does not suit the precision, or `loss_scale` is not positive and
+            finite.
     """
 
     def __init__(
@@ -99,7 +104,11 @@ class QuantizedCommCodec:
         """Encode a float tensor. Formats with no scale keep its shape; the rest give flat bytes.
 
         MX4 pads each last-axis row to whole groups. The other scaled formats cut their groups from
-        the flattened tensor, and raise if any values are left over.
+        the flattened tensor, which must fill them.
+
+        Raises:
+            TypeError: `input_tensor` is not a float tensor, or `ctx` is not a context.
+            ValueError: values are left over, or `ctx` does not suit the format.
         """
         ctx = self._or_own(ctx)
         if not _profiling():
@@ -108,7 +117,12 @@ class QuantizedCommCodec:
             return self._scheme.encode(input_tensor, ctx)
 
     def decode(self, input_tensor: Tensor, ctx: QuantizationContext | None = None) -> Tensor:
-        """Decode what `encode` gave, or any whole groups of it, from any number of senders."""
+        """Decode what `encode` gave, or any whole groups of it, from any number of senders.
+
+        Raises:
+            TypeError: `input_tensor` does not have `quantized_dtype`, or `ctx` is not a context.
+            ValueError: it is not a whole number of groups.
+        """
         ctx = self._or_own(ctx)
         if not _profiling():
             return self._scheme.decode(input_tensor, ctx)
@@ -116,7 +130,12 @@ class QuantizedCommCodec:
             return self._scheme.decode(input_tensor, ctx)
 
     def calc_quantized_size(self, input_len: int, ctx: QuantizationContext | None = None) -> int:
-        """The elements of `quantized_dtype` that `input_len` values take. They must fill groups."""
+        """The elements of `quantized_dtype` that `input_len` values take.
+
+        Raises:
+            TypeError: `input_len` is not an integer.
+            ValueError: it is negative, or does not fill whole groups.
+        """
         fmt = self._scheme.format(self._or_own(ctx))
         if not torch.compiler.is_compiling():
             checks.count("input_len", input_len)
@@ -135,6 +154,10 @@ class QuantizedCommCodec:
         MX4 rounds every rank's width up to whole groups, and stores the widths in
         `qcomm_ctx.padded_dim_sum_per_rank`. So does any scaled format that was given by name or as
         a `Format`, and rowwise FP8 under TORCHREC_ENABLE_FP8_ROWWISE_PADDING=1.
+
+        Raises:
+            TypeError: `input_tensor` is not a tensor.
+            ValueError: its shape is not `(batch, dim_per_rank[my_rank])` where it must be padded.
         """
         checks.tensor(INPUT, input_tensor)
         ctx, shape = self._or_own(qcomm_ctx), tuple(input_tensor.shape)

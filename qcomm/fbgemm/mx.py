@@ -23,8 +23,16 @@ def quantize_mx(
 ) -> Tensor:
     """Encode as MX4, each last-axis row zero-padded to n whole groups of G = `mx_group_size`.
 
-    [..., K] becomes uint8 [..., n * (G/2 + 1)]. The four arguments after `input` spell the E2M1
-    element type (`elem_mbits` counts the sign and the implicit bit); no others are accepted.
+    The four arguments after `input` spell the E2M1 element type (`elem_mbits` counts the sign and
+    the implicit bit), and must keep their defaults. So give the group size by name.
+
+    Returns:
+        uint8 [..., n * (G/2 + 1)], from [..., K].
+
+    Raises:
+        TypeError: `input` is not a float tensor, or `mx_group_size` is not an integer.
+        ValueError: `input` has no dimensions, G is odd or out of range, the rounding mode is
+            unknown, or the element type is not E2M1.
     """
     checks.tensor("input", input)
     checks.count("mx_group_size", mx_group_size)
@@ -35,7 +43,12 @@ def quantize_mx(
 
 
 def dequantize_mx(input: Tensor, mx_group_size: int = 32) -> Tensor:
-    """Decode what `quantize_mx` gave to float32 [..., n * G]: each row's padding stays."""
+    """Decode what `quantize_mx` gave to float32 [..., n * G]: each row's padding stays.
+
+    Raises:
+        TypeError: `input` is not uint8.
+        ValueError: a row is not a whole number of groups.
+    """
     checks.tensor("input", input)
     checks.count("mx_group_size", mx_group_size)
     return _dequantize_op(input, mx_group_size)

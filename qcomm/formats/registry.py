@@ -105,6 +105,14 @@ def get_format(
         stochastic_casting: round mx4's values up or down at random, without bias.
         ebits, mbits: the element type of mx4, (2, 1) or (3, 0), or of hfp8.
         bias: hfp8's exponent bias.
+
+    Returns:
+        The frozen format.
+
+    Raises:
+        TypeError: `format` is not a string or `Format`, or an option has the wrong type.
+        ValueError: the name is unknown, or an option is out of range or not the format's.
+        NotImplementedError: mx4 has no element type of those `ebits` and `mbits`.
     """
     if not isinstance(format, (str, Format)):
         raise TypeError(

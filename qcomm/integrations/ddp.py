@@ -28,6 +28,11 @@ class HookState(State):
 
     Registered by hand it cannot see the model, so `group` must be DDP's own (or a mesh of the same
     ranks), and parameters are known by the order in which they first arrive.
+
+    Raises:
+        TypeError: an option has the wrong type.
+        ValueError: a format hides NaN or Inf, or this rank is outside `group`.
+        RuntimeError: there is no process group.
     """
 
     _kind = "DDP"
@@ -186,7 +191,16 @@ class HookState(State):
 
 @never_compiled
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
-    """A DDP communication hook that averages gradients as `qcomm.all_reduce` does."""
+    """A DDP communication hook that averages gradients as `qcomm.all_reduce` does.
+
+    Pass it to `register_comm_hook` with a `HookState`, or let `compress_ddp` do both.
+
+    Returns:
+        A future of the averaged bucket. Errors in sending it come out of `backward()`.
+
+    Raises:
+        TypeError: `state` is not a `HookState`.
+    """
     if not isinstance(state, HookState):
         raise TypeError(f"state must be a qcomm.HookState, not {state!r}; pass HookState(format)")
     return state.reduce_bucket(bucket)
@@ -212,6 +226,15 @@ def compress_ddp(
             a little over four bytes for each parameter between them.
         grad_scaler: the scaler, if there is one, so that residuals outlive a change of scale.
         monitor: a `Monitor`, to record the error of what is sent.
+
+    Returns:
+        The hook's state, which counts bytes and goes into checkpoints.
+
+    Raises:
+        TypeError: `model` is not wrapped in DDP, or an option has the wrong type.
+        ValueError: a format hides NaN or Inf, `group` does not hold the model's ranks, or the ranks
+            disagree.
+        RuntimeError: the model already has a communication hook.
     """
     ddp = _torch.uncompiled(model)
     if not isinstance(ddp, DistributedDataParallel):

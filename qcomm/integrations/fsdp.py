@@ -27,7 +27,10 @@ from qcomm.metrics.monitor import Monitor
 
 
 class FSDPState(State):
-    """What `compress_fsdp` returns."""
+    """What `compress_fsdp` returns, and the only way to get one.
+
+    With `param_format`, its counters cover the parameters' all-gathers too.
+    """
 
     _kind = "FSDP2"
 
@@ -213,6 +216,15 @@ def compress_fsdp(
             four bytes for each parameter of the whole model between them; on one node, each does.
         grad_scaler: the scaler, if there is one, so that residuals outlive a change of scale.
         monitor: a `Monitor`, to record the error of the gradients sent.
+
+    Returns:
+        The state, which counts bytes and goes into checkpoints.
+
+    Raises:
+        TypeError: `model` is not a module, or an option has the wrong type.
+        ValueError: nothing in `model` is sharded, a format hides NaN or Inf, `param_format` is
+            stochastic, or the ranks disagree.
+        NotImplementedError: a module shards its parameters over several meshes.
     """
     from torch.distributed.fsdp import FSDPModule  # takes most of a second
 

@@ -53,7 +53,7 @@ class State:
 
     @property
     def bytes_saved(self) -> int:
-        """How many more would have been its part of an uncompressed ring's."""
+        """This rank's part of what an uncompressed ring would have sent, less `bytes_sent`."""
         return self._reducer.traffic.saved
 
     def state_dict(self) -> dict[str, Any]:
@@ -68,7 +68,13 @@ class State:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore what this rank saved. The format may differ; the model and the ranks may not."""
+        """Restore what this rank saved. The format may differ; the model and the ranks may not.
+
+        Raises:
+            ValueError: it is damaged, newer than this qcomm, or from another model, wrapper, rank
+                or world size; or it holds residuals, and `error_feedback` is off. Nothing is
+                changed.
+        """
         if not isinstance(state_dict, Mapping) or any(key not in state_dict for key in _KEYS):
             held = list(state_dict)[:8] if isinstance(state_dict, Mapping) else type(state_dict)
             raise ValueError(f"state_dict holds {held}; pass what this state's state_dict() gave")

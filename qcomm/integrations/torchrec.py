@@ -66,6 +66,14 @@ def codec_registry(
             bf16. By default they are `forward` and `backward` if those are such formats, and
             otherwise, with a warning, fp16 and bf16.
         forward_loss_scale, backward_loss_scale: for each slot that uses fp16 or bf16.
+
+    Returns:
+        A forward and a backward codec for each of TorchRec's collectives, by its name.
+
+    Raises:
+        TypeError: `reduce_scatter` is not a pair.
+        ValueError: `reduce_scatter` holds a format whose payloads cannot be summed.
+        ImportError: TorchRec is not installed.
     """
     types = _import("types")
 
@@ -103,6 +111,13 @@ def get_qcomm_codecs_registry(
 
     A rank that calls this can train with ranks that call TorchRec's. So BF16 still becomes FP16
     when `device` is the CPU, and FP32 both ways still gives None.
+
+    Returns:
+        A sharder's `qcomm_codecs_registry`, for `comm_ops` or else for every collective.
+
+    Raises:
+        TypeError: `qcomms_config` is not a `QCommsConfig`.
+        ImportError: TorchRec is not installed.
     """
     types = _import("types")
     if not isinstance(qcomms_config, _import("fbgemm_qcomm_codec").QCommsConfig):

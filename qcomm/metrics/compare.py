@@ -22,12 +22,19 @@ _CONTAINERS = (Mapping, list, tuple)
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Comparison:
-    """What `compare_formats` returns. Formats are keyed by name, cheapest first."""
+    """What `compare_formats` returns. Formats are keyed by name, cheapest first.
+
+    Attributes:
+        min_snr_db: what each tensor had to reach.
+        totals: an `ErrorReport` for each format, over all tensors.
+        tensors: one for each tensor, and then each format.
+        skipped: what each entry that was not measured is.
+    """
 
     min_snr_db: float
-    totals: dict[str, ErrorReport]  # by format, over all tensors
-    tensors: dict[str, dict[str, ErrorReport]]  # by tensor, then by format
-    skipped: dict[str, str]  # what each entry that was not measured is
+    totals: dict[str, ErrorReport]
+    tensors: dict[str, dict[str, ErrorReport]]
+    skipped: dict[str, str]
 
     @property
     def recommended(self) -> str | None:
@@ -135,6 +142,10 @@ def compare_formats(
             entries that are no float tensors are listed in `.skipped`.
         min_snr_db: what each tensor must reach. A total would hide the tensors of small values.
         formats: the formats to try; by default, each named one.
+
+    Raises:
+        TypeError: `tensors` is not a float tensor, dict or list, or `min_snr_db` is not a number.
+        ValueError: there is no float tensor to measure, `formats` is empty, or `min_snr_db` is NaN.
     """
     if isinstance(tensors, Tensor):
         check_measurable("tensors", tensors)

@@ -19,6 +19,10 @@ def measure_error(x: Tensor, format: str | Format) -> ErrorReport:
 
     `x` is a float tensor of any shape, stride and device. It is read in slices, so this takes under
     64 MiB beside it. Stochastic formats get fixed seeds: torch's random numbers are left alone.
+
+    Raises:
+        TypeError: `x` is not a dense float tensor with values of its own. A DTensor needs
+            `to_local()`.
     """
     fmt = get_format(format)
     check_measurable("x", x)

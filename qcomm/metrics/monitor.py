@@ -44,6 +44,10 @@ class Monitor:
     Attributes:
         step: the number of the next step. Set it when resuming a run.
         latest: the last `Sample`, or None before the first.
+
+    Raises:
+        TypeError: a sink is none of those, or `every` or `min_snr_db` is of the wrong type.
+        ValueError: `every` is under 1, or `min_snr_db` is NaN.
     """
 
     def __init__(self, *sinks: Any, every: int = 100, min_snr_db: float | None = 10.0) -> None:

@@ -101,12 +101,13 @@ class Tally:
     @classmethod
     def of(cls, numel: int, sums: Sequence[float]) -> "Tally":
         """From what `reduce` gave for `numel` values."""
-        numbers = iter(sums)
-        fields = _Totals(*itertools.islice(numbers, len(_Totals._fields)))._asdict()
+        start, width = len(_Totals._fields), len(_Magnitudes._fields)
+        fields = _Totals(*sums[:start])._asdict()
         in_units = fields.pop("in_units")
         # Sums of float32 values fit in float64 as they are, and get their units only here.
         for name in _Spreads._fields:
-            raw = _Magnitudes(*itertools.islice(numbers, len(_Magnitudes._fields)))
+            raw = _Magnitudes(*sums[start : start + width])
+            start += width
             unit = 1.0 if in_units or not raw.most else raw.most
             total, squares = raw.total / unit, raw.squares / unit**2
             fields[name] = Spread(raw.number, raw.least, raw.most, total, squares)

@@ -28,6 +28,12 @@ def batch_norm(
 
     Training uses the batch's statistics and moves the running ones, if given, towards them by
     `momentum`. It needs more than one value per channel. Inference uses the running statistics.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `momentum` is None.
+        ValueError: shapes or devices do not fit each other; training has at most one value per
+            channel; a running statistic is missing or requires grad; or `eps` is negative, or zero
+            in training.
     """
     check_batch_options(running_mean, running_var, training, momentum, eps)
     running = {"running_mean": running_mean, "running_var": running_var}
@@ -54,7 +60,12 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalize over the last dimensions, whose sizes are `normalized_shape`."""
+    """Normalize over the last dimensions, whose sizes are `normalized_shape`.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `normalized_shape` is not a sequence.
+        ValueError: shapes or devices do not fit each other.
+    """
     if native.wanted(input):
         parameters = {"weight": weight, "bias": bias}
         shape = normalized_shape
@@ -73,6 +84,10 @@ def rms_norm(
     """Divide by the root mean square over the last dimensions.
 
     As in torch, `eps` defaults to the machine epsilon of fp32, or of float64 for float64 input.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `normalized_shape` is not a sequence.
+        ValueError: shapes or devices do not fit each other.
     """
     if isinstance(input, Tensor) and input.is_complex():
         return F.rms_norm(input, list(normalized_shape), weight, eps)
@@ -92,7 +107,13 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Normalize each sample's groups of channels. The output keeps the input's layout."""
+    """Normalize each sample's groups of channels. The output keeps the input's layout.
+
+    Raises:
+        TypeError: an argument is not a dense float tensor, or `num_groups` is not an integer.
+        ValueError: shapes or devices do not fit each other, `num_groups` does not divide the
+            channels, or a lone sample has one value in each group.
+    """
     checks.count("num_groups", num_groups)
     num_groups = int(num_groups)
     parameters = {"weight": weight, "bias": bias}

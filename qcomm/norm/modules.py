@@ -41,15 +41,27 @@ class _BatchNorm(_torch.BatchNormBase):
 
 
 class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
-    """`torch.nn.BatchNorm1d` on qcomm's kernels."""
+    """`torch.nn.BatchNorm1d` on qcomm's kernels.
+
+    Raises:
+        TypeError, ValueError: when it is called, as `batch_norm` does.
+    """
 
 
 class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
-    """`torch.nn.BatchNorm2d` on qcomm's kernels."""
+    """`torch.nn.BatchNorm2d` on qcomm's kernels.
+
+    Raises:
+        TypeError, ValueError: when it is called, as `batch_norm` does.
+    """
 
 
 class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
-    """`torch.nn.BatchNorm3d` on qcomm's kernels."""
+    """`torch.nn.BatchNorm3d` on qcomm's kernels.
+
+    Raises:
+        TypeError, ValueError: when it is called, as `batch_norm` does.
+    """
 
 
 class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
@@ -57,6 +69,10 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
 
     In training, all ranks of `process_group` must call it, though their batches may differ in
     size or be empty.
+
+    Raises:
+        TypeError, ValueError: when it is called, as `batch_norm` does, counting all ranks' values.
+        RuntimeError: on a second derivative across ranks.
     """
 
     # `skip_init` and its like read the signature.
@@ -112,21 +128,33 @@ def _change_class(module: nn.Module, ours: type[nn.Module]) -> None:
 
 
 class LayerNorm(nn.LayerNorm):
-    """`torch.nn.LayerNorm` on qcomm's kernels."""
+    """`torch.nn.LayerNorm` on qcomm's kernels.
+
+    Raises:
+        TypeError, ValueError: when it is called, as `layer_norm` does.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
 
 
 class RMSNorm(nn.RMSNorm):
-    """`torch.nn.RMSNorm` on qcomm's kernels."""
+    """`torch.nn.RMSNorm` on qcomm's kernels.
+
+    Raises:
+        TypeError, ValueError: when it is called, as `rms_norm` does.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.rms_norm(x, self.normalized_shape, self.weight, self.eps)
 
 
 class GroupNorm(nn.GroupNorm):
-    """`torch.nn.GroupNorm` on qcomm's kernels."""
+    """`torch.nn.GroupNorm` on qcomm's kernels.
+
+    Raises:
+        TypeError, ValueError: when it is called, as `group_norm` does.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
@@ -154,6 +182,9 @@ def convert(model: Model, dtype: torch.dtype | None = None) -> Model:
 
     With `dtype`, the rest of the model's floating-point tensors are cast to it, while the
     parameters and statistics of all its norms are kept in fp32.
+
+    Raises:
+        TypeError: `model` is not a module, or `dtype` is not a float type that the kernels take.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")

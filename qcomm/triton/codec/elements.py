@@ -197,7 +197,7 @@ def _from_minifloat(
 @triton.jit
 def _encode_fp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
     amax = from_bits(extent.amax)
-    scale = tl.div_rn(F.top, _TINY_RANGE + tl.maximum(amax, _TINY_RANGE))
+    scale = tl.div_rn(F.top, tl.maximum(amax, _TINY_RANGE) + _TINY_RANGE)
     codes = _to_minifloat(x * scale, F.ebits, F.bias, None)  # x * scale rounds to at most the top
     return codes, scale.to(tl.uint32, bitcast=True).to(tl.int64), _is_finite(amax)
 

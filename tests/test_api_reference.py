@@ -1,0 +1,228 @@
+"""docs/api.md is true to the code: its names, its signatures and its exceptions."""
+
+import builtins
+import functools
+import inspect
+import re
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, ones
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+import qcomm
+from qcomm import norm
+from qcomm.integrations import torchrec
+from tests import api_reference
+from tests.integrations.models import fsdp_mesh
+from tests.programs import ROOT
+
+PUBLIC = {value.__name__: value for value in api_reference.public()}
+DOCUMENTED = PUBLIC | {
+    member.__qualname__: member
+    for value in PUBLIC.values()
+    for member in api_reference.members(value).values()
+    if inspect.isfunction(member)
+}
+
+
+def test_the_page_is_up_to_date():
+    assert api_reference.PAGE.read_text() == api_reference.page(), "run `make api-docs`"
+
+
+def test_it_covers_every_module_that_has_public_names():
+    files = [path for path in (ROOT / "qcomm").rglob("*.py") if "\n__all__" in path.read_text()]
+    parts = [path.relative_to(ROOT).with_suffix("").parts for path in files]
+    modules = {".".join(each).removesuffix(".__init__") for each in parts}
+    assert modules == set(api_reference.MODULES)
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_described_arguments_exist(name):
+    described = api_reference._terms(api_reference._sections(DOCUMENTED[name])["Args"])
+    assert not described or set(described) <= set(inspect.signature(DOCUMENTED[name]).parameters)
+
+
+@pytest.mark.parametrize("name", [name for name in norm.__all__ if name[0].isupper()])
+def test_norm_modules_take_torchs_arguments(name):
+    assert inspect.signature(getattr(norm, name)) == inspect.signature(getattr(nn, name))
+
+
+def test_other_pages_show_no_signature_that_differs():
+    """A call in a table's first column lists the arguments from the first, or names them."""
+    for page in (ROOT / "docs").glob("*.md"):
+        for name, words in re.findall(r"^\| `(\w+)\((.+?)\)`", page.read_text(), re.MULTILINE):
+            if name in PUBLIC:
+                shown = [word.partition("=")[0] for word in words.split(", ") if word[0] != "*"]
+                real = list(inspect.signature(PUBLIC[name]).parameters)
+                assert shown == real[: len(shown)], f"{page.name}: {name}"
+
+
+# For each name and each exception that it promises, the arguments that cause it, or a call.
+
+INTS, BYTES = ones(2, 4).long(), ones(17).byte()
+CODEC = qcomm.QuantizedCommCodec("int8")
+
+
+def without_torchrec(function, *args):
+    with mock.patch.dict(sys.modules, {"torchrec.distributed.types": None}):
+        function(*args)
+
+
+def called(kind, *args, shape):
+    """A module's input of the wrong type, and of the wrong number of channels."""
+    return {"TypeError": lambda: kind(*args)([1.0]), "ValueError": lambda: kind(*args)(ones(shape))}
+
+
+def mx4_decoder(*wrong_element):
+    errors = {"TypeError": (ones(17),), "ValueError": (BYTES[:3],)}
+    return errors | {"NotImplementedError": (BYTES, 32, *wrong_element)}
+
+
+MX4_ENCODER = {
+    "TypeError": (INTS,),
+    "ValueError": (ones(4), 3),
+    "NotImplementedError": (ones(4), 32, 2, 2),
+}
+NEEDS_FLOATS = {"TypeError": (INTS,)}
+LOCAL = {
+    "use_backend": {"ValueError": ("fast",)},
+    "get_format": {
+        "TypeError": (8,),
+        "ValueError": ("int7",),
+        "NotImplementedError": ("mx4:mbits=2",),
+    },
+    "encoded_size": {"TypeError": (1.5, "mx4"), "ValueError": (-1, "mx4")},
+    "encode": {"TypeError": (INTS, "mx4"), "ValueError": (ones(64), "mx4", BYTES)},
+    "decode": {"TypeError": (ones(17), "mx4"), "ValueError": (BYTES, "mx4", 33)},
+    "measure_error": {"TypeError": (INTS, "mx4")},
+    "compare_formats": {"TypeError": (3,), "ValueError": ({"steps": INTS},)},
+    "Monitor": {"TypeError": (3,), "ValueError": lambda: qcomm.Monitor(every=0)},
+    "batch_norm": {"TypeError": (INTS, ones(4), ones(4)), "ValueError": (ones(2, 4), None, None)},
+    "layer_norm": {"TypeError": (ones(4), 4), "ValueError": (ones(4), (3,))},
+    "rms_norm": {"TypeError": (ones(4), 4), "ValueError": (ones(4), (3,))},
+    "group_norm": {"TypeError": (ones(2, 4), 2.0), "ValueError": (ones(2, 4), 3)},
+    "convert": {"TypeError": (nn.ReLU(), torch.int8)},
+    "BatchNorm1d": called(norm.BatchNorm1d, 4, shape=(2, 3)),
+    "BatchNorm2d": called(norm.BatchNorm2d, 4, shape=(2, 3, 2, 2)),
+    "BatchNorm3d": called(norm.BatchNorm3d, 4, shape=(2, 3, 2, 2, 2)),
+    "SyncBatchNorm": called(norm.SyncBatchNorm, 4, shape=(2, 3)),
+    "LayerNorm": called(norm.LayerNorm, 4, shape=(2, 3)),
+    "RMSNorm": called(norm.RMSNorm, 4, shape=(2, 3)),
+    "GroupNorm": called(norm.GroupNorm, 1, 4, shape=(2, 3)),
+    "QuantizedCommCodec": {"TypeError": (8,), "ValueError": ("fp16", -1.0)},
+    "QuantizedCommCodec.encode": {"TypeError": (CODEC, INTS), "ValueError": (CODEC, ones(33))},
+    "QuantizedCommCodec.decode": {"TypeError": (CODEC, ones(40)), "ValueError": (CODEC, BYTES)},
+    "QuantizedCommCodec.calc_quantized_size": {
+        "TypeError": (CODEC, 32.0),
+        "ValueError": (CODEC, 33),
+    },
+    "QuantizedCommCodec.padded_size": {
+        "TypeError": (CODEC, [1.0], [4], 0, None),
+        "ValueError": (CODEC, ones(2, 4), [5], 0, None),
+    },
+    "quantize_mx": {"TypeError": (INTS,), "ValueError": (ones(4), 16)},
+    "dequantize_mx": {"TypeError": (ones(17),), "ValueError": (BYTES[:3],)},
+    **dict.fromkeys(["fp32_to_mx4", "quantize_mx4", "py_quantize_mx4"], MX4_ENCODER),
+    **dict.fromkeys(["mx4_to_fp32", "mx4_to_float"], mx4_decoder(True, 2, 2)),
+    **dict.fromkeys(["dequantize_mx4", "py_dequantize_mx4"], mx4_decoder(2, 2)),
+    **dict.fromkeys(["fp32_to_fp16_with_clamp", "fp32_to_bf16_with_clamp"], NEEDS_FLOATS),
+    **dict.fromkeys(["fp16_to_fp32", "bf16_to_fp32", "measure_fp16_quant_error"], NEEDS_FLOATS),
+    "fp32_to_hfp8_with_clamp": {"TypeError": (INTS,), "ValueError": (ones(4), 8)},
+    "hfp8_to_fp32": {"TypeError": (ones(4),), "ValueError": (BYTES, 8)},
+    "codec_registry": {
+        "TypeError": lambda: torchrec.codec_registry("bf16", "bf16", reduce_scatter="bf16"),
+        "ValueError": lambda: torchrec.codec_registry("mx4", "mx4", reduce_scatter=["mx4"] * 2),
+        "ImportError": lambda: without_torchrec(torchrec.codec_registry, "bf16", "bf16"),
+    },
+    "get_qcomm_codecs_registry": {
+        "TypeError": ("int8",),
+        "ImportError": lambda: without_torchrec(torchrec.get_qcomm_codecs_registry, None),
+    },
+    "allreduce_hook": {"TypeError": (None, None)},
+    "HookState": {"TypeError": (8,), "ValueError": ("hfp8",), "RuntimeError": ("int8",)},
+    "compress_ddp": {"TypeError": (nn.ReLU(), "int8")},
+    "compress_fsdp": {"TypeError": (None, "int8"), "ValueError": (nn.ReLU(), "int8")},
+}
+for collective, tensors in {
+    qcomm.all_reduce: 1,
+    qcomm.all_to_all: 1,
+    qcomm.reduce_scatter_tensor: 2,
+    qcomm.all_gather_into_tensor: 2,
+    qcomm.all_to_all_single: 2,
+}.items():
+    LOCAL[collective.__name__] = {
+        "TypeError": functools.partial(collective, *[INTS] * tensors, format="int8"),
+        "ValueError": functools.partial(collective, *[ones(4)] * tensors, format="hfp8"),
+        "RuntimeError": functools.partial(collective, *[ones(4)] * tensors, format="int8"),
+    }
+
+
+def hook_twice():
+    model = DDP(nn.Linear(2, 2))
+    for _ in range(2):
+        qcomm.compress_ddp(model, "int8")
+
+
+def second_derivative():
+    x = torch.randn(3, 2, requires_grad=True)
+    torch.autograd.grad(norm.SyncBatchNorm(2)(x).sum(), x, create_graph=True)
+
+
+def shard_over_two_meshes():
+    from torch.distributed.fsdp._fully_shard import _fsdp_common as common
+    from torch.distributed.tensor import Shard
+
+    other = common.HSDPMeshInfo(fsdp_mesh(2, 1), shard_mesh_dim=1, replicate_mesh_dim=0)
+
+    def place(parameter):
+        return common.ShardPlacementResult(Shard(0), other) if parameter.dim() == 1 else None
+
+    model = fully_shard(nn.Linear(2, 2), mesh=fsdp_mesh(2), shard_placement_fn=place)
+    qcomm.compress_fsdp(model, "int8")
+
+
+ON_RANKS = {
+    "compress_ddp": {
+        "ValueError": lambda: qcomm.compress_ddp(
+            DDP(nn.Linear(2, 2)), ["int8", "mx4"][dist.get_rank()]
+        ),
+        "RuntimeError": hook_twice,
+    },
+    "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
+    "State.load_state_dict": {"ValueError": lambda: qcomm.HookState("int8").load_state_dict({})},
+    "SyncBatchNorm": {"RuntimeError": second_derivative},
+}
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_each_promised_exception_has_a_case(name):
+    cases = {*LOCAL.get(name, ()), *ON_RANKS.get(name, ())}
+    assert cases == api_reference.exceptions(DOCUMENTED[name])
+
+
+def check(name, error, case):
+    with pytest.raises(getattr(builtins, error)):
+        case() if callable(case) else DOCUMENTED[name](*case)
+
+
+@pytest.mark.parametrize(("name", "error"), [(n, e) for n, cases in LOCAL.items() for e in cases])
+def test_it_is_raised(name, error):
+    if DOCUMENTED[name].__module__ == torchrec.__name__:
+        pytest.importorskip("torchrec")
+    check(name, error, LOCAL[name][error])
+
+
+def _check_on_rank(rank, world, name, error):
+    check(name, error, ON_RANKS[name][error])
+
+
+@pytest.mark.parametrize(("name", "error"), [(n, e) for n, each in ON_RANKS.items() for e in each])
+def test_it_is_raised_on_every_rank(ranks, name, error):
+    if name == "compress_fsdp" and torch.__version__ < "2.13":
+        pytest.skip("this torch shards a module over one mesh")
+    ranks(2).run(_check_on_rank, name, error)
