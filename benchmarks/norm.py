@@ -11,6 +11,7 @@ import argparse
 import copy
 import functools
 import itertools
+import statistics
 from collections.abc import Callable
 
 import torch
@@ -62,6 +63,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="run the cases whose names hold this")
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
+    parser.add_argument("--runs", type=int, default=1, help="give the median of so many")
     args = parser.parse_args()
     if torch.device(args.device).type == "cuda" and not torch.cuda.is_available():
         parser.error(f"--device {args.device}: torch sees no GPU")
@@ -69,9 +71,14 @@ def main() -> None:
 
     rows = []
     for name, case in itertools.product(args.dtype, (c for c in CASES if args.only in c)):
-        seconds = measure(case, DTYPES[name], args.device, not args.no_compile)
-        ours = seconds["qcomm"]
-        speedup = seconds["eager"] / ours
+        runs = [
+            measure(case, DTYPES[name], args.device, not args.no_compile) for _ in range(args.runs)
+        ]
+        ours = statistics.median(run["qcomm"] for run in runs)
+        ratios = {
+            key: statistics.median(run[key] / run["qcomm"] for run in runs) for key in runs[0]
+        }
+        speedup = ratios["eager"]
         target = 1 if name != "bf16" else 2 if case == "group NCHW" else 3
         has_target = args.device == "cpu" and args.threads == 1
         rows.append(
@@ -79,9 +86,9 @@ def main() -> None:
                 case,
                 name,
                 f"{ours * 1e3:.2f}",
-                f"{2.5 * seconds['copy'] / ours:.0%}",
+                f"{2.5 * ratios['copy']:.0%}",
                 f"{speedup:.1f}",
-                f"{seconds['compiled'] / ours:.1f}" if "compiled" in seconds else "-",
+                f"{ratios['compiled']:.1f}" if "compiled" in ratios else "-",
                 f"{target}: {verdict(speedup >= target)}" if has_target else "-",
             ]
         )
