@@ -1,7 +1,7 @@
 """Compressed collectives for PyTorch."""
 
+from qcomm import _moved as _moved
 from qcomm import norm, quantize_utils
-from qcomm import quantize as quantize  # importing qcomm is enough to reach FBGEMM's modules
 from qcomm.backends import use_backend
 from qcomm.collectives.api import (
     all_gather_into_tensor,

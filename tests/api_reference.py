@@ -1,11 +1,15 @@
 """Write docs/api.md from the public signatures and docstrings: `make api-docs`."""
 
+import ast
 import dataclasses
 import enum
+import functools
 import importlib
 import inspect
 import re
+import sys
 import textwrap
+from pathlib import Path
 
 from torch import nn
 
@@ -98,7 +102,9 @@ def page():
     for title, guide, homes in SECTIONS:
         parts.append(f"## {title}\n\nSee [the guide]({guide}).")
         for home in homes:
-            ours = [value for value in left if value.__module__.startswith(f"qcomm.{home}")]
+            ours = [
+                value for value in left if _place_in_source(value)[0].startswith(f"qcomm.{home}")
+            ]
             for value in sorted(ours, key=_place_in_source):
                 parts += _entry(value, left.pop(value), shown)
     assert not left, f"add a section for {left}"
@@ -106,7 +112,19 @@ def page():
 
 
 def _place_in_source(value):
-    return value.__module__, inspect.getsourcelines(value)[1]
+    return _definitions()[id(value)]
+
+
+@functools.cache
+def _definitions():
+    """The module and line that define each object, by its id. `__module__` is its released one."""
+    modules = {name: module for name, module in sys.modules.items() if name.startswith("qcomm.")}
+    return {
+        id(getattr(module, node.name)): (name, node.lineno)
+        for name, module in modules.items()
+        for node in ast.parse(Path(module.__file__).read_text()).body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    }
 
 
 def _entry(value, paths, shown):

@@ -17,6 +17,7 @@ LAYERS = [
     {"__init__"},
     {"integrations"},
     {"collectives"},
+    {"_moved"},
     RE_EXPORTS,
     {"fbgemm"},
     {"metrics"},
@@ -59,7 +60,7 @@ def test_imports_point_down(file):
             if there in ("cpu", "triton"):
                 assert there == here or compiles_for_a_gpu, "only backends.py loads those"
             if there in RE_EXPORTS:
-                assert here in {"__init__", *RE_EXPORTS}, "import it from qcomm.fbgemm"
+                assert here in {"__init__", "_moved", *RE_EXPORTS}, "import it from qcomm.fbgemm"
         assert package not in ("tests", "benchmarks")
         assert package not in ("numba", "llvmlite") or here == "cpu"
         assert package != "triton" or here == "triton" or compiles_for_a_gpu
