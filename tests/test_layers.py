@@ -111,7 +111,9 @@ def test_private_names_that_ruff_lets_through(file):
         if isinstance(node, ast.Attribute) and node.attr.endswith("_"):
             assert not is_private(node.attr), "move it to _torch.py"
         if isinstance(node, ast.Call) and re.fullmatch("(get|has|set)attr", ast.unparse(node.func)):
-            assert not is_private(ast.unparse(node.args[1]).strip("'")), "move it to _torch.py"
+            name = node.args[1]
+            if isinstance(name, ast.Constant):
+                assert not is_private(name.value), "move it to _torch.py"
 
 
 def test_all_lists_every_public_name():
