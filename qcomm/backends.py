@@ -64,10 +64,36 @@ def resolve(tensor: torch.Tensor) -> str:
     return name
 
 
+class Choice:
+    """The back end for a tensor, and whether to log, for all kernels that run inside `with`.
+
+    Looking up an unset variable takes microseconds, too long to repeat for each kernel of a small
+    collective. It holds on the thread that enters it.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.name, self.logs = resolve(tensor), _logs()
+
+    def __enter__(self) -> None:
+        _thread.choice = self
+
+    def __exit__(self, *exception: object) -> None:
+        _thread.choice = None
+
+
+class _Thread(threading.local):
+    choice: Choice | None = None
+
+
+_thread = _Thread()
+
+
 def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None) -> ModuleType:
     """The module `family` ("codec" or "norm") of the back end for `tensor`, about to run `op`."""
-    name = name or resolve(tensor)
-    log(op, name, tensor)
+    choice = _thread.choice
+    name = name or (choice.name if choice else resolve(tensor))
+    if choice is None or choice.logs:
+        log(op, name, tensor)
     module = _modules.get((name, family))
     if module is None:
         module = _modules[name, family] = importlib.import_module(f"qcomm.{name}.{family}")
@@ -76,7 +102,7 @@ def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None)
 
 def log(op: str, backend: str, tensor: torch.Tensor) -> None:
     """Under QCOMM_LOG=1, log one line for a call: to stderr, unless logging is set up."""
-    if "QCOMM_LOG" not in os.environ or os.environ["QCOMM_LOG"] in ("", "0"):
+    if not _logs():
         return
     if not _logger.hasHandlers():
         _logger.addHandler(logging.StreamHandler())
@@ -91,6 +117,10 @@ def log(op: str, backend: str, tensor: torch.Tensor) -> None:
         _layout(tensor),
         tensor.device,
     )
+
+
+def _logs() -> bool:
+    return "QCOMM_LOG" in os.environ and os.environ["QCOMM_LOG"] not in ("", "0")
 
 
 def _layout(tensor: torch.Tensor) -> str:

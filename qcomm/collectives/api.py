@@ -266,7 +266,7 @@ def _run(
     *formats: Format,
 ) -> dist.Work | None:
     """Run `algorithm` on the lane, through contiguous copies where they are needed."""
-    backends.resolve(output)  # it may refuse, which is better done before the ranks are under way
+    choice = backends.Choice(output)  # it may refuse, which is better done before ranks are busy
     target = output.detach()
     source = target if input is output else input.detach()
     stochastic = [fmt for fmt in formats if fmt.is_stochastic]
@@ -278,11 +278,14 @@ def _run(
             target.copy_(source.reshape(target.shape))
             return
         values = _flat(source)
-        if target.is_contiguous() and not target.is_neg():
-            algorithm(network, values if source is target else _flat(target), values, encoder)
+        in_place = target.is_contiguous() and not target.is_neg()
+        if source is target:
+            out = values
         else:
-            out = values if source is target else target.new_empty(target.numel())
+            out = _flat(target) if in_place else target.new_empty(target.numel())
+        with choice:
             algorithm(network, out, values, encoder)
+        if not in_place:
             target.copy_(out.view(target.shape))
 
     if target.is_inference():  # the mode is each thread's own

@@ -106,7 +106,7 @@ import atexit, sys, time, torch, qcomm
 import torch.distributed as dist
 
 x, y = torch.ones(3_000_000), torch.ones(3_000_000)
-atexit.register(lambda: print("sums", x.min().item(), y.min().item(), end=";", flush=True))
+atexit.register(lambda: print(f"sums {x.min()} {y.min()};", end="", flush=True))
 dist.init_process_group("gloo")
 rank, other = dist.get_rank(), dist.new_group()
 time.sleep(0.5 * rank)
