@@ -85,13 +85,6 @@ def encode_flat(x: Tensor, fmt: Format) -> Tensor:
     return encode_into(x.new_empty(fmt.nbytes(numel), dtype=torch.uint8), x, fmt, numel)
 
 
-def decode_flat(payload: Tensor, fmt: Format, dtype: torch.dtype, name: str) -> Tensor:
-    """`decode` of every value in the payload, which errors call `name`."""
-    checks.payload(name, payload)
-    numel = capacity(name, payload.numel(), fmt)
-    return decode_into(payload.new_empty(numel, dtype=dtype), payload, fmt)
-
-
 def capacity(name: str, nbytes: int, fmt: Format) -> int:
     """The number of values in `nbytes` of whole groups."""
     if nbytes % fmt.group_bytes:

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qcomm import _torch, functional
+from qcomm import _torch, checks, functional
 from qcomm.fbgemm import casts, rows
 from qcomm.fbgemm.sparse_type import MX4_OUTPUTS
 from qcomm.formats import Format, RoundingMode, as_rounding_mode, format_with, get_format
@@ -92,7 +92,10 @@ class Rowwise(Scheme):
         return functional.encode_flat(x, fmt)
 
     def decode(self, payload: Tensor, ctx: QuantizationContext) -> Tensor:
-        return functional.decode_flat(payload, self.format(ctx), self.dtype, INPUT)
+        fmt = self.format(ctx)
+        checks.payload(INPUT, payload)
+        numel = functional.capacity(INPUT, payload.numel(), fmt)
+        return functional.decode_into(payload.new_empty(numel, dtype=self.dtype), payload, fmt)
 
 
 class Int8(Rowwise):

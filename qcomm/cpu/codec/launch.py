@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qcomm.cpu import jit, threads
 from qcomm.cpu.codec import loops, strides
-from qcomm.cpu.codec.tiles import Factors, Groups, Job, Side, convert
+from qcomm.cpu.codec.tiles import Factors, GroupCoder, Job, Side, convert
 from qcomm.cpu.codec.wire import Wire, describe
 from qcomm.formats import Format, get_format, round_up
 from qcomm.formats.registry import cast_to
@@ -135,23 +135,23 @@ def _tensor_side(tensor: Tensor, row_length: int, written: bool) -> tuple[object
 
 
 @functools.cache
-def _tensor_groups(dtype: torch.dtype, written: bool) -> Groups:
+def _tensor_groups(dtype: torch.dtype, written: bool) -> GroupCoder:
     return _groups(cast_to(str(dtype), dtype), encodes=written, decodes=not written)
 
 
 @functools.cache
-def _source_groups(spec: str) -> Groups:
+def _source_groups(spec: str) -> GroupCoder:
     return _groups(get_format(spec), encodes=False, decodes=True)
 
 
 @functools.cache
-def _target_groups(spec: str, with_residual: bool) -> Groups:
+def _target_groups(spec: str, with_residual: bool) -> GroupCoder:
     """A residual is what decoding the target again does not give back."""
     return _groups(get_format(spec), encodes=True, decodes=with_residual)
 
 
-def _groups(fmt: Format, encodes: bool, decodes: bool) -> Groups:
-    return Groups(
+def _groups(fmt: Format, encodes: bool, decodes: bool) -> GroupCoder:
+    return GroupCoder(
         encoder=_routine(loops.encode, describe(fmt)) if encodes else 0,
         decoder=_routine(loops.decode, describe(fmt)) if decodes else 0,
         size=fmt.group_size,

@@ -27,7 +27,6 @@ from qcomm.cpu.simd.vector import (
     shuffle,
     where,
 )
-from qcomm.formats.scales import Scale
 from qcomm.formats.tables import NOISE_MIXERS, NOISE_STEP
 
 _BATCH = 8  # groups whose scales are worked out together, one in each lane
@@ -35,24 +34,15 @@ _RUN = 32  # groups whose scales are all ready before any is used, to hide a pla
 
 
 def encode(wire: Wire, *args: Vector) -> None:
-    codec = CODECS[wire.codec](wire)
-    if wire.scale is None:
-        _encode_unscaled(codec, *args)
-    else:
-        _encode_scaled(codec, wire.scale, *args)
+    (_encode_scaled if wire.scale else _encode_unscaled)(CODECS[wire.codec](wire), *args)
 
 
 def decode(wire: Wire, *args: Vector) -> None:
-    codec = CODECS[wire.codec](wire)
-    if wire.scale is None:
-        _decode_unscaled(codec, *args)
-    else:
-        _decode_scaled(codec, wire.scale, *args)
+    (_decode_scaled if wire.scale else _decode_unscaled)(CODECS[wire.codec](wire), *args)
 
 
 def _encode_scaled(
     codec: Codec,
-    scale: Scale,
     values: Vector,
     payload: Vector,
     ahead: Vector,
@@ -62,7 +52,7 @@ def _encode_scaled(
     seed: Vector,
 ) -> None:
     """Two passes over each run of groups: measure and plan their scales, then quantize."""
-    groups = Groups(codec.wire, scale, values, payload, size)
+    groups = Groups(codec.wire, codec.scale, values, payload, size)
     lanes = groups.lanes
     rotates = codec.wire.rotation is not None
     rotated = stack(F32, _RUN * lanes)  # a format that rotates has one vector to a group
@@ -86,7 +76,7 @@ def _encode_scaled(
             ]
             noise = functools.partial(_noise, ~seed, first_group + run + batch, _BATCH)
             plan = codec.plan(extremes, noise)
-            poison = int.from_bytes(scale.poison, "little")
+            poison = int.from_bytes(codec.scale.poison, "little")
             scales = _spill(where(plan.finite, plan.scale, poison), batch)
             kept = _spill(where(plan.finite, constant(0xFF, U8), 0), batch)
             factors = [_spill(factor, batch) for factor in plan.factors]
@@ -138,7 +128,6 @@ def _fold_rows(rows: Sequence[Vector], pick: Callable[[Vector, Vector], Vector])
 
 def _decode_scaled(
     codec: Codec,
-    scale: Scale,
     values: Vector,
     payload: Vector,
     ahead: Vector,
@@ -146,7 +135,7 @@ def _decode_scaled(
     size: Vector,
     *_: Vector,
 ) -> None:
-    groups = Groups(codec.wire, scale, values, payload, size)
+    groups = Groups(codec.wire, codec.scale, values, payload, size)
     for group in loop(0, count):
         stored = groups.scale(group).load()
         for column in groups.columns():

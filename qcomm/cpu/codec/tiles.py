@@ -24,7 +24,7 @@ _combine = jit.staged(loops.combine, [I64] * 5 + [F32] * 3)
 _keep_error = jit.staged(loops.keep_error, [I64] * 4 + [F32])
 
 
-class Groups(NamedTuple):
+class GroupCoder(NamedTuple):
     """A format's groups, and the addresses of its routines in `loops.py`, or 0 if not needed."""
 
     encoder: int
@@ -39,7 +39,7 @@ class Side(NamedTuple):
     """Rows of groups in memory: a source or a target."""
 
     address: int
-    groups: Groups
+    groups: GroupCoder
     row_bytes: int = 0  # from one row to the next
     layout: int = 0  # for a tensor with any strides, the address of its `strides.layout`
 
@@ -160,8 +160,8 @@ def _record(kind: Any, field: Any) -> Any:
     return numba.types.NamedUniTuple(field, len(kind._fields), kind)
 
 
-_GROUPS = _record(Groups, numba.int64)
-_SIDE = numba.types.NamedTuple([numba.int64, _GROUPS, numba.int64, numba.int64], Side)
+_CODER = _record(GroupCoder, numba.int64)
+_SIDE = numba.types.NamedTuple([numba.int64, _CODER, numba.int64, numba.int64], Side)
 convert = jit.function(
     _convert,
     numba.int64,
