@@ -25,7 +25,7 @@ LAYERS = [
     {"ops"},
     {"backends"},
     {"ref", "cpu", "triton"},
-    {"formats", "norm_view", "checks", "_torch"},
+    {"formats", "norm_view", "checks", "_torch", "_torch_fsdp"},
 ]
 DEPTH = {place: depth for depth, layer in enumerate(LAYERS) for place in layer}
 PACKAGE = ROOT / "qcomm"
@@ -102,7 +102,7 @@ def is_private(name):
     return name.startswith("_") and not name.startswith("__")
 
 
-@pytest.mark.parametrize("file", [file for file in FILES if place(file) != "_torch"], ids=str)
+@pytest.mark.parametrize("file", [file for file in FILES if "_torch" not in place(file)], ids=str)
 def test_private_names_that_ruff_lets_through(file):
     """SLF001 misses imports, `getattr`, and names that end in an underscore."""
     for package, *rest in imported(PACKAGE / file):

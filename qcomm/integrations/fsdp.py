@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qcomm import _torch
+from qcomm import _torch, _torch_fsdp
 from qcomm.collectives import agreement, arguments
 from qcomm.collectives.all_gather import all_gather
 from qcomm.collectives.encoder import Encoder
@@ -241,7 +241,7 @@ def compress_fsdp(
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    groups = _torch.sharded_groups(modules)
+    groups = _torch_fsdp.sharded_groups(modules)
     if not groups:
         raise ValueError(
             f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first"
