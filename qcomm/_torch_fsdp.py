@@ -1,40 +1,105 @@
 """FSDP2's private state. tests/test_torch_fsdp_private.py has a test for each name here."""
 
 import copy
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+
+
+class Shard(NamedTuple):
+    """How FSDP cuts up a parameter, or what tensor parallelism has left of it on this rank."""
+
+    whole: torch.Size
+    dim: int
+    shape: torch.Size  # of every rank's shard, padding included
 
 
 class ShardedGroup:
-    """FSDP's record of the parameters that one `fully_shard` call holds."""
+    """FSDP's record of the parameters that one `fully_shard` call holds.
+
+    A callback replaces any that an earlier `ShardedGroup` of the same record was given.
+    """
 
     def __init__(self, record: Any, module: Any) -> None:
         self._record, info = record, record.mesh_info
         self.module = module  # one of those that were sharded together
         self.mesh, self.device = info.mesh, record.device
-        self.shards, self.replicas = (
-            1 if dim is None else info.mesh.size(dim)
-            for dim in (info.shard_mesh_dim, info.replicate_mesh_dim)
+        dims = info.shard_mesh_dim, info.replicate_mesh_dim
+        self.shards, self.replicas = (1 if dim is None else info.mesh.size(dim) for dim in dims)
+        self.shard, self.replica = (
+            0 if dim is None else info.mesh.get_local_rank(dim) for dim in dims
         )
+        self.cuts = [
+            Shard(each._orig_size, each.fsdp_placement.dim, each.padded_sharded_param_size)
+            for each in record.fsdp_params
+        ]
 
     @property
-    def parameters(self) -> Sequence[Tensor]:
-        return [each.sharded_param for each in self._record.fsdp_params]
+    def parameters(self) -> list[Any]:
+        """Those that the modules hold now. FSDP learns of a replacement only in its lazy init."""
+        places = [each._module_info for each in self._record.fsdp_params]
+        return [getattr(place.module, place.param_name) for place in places]
 
-    def before_reducing(self, callback: Callable[[dict[int, int]], None]) -> None:
+    @property
+    def gradients(self) -> list[Tensor]:
+        """This rank's shards of all that backward has added up so far."""
+        gradients = [each.sharded_param.grad for each in self._record.fsdp_params]
+        return [each._local_tensor for each in gradients if each is not None]
+
+    @property
+    def collectives(self) -> tuple[Any, Any]:
+        """The reduce-scatter and the all-gather in use."""
+        return self._record._reduce_scatter_comm, self._record._all_gather_comm
+
+    @property
+    def gathers_again(self) -> bool:
+        """Whether the shards were cut from forward's parameters, by `reshard_after_forward=n`."""
+        return bool(self._record.is_sharded_post_forward)
+
+    @property
+    def gathers_as_stored(self) -> bool:
+        """If not, a tensor subclass chooses what is gathered in a parameter's place."""
+        shards = [each._sharded_local_tensor for each in self._record.fsdp_params]
+        return not any(hasattr(shard, "fsdp_pre_all_gather") for shard in shards)
+
+    def use_torchs_all_gather(self) -> None:
+        from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
+
+        self.module.set_custom_all_gather(DefaultAllGather())
+
+    def dividing(self) -> tuple[Any, Any, float]:
+        """The ops of the reduce-scatter and the all-reduce, and the divisor that follows them."""
+        from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+            _get_gradient_divide_factors,
+        )
+
+        record, policy = self._record, self._record.mp_policy
+        stored = [each.sharded_param for each in record.fsdp_params]
+        dtype = next((each for each in stored if each.requires_grad), stored[0]).dtype
+        _, divisor, scatter_op, all_reduce_op = _get_gradient_divide_factors(
+            getattr(record.mesh_info, "shard_process_group", None),
+            getattr(record.mesh_info, "replicate_process_group", None),
+            policy.reduce_dtype or policy.param_dtype or dtype,
+            self.device.type,
+            record.gradient_divide_factor,
+            record.force_sum_reduction_for_comms,
+        )
+        return scatter_op, all_reduce_op, divisor or 1
+
+    def before_reducing(self, callback: Callable[[list[int]], None]) -> None:
         """FSDP leaves out parameters that got no gradient, and does not tell the collective.
 
-        `callback` gets the padded size of each shard that is in, by its index in `parameters`.
+        `callback` gets the indices in `parameters` of those that are in, if there are any.
         """
-        record, post_backward = self._record, self._record.post_backward
+        record = self._record
 
         def tell(*args: Any) -> None:
             unused_too = getattr(record, "reduce_scatter_unused_params", False)
-            sizes = {
-                index: each.padded_sharded_param_size.numel()
+            indices = [
+                index
                 for index, each in enumerate(record.fsdp_params)
                 if hasattr(each, "_unsharded_param")
                 and (
@@ -42,11 +107,22 @@ class ShardedGroup:
                     or each.unsharded_param.grad is not None
                     or (unused_too and each.unsharded_param.requires_grad)
                 )
-            }
-            callback(sizes)
-            post_backward(*args)
+            ]
+            if indices and record.reduce_grads:
+                callback(indices)
+            type(record).post_backward(record, *args)
 
         record.post_backward = tell
+
+    def after_last_backward(self, callback: Callable[[], None]) -> None:
+        """`callback` runs on a stream that has waited for this group's gradients."""
+        record = self._record
+
+        def tell() -> None:
+            type(record).finalize_backward(record)
+            callback()
+
+        record.finalize_backward = tell
 
     def replace_replica_group(self, stand_in: Callable[[dist.ProcessGroup], Any]) -> None:
         """Have HSDP call `allreduce` on `stand_in(group)`, and not on its group of replicas."""
@@ -54,10 +130,12 @@ class ShardedGroup:
         info.replicate_process_group = stand_in(self.mesh.get_group(info.replicate_mesh_dim))
 
 
-def sharded_groups(modules: Iterable[Any]) -> list[ShardedGroup]:
-    """The groups of some `FSDPModule`s. Modules that were sharded together have one among them."""
+def sharded_groups(model: nn.Module) -> list[ShardedGroup]:
+    """The groups in a model. Modules that were sharded together have one among them."""
+    from torch.distributed.fsdp import FSDPModule  # takes most of a second
+
     holders = {}
-    for module in modules:
+    for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
         state = module._get_fsdp_state()
         if len(getattr(state, "_fsdp_param_groups", ())) > 1:
             raise NotImplementedError(

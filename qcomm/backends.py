@@ -89,7 +89,7 @@ _thread = _Thread()
 
 
 def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None) -> ModuleType:
-    """The module `family` ("codec" or "norm") of the back end for `tensor`, about to run `op`."""
+    """The module `family` ("codec", "segments" or "norm") for `tensor`, about to run `op`."""
     choice = _thread.choice
     name = name or (choice.name if choice else resolve(tensor))
     if choice is None or choice.logs:

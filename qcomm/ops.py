@@ -14,8 +14,10 @@ recode(payload, out, format, out_format, numel, divisor, residual, residual_scal
 `input` and decode's `out` may have any strides. `residual` is fp32, flat or [rows, row_length],
 with a last stride of 1. With s the one fp32 value in `residual_scale` (1 without it), a value v is
 sent as `v + residual * s`, and its residual becomes `(that - what it decodes to) / s`, or zero
-where this is not finite. Stochastic formats take their noise from `seed`, one int64, as
-`ref/noise.py` defines. A `scale` or `divisor` is rounded to fp32 first.
+where this is not finite. Stochastic formats take their noise from `seed`, as `ref/noise.py`
+defines: one int64, or a contiguous [rows, groups] of them that gives each group a number of its
+own, so that its noise does not depend on where it lies. A `scale` or `divisor` is rounded to fp32
+first.
 
 `encode_on_ref` and `decode_on_ref` run the ref back end, whichever the process has chosen.
 
@@ -168,7 +170,9 @@ def _check_target(
         raise ValueError(f"out has strides {out.stride()}; pass a contiguous buffer for the bytes")
     checks.same_device("out", out, source_name, source)
     checks.apart("out", out, source_name, source)
-    if seed is not None:
+    if seed is not None and seed.dim() == 2:
+        _check_numbers(seed, (rows, fmt.groups(row_length)), out)
+    elif seed is not None:
         _check_scalar("seed", seed, torch.int64, out)
     elif fmt.is_stochastic:
         raise ValueError(f"seed is None, but {fmt} is stochastic; pass one int64 in a tensor")
@@ -200,6 +204,15 @@ def _check_residual(
     checks.apart("residual", residual, "out", out)
     if scale is not None:
         _check_scalar("residual_scale", scale, torch.float32, out)
+
+
+def _check_numbers(seed: Tensor, shape: tuple[int, int], out: Tensor) -> None:
+    if (seed.dtype, seed.shape) != (torch.int64, shape) or not seed.is_contiguous():
+        raise ValueError(
+            f"seed is {seed.dtype} of shape {tuple(seed.shape)} and strides {seed.stride()}; pass "
+            f"one torch.int64, or a contiguous {shape} of them"
+        )
+    checks.same_device("seed", seed, "out", out)
 
 
 def _check_scalar(name: str, value: Tensor, dtype: torch.dtype, out: Tensor) -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from qcomm.collectives.link import Link, Notice
 
-_PROTOCOL = 2  # changes whenever two releases would cut or order their messages differently
+_PROTOCOL = 3  # changes whenever two releases would cut or order their messages differently
 _SHOWN = 8  # the most ranks or pairs that an error lists for one thing
 _MODULUS = 2**61 - 1
 

@@ -76,7 +76,7 @@ def all_reduce(
     """Sum the flat `values` over the ranks and divide, in place."""
     for window in windows:
         with route.scratch:
-            share = _sum_in_node(route, window, values, encoder)
+            share = _sum_in_node(route, window, values)
             if route.across:
                 _between_nodes(route, route.across, window, share, values, divisor, encoder)
             elif route.inside:
@@ -86,16 +86,16 @@ def all_reduce(
                 values[window.span].copy_(results.view(-1)[: length(window.span)])
 
 
-def _sum_in_node(route: Route, window: Window, values: Tensor, encoder: Encoder) -> Tensor:
+def _sum_in_node(route: Route, window: Window, values: Tensor) -> Tensor:
     """This rank's share of its node's sum, and then any padding."""
     values = values[window.span]
     if route.inside is None:
         return values
     take, dtype = route.scratch.take, sum_dtype(values)
     numel = route.node_size * window.room
-    if (values.dtype, len(values)) != (dtype, numel) or encoder.carried is not None:
+    if (values.dtype, len(values)) != (dtype, numel):
         padded = take(numel, dtype=dtype)
-        encoder.add_carried(padded[: len(values)].copy_(values), window.span)
+        padded[: len(values)].copy_(values)
         values = padded
     share = take(window.room, dtype=dtype)
     route.inside.sum_rows(share, values.view(route.node_size, -1), take)

@@ -1,10 +1,11 @@
 """Error feedback: what rounding kept back in one step is added to the next.
 
-A buffer holds parameters side by side in each of its rows. A rank keeps residuals only for the
-values that it rounds itself.
+A rank keeps residuals only for the values that it rounds itself. All are in the units of the
+finished gradient, averaged and without the loss scale. So a parameter is owed the plain sum of its
+residuals over all ranks and stages, whatever the world size and the divisors.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,147 +13,130 @@ from torch import Tensor
 
 from qcomm.collectives.slicing import length
 
+# The stages that round: a reduce-scatter, and an all-reduce before and after its sum.
+SCATTER, BEFORE_SUM, AFTER_SUM = STAGES = "scatter", "before_sum", "after_sum"
 
-class Share(NamedTuple):
-    """The rows and columns of a buffer that this rank carries between nodes."""
 
-    height: int  # of the whole buffer
-    rows: Sequence[int]
-    columns: Sequence[slice]
+class Piece(NamedTuple):
+    """Some of a parameter's residuals, apart from any buffer."""
+
+    stage: str
+    rows: Sequence[int]  # the shards that a reduce-scatter has them in; [0] for an all-reduce
+    start: int  # in the parameter, or in each of those shards
+    values: Tensor  # [rows, values]
 
 
 class Feedback(NamedTuple):
-    """The residuals of one buffer. Pickled models hold these fields by position."""
+    """The residuals of one buffer. Pickles of release 4212b55 hold the first five by position."""
 
-    widths: Mapping[str, int]  # the columns that each parameter takes, in order
-    before_sum: Tensor  # what rounding this rank's values lost, as [rows, columns] of `share`
+    widths: Mapping[str, int]  # the values of each parameter, in order
+    before_sum: Tensor  # what rounding this rank's values lost, as [`rows`, `columns` end to end]
     owned: Sequence[slice]  # the columns that this rank sums and rounds again
-    after_sum: Tensor  # what that lost, for those columns one after another
-    share: Share | None = None  # None is the whole buffer
+    after_sum: Tensor  # what that lost, for those columns end to end
+    starts: Sequence[int] | None = None  # each parameter's first column, if there is padding
+    stage: str = BEFORE_SUM  # of `before_sum`
+    rows: Sequence[int] | None = None  # those that this rank carries between nodes; None is all
+    columns: Sequence[slice] | None = None  # likewise
 
     def before_sum_at(self, columns: slice) -> Tensor:
-        return self.before_sum[:, _packed(self.share.columns, columns) if self.share else columns]
+        return self.before_sum[:, _packed(self.columns, columns) if self.columns else columns]
 
     def after_sum_at(self, columns: slice) -> Tensor:
-        return self.after_sum[_packed(self.owned, columns)]
+        return self.after_sum[None, _packed(self.owned, columns)]
 
-    def owed(self, divisor: float) -> Tensor:
-        """Both residuals as one, over the whole buffer, for this rank to add to its next values.
-
-        `after_sum` was lost from a sum that had been divided. The next sum is divided too, so it
-        takes `divisor` times as much to repay it.
-        """
-        owed = self.before_sum
-        if self.share:
-            owed = owed.new_zeros(self.share.height, sum(self.widths.values()))
-            for span in self.share.columns:
-                owed[list(self.share.rows), span] = self.before_sum_at(span)
-        for span in self.owned:
-            owed[0, span].add_(self.after_sum_at(span), alpha=divisor)
-        return owed
+    def pieces(self) -> Iterator[tuple[str, Piece]]:
+        """Views of the residuals, by parameter. Padding has none."""
+        rows = list(range(len(self.before_sum)) if self.rows is None else self.rows)
+        columns = [slice(0, self.before_sum.shape[1])] if self.columns is None else self.columns
+        stop = 0
+        for index, (name, width) in enumerate(self.widths.items()):
+            start = stop if self.starts is None else self.starts[index]
+            stop = start + width
+            for span in _overlaps(columns, start, stop):
+                yield name, Piece(self.stage, rows, span.start - start, self.before_sum_at(span))
+            for span in _overlaps(self.owned, start, stop):
+                yield name, Piece(AFTER_SUM, [0], span.start - start, self.after_sum_at(span))
 
 
 class Residuals:
-    """A rank's residuals. They follow their parameters into whichever buffer holds them."""
+    """A rank's residuals: those of its buffers, and loose pieces that wait for theirs."""
 
-    def __init__(self) -> None:
-        self._by_parameter: dict[str, Feedback] = {}
+    def __init__(self, loose: Mapping[str, list[Piece]] | None = None) -> None:
+        self._buffers: dict[tuple[str, str], Feedback] = {}  # by stage and parameter
+        self._loose = dict(loose or {})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"pieces": {name: list(map(tuple, some)) for name, some in self.copies().items()}}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        (self._by_parameter,) = fields.values()  # release 4212b55 pickled it under another name
+        pieces = fields.pop("pieces", {})
+        self._loose = {name: [Piece(*each) for each in some] for name, some in pieces.items()}
+        # Release 4212b55 had one other field. Its `HookState` goes on to convert the units.
+        self._buffers = {
+            (BEFORE_SUM, name): buffer for each in fields.values() for name, buffer in each.items()
+        }
 
-    def of(
-        self,
-        widths: Mapping[str, int],
-        height: int,
-        share: Share | None,
-        owned: Sequence[slice],
-        divisor: float,
-        device: torch.device,
-    ) -> tuple[Feedback, Tensor | None]:
-        """The residuals of a buffer, and any that this rank must add to its values just once.
+    def copies(self) -> dict[str, list[Piece]]:
+        """All of them by parameter, on the CPU."""
+        pieces = {name: [_copy(each, "cpu") for each in some] for name, some in self._loose.items()}
+        for feedback in self._distinct():
+            for name, piece in feedback.pieces():
+                pieces.setdefault(name, []).append(_copy(piece, "cpu"))
+        return pieces
 
-        When DDP rebuilds its buckets, or the nodes change, a rank is left with residuals of values
-        that another rank now rounds. It adds those to its own values before the exact sum inside
-        its node, which hands them over with no loss.
-        """
-        old = self._by_parameter.get(next(iter(widths)))
-        if old and (list(old.widths), old.share, old.owned) == (list(widths), share, owned):
-            if old.before_sum.device != device:
-                before, after = old.before_sum.to(device), old.after_sum.to(device)
-                old = self._keep(old._replace(before_sum=before, after_sum=after))
-            return old, None
+    def of(self, stage: str, widths: Mapping[str, int]) -> Feedback | None:
+        """Those that were made with this very `widths`, unless others have replaced them."""
+        feedback = self._buffers.get((stage, next(iter(widths))))
+        return feedback if feedback and feedback.widths is widths else None
 
-        def zeros(*shape: int) -> Tensor:
-            return torch.zeros(shape, dtype=torch.float32, device=device)
+    def replace(self, feedback: Feedback) -> list[tuple[str, Piece]]:
+        """Hold a new buffer's residuals, and give up the pieces that belong in it."""
+        stage = feedback.stage
+        for name in feedback.widths:
+            if old := self._buffers.get((stage, name)):
+                for other in old.widths:
+                    del self._buffers[stage, other]
+                for other, piece in old.pieces():  # copies, so that the old buffer is freed
+                    self._loose.setdefault(other, []).append(_copy(piece))
+        self._buffers.update({(stage, name): feedback for name in feedback.widths})
 
-        owed = None
-        if any(name in self._by_parameter for name in widths):
-            pieces = [
-                self._owed_on(name, divisor).to(device)
-                if name in self._by_parameter
-                else zeros(height, width)
-                for name, width in widths.items()
-            ]
-            owed = torch.cat(pieces, dim=1)
-        if share:
-            before, carried = zeros(len(share.rows), _total(share.columns)), owed
-        else:
-            before, carried = zeros(height, sum(widths.values())) if owed is None else owed, None
-        return self._keep(Feedback(widths, before, owned, zeros(_total(owned)), share)), carried
+        taken = []
+        for name in feedback.widths:
+            for piece in self._loose.pop(name, []):
+                if (piece.stage == SCATTER) == (stage == SCATTER):
+                    taken.append((name, piece))
+                else:
+                    self._loose.setdefault(name, []).append(piece)
+        return taken
 
-    def state(self) -> list[dict[str, Any]]:
-        """An entry for each buffer. "first" and "second" are the two roundings' residuals."""
-        return [
-            {
-                "widths": dict(each.widths),
-                "first": each.before_sum.clone(),
-                "owned": _pairs(each.owned),
-                "second": each.after_sum.clone(),
-                "share": each.share
-                and {**each.share._asdict(), "columns": _pairs(each.share.columns)},
-            }
-            for name, each in self._by_parameter.items()
-            if name == next(iter(each.widths))
-        ]
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Give the loose pieces of some parameters other names."""
+        self._loose = {names.get(name, name): pieces for name, pieces in self._loose.items()}
 
-    @classmethod
-    def from_state(cls, state: Sequence[Mapping[str, Any]]) -> "Residuals":
-        """Tensors wait on the CPU, so that a GPU's copies belong to the stream that uses them."""
-        residuals = cls()
-        for entry in state:
-            before, after = (
-                entry[key].to("cpu", torch.float32, copy=True) for key in ("first", "second")
-            )
-            owned, share = _spans(entry["owned"]), entry.get("share")  # version 1 has no shares
-            needed = (*before.shape[:1], sum(entry["widths"].values()))
-            if share:
-                share = Share(share["height"], list(share["rows"]), _spans(share["columns"]))
-                needed = (len(share.rows), _total(share.columns))
-            if (before.shape, after.shape) != (needed, (_total(owned),)) or before.dim() != 2:
-                raise ValueError(
-                    f"state_dict is damaged: the residuals of {', '.join(entry['widths'])} have "
-                    f"shapes {tuple(before.shape)} and {tuple(after.shape)}, not {needed} and "
-                    f"{(_total(owned),)}; load what state_dict() gave, unchanged"
-                )
-            residuals._keep(Feedback(dict(entry["widths"]), before, owned, after, share))
-        return residuals
+    def drop_if(self, condition: Tensor) -> None:
+        """Zero them all if the one bool in `condition` holds. On a GPU the host does not wait."""
+        if condition.is_cpu and not condition:
+            return
+        for pieces in self._loose.values():  # loaded ones wait on the CPU
+            pieces[:] = [each._replace(values=each.values.to(condition.device)) for each in pieces]
+        tensors = [piece.values for pieces in self._loose.values() for piece in pieces]
+        for feedback in self._distinct():
+            tensors += feedback.before_sum, feedback.after_sum
+        for tensor in tensors:
+            tensor.masked_fill_(condition.to(tensor.device), 0)
 
-    def _keep(self, feedback: Feedback) -> Feedback:
-        self._by_parameter.update(dict.fromkeys(feedback.widths, feedback))
-        return feedback
+    def _distinct(self) -> Iterable[Feedback]:
+        return {id(feedback): feedback for feedback in self._buffers.values()}.values()
 
-    def _owed_on(self, name: str, divisor: float) -> Tensor:
-        """All that this rank owes on a parameter, whose old buffer is gone.
 
-        That buffer's residuals are split up by parameter, to wait for each one's new buffer.
-        """
-        old = self._by_parameter[name]
-        if old.owned or old.share or len(old.widths) > 1:
-            pieces = old.owed(divisor).split(list(old.widths.values()), dim=1)
-            for (other, width), piece in zip(old.widths.items(), pieces, strict=True):
-                self._keep(Feedback({other: width}, piece.clone(), [], piece.new_empty(0)))
-        return self._by_parameter[name].before_sum
+def _copy(piece: Piece, device: torch.device | str | None = None) -> Piece:
+    values = piece.values.to(device, copy=True, memory_format=torch.contiguous_format)
+    return piece._replace(values=values)
+
+
+def _overlaps(spans: Sequence[slice], start: int, stop: int) -> list[slice]:
+    cuts = [slice(max(span.start, start), min(span.stop, stop)) for span in spans]
+    return [cut for cut in cuts if length(cut) > 0]
 
 
 def _packed(spans: Sequence[slice], columns: slice) -> slice:
@@ -164,15 +148,3 @@ def _packed(spans: Sequence[slice], columns: slice) -> slice:
             break
         start += length(span)
     return slice(start, start + length(columns))
-
-
-def _total(spans: Sequence[slice]) -> int:
-    return sum(map(length, spans))
-
-
-def _pairs(spans: Sequence[slice]) -> list[list[int]]:
-    return [[span.start, span.stop] for span in spans]
-
-
-def _spans(pairs: Sequence[Sequence[int]]) -> list[slice]:
-    return [slice(start, stop) for start, stop in pairs]

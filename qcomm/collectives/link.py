@@ -116,6 +116,12 @@ class Link:
         """Sum row r of every rank into rank r's `out`, in their dtype. `take` gives scratch."""
         reduce_scatter_single(out, rows.view(-1), dist.ReduceOp.SUM, self.group)
 
+    def largest(self, values: Tensor) -> None:
+        """Replace each value with the largest that any rank has there."""
+        for _ in ("reduce-scatter", "all-gather"):
+            self._count_ring(values)
+        dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
+
     def notice(self, nbytes: int = 0) -> Notice:
         return Notice(self, nbytes)
 

@@ -24,7 +24,7 @@ def reduce_scatter(
     unit = slicing.unit(Link.alignment, fmt)
     for window in slicing.windows(columns, unit, route.size):
         with route.scratch:
-            share = _sum_in_node(route, rows[:, window], window, encoder)
+            share = sum_in_node(route, rows[:, window])
             if route.across:
                 _between_nodes(route, route.across, window, share, output, fmt, divisor, encoder)
             else:
@@ -36,14 +36,11 @@ def rows_carried(route: Route) -> list[int]:
     return [node[route.place] for node in route.grid] if route.across else []
 
 
-def _sum_in_node(route: Route, rows: Tensor, window: slice, encoder: Encoder) -> Tensor:
+def sum_in_node(route: Route, rows: Tensor) -> Tensor:
     """This node's sum of the rows that this rank carries, as [nodes, width]."""
     if route.inside is None:
         return rows
-    take, dtype, width = route.scratch.take, sum_dtype(rows), length(window)
-    if encoder.carried is not None:
-        rows = rows.to(dtype, copy=True)
-        encoder.add_carried(rows, window)
+    take, dtype, width = route.scratch.take, sum_dtype(rows), rows.shape[1]
     if route.order is not None:
         rows = rows.index_select(0, route.order)
     room = round_up(width, route.inside.alignment)

@@ -1,36 +1,21 @@
 """Reduce a training run's gradients, step after step. DDP and FSDP2 adapt to this."""
 
 import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from qcomm.collectives import all_reduce
-from qcomm.collectives.encoder import Encoder
-from qcomm.collectives.feedback import Residuals, Share
+from qcomm.collectives import agreement, all_reduce, handover
+from qcomm.collectives.feedback import BEFORE_SUM, SCATTER, Feedback, Residuals
+from qcomm.collectives.gradient_encoder import GradientEncoder
+from qcomm.collectives.layout import Layout, Segment, parts
 from qcomm.collectives.link import Traffic
 from qcomm.collectives.nodes import Route
 from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
-from qcomm.formats import Format
-
-ALL_REDUCE, REDUCE_SCATTER = "all_reduce", "reduce_scatter"
-
-
-class Segment(NamedTuple):
-    """Columns of a buffer that belong to one parameter.
-
-    Neighbours with the same formats are sent together. Otherwise no group holds values of both.
-    """
-
-    name: str
-    width: int
-    fmt: Format
-    gather_fmt: Format  # for an all-reduce's second rounding
+from qcomm.collectives.slicing import length
 
 
 class Observer(Protocol):
@@ -46,19 +31,36 @@ class Observer(Protocol):
     def end_step(self) -> None: ...
 
 
+class Reduction(NamedTuple):
+    """One buffer's, apart from its values."""
+
+    segments: Sequence[Segment]
+    divisor: float
+    settings: agreement.Settings  # what else its ranks must agree on
+    later_divisor: float = 1  # by which the wrapper goes on to divide the result
+    observed: bool = True  # if not, only its bytes are counted
+    noise_key: str = ""  # tells apart the groups of ranks whose results will be summed
+
+
+class _Part(NamedTuple):
+    span: slice  # of the packed buffer
+    layout: Layout
+    windows: list[all_reduce.Window]  # for an all-reduce
+    carried: Tensor | None  # the rows that this rank carries between nodes, unless it is all
+    widths: dict[str, int]  # of its segments, and the key to its residuals
+
+
 class _Plan(NamedTuple):
     route: Route
     segments: Sequence[Segment]
-    windows: list[all_reduce.Window]
-    share: Share | None
-    owned: list[slice]
+    parts: list[_Part]
+    summary: str  # of the segments, for ranks to compare
 
 
 class Reducer:
-    """Owns the residuals, the counters, the step and the seed.
+    """Owns the residuals, the counters and the step.
 
-    `all_reduce` and `reduce_scatter` note what depends on the step, and give a function that does
-    the rest on a route. That may run later, on a lane's thread.
+    A step's reductions lie between `begin_step` and `end_step`, and may run on a lane's thread.
     """
 
     def __init__(
@@ -68,67 +70,71 @@ class Reducer:
         observer: Observer | None = None,
     ) -> None:
         self.traffic, self.observer, self.grad_scaler = Traffic(), observer, grad_scaler
-        # By collective, since HSDP takes a parameter through both.
-        self.residuals = {
-            key: Residuals() for key in (ALL_REDUCE, REDUCE_SCATTER) if error_feedback
-        }
+        self.residuals = Residuals() if error_feedback else None
         self.step = 0
-        self.seed = torch.initial_seed()  # drawing from torch's generator would shift dropout
-        self._calls = 0  # in this step
-        self._plans: dict[tuple[str, int], _Plan] = {}
+        self.in_step = False
+        self._loss_scale: Tensor | None = None  # of the latest step
+        self._plans: dict[tuple[str, str], _Plan] = {}  # by stage and first parameter
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "observer": None, "_plans": {}}
 
-    @property
-    def needs_names(self) -> bool:
-        """If not, one segment can stand for all parameters that have the same formats."""
-        return bool(self.residuals) or self.observer is not None
+    def begin_step(self, device: torch.device) -> None:
+        """Call it before each reduction, on backward's own thread and stream."""
+        if not self.in_step:
+            self.in_step = True
+            self.follow_loss_scale(device)
 
-    @property
-    def sampling(self) -> bool:
-        return self.observer is not None and self.observer.sampling
+    def end_step(self, overflowed: Tensor | None) -> None:
+        """Its reductions must have run. `overflowed` is the same on all ranks, if it is needed."""
+        self.step, self.in_step = self.step + 1, False
+        if self.residuals and overflowed is not None:
+            self.residuals.drop_if(overflowed)
+        if self.observer is not None:
+            self.observer.end_step()
 
-    def all_reduce(
-        self, values: Tensor, segments: Sequence[Segment], divisor: float, observed: bool = True
-    ) -> Callable[[Route], None]:
-        """Sum the flat `values` and divide, in place. Unless `observed`, only bytes are counted."""
-        sampling = self.sampling
-        encoder = self._encoder(segments, sampling and observed)
+    def follow_loss_scale(self, device: torch.device | None = None) -> None:
+        """If the scaler backed off, it skipped a step: perhaps for gradients that we never see."""
+        before, scaler = self._loss_scale, self.grad_scaler
+        device = device if before is None else before.device
+        if self.residuals is None or scaler is None or device is None:
+            return
+        # Unlike get_scale(), this keeps the host from waiting.
+        self._loss_scale = scaler.scale(torch.ones((), dtype=torch.float32, device=device))
+        if before is not None and isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
+            backed_off = before * scaler.get_backoff_factor()
+            self.residuals.drop_if(torch.isclose(self._loss_scale, backed_off, atol=0))
 
-        def run(route: Route) -> None:
-            if route.size == 1:
-                return
-            plan = self._plan(route, segments, len(values))
-            self._add_feedback(
-                encoder, ALL_REDUCE, segments, 1, plan.share, plan.owned, divisor, values.device
-            )
-            with self.counting(route, 2 * values.nbytes, segments if sampling else ()):
-                all_reduce.all_reduce(route, plan.windows, values, divisor, encoder)
+    def restore(self, step: int, traffic: Traffic, residuals: Residuals) -> None:
+        self.step, self.traffic, self.in_step, self._loss_scale = step, traffic, False, None
+        if self.residuals:
+            self.residuals, self._plans = residuals, {}
 
-        return run
+    def all_reduce(self, route: Route, values: Tensor, reduction: Reduction) -> None:
+        """Sum the flat `values` and divide, in place."""
+        for part in self._plan(BEFORE_SUM, route, values, reduction).parts:
+            packed, layout = values[None, part.span], part.layout
+            with self._reducing(BEFORE_SUM, route, part, packed, reduction) as (padded, encoder):
+                all_reduce.all_reduce(route, part.windows, padded[0], reduction.divisor, encoder)
+                if encoder.flags is not None:
+                    layout.fill_idle(padded, None, encoder.flags, 0)
+                layout.unpad(padded, packed)
 
     def reduce_scatter(
-        self, output: Tensor, input: Tensor, segments: Sequence[Segment], divisor: float
-    ) -> Callable[[Route], None]:
-        """Sum row r of the flat `input`, and divide, into rank r's `output`."""
-        sampling = self.sampling
-        encoder = self._encoder(segments, sampling)
-
-        def run(route: Route) -> None:
-            rows, share = input.view(route.size, len(output)), None
-            if route.inside:
-                share = Share(
-                    route.size, rows_carried(route), [slice(0, len(output))] if route.across else []
-                )
-            self._add_feedback(
-                encoder, REDUCE_SCATTER, segments, route.size, share, [], divisor, input.device
-            )
-            with self.counting(route, input.nbytes, segments if sampling else ()):
-                for span, fmt, _ in _runs(segments):
-                    reduce_scatter(route, output, rows, span, fmt, divisor, encoder)
-
-        return run
+        self, route: Route, output: Tensor, input: Tensor, reduction: Reduction
+    ) -> None:
+        """Sum row r of the flat `input`, and divide, into rank r's `output`. Both may change."""
+        rows = input.view(route.size, len(output))
+        for part in self._plan(SCATTER, route, input, reduction).parts:
+            packed, layout = output[None, part.span], part.layout
+            with self._reducing(SCATTER, route, part, rows[:, part.span], reduction) as prepared:
+                padded, encoder = prepared
+                result = layout.room_for(packed, route)
+                for span, fmt, _ in layout.runs():
+                    reduce_scatter(route, result[0], padded, span, fmt, reduction.divisor, encoder)
+                if encoder.flags is not None and route.across:
+                    layout.fill_idle(result, None, encoder.flags[None, route.across.rank], 0)
+                layout.unpad(result, packed)
 
     @contextlib.contextmanager
     def counting(
@@ -140,102 +146,133 @@ class Reducer:
         sent, plain = route.sent - before, route.ring_bytes(ring_bytes)
         self.traffic.add(sent, plain)
         if self.observer is not None:
-            total = max(1, sum(segment.width for segment in sampled))
+            total = sum(segment.width for segment in sampled)
             for name, width, *_ in sampled:
                 self.observer.count(name, sent * width / total, (plain - sent) * width / total)
 
-    def end_step(self) -> None:
-        """If the step is `sampling`, its reductions must have run."""
-        self.step, self._calls = self.step + 1, 0
-        if self.observer is not None:
-            self.observer.end_step()
+    @contextlib.contextmanager
+    def _reducing(
+        self, stage: str, route: Route, part: _Part, packed: Tensor, reduction: Reduction
+    ) -> Iterator[tuple[Tensor, GradientEncoder]]:
+        """Gives the padded values and their encoder, with the residuals in place."""
+        layout, observer = part.layout, self.observer
+        encoder = GradientEncoder(route, layout, f"{stage} {self.step} {reduction.noise_key}", None)
+        sampled = layout.segments if observer and observer.sampling else ()
+        if observer and sampled and reduction.observed:
+            encoder.record = observer.record
+        with route.scratch:
+            padded = layout.pad(packed, route)
+            if self.residuals:
+                self._add_feedback(self.residuals, encoder, stage, part, padded, reduction)
+            with self.counting(route, packed.nbytes * (1 if stage == SCATTER else 2), sampled):
+                encoder.flags = layout.find_used(padded, route)
+                if encoder.flags is not None and part.carried is not None:
+                    encoder.flags = encoder.flags[part.carried]
+                yield padded, encoder
 
-    def state(self) -> dict[str, Any]:
-        return {
-            "bytes_sent": self.traffic.sent,
-            "bytes_saved": self.traffic.saved,
-            "step": self.step,
-            "seed": self.seed,
-            "residuals": [
-                {**entry, "collective": collective}
-                for collective, residuals in self.residuals.items()
-                for entry in residuals.state()
-            ],
-        }
-
-    def load(self, state: Mapping[str, Any]) -> None:
-        """Carry on from what `state` gave. If it is refused, nothing changes."""
-        if state["residuals"] and not self.residuals:
-            raise ValueError(
-                "state_dict holds residuals, which would be lost with error_feedback=False; "
-                "turn it on, or start without the state"
-            )
-        traffic = Traffic(state["bytes_sent"], state["bytes_sent"] + state["bytes_saved"])
-        step, seed, entries = state["step"], state["seed"], state["residuals"]
-        self.residuals = {
-            key: Residuals.from_state([each for each in entries if each["collective"] == key])
-            for key in self.residuals
-        }
-        self.traffic, self.step, self.seed, self._calls = traffic, step, seed, 0
-
-    def _plan(self, route: Route, segments: Sequence[Segment], numel: int) -> _Plan:
-        key = (segments[0].name, numel)
+    def _plan(self, stage: str, route: Route, values: Tensor, reduction: Reduction) -> _Plan:
+        """Ranks check that they agree: each time, unless the host would have to wait for it."""
+        segments, device = reduction.segments, values.device
+        key = (stage, segments[0].name)
         plan = self._plans.get(key)
-        if plan is None or (plan.route, plan.segments) != (route, segments):
-            windows = [each for run in _runs(segments) for each in all_reduce.plan(route, *run)]
-            owned = [each.owned for window in windows for each in window.slices]
-            share = None
-            if route.inside:
-                share = Share(1, [0], [window.share for window in windows if window.slices])
-            plan = self._plans[key] = _Plan(route, segments, windows, share, owned)
+        is_new = plan is None or (plan.route, plan.segments) != (route, segments)
+        if plan is None or is_new:
+            plan = self._new_plan(stage, route, segments, device)
+        height = route.size if stage == SCATTER else 1
+        if len(values) != height * (plan.parts[-1].span.stop if plan.parts else 0):
+            raise RuntimeError(
+                f"torch {torch.__version__} has put {len(values)} gradients in a buffer for "
+                f"{plan.summary}, in a way that qcomm does not know; upgrade qcomm"
+            )
+        if is_new or agreement.wanted(device):
+            links = [link for link in (route.inside, route.across) if link]
+            settings = {**reduction.settings, "gradients": plan.summary, "dtype": values.dtype}
+            if self.residuals:
+                settings["residuals"] = "new or just loaded" if is_new else "in use"
+            agreement.check(links, settings)
+        self._plans[key] = plan
         return plan
 
-    def _encoder(self, segments: Sequence[Segment], observed: bool) -> Encoder:
-        self._calls += 1
-        encoder = Encoder(f"{self.seed} {dist.get_rank()} {self.step} {self._calls}")
-        if observed and self.observer is not None:
-            encoder.observe = functools.partial(_show, self.observer, segments)
-        return encoder
+    def _new_plan(
+        self, stage: str, route: Route, segments: Sequence[Segment], device: torch.device
+    ) -> _Plan:
+        planned, carried = [], None
+        if stage == SCATTER and route.inside and route.across:
+            carried = torch.tensor(rows_carried(route), device=device)
+        for span, some in parts(segments, route.size if stage == SCATTER else 1):
+            layout = Layout(some, device, self.residuals is not None)
+            runs = [] if stage == SCATTER else layout.runs()
+            windows = [window for run in runs for window in all_reduce.plan(route, *run)]
+            widths = {segment.name: segment.width for segment in some}
+            planned.append(_Part(span, layout, windows, carried, widths))
+        values = sum(segment.width for segment in segments)
+        digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
+        summary = f"{len(segments)} parameters of {values} values (layout {digest:08x})"
+        return _Plan(route, segments, planned, summary)
 
     def _add_feedback(
         self,
-        encoder: Encoder,
-        collective: str,
-        segments: Sequence[Segment],
-        height: int,
-        share: Share | None,
-        owned: Sequence[slice],
-        divisor: float,
-        device: torch.device,
+        residuals: Residuals,
+        encoder: GradientEncoder,
+        stage: str,
+        part: _Part,
+        padded: Tensor,
+        reduction: Reduction,
     ) -> None:
-        if not self.residuals:
+        route, device, after = encoder.route, padded.device, reduction.later_divisor
+        encoder.scales = self._scale(reduction.divisor * after, device), self._scale(after, device)
+        encoder.feedback = residuals.of(stage, part.widths)
+        if encoder.feedback:
             return
-        widths = {segment.name: segment.width for segment in segments}
-        residuals = self.residuals[collective]
-        encoder.feedback, encoder.carried = residuals.of(
-            widths, height, share, owned, divisor, device
-        )
-        if self.grad_scaler is not None:  # unlike get_scale(), this keeps the host from waiting
-            one = torch.ones((), dtype=torch.float32, device=device)
-            encoder.loss_scale = self.grad_scaler.scale(one)
+        encoder.feedback = feedback = _zero_feedback(stage, route, part, device)
+        pieces = [
+            piece._replace(start=piece.start + part.layout.spans[name].start)
+            for name, piece in residuals.replace(feedback)
+        ]
+        if route.across is None:  # nothing is rounded here, so what is owed is paid at once
+            handover.add(padded, pieces, encoder.scales[0])
+        elif stage == SCATTER:
+            handover.for_reduce_scatter(route, pieces, feedback)
+        else:
+            self.traffic.sent += handover.for_all_reduce(route, part.windows, pieces, feedback)
+
+    def _scale(self, divisor: float, device: torch.device) -> Tensor:
+        """What takes a residual to the units of values that are still to be divided."""
+        if self._loss_scale is None:
+            return torch.full((), divisor, dtype=torch.float32, device=device)
+        return self._loss_scale.to(device) * divisor
 
 
-def _runs(segments: Sequence[Segment]) -> Iterator[tuple[slice, Format, Format]]:
-    """The columns and the formats of each run of segments that have the same formats."""
-    start = 0
-    for formats, run in itertools.groupby(segments, lambda each: (each.fmt, each.gather_fmt)):
-        span = slice(start, start + sum(segment.width for segment in run))
-        yield span, *formats
-        start = span.stop
+def overflows(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
+    """One bool on `device`: whether any of them is NaN or Inf. The host does not wait for it."""
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    real = [torch.view_as_real(each) if each.is_complex() else each for each in dense]
+    on_cpu = [each for each in real if each.numel() and each.is_cpu]
+    others = [each for each in real if each.numel() and not each.is_cpu]
+    # A norm takes few launches for many tensors, but on the CPU several times as long.
+    extremes = [extreme for each in on_cpu for extreme in each.aminmax()]
+    found = torch.full((), not all(map(math.isfinite, extremes)), device=device)
+    if others:
+        found |= ~torch.nn.utils.get_total_norm(others, math.inf).isfinite().to(device)
+    return found
 
 
-def _show(
-    observer: Observer, segments: Sequence[Segment], column: int, values: Tensor, decoded: Tensor
-) -> None:
-    """Show the observer each parameter's part of the columns from `column` on."""
-    start = -column
-    for name, width, *_ in segments:
-        if start < values.shape[1] and start + width > 0:
-            span = slice(max(start, 0), start + width)
-            observer.record(name, values[:, span], decoded[:, span])
-        start += width
+def _zero_feedback(stage: str, route: Route, part: _Part, device: torch.device) -> Feedback:
+    layout = part.layout
+    owned = [each.owned for window in part.windows for each in window.slices]
+    if stage == SCATTER:
+        rows, columns = rows_carried(route), [slice(0, layout.width)] if route.across else []
+    else:
+        rows, columns = [0], [window.share for window in part.windows if window.slices]
+    return Feedback(
+        widths=part.widths,
+        before_sum=torch.zeros(
+            len(rows), sum(map(length, columns)), dtype=torch.float32, device=device
+        ),
+        owned=owned,
+        after_sum=torch.zeros(sum(map(length, owned)), dtype=torch.float32, device=device),
+        stage=stage,
+        starts=[span.start for span in layout.spans.values()],
+        rows=rows,
+        columns=columns,
+    )

@@ -15,15 +15,16 @@ _CACHE_LINE = 64
 
 
 class Scratch:
-    """Uninitialised tensors that last until the end of a `with` block.
+    """Uninitialised tensors that last until the end of the `with` block that they are taken in.
 
-    They are cut from one block of memory, which grows to the most that any `with` has needed.
+    They are cut from one block of memory, which grows to the most that was ever needed at once.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._block = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._used = 0
+        self._used = self._most = 0
+        self._marks: list[int] = []  # `_used`, as each open `with` began
 
     def take(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         if self._device.type == "cpu":
@@ -34,10 +35,10 @@ class Scratch:
         return torch.empty(shape, dtype=dtype, device=self._device)
 
     def __enter__(self) -> None:
-        pass
+        self._marks.append(self._used)
 
     def __exit__(self, *exception: object) -> None:
-        if self._used > len(self._block):
+        self._most, self._used = max(self._most, self._used), self._marks.pop()
+        if not self._marks and self._most > len(self._block):
             with torch.inference_mode(False):  # a later user may be outside inference mode
-                self._block = torch.empty(self._used, dtype=torch.uint8, device="cpu")
-        self._used = 0
+                self._block = torch.empty(self._most, dtype=torch.uint8, device="cpu")

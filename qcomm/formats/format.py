@@ -8,7 +8,7 @@ import torch
 
 from qcomm.formats.elements import Element
 from qcomm.formats.rotations import Hadamard
-from qcomm.formats.scales import RoundingMode, Scale, rounding_offset
+from qcomm.formats.scales import RoundingMode, Scale, StepAndMinimum, rounding_offset
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -126,6 +126,11 @@ class Format:
     def keeps_non_finite(self) -> bool:
         """Whether NaN and Inf always decode to NaN or Inf."""
         return self.scale is not None or (self.dtype.is_floating_point and not self.clamp)
+
+    @property
+    def keeps_zeros(self) -> bool:
+        """Whether a zero decodes to zero beside any finite values. A group of zeros always does."""
+        return self.rotation is None and not isinstance(self.scale, StepAndMinimum)
 
     # The records' fields by their released names. Each has a value where its record lacks it.
 

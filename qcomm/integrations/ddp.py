@@ -2,6 +2,8 @@
 
 # DDP rejects a hook whose annotations are strings: no `from __future__ import annotations` here.
 import math
+import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,28 +13,32 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import _torch, backends
+from qcomm import _torch, _torch_ddp, backends
 from qcomm.collectives import agreement, arguments
 from qcomm.collectives.api import never_compiled
 from qcomm.collectives.arguments import Group
+from qcomm.collectives.feedback import Piece, Residuals
 from qcomm.collectives.lane import Lane, Work, lane_of
 from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reducer import ALL_REDUCE, Reducer, Segment
+from qcomm.collectives.reducer import Reducer, Reduction, overflows
 from qcomm.formats import Format
-from qcomm.integrations.state import State, check_shape, new_reducer
+from qcomm.integrations import checkpoint
+from qcomm.integrations.checkpoint import Record
+from qcomm.integrations.ddp_parameters import Parameters, find_model
+from qcomm.integrations.placement import Placement
+from qcomm.integrations.state import State, new_reducer
 from qcomm.metrics.monitor import Monitor
 
 
 class HookState(State):
     """The state for `allreduce_hook`. `compress_ddp` describes the arguments.
 
-    Registered by hand it cannot see the model, so `group` must be DDP's own (or a mesh of the same
-    ranks), and parameters are known by the order in which they first arrive.
+    It can be made before there is a process group. On first use it finds the model that it was
+    registered with, and takes that model's ranks.
 
     Raises:
         TypeError: an option has the wrong type.
         ValueError: a format hides NaN or Inf, or this rank is outside `group`.
-        RuntimeError: there is no process group.
     """
 
     _kind = "DDP"
@@ -47,128 +53,180 @@ class HookState(State):
         grad_scaler: torch.amp.GradScaler | None = None,
         monitor: Monitor | None = None,
     ) -> None:
-        self._fmt = arguments.wire_format("format", format)
-        reducer = new_reducer(error_feedback, grad_scaler, monitor)
-        self._gather_fmt = arguments.wire_format("gather_format", gather_format or self._fmt)
-        self._groups = arguments.groups(group, most=2)
-        if not self._groups:
+        fmt = arguments.wire_format("format", format)
+        self._reducer = new_reducer(error_feedback, grad_scaler, monitor)
+        gather_fmt = arguments.wire_format("gather_format", gather_format or fmt)
+        if group is not None and not arguments.groups(group, most=2):
             raise ValueError("this rank is outside group; pass the group that DDP was given")
-        rank = 0
-        for level in self._groups:
-            rank = rank * level.size() + level.rank()
-        super().__init__(reducer, [level.size() for level in self._groups], rank, shapes={})
-        self._unchecked: dict[str, object] = {
-            "operation": "the DDP hook",
-            "format": self._fmt.spec,
-            "gather_format": self._gather_fmt.spec,
-            "error_feedback": error_feedback,
-        }
-        self._names: dict[Tensor, str] = {}
-        self._knows_model = False
-        self._loaded = False  # without the model, `_shapes` came from a state_dict
-        self._last_bucket_comes = False  # skip_all_reduce_unused_params may leave it out
+        self._parameters = Parameters(fmt, gather_fmt)
+        self._copied_from: tuple[int, int] | None = None  # a rank and a world size, once used
+        self._unbind(group)
+
+    def _unbind(self, group: Group) -> None:
+        """Forget all that cannot be pickled."""
+        self._chosen_group = group
+        self._model: weakref.ref[DistributedDataParallel] | None = None
+        self._groups: list[dist.ProcessGroup] = []  # outermost first
+        self._models_group: dist.ProcessGroup | None = None  # when those were chosen
+        self._unchecked = True  # whether ranks have yet to compare their options
+        self._refusal: Exception | None = None
         self._latest: Work | None = None  # of this step's buckets
+        self._overflows: list[Tensor] = []  # one for each of them
 
     def __getstate__(self) -> dict[str, Any]:
         """Let a DDP model be copied or pickled, which as with any hook leaves it without one."""
-        return {**self.__dict__, "_groups": [], "_names": {}, "_latest": None}
+        return {
+            "reducer": self._reducer,
+            "formats": self._parameters.formats,
+            "placements": {name: each._asdict() for name, each in self._placements().items()},
+            "used_as": self._rank_in_job() if self._groups else self._copied_from,
+        }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        if "_reducer" not in fields:  # pickled by release 4212b55
-            residuals = fields.pop("_residuals")
-            fields["_reducer"] = reducer = Reducer(
-                residuals is not None, fields.pop("_grad_scaler")
-            )
-            reducer.traffic = fields.pop("_traffic")
-            if residuals is not None:
-                reducer.residuals[ALL_REDUCE] = residuals
-        self.__dict__.update(fields)
+        if "reducer" not in fields:
+            fields = _from_release_1(fields)
+        self._reducer, self._copied_from = fields["reducer"], fields["used_as"]
+        self._parameters = Parameters(*fields["formats"])
+        self._parameters.accept(
+            {name: Placement(**each) for name, each in fields["placements"].items()}
+        )
+        self._unbind(None)
 
     def attach(self, model: DistributedDataParallel) -> None:
-        """For `compress_ddp` alone: learn the parameters' names, and check that ranks agree."""
-        self._names = {parameter: name for name, parameter in _torch.named_parameters(model.module)}
-        self._shapes = {name: list(parameter.shape) for parameter, name in self._names.items()}
-        self._knows_model = True
-        self._last_bucket_comes = not model.skip_all_reduce_unused_params
-        self._lane(next(p for p in self._names if p.requires_grad)).run(self._route)
+        """For `compress_ddp` alone: take the model's ranks, and check that they agree."""
+        self._bind(model)
+        self._lane(next(p for p in model.parameters() if p.requires_grad)).run(self._route)
+        self._watch(model)
+
+    @never_compiled
+    def check_parameters(self, model: DistributedDataParallel, inputs: object) -> None:
+        """For DDP alone, as a hook before each forward pass."""
+        if self._model and torch.is_grad_enabled():
+            self._parameters.check_all_reduced(model)
 
     def reduce_bucket(self, bucket: Any) -> Future[Tensor]:
         """For `allreduce_hook` alone."""
         alone = isinstance(bucket, tuple)  # optimize_ddp="python_reducer" has no buckets
         gradient, *parameters = bucket if alone else (bucket.buffer(), *bucket.parameters())
+        model = self._bound_model(parameters[0])
+        last = not alone and bucket.is_last()
+        place = "alone" if alone else f"number {bucket.index()}{', the last' if last else ''}"
         flat = gradient if gradient.is_sparse else gradient.detach().contiguous().view(-1)
-        work = self._start(flat, parameters)
+        work = self._start(model, flat, parameters, place, alone)
         if alone:  # that reducer ignores the future, and expects the gradient to change in place
             work.wait()
             if not gradient.is_sparse:
                 gradient.detach().copy_(flat.view(gradient.shape))
 
-        last = not alone and bucket.is_last()
         if last:
-            self._check_all_arrived()
+            self._parameters.check_all_arrived()
         if not _torch.in_backward():  # Join calls hooks outside backward
             if last:
                 self._end_step()
-        elif last or alone or not self._last_bucket_comes:
+        elif last or alone or model is None or model.skip_all_reduce_unused_params:
             _torch.after_backward(self._end_step)
         return work.get_future().then(lambda done: done.value()[0])
 
-    def _lane(self, tensor: Tensor) -> Lane:
-        if not self._groups:
+    def _bound_model(self, parameter: Tensor) -> DistributedDataParallel | None:
+        """The model, with its ranks as they are now."""
+        if self._copied_from:
             raise RuntimeError("a copied HookState has no process group; use state_dict() instead")
+        if not self._groups and not self._look_for_model(parameter):
+            if self._chosen_group is None:
+                warnings.warn(
+                    "qcomm cannot find the DistributedDataParallel that this HookState serves, so "
+                    "it averages over the default process group; pass group=, or use compress_ddp",
+                    RuntimeWarning,
+                    stacklevel=2,
+                )
+            self._groups = arguments.groups(self._chosen_group, most=2)
+        model = self._model() if self._model else None
+        if model is not None and model.process_group is not self._models_group:
+            self._take_ranks(model)
+        return model
+
+    def _look_for_model(self, parameter: Tensor | None) -> bool:
+        model = find_model(self, parameter)
+        if model is not None:
+            self._bind(model)
+            self._watch(model)
+        return model is not None
+
+    def _bind(self, model: DistributedDataParallel) -> None:
+        self._take_ranks(model)
+        self._parameters.learn(model)
+        self._model = weakref.ref(model)
+
+    def _watch(self, model: DistributedDataParallel) -> None:
+        model.register_forward_pre_hook(self.check_parameters)
+
+    def _take_ranks(self, model: DistributedDataParallel) -> None:
+        chosen = self._chosen_group
+        groups = arguments.groups(model.process_group if chosen is None else chosen, most=2)
+        levels = [dist.get_process_group_ranks(level) for level in groups]
+        ranks = set(dist.get_process_group_ranks(model.process_group))
+        if math.prod(map(len, levels)) != len(ranks) or not all(map(ranks.issuperset, levels)):
+            raise ValueError(
+                f"group={chosen} does not hold the model's ranks {sorted(ranks)}; leave it out, or "
+                "pass a mesh of those ranks"
+            )
+        self._groups, self._models_group, self._unchecked = groups, model.process_group, True
+
+    def _lane(self, tensor: Tensor) -> Lane:
         backends.resolve(tensor)  # it may refuse, which is better done on the caller's thread
         return lane_of(self._groups, tensor.device)
 
     def _route(self, network: Network) -> Route:
         if self._unchecked:
-            agreement.check(network.links, self._unchecked)
-            self._unchecked = {}
+            fmt, gather_fmt = self._parameters.formats
+            settings = {
+                "operation": "the DDP hook",
+                "format": fmt,
+                "gather_format": gather_fmt,
+                "error_feedback": self._reducer.residuals is not None,
+            }
+            agreement.check(network.links, settings)
+            self._unchecked = False
         return network.route
 
-    def _load(self, state_dict: Mapping[str, Any]) -> None:
-        if self._knows_model:
-            super()._load(state_dict)
-            return
-        saved = state_dict["parameters"]
-        for name in self._names.values():
-            check_shape(name, saved.get(name), self._shapes[name])
-        if any(not name.startswith("#") for name in saved):
-            raise ValueError("state_dict comes from compress_ddp; load it into the state of one")
-        self._reducer.load(state_dict)
-        if saved:  # the rest are checked as they arrive
-            self._shapes, self._loaded = {name: list(shape) for name, shape in saved.items()}, True
-
-    def _segments(self, numel: int, parameters: Sequence[Tensor]) -> list[Segment]:
-        formats = self._fmt, self._gather_fmt
-        if not self._reducer.needs_names:
-            return [Segment("", numel, *formats)]
-        for parameter in parameters:
-            if parameter not in self._names:
-                name, shape = f"#{len(self._names)}", list(parameter.shape)
-                if self._loaded:
-                    check_shape(name, self._shapes.get(name), shape)
-                self._names[parameter], self._shapes[name] = name, shape
-        return [
-            Segment(self._names[p], p.numel() * (1 + p.is_complex()), *formats) for p in parameters
-        ]
-
-    def _start(self, gradient: Tensor, parameters: Sequence[Tensor]) -> Work:
+    def _start(
+        self,
+        model: DistributedDataParallel | None,
+        gradient: Tensor,
+        parameters: Sequence[Tensor],
+        place: str,
+        alone: bool,
+    ) -> Work:
         """Average a flat or sparse gradient over the ranks, in place."""
-        lane, ranks = self._lane(gradient), math.prod(self._layout)
-        if gradient.is_sparse:  # it is small already, so it goes as it is
+        reducer, lane, has_data = self._reducer, self._lane(gradient), _torch.in_backward()
+        reducer.begin_step(gradient.device)
+        if not gradient.is_sparse:
+            segments, names = self._parameters.segments(parameters, packed=alone)
+            if names and reducer.residuals:
+                reducer.residuals.rename(names)
+        counts_ranks = model is not None and _torch_ddp.divides_by_ranks_with_data(model)
+        settings = {"DDP's bucket (see bucket_cap_mb and skip_all_reduce_unused_params)": place}
 
-            def job(network: Network) -> None:
-                self._route(network)
+        def reduce(network: Network) -> None:
+            route = self._route(network)
+            ranks = _count(network, has_data) if counts_ranks else route.size
+            if gradient.is_sparse:  # it is small already, so it goes as it is
                 gradient.div_(ranks)
                 for link in network.links:
                     dist.all_reduce(gradient, dist.ReduceOp.SUM, link.group)
+            else:
+                reducer.all_reduce(route, gradient, Reduction(segments, float(ranks), settings))
+            if reducer.residuals:
+                self._overflows.append(overflows([gradient], gradient.device))
 
-        else:
-            segments = self._segments(len(gradient), parameters)
-            reduce = self._reducer.all_reduce(gradient, segments, float(ranks))
-
-            def job(network: Network) -> None:
-                reduce(self._route(network))
+        def job(network: Network) -> None:
+            if self._refusal:  # the other ranks may have no more buckets to meet this one
+                raise self._refusal
+            try:
+                reduce(network)
+            except agreement.Disagreement as error:
+                self._refusal = error
+                raise
 
         self._latest = lane.start(job, gradient)
         return self._latest
@@ -177,16 +235,69 @@ class HookState(State):
         latest, self._latest = self._latest, None
         if latest is None:
             return
-        # A disagreement is raised here, since DDP would turn it into a RuntimeError.
-        if self._reducer.sampling or self._unchecked:
-            latest.wait()
-        self._reducer.end_step()
+        latest.wait()  # a disagreement is raised here, since DDP would make it a RuntimeError
+        found, self._overflows = self._overflows, []
+        # Every rank holds the same averages, so all find the same.
+        overflowed = torch.stack([each.to(found[0].device) for each in found]) if found else None
+        self._reducer.end_step(None if overflowed is None else overflowed.any())
 
-    def _check_all_arrived(self) -> None:
-        if self._loaded and self._reducer.residuals:
-            name = f"#{len(self._names)}"
-            if name in self._shapes:
-                check_shape(name, self._shapes[name], None)
+    def _rank_in_job(self) -> tuple[int, int]:
+        return self._copied_from or super()._rank_in_job()
+
+    def _placements(self) -> Mapping[str, Placement]:
+        return {**self._parameters.awaited, **self._parameters.placements}
+
+    def _prepare_to_load(self) -> None:
+        if not self._groups and not self._copied_from:
+            self._look_for_model(None)
+
+    def _read_version_1(self, state_dict: Mapping[str, Any]) -> Record:
+        groups = self._groups or arguments.groups(self._chosen_group, most=2)
+        layout, rank = [level.size() for level in groups], 0
+        for level in groups:
+            rank = rank * level.size() + level.rank()
+        return checkpoint.read_version_1(state_dict, layout, rank, {}, lambda _: math.prod(layout))
+
+    def _accept(self, records: Sequence[Record]) -> dict[str, list[Piece]]:
+        saved: dict[str, Placement] = {}
+        for record in records:
+            checkpoint.check_pieces(record)
+            saved |= record.placements
+        names = self._parameters.accept(saved)
+        pieces: dict[str, list[Piece]] = {}
+        for record in records:
+            for name, some in record.pieces.items():
+                pieces.setdefault(names.get(name, name), []).extend(some)
+        return pieces
+
+    def _first_rank(self, name: str) -> int:
+        groups = [self._models_group] if self._models_group else self._groups
+        return min(dist.get_process_group_ranks(groups[0])) if groups else 0
+
+
+def _count(network: Network, counted: bool) -> int:
+    """The ranks that are `counted`. On a GPU the host waits, as it does in DDP's own `Join`."""
+    count = int(counted)
+    for link in network.links:
+        count = sum(link.gather_ints(count))
+    return count
+
+
+def _from_release_1(fields: dict[str, Any]) -> dict[str, Any]:
+    """What `HookState.__getstate__` gives, from what it gave in release 4212b55."""
+    residuals, ranks = fields["_residuals"], math.prod(fields["_layout"])
+    reducer = Reducer(residuals is not None, fields["_grad_scaler"])
+    pieces: dict[str, list[Piece]] = {}
+    for name, some in residuals.copies().items() if residuals else ():
+        pieces[name] = [checkpoint.in_new_units(piece, ranks) for piece in some]
+    reducer.restore(0, fields["_traffic"], Residuals(pieces))
+    placements = checkpoint.placements_of_version_1(fields["_shapes"], pieces)
+    return {
+        "reducer": reducer,
+        "formats": [fields["_fmt"]] * 2,
+        "placements": {name: each._asdict() for name, each in placements.items()},
+        "used_as": (fields["_rank"], ranks),
+    }
 
 
 @never_compiled
@@ -232,8 +343,8 @@ def compress_ddp(
 
     Raises:
         TypeError: `model` is not wrapped in DDP, or an option has the wrong type.
-        ValueError: a format hides NaN or Inf, `group` does not hold the model's ranks, or the ranks
-            disagree.
+        ValueError: a format hides NaN or Inf, `group` does not hold the model's ranks, the ranks
+            disagree, or DDP delays every parameter.
         RuntimeError: the model already has a communication hook.
     """
     ddp = _torch.uncompiled(model)
@@ -243,24 +354,34 @@ def compress_ddp(
         )
     state = HookState(
         format,
-        ddp.process_group if group is None else group,
+        group,
         gather_format=gather_format,
         error_feedback=error_feedback,
         grad_scaler=grad_scaler,
         monitor=monitor,
     )
-    if group is not None:
-        _check_ranks(ddp, group)
+    _check_takes_hook(ddp)
     state.attach(ddp)
     ddp.register_comm_hook(state, allreduce_hook)
     return state
 
 
-def _check_ranks(model: DistributedDataParallel, group: Group) -> None:
-    levels = [dist.get_process_group_ranks(level) for level in arguments.groups(group, most=2)]
-    ranks = set(dist.get_process_group_ranks(model.process_group))
-    if math.prod(map(len, levels)) != len(ranks) or not all(map(ranks.issuperset, levels)):
+def _check_takes_hook(model: DistributedDataParallel) -> None:
+    delayed = len(_torch_ddp.delayed_parameters(model))
+    if delayed and not hasattr(model, "reducer"):
         raise ValueError(
-            f"group={group} does not hold the model's ranks {sorted(ranks)}; leave it out, or "
-            "pass a mesh of those ranks"
+            "model has all its parameters in delay_all_reduce_named_params, which DDP sends past "
+            "any hook; wrap it without that option"
+        )
+    if hook := _torch_ddp.hook_name(model):
+        raise RuntimeError(
+            f"model already has a communication hook ({hook}), and DDP takes only one; compress it "
+            "once, and use torch.autocast in place of mixed_precision="
+        )
+    if delayed:
+        warnings.warn(
+            f"qcomm cannot compress the {delayed} parameters in delay_all_reduce_named_params, "
+            "since DDP sends them past any hook",
+            RuntimeWarning,
+            stacklevel=3,
         )

@@ -1,12 +1,8 @@
-"""Compress FSDP2's gradient reductions and, if asked, its parameter all-gather.
+"""`compress_fsdp`: put qcomm's collectives into a sharded model, and keep its state."""
 
-FSDP runs them on streams of its own, so they stay on whichever stream is current.
-"""
-
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from operator import attrgetter
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,14 +10,16 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qcomm import _torch, _torch_fsdp
-from qcomm.collectives import agreement, arguments
-from qcomm.collectives.all_gather import all_gather
-from qcomm.collectives.encoder import Encoder
-from qcomm.collectives.lane import lane_of
-from qcomm.collectives.link import all_gather_single
-from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reducer import Reducer, Segment
+from qcomm._torch_fsdp import ShardedGroup
+from qcomm.collectives import arguments
+from qcomm.collectives.feedback import Piece
+from qcomm.collectives.reducer import Reducer
 from qcomm.formats import Format
+from qcomm.integrations import checkpoint, placement
+from qcomm.integrations.checkpoint import Record
+from qcomm.integrations.fsdp_collectives import AllGather, Gradients, Replicas, Routes
+from qcomm.integrations.fsdp_steps import Steps
+from qcomm.integrations.placement import Placement
 from qcomm.integrations.state import State, new_reducer
 from qcomm.metrics.monitor import Monitor
 
@@ -34,166 +32,39 @@ class FSDPState(State):
 
     _kind = "FSDP2"
 
-
-class _Steps:
-    """Finds where each step ends, which FSDP does not say: once all its reductions have run."""
-
-    def __init__(self, reducer: Reducer) -> None:
-        self.expected = 0  # reductions in a step
-        self._reducer = reducer
-        self._done: set[object] = set()  # those that this step has had
-
-    @contextlib.contextmanager
-    def during(self, reduction: object) -> Iterator[None]:
-        if reduction in self._done:  # some module took no part in the step before
-            self._end()
-        yield
-        self._done.add(reduction)
-        if len(self._done) >= self.expected:
-            self._end()
-
-    def _end(self) -> None:
-        self._done.clear()
-        self._reducer.end_step()
-
-
-class _Routes:
-    """The route of each group of one mesh. If the mesh has several nodes, only they are slow."""
-
-    def __init__(self, mesh: Any, device: torch.device, settings: agreement.Settings) -> None:
-        def survey(network: Network) -> bool:
-            agreement.check(network.links, settings)
-            return network.spans_nodes()
-
-        self._device = device
-        self._spans_nodes = lane_of(mesh.get_all_groups(), device).run(survey)
-        self._routes: dict[dist.ProcessGroup, Route] = {}
-        for group in mesh.get_all_groups():
-            self.of(group)
-
-    def of(self, group: dist.ProcessGroup) -> Route:
-        if group not in self._routes:
-            find = Network.route_between_nodes if self._spans_nodes else attrgetter("route")
-            self._routes[group] = lane_of([group], self._device).run(find)
-        return self._routes[group]
-
-
-class _Comm:
-    def __init__(self, reducer: Reducer, routes: _Routes, fmt: Format) -> None:
-        self._reducer, self._routes, self._fmt = reducer, routes, fmt
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-
-class _Gradients(_Comm):
-    """One module's reduce-scatter, and under HSDP the all-reduce that follows it."""
-
     def __init__(
-        self, reducer: Reducer, routes: _Routes, fmt: Format, steps: _Steps, names: list[str]
-    ) -> None:
-        super().__init__(reducer, routes, fmt)
-        self._steps, self._names = steps, names
-        self._widths: dict[str, int] = {}  # of the parameters that are about to be reduced
-        self._rounded = False  # by the reduce-scatter
-
-    def note_widths(self, by_index: dict[int, int]) -> None:
-        self._widths = {self._names[index]: width for index, width in by_index.items()}
-
-    def __call__(
         self,
-        output_tensor: Tensor,
-        input_tensor: Tensor,
-        group: dist.ProcessGroup,
-        op: Any,
-        async_op: bool = False,
+        reducer: Reducer,
+        placements: Mapping[str, Placement],
+        gradients: Mapping[str, Gradients],
     ) -> None:
-        segments, divisor = self._segments(output_tensor), _divisor(op, group)
-        with self._steps.during(self):
-            job = self._reducer.reduce_scatter(output_tensor, input_tensor, segments, divisor)
-            self._rounded = self._run(job, group, output_tensor.device)
+        self._reducer, self._known, self._gradients = reducer, placements, gradients
 
-    def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
-        segments, divisor = self._segments(shard), _divisor(op, group)
-        with self._steps.during((self, group)):
-            observed = not self._rounded  # a monitor sees the first rounding
-            job = self._reducer.all_reduce(shard, segments, divisor, observed)
-            self._run(job, group, shard.device)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_gradients": {}}  # FSDP's modules cannot be copied
 
-    def _run(
-        self, job: Callable[[Route], None], group: dist.ProcessGroup, device: torch.device
-    ) -> bool:
-        """Returns whether values were rounded."""
-        route = self._routes.of(group)
-        lane_of([group], device).run(lambda _: job(route))
-        return route.across is not None
+    def _placements(self) -> Mapping[str, Placement]:
+        return self._known
 
-    def _segments(self, shard: Tensor) -> list[Segment]:
-        fmt = self._fmt
-        if not self._reducer.needs_names:
-            return [Segment("", len(shard), fmt, fmt)]
-        if sum(self._widths.values()) != len(shard):
-            raise RuntimeError(
-                f"torch {torch.__version__} lays out FSDP's gradients in a way that qcomm does not "
-                "know; upgrade qcomm, or drop error_feedback and monitor"
-            )
-        return [Segment(name, width, fmt, fmt) for name, width in self._widths.items()]
+    def _read_version_1(self, state_dict: Mapping[str, Any]) -> Record:
+        def divisor(name: str) -> float:
+            return self._gradients[name].divisors()[0] if name in self._gradients else 1
 
+        layout = list(next(iter(self._gradients.values())).sharded.mesh.shape)
+        return checkpoint.read_version_1(state_dict, layout, dist.get_rank(), self._known, divisor)
 
-class _Replicas:
-    """Stands in for HSDP's group of replicas, since FSDP takes no custom all-reduce.
+    def _accept(self, records: Sequence[Record]) -> dict[str, list[Piece]]:
+        pieces: dict[str, list[Piece]] = {}
+        for record in records:
+            placement.check_same_model(record.placements, self._known)
+            checkpoint.check_pieces(record)
+            for name, some in record.pieces.items():
+                moved = placement.moved(some, record.placements[name], self._known[name])
+                pieces.setdefault(name, []).extend(moved)
+        return pieces
 
-    In all else it is that group, even as a key in torch's tables.
-    """
-
-    def __init__(self, group: dist.ProcessGroup, gradients: _Gradients) -> None:
-        self.group, self._gradients = group, gradients
-
-    def allreduce(self, tensors: Sequence[Tensor], options: Any) -> None:
-        self._gradients.all_reduce(tensors[0], self.group, options.reduceOp)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.group, name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or other is self.group
-
-    def __hash__(self) -> int:
-        return hash(self.group)
-
-
-class _AllGather(_Comm):
-    def __call__(
-        self,
-        output_tensor: Tensor,
-        input_tensor: Tensor,
-        group: dist.ProcessGroup,
-        async_op: bool = False,
-    ) -> dist.Work | None:
-        route = self._routes.of(group)
-        # Parameters of several dtypes come as raw bytes, which must arrive as they are.
-        raw = not input_tensor.is_floating_point() or input_tensor.element_size() == 1
-        if raw or route.across is None:
-            plain = route.ring_bytes(output_tensor.nbytes)
-            self._reducer.traffic.add(plain, plain)
-            return all_gather_single(output_tensor, input_tensor, group, async_op)
-
-        def job(network: Network) -> None:
-            rows = output_tensor.view(route.size, len(input_tensor))
-            with self._reducer.counting(route, output_tensor.nbytes):
-                all_gather(route, rows, input_tensor, self._fmt, Encoder())
-
-        lane = lane_of([group], output_tensor.device)
-        if async_op:
-            return lane.start(job, output_tensor)
-        lane.run(job)
-        return None
-
-
-def _divisor(op: Any, group: dist.ProcessGroup) -> float:
-    if op == dist.ReduceOp.PREMUL_SUM:
-        return 1 / _torch.premultiplier(op)
-    return float(group.size() if arguments.averages(op) else 1)
+    def _first_rank(self, name: str) -> int:
+        return int(self._gradients[name].sharded.mesh.mesh.min())
 
 
 def compress_fsdp(
@@ -226,8 +97,6 @@ def compress_fsdp(
             stochastic, or the ranks disagree.
         NotImplementedError: a module shards its parameters over several meshes.
     """
-    from torch.distributed.fsdp import FSDPModule  # takes most of a second
-
     fmt = arguments.wire_format("format", format)
     reducer = new_reducer(error_feedback, grad_scaler, monitor)
     param_fmt = (
@@ -240,16 +109,16 @@ def compress_fsdp(
         )
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    modules = [module for module in model.modules() if isinstance(module, FSDPModule)]
-    groups = _torch_fsdp.sharded_groups(modules)
+    groups = _torch_fsdp.sharded_groups(model)
     if not groups:
         raise ValueError(
             f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first"
         )
 
-    for module in modules:
-        module.reshard()  # after a forward pass, the model may hold its unsharded parameters
+    for group in groups:
+        group.module.reshard()  # after a forward pass, it may hold its unsharded parameters
     names: dict[Tensor, str] = {p: name for name, p in _torch.named_parameters(model)}
+    own_names = {group: _names_in(group, names) for group in groups}
     settings = {
         "operation": "compress_fsdp",
         "format": fmt,
@@ -259,21 +128,70 @@ def compress_fsdp(
         "length": sum(parameter.numel() for parameter in names),
     }
     devices = {group.mesh: group.device for group in groups}
-    routes = {mesh: _Routes(mesh, device, settings) for mesh, device in devices.items()}
+    routes = {mesh: Routes(mesh, device, settings) for mesh, device in devices.items()}
+    _warn_of_custom_collectives(groups, with_all_gather=param_fmt is not None)
 
-    steps = _Steps(reducer)
-    for group in groups:
-        own_names = [names[parameter] for parameter in group.parameters]
-        gradients = _Gradients(reducer, routes[group.mesh], fmt, steps, own_names)
+    placements = {name: Placement.whole(parameter.shape) for parameter, name in names.items()}
+    by_name: dict[str, Gradients] = {}
+    steps = Steps(reducer, model, groups)
+    for group, own in own_names.items():
+        placements |= zip(own, _placements(group), strict=True)
+        gradients = Gradients(reducer, routes[group.mesh], group, own, fmt)
+        by_name |= dict.fromkeys(own, gradients)
         group.module.set_custom_reduce_scatter(gradients)
-        if reducer.needs_names:
-            group.before_reducing(gradients.note_widths)
+        group.before_reducing(functools.partial(steps.begin, gradients))
+        group.after_last_backward(functools.partial(steps.finish, gradients))
         if group.replicas > 1:
-            group.replace_replica_group(functools.partial(_Replicas, gradients=gradients))
-        if any(parameter.requires_grad for parameter in group.parameters):
-            steps.expected += (group.shards > 1) + (group.replicas > 1)
+            group.replace_replica_group(functools.partial(Replicas, gradients=gradients))
         if param_fmt:
-            group.module.set_custom_all_gather(_AllGather(reducer, routes[group.mesh], param_fmt))
+            all_gather = AllGather(reducer, routes[group.mesh], group, own, param_fmt)
+            group.module.set_custom_all_gather(all_gather)
+        elif isinstance(group.collectives[1], AllGather):  # from an earlier call
+            group.use_torchs_all_gather()
+    return FSDPState(reducer, placements, by_name)
 
-    shapes = {name: list(parameter.shape) for parameter, name in names.items()}
-    return FSDPState(reducer, list(groups[0].mesh.shape), dist.get_rank(), shapes)
+
+def _names_in(group: ShardedGroup, names: Mapping[Tensor, str]) -> list[str]:
+    if not all(parameter in names for parameter in group.parameters):
+        raise ValueError(
+            f"model holds only some of the modules that {type(group.module).__name__} was sharded "
+            "with; pass a module that holds them all"
+        )
+    return [names[parameter] for parameter in group.parameters]
+
+
+def _placements(group: ShardedGroup) -> list[Placement]:
+    data_parallel = set(group.mesh.mesh.flatten().tolist())
+
+    @functools.cache
+    def part(mesh: Any) -> list[list[int]]:
+        return [
+            [level.rank(), level.size()]
+            for level in mesh.get_all_groups()
+            if not data_parallel.issuperset(dist.get_process_group_ranks(level))
+        ]
+
+    return [
+        Placement(
+            shape=list(parameter.shape),
+            local_shape=list(cut.whole),
+            part=part(parameter.device_mesh),
+            dim=cut.dim,
+            shards=group.shards,
+            shard=group.shard,
+            is_replicated=group.replicas > 1,
+        )
+        for parameter, cut in zip(group.parameters, group.cuts, strict=True)
+    ]
+
+
+def _warn_of_custom_collectives(groups: Sequence[ShardedGroup], with_all_gather: bool) -> None:
+    replaced = {type(each) for group in groups for each in group.collectives[: 1 + with_all_gather]}
+    for kind in replaced:
+        if not kind.__module__.startswith(("torch.", "qcomm.")):
+            warnings.warn(
+                f"compress_fsdp replaces the model's custom collective {kind.__name__}, which no "
+                "longer runs",
+                RuntimeWarning,
+                stacklevel=3,
+            )

@@ -1,24 +1,21 @@
-"""What the DDP and FSDP2 hooks show their users: options, counters and a `state_dict`."""
+"""What the DDP and FSDP2 hooks show their users: options, counters and checkpoints."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 
-from qcomm.collectives.reducer import ALL_REDUCE, REDUCE_SCATTER, Reducer
+from qcomm.collectives import arguments
+from qcomm.collectives.feedback import Piece, Residuals
+from qcomm.collectives.link import Traffic
+from qcomm.collectives.reducer import Reducer
+from qcomm.integrations import checkpoint, placement
+from qcomm.integrations.checkpoint import Record
+from qcomm.integrations.placement import Placement
 from qcomm.metrics.monitor import Monitor
 
-_VERSION = 2  # of the state_dict
-_KEYS = (  # of every version
-    "version",
-    "kind",
-    "layout",
-    "rank",
-    "parameters",
-    "bytes_sent",
-    "bytes_saved",
-    "residuals",
-)
+_Sent = TypeVar("_Sent")
 
 
 def new_reducer(
@@ -35,16 +32,18 @@ def new_reducer(
 
 
 class State:
-    """One rank's state. Each rank saves and loads its own `state_dict`."""
+    """One rank's state."""
 
     _kind: str
+    _reducer: Reducer
 
-    def __init__(
-        self, reducer: Reducer, layout: list[int], rank: int, shapes: dict[str, list[int]]
-    ) -> None:
-        self._reducer, self._rank = reducer, rank
-        self._layout = layout  # the ranks along each dimension of the mesh
-        self._shapes = shapes  # by parameter
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and type(self).__module__.startswith("qcomm."):
+            raise AttributeError(
+                f"{type(self).__name__} has no {name} to set, so {name}={value!r} would do "
+                "nothing; options are fixed when it is made"
+            )
+        super().__setattr__(name, value)
 
     @property
     def bytes_sent(self) -> int:
@@ -57,68 +56,119 @@ class State:
         return self._reducer.traffic.saved
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's counters and residuals. It loads with `weights_only=True`."""
-        return {
-            "version": _VERSION,
-            "kind": self._kind,
-            "layout": list(self._layout),
-            "rank": self._rank,
-            "parameters": dict(self._shapes),
-            **self._reducer.state(),
-        }
+        """A copy of this rank's counters, step and residuals, on the CPU. Nothing is sent.
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore what this rank saved. The format may differ; the model and the ranks may not.
+        It suits `torch.distributed.checkpoint`, and `torch.load` with `weights_only=True`.
+        """
+        rank, world_size = self._rank_in_job()
+        return checkpoint.write(self._kind, self._reducer.step, world_size, {rank: self._record()})
+
+    def gather_state_dict(self, *, summed: bool = False) -> dict[str, Any] | None:
+        """Every rank's state as one, for rank 0 alone to save. Every rank of the job calls it.
+
+        Args:
+            summed: keep only the sum of each parameter's residuals, which takes four bytes for each
+                value on any number of nodes. Resuming then loses nothing, but is not bit for bit.
+
+        Returns:
+            On rank 0, what `load_state_dict` takes on every rank of any world size. Elsewhere None.
 
         Raises:
-            ValueError: it is damaged, newer than this qcomm, or from another model, wrapper, rank
-                or world size; or it holds residuals, and `error_feedback` is off. Nothing is
-                changed.
+            TypeError: `summed` is not a bool.
+            RuntimeError: there is no process group.
         """
-        if not isinstance(state_dict, Mapping) or any(key not in state_dict for key in _KEYS):
-            held = list(state_dict)[:8] if isinstance(state_dict, Mapping) else type(state_dict)
-            raise ValueError(f"state_dict holds {held}; pass what this state's state_dict() gave")
-        if state_dict["version"] > _VERSION:
-            raise ValueError(
-                f"state_dict has version {state_dict['version']}, but this qcomm reads up to "
-                f"{_VERSION}; upgrade qcomm"
-            )
-        for key, what, ours in (
-            ("kind", "wrapper", self._kind),
-            ("layout", "world size", self._layout),
-            ("rank", "rank", self._rank),
-        ):
-            if state_dict[key] != ours:
-                raise ValueError(
-                    f"state_dict was saved with {what} {_spell(state_dict[key])}, but this is "
-                    f"{what} {_spell(ours)}; load each rank's own state into a run of the same "
-                    "shape, or start without it"
-                )
-        if state_dict["version"] == 1:
-            state_dict = self._from_version_1(state_dict)
-        self._load(state_dict)
-
-    def _from_version_1(self, state_dict: Mapping[str, Any]) -> dict[str, Any]:
-        """It had no step or seed, and each wrapper had one collective."""
-        collective = ALL_REDUCE if self._kind == "DDP" else REDUCE_SCATTER
-        residuals = [{**entry, "collective": collective} for entry in state_dict["residuals"]]
-        return {**state_dict, "step": 0, "seed": self._reducer.seed, "residuals": residuals}
-
-    def _load(self, state_dict: Mapping[str, Any]) -> None:
-        saved = state_dict["parameters"]
-        for name in {**saved, **self._shapes}:
-            check_shape(name, saved.get(name), self._shapes.get(name))
-        self._reducer.load(state_dict)
-
-
-def check_shape(name: str, saved: Sequence[int] | None, ours: Sequence[int] | None) -> None:
-    if saved is None or ours is None or list(saved) != list(ours):
-        there, here = ("is missing" if s is None else f"has shape {list(s)}" for s in (saved, ours))
-        raise ValueError(
-            f"state_dict was saved for another model: parameter {name!r} {there} in it and {here} "
-            "in this one; load it into the same model, or start without it"
+        if not isinstance(summed, bool):
+            raise TypeError(f"summed must be True or False, not {summed!r}")
+        arguments.groups(None)
+        ours = self._record()
+        arriving = _gather((ours, {name: self._first_rank(name) for name in ours.pieces}))
+        records = _add_up(arriving) if summed else [record for record, _ in arriving]
+        if dist.get_rank() != 0:
+            return None
+        return checkpoint.write(
+            self._kind, self._reducer.step, len(records), dict(enumerate(records))
         )
 
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Restore a saved state, on every rank. The format, buckets and nodes may differ.
 
-def _spell(value: Any) -> str:
-    return "x".join(map(str, value)) if isinstance(value, list) else str(value)
+        The world size may too, if it comes from a distributed checkpoint or `gather_state_dict`.
+
+        Raises:
+            ValueError: it is damaged, newer than this qcomm, or from another model, wrapper or
+                rank; or it holds residuals, and `error_feedback` is off. Nothing is changed.
+            RuntimeError: there is no process group.
+        """
+        version = checkpoint.version_of(state_dict, self._kind)
+        arguments.groups(None)
+        self._prepare_to_load()
+        if version == 1:
+            step, records = 0, [self._read_version_1(state_dict)]
+        else:
+            step, records = checkpoint.read(state_dict, *self._rank_in_job())
+        if self._reducer.residuals is None and any(record.pieces for record in records):
+            raise ValueError(
+                "state_dict holds residuals, which would be lost with error_feedback=False; "
+                "turn it on, or start without the state"
+            )
+        residuals = Residuals(self._accept(records))
+        traffic = Traffic()
+        for record in records:
+            traffic.add(record.traffic.sent, record.traffic.plain)
+        self._reducer.restore(step, traffic, residuals)
+
+    def _record(self) -> Record:
+        reducer = self._reducer
+        reducer.follow_loss_scale()
+        pieces = reducer.residuals.copies() if reducer.residuals else {}
+        return Record(reducer.traffic, self._placements(), pieces)
+
+    def _rank_in_job(self) -> tuple[int, int]:
+        """And the world size."""
+        return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+    def _placements(self) -> Mapping[str, Placement]:
+        raise NotImplementedError
+
+    def _prepare_to_load(self) -> None:
+        pass
+
+    def _read_version_1(self, state_dict: Mapping[str, Any]) -> Record:
+        raise NotImplementedError
+
+    def _accept(self, records: Sequence[Record]) -> dict[str, list[Piece]]:
+        """Check that the records are this model's, and give their residuals for this rank."""
+        raise NotImplementedError
+
+    def _first_rank(self, name: str) -> int:
+        """Of those that average this parameter's gradient."""
+        raise NotImplementedError
+
+
+def _gather(ours: _Sent) -> Iterator[_Sent]:
+    """On rank 0, what each rank has, in turn. NCCL would take it all through that rank's GPU."""
+    group = dist.new_group(backend="gloo")
+    if dist.get_rank() != 0:
+        dist.send_object_list([ours], 0, group)
+    else:
+        yield ours
+        for rank in range(1, dist.get_world_size()):
+            box: list[Any] = [None]
+            dist.recv_object_list(box, rank, group)
+            yield box[0]
+    dist.barrier(group)
+    dist.destroy_process_group(group)
+
+
+def _add_up(arriving: Iterator[tuple[Record, Mapping[str, int]]]) -> list[Record]:
+    """Move each parameter's residuals to the first of the ranks that average it, as one sum."""
+    records: list[Record] = []
+    for record, first_ranks in arriving:
+        records.append(record._replace(pieces={}))
+        for name, pieces in record.pieces.items():
+            first = records[first_ranks[name]]
+            ours, theirs = first.placements[name], record.placements[name]
+            terms = [(ours, piece) for piece in first.pieces.get(name, ())]
+            terms += [(theirs, piece) for piece in pieces]
+            first.pieces[name] = [placement.summed(terms, ours)]
+    return records

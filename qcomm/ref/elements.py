@@ -15,7 +15,7 @@ from qcomm.formats import FLOAT32_MAX, Format, RoundingMode
 from qcomm.formats.elements import Codebook, Float4
 from qcomm.formats.rotations import Hadamard
 from qcomm.formats.tables import TINY_RANGE
-from qcomm.ref.noise import random_bits
+from qcomm.ref.noise import for_groups, for_values
 
 Encoded = tuple[Tensor, Tensor]
 
@@ -132,7 +132,7 @@ def _encode_mx4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     noise_bits = 23 - fmt.mbits  # of fp32's mantissa, those that an element lacks
     bits = _amax(x).view(torch.int32).long() + fmt.rounding_offset
     if seed is not None and fmt.rounding == RoundingMode.stochastic:
-        bits += random_bits(~seed, len(x), noise_bits)[:, None]
+        bits += for_groups(seed, len(x), noise_bits)
     exponent = ((bits >> 23) - 127 - fmt.ebits).clamp(-127, 125)
     scaled = x.abs() * _powers_of_two(-exponent)
     if seed is not None and fmt.stochastic_casting:
@@ -140,7 +140,7 @@ def _encode_mx4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
         below = _count_reached(scaled, magnitudes[1:-1])
         a, b = constant(magnitudes, x)[below], constant(magnitudes, x)[below + 1]
         chance = ((scaled - a) / (b - a) * 2**noise_bits).round()
-        noise = random_bits(seed, x.numel(), noise_bits).view(x.shape)
+        noise = for_values(seed, len(x), fmt.group_size, noise_bits)
         index = below + (chance + noise >= 2**noise_bits)
     else:
         index = _count_reached(scaled, element.thresholds)

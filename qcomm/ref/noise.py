@@ -9,13 +9,28 @@ from qcomm.formats.tables import NOISE_MIXERS, NOISE_STEP
 _LOW_32 = 0xFFFFFFFF
 
 
-def random_bits(seed: Tensor, count: int, bits: int) -> Tensor:
-    """`count` integers, uniform in [0, 2**bits): a Weyl sequence through MurmurHash3's mixer.
+def for_groups(seed: Tensor, groups: int, bits: int) -> Tensor:
+    """[groups, 1] integers, uniform in [0, 2**bits)."""
+    key, numbers = _numbered(seed, groups)
+    return _random_bits(~key, numbers, bits)
 
-    Values are numbered through the payload, padding included, and use `seed`. Groups are numbered
-    likewise and use `~seed`. All arithmetic is modulo 2**32.
-    """
-    state = (torch.arange(count, device=seed.device) * NOISE_STEP + seed.reshape(())) & _LOW_32
+
+def for_values(seed: Tensor, groups: int, size: int, bits: int) -> Tensor:
+    """[groups, size] such integers. Padding has its share."""
+    key, numbers = _numbered(seed, groups)
+    return _random_bits(key, numbers * size + torch.arange(size, device=seed.device), bits)
+
+
+def _numbered(seed: Tensor, groups: int) -> tuple[Tensor, Tensor]:
+    """A key, and a column of the groups' numbers. A 2-D `seed` holds those, for a key of 0."""
+    if seed.dim() == 2:
+        return seed.new_zeros(()), seed.view(-1, 1)
+    return seed.reshape(()), torch.arange(groups, device=seed.device)[:, None]
+
+
+def _random_bits(key: Tensor, positions: Tensor, bits: int) -> Tensor:
+    """A Weyl sequence through MurmurHash3's mixer. All arithmetic is modulo 2**32."""
+    state = (positions * NOISE_STEP + key) & _LOW_32
     state = ((state ^ (state >> 16)) * NOISE_MIXERS[0]) & _LOW_32
     state = ((state ^ (state >> 13)) * NOISE_MIXERS[1]) & _LOW_32
     return state >> (32 - bits)

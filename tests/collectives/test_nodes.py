@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import qcomm
 from qcomm.collectives import slicing
 from qcomm.collectives.lane import lane_of
-from qcomm.collectives.reducer import Reducer, Segment
+from qcomm.collectives.layout import Segment
+from qcomm.collectives.reducer import Reducer, Reduction
 from tests.collectives.truth import WIRE_FORMATS, all_reduced, data, node_sums, rounded, total
 from tests.integrations.models import Given
 
@@ -187,22 +188,21 @@ def _segments(rank, world, layout):
         ("mx4", "bf16", 1000),
     ]
     segments = [
-        Segment(str(index), width, qcomm.get_format(first), qcomm.get_format(second))
-        for index, (first, second, width) in enumerate(formats)
+        Segment.of(str(index), torch.empty(width), *map(qcomm.get_format, both))
+        for index, (*both, width) in enumerate(formats)
     ]
     runs = [
-        (slice(0, 77), "int8", "int8"),
+        (slice(0, 50), "int8", "int8"),
+        (slice(50, 77), "int8", "int8"),
         (slice(77, 82), "fp32", "fp32"),
         (slice(82, None), "mx4", "bf16"),
     ]
     parts, lane = data(world, world, 1082), lane_of([dist.group.WORLD], torch.device("cpu"))
     sums, reducer = node_sums(parts, layout), Reducer(error_feedback=True)
     reduced, scattered = parts[rank][0].clone(), torch.empty(1082)
-    for job in (
-        reducer.all_reduce(reduced, segments, 1.0),
-        reducer.reduce_scatter(scattered, parts[rank].view(-1), segments, 1.0),
-    ):
-        lane.run(lambda network, job=job: job(network.route))
+    reduction, rows = Reduction(segments, 1.0, {}), parts[rank].view(-1)
+    lane.run(lambda network: reducer.all_reduce(network.route, reduced, reduction))
+    lane.run(lambda network: reducer.reduce_scatter(network.route, scattered, rows, reduction))
     for span, first, second in runs:
         assert torch.equal(
             reduced[span], all_reduced([s[0, span] for s in sums], first, False, second)

@@ -55,26 +55,24 @@ def flat_gradients(model):
 INT8_ERROR = 0.018
 
 
-def still_owed(state_dict, world):
-    """What a rank's residuals will still add to the sum over all ranks, by parameter, flat."""
-    layout, rank, owed = state_dict["layout"], state_dict["rank"], {}
-    for entry in state_dict["residuals"]:
-        first, seconds = entry["first"].double(), entry["second"].double()
-        total = first
-        if share := entry.get("share"):
-            total = first.new_zeros(share["height"], sum(entry["widths"].values()))
-            for start, stop in share["columns"]:
-                total[share["rows"], start:stop] = first[:, : stop - start]
-                first = first[:, stop - start :]
-        # HSDP's second collective has just this rank's shard, already divided by the shards.
-        of_replicas = (state_dict["kind"], entry.get("collective")) == ("FSDP2", "all_reduce")
-        shards = layout[-1] if of_replicas else 1
-        for start, stop in entry["owned"]:
-            total[0, start:stop] += world / shards * seconds[: stop - start]
-            seconds = seconds[stop - start :]
-        if of_replicas:
-            total = torch.cat([total * shards * (row == rank % shards) for row in range(shards)])
-        pieces = total.split(list(entry["widths"].values()), dim=1)
-        for name, piece in zip(entry["widths"], pieces, strict=True):
-            owed[name] = owed.get(name, 0) + piece.flatten()
+def own_record(state_dict):
+    """Of a `state_dict()`, which holds one rank's."""
+    ((record,),) = filter(None, state_dict["ranks"].values())
+    return record
+
+
+def still_owed(state_dict):
+    """What a rank's residuals will still add to the averaged gradient, by parameter, in float64."""
+    record, owed = own_record(state_dict), {}
+    for name, where in record["parameters"].items():
+        shape, dim, count = list(where["local_shape"]), where["dim"], where["shards"]
+        if count > 1:
+            shape[dim] = -(-shape[dim] // count)
+        shards = torch.zeros(count, *shape, dtype=torch.float64)
+        for piece in record["residuals"].get(name, []):
+            rows = piece["rows"] if piece["stage"] == "scatter" else [where["shard"]]
+            columns = slice(piece["start"], piece["start"] + piece["values"].shape[1])
+            shards.view(count, -1)[rows, columns] += piece["values"]
+        whole = torch.cat(list(shards), dim) if count > 1 else shards[0]
+        owed[name] = whole[tuple(map(slice, where["local_shape"]))]
     return owed

@@ -143,7 +143,9 @@ def _exactly(rank, world, format, gather_format, dtype):
     model, parts = DDP(Given(1001).to(dtype)), data(world, 1001, dtype=dtype)
     state = qcomm.compress_ddp(model, format, gather_format=gather_format)
     model(parts[rank]).backward()
-    assert torch.equal(model.module.weight.grad, all_reduced(parts, format, True, gather_format))
+    padded = [nn.functional.pad(part, (0, 23)) for part in parts]  # to whole groups
+    expected = all_reduced(padded, format, True, gather_format)[:1001]
+    assert torch.equal(model.module.weight.grad, expected)
     return state.bytes_sent, state.bytes_saved
 
 

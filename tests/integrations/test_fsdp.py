@@ -28,8 +28,9 @@ def _backward(model, rank, step=0):
 
 
 def _padded_size(shards):
-    """FSDP pads each layer's 33 rows to a multiple of the shards."""
-    return 4 * 34 * (33 + -33 % shards)
+    """FSDP pads a layer's 33 rows to a multiple of the shards, and qcomm each shard to groups."""
+    rows = -(-33 // shards)
+    return 4 * shards * sum(size + -size % 32 for size in (33 * rows, rows))
 
 
 def _against_one_process(
@@ -52,7 +53,7 @@ def _against_one_process(
     bound = INT8_ERROR + 4 * torch.finfo(dtype or torch.float32).eps
     gradients = flat_gradients(model)
     assert 1e-4 < relative_error(gradients, flat_gradients(truth) / (factor or world)) < bound
-    # Every module is compressed, not the root alone: 10 bits a value, and some padding.
+    # Every module is compressed, not the root alone: 10 bits a value, and the rows' flags.
     assert 1 < state.bytes_sent / (share * _padded_size(shape[-1]) * 10 / 8) < 1.15
     return gradients
 

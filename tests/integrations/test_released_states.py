@@ -13,13 +13,26 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
-from tests.integrations.models import flat_gradients, fsdp_mesh, still_owed
+from tests.integrations.models import flat_gradients, fsdp_mesh, own_record, still_owed
 
 GOLDEN = Path(__file__).parent / "golden"
 
 
 def _saved(kind):
     return torch.load(GOLDEN / "states_v1.pt", weights_only=True)[kind]
+
+
+def _owed_in_version_1(state_dict):
+    """By parameter, flat. The first rounding's residuals were kept undivided."""
+    owed = {}
+    for entry in state_dict["residuals"]:
+        total, seconds = entry["first"].double() / 4, entry["second"].double()
+        for start, stop in entry["owned"]:
+            total[0, start:stop] += seconds[: stop - start]
+            seconds = seconds[stop - start :]
+        pieces = total.split(list(entry["widths"].values()), dim=1)
+        owed |= {name: piece.flatten() for name, piece in zip(entry["widths"], pieces, strict=True)}
+    return owed
 
 
 def _paid_out(rank, world, kind, scale):
@@ -49,9 +62,9 @@ def _paid_out(rank, world, kind, scale):
 @pytest.mark.parametrize("kind", ["ddp", "mesh", "fsdp", "hsdp"])
 @pytest.mark.parametrize(("layout", "scale"), [(4, 1.0), ("aabb", 1.0), ("abab", 256.0)])
 def test_no_residual_of_version_1_is_lost_on_any_nodes(ranks, kind, layout, scale):
-    owed = [still_owed(saved, 4) for saved in _saved(kind)]
+    owed = [_owed_in_version_1(saved) for saved in _saved(kind)]
     names = ["0.weight", "0.bias", "1.weight", "1.bias"]
-    expected = torch.cat([sum(one[name] for one in owed) for name in names]) / 4
+    expected = torch.cat([sum(one[name] for one in owed) for name in names])
     assert expected.abs().max() > 0.1
     for first, second in ranks(layout).run(_paid_out, kind, scale):
         # A few fp32 roundings of values under 4.
@@ -70,6 +83,12 @@ def _unpickle(rank, world):
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the pickle names classes of torch 2.13")
 def test_a_pickled_ddp_model_opens_with_its_state(ranks):
     actual, saved = ranks(4).run(_unpickle)[0], _saved("ddp")[0]
-    for key in ("kind", "layout", "rank", "parameters", "bytes_sent", "bytes_saved"):
-        assert actual[key] == saved[key]
-    torch.testing.assert_close(still_owed(actual, 4), still_owed(saved, 4), rtol=0, atol=0)
+    assert (actual["kind"], actual["world_size"]) == ("DDP", 4)
+    record = own_record(actual)
+    assert {name: each["shape"] for name, each in record["parameters"].items()} == saved[
+        "parameters"
+    ]
+    for key in ("bytes_sent", "bytes_saved"):
+        assert record[key] == saved[key]
+    owed = {name: values.flatten() for name, values in still_owed(actual).items()}
+    torch.testing.assert_close(owed, _owed_in_version_1(saved), rtol=0, atol=0)

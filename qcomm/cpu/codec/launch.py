@@ -92,8 +92,10 @@ def _launch(
         residual_row = residual.stride(0) if residual.dim() == 2 else row_length
         if residual_scale is not None:
             factors = factors._replace(residual_scale=float(residual_scale))
-    noise = 0 if seed is None else int(seed)
-    job = Job(row_length, tile, payloads, payload_bytes, noise, residual_at, residual_row)
+    key, numbers = 0, 0
+    if seed is not None:
+        key, numbers = (0, seed.data_ptr()) if seed.dim() == 2 else (int(seed), 0)
+    job = Job(row_length, tile, payloads, payload_bytes, key, residual_at, residual_row, numbers)
     tiles = numel // row_length * ((row_length + tile - 1) // tile)
     threads.run(
         lambda first, last: convert(first, last, source, target, job, factors),

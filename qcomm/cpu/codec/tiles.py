@@ -52,6 +52,7 @@ class Job(NamedTuple):
     seed: int = 0
     residual: int = 0  # an address
     residual_row: int = 0  # values from one of its rows to the next
+    numbers: int = 0  # the address of each group's number, unless they count up from 0
 
 
 class Factors(NamedTuple):
@@ -87,7 +88,7 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
         # The processor's own prefetching stops at every page, and rests while a tile is worked on.
         next_read = _locate(source, row, column + job.tile, staging)
         if untouched and source.groups.is_fp32 and count % target.groups.size == 0:
-            _encode(target, read, write, next_read, count, first_group, job.seed)
+            _encode(target, read, write, next_read, count, first_group, job)
         elif untouched and target.groups.is_fp32 and count % source.groups.size == 0:
             _decode(source, write, read, write + 4 * count, count)
         else:
@@ -104,7 +105,7 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
                 _combine((values, total, addend, residual, count, scale, divisor, residual_scale))
             if values == tile:
                 _pad(target, pointer(tile, np.float32), count)
-                _encode(target, tile, write, next_read, count, first_group, job.seed)
+                _encode(target, tile, write, next_read, count, first_group, job)
             if residual:
                 _decode(target, other, write, residual + 4 * count, count)
                 _keep_error((residual, tile, other, count, residual_scale))
@@ -126,12 +127,19 @@ def _locate(side: Side, row: int, column: int, staging: int) -> int:
 
 @jit.helper
 def _encode(
-    side: Side, values: int, payload: int, ahead: int, count: int, first_group: int, seed: int
+    side: Side, values: int, payload: int, ahead: int, count: int, first_group: int, job: Job
 ) -> None:
-    groups = (count + side.groups.size - 1) // side.groups.size
-    _call(
-        (side.groups.encoder, values, payload, ahead, groups, side.groups.size, first_group, seed)
-    )
+    encoder, size = side.groups.encoder, side.groups.size
+    groups = (count + size - 1) // size
+    if not job.numbers:
+        _call((encoder, values, payload, ahead, groups, size, first_group, job.seed))
+        return
+    numbers, start = pointer(job.numbers + 8 * first_group, np.int64), 0
+    for stop in range(1, groups + 1):  # one call for each run of numbers that count up
+        if stop == groups or numbers[stop] != numbers[stop - 1] + 1:
+            source, target = values + 4 * size * start, payload + side.groups.nbytes * start
+            _call((encoder, source, target, ahead, stop - start, size, numbers[start], 0))
+            start = stop
 
 
 @jit.helper

@@ -57,7 +57,7 @@ def encode(
     residual_scale: Tensor | None,
     seed: Tensor | None,
 ) -> None:
-    wire = describe(fmt, _group_size(fmt), out.data_ptr() % 16)
+    wire = describe(fmt, _group_size(fmt), out.data_ptr() % 16, _is_numbered(seed))
     cut, run = _cut(input.numel(), row_length, wire)
     source, carried = strided(input, run), strided(residual, run)
     if source.within or carried.within or cut.is_unaligned:
@@ -113,7 +113,7 @@ def recode(
     residual_scale: Tensor | None,
     seed: Tensor | None,
 ) -> None:
-    wire = describe(out_fmt, _group_size(out_fmt, fmt), out.data_ptr() % 16)
+    wire = describe(out_fmt, _group_size(out_fmt, fmt), out.data_ptr() % 16, _is_numbered(seed))
     source_wire, source = _source(payload, fmt, _group_size(fmt, out_fmt), divisor)
     cut, _ = _cut(numel, numel, wire)
     if source_wire.rotates and wire.group_size % fmt.group_size:
@@ -139,6 +139,10 @@ def recode(
         height,
         lanes,
     )
+
+
+def _is_numbered(seed: Tensor | None) -> bool:
+    return seed is not None and seed.dim() == 2
 
 
 def _group_size(fmt: Format, other: Format | None = None) -> int:

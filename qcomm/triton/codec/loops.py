@@ -150,7 +150,7 @@ def encode_tile(
     """Encode the values of a tensor, or else the sum of payloads in the format SOURCE."""
     start, first, bounds = tile
     at = find_groups(out, start, F, first.shape[0])
-    if seed is not None:
+    if seed is not None and not F.numbered:
         seed = tl.load(seed)
     x, extent, filler = _read(source, tile, 0, feedback, SOURCE, F, LANES)
     if F.group_size > LANES:
@@ -217,6 +217,8 @@ def _write(
     """Pad and encode values, store their codes and their new residual, and return the scales."""
     start, first, bounds = tile
     group = start + tl.arange(0, x.shape[0])[:, None]
+    if F.numbered:
+        group, seed = tl.load(seed + group, bounds.exists), tl.zeros((), tl.int64)
     lane = base + tl.arange(0, x.shape[1])[None, :]
     x = tl.where(lane < bounds.length, x, from_bits(filler))
     codes, scales, finite = elements.encode(x, extent, group, lane, seed, F)

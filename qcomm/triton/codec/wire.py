@@ -41,10 +41,11 @@ class Wire(NamedTuple):
     rounding_offset: int
     stochastic_scale: bool
     stochastic_casting: bool
+    numbered: bool  # the seed is a number for each group
 
 
 @functools.lru_cache(maxsize=1024)
-def describe(fmt: Format, group_size: int, misalignment: int) -> Wire:
+def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = False) -> Wire:
     """`misalignment` is the low four bits of the payloads' addresses, or-ed together."""
     code_bytes = fmt.code_bytes * (group_size // fmt.group_size)
     group_bytes = code_bytes + len(fmt.poison)
@@ -81,4 +82,5 @@ def describe(fmt: Format, group_size: int, misalignment: int) -> Wire:
         rounding_offset=fmt.rounding_offset,
         stochastic_scale=fmt.rounding == RoundingMode.stochastic,
         stochastic_casting=fmt.stochastic_casting,
+        numbered=numbered and fmt.is_stochastic,
     )

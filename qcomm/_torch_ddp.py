@@ -1,0 +1,34 @@
+"""DDP's private state. tests/test_torch_ddp_private.py has a test for each name here."""
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+
+def hook_states(model: DistributedDataParallel) -> list[object]:
+    """The states of its communication hooks. A copy lists the original's, but runs none."""
+    return [state for _, state in vars(model).get("_comm_hooks", [])]
+
+
+def hook_name(model: DistributedDataParallel) -> str:
+    """Of the communication hook that it runs, if any, or that its first forward will register."""
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in model.parameters()):
+        return "the hook of an optimiser that runs in backward"
+    return str(model._get_ddp_logging_data().get("comm_hook", ""))
+
+
+def delayed_parameters(model: DistributedDataParallel) -> list[Tensor]:
+    """Those of `delay_all_reduce_named_params`, which no hook sees."""
+    return model._delay_all_reduce_params
+
+
+def wrapped_parameters(model: DistributedDataParallel) -> tuple[set[Tensor], int]:
+    """Those that it found and did not ignore, and how many of them needed a gradient then.
+
+    This waits for a lock that DDP holds while it runs a communication hook.
+    """
+    return set(model._module_parameters), model._get_ddp_logging_data()["num_parameter_tensors"]
+
+
+def divides_by_ranks_with_data(model: DistributedDataParallel) -> bool:
+    """Whether a `Join` was given `divide_by_initial_world_size=False`. DDP leaves that to hooks."""
+    return model._join_config.enable and not model._divide_by_initial_world_size

@@ -1,0 +1,93 @@
+"""Round a training run's gradients: with residuals, each parameter's own noise, and an observer."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qcomm.collectives.encoder import Encoder, decode, encode, recode
+from qcomm.collectives.feedback import Feedback
+from qcomm.collectives.layout import Layout
+from qcomm.collectives.nodes import Route
+from qcomm.collectives.slicing import length
+from qcomm.formats import Format
+
+
+@dataclass
+class GradientEncoder(Encoder):
+    """For one padded buffer in one step."""
+
+    route: Route
+    layout: Layout
+    noise_key: str  # the same on every rank of the route
+    flags: Tensor | None  # of the rows that this rank carries
+    feedback: Feedback | None = None
+    scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # of its two residuals
+    record: Callable[[str, Tensor, Tensor], None] | None = None  # (name, values, as decoded)
+
+    def encode(
+        self, values: Tensor, out: Tensor, fmt: Format, columns: slice | None = None
+    ) -> None:
+        columns = columns or slice(0, self.layout.width)
+        residual = self.feedback.before_sum_at(columns) if self.feedback else None
+        # Which rank of a node rounds a value depends on the buckets, so the node picks the noise.
+        node = self.route.across.rank if self.route.across else 0
+        seed = self._numbers(fmt, columns, values.numel() // length(columns), f"node {node}")
+        with self._keeping_idle(residual, columns):
+            encode(values, out, fmt, residual, self.scales[0], seed)
+        if self.record:
+            self._show(self.record, torch.atleast_2d(values), out, fmt, columns)
+
+    def recode(
+        self,
+        payloads: Tensor,
+        out: Tensor,
+        fmt: Format,
+        out_fmt: Format,
+        divisor: float,
+        columns: slice,
+    ) -> None:
+        residual = self.feedback.after_sum_at(columns) if self.feedback else None
+        feedback = residual, self.scales[1], self._numbers(out_fmt, columns, 1, "sum")
+        with self._keeping_idle(residual, columns):
+            recode(payloads, out, fmt, out_fmt, length(columns), divisor, *feedback)
+
+    @contextlib.contextmanager
+    def _keeping_idle(self, residual: Tensor | None, columns: slice) -> Iterator[None]:
+        """Nothing is delivered to an idle row, so its residual waits until it is used again."""
+        if residual is None or self.flags is None:
+            yield
+            return
+        with self.route.scratch:
+            kept = self.route.scratch.take(*residual.shape, dtype=residual.dtype)
+            self.layout.fill_idle(kept, residual, self.flags, columns.start)
+            yield
+            self.layout.fill_idle(residual, kept, self.flags, columns.start)
+
+    def _numbers(self, fmt: Format, columns: slice, height: int, who: str) -> Tensor | None:
+        if not fmt.is_stochastic:
+            return None
+        draw = random.Random(f"{self.noise_key} {who}").getrandbits
+        numbers = self.layout.group_numbers(columns, fmt)
+        rows = torch.arange(height, device=numbers.device)[:, None]
+        return numbers + (rows * draw(32) + draw(32))
+
+    def _show(
+        self,
+        record: Callable[[str, Tensor, Tensor], None],
+        values: Tensor,
+        payload: Tensor,
+        fmt: Format,
+        columns: slice,
+    ) -> None:
+        decoded = torch.empty(values.shape, dtype=torch.float32, device=values.device)
+        decode(payload, decoded, fmt)
+        if self.flags is not None:
+            self.layout.fill_idle(decoded, None, self.flags, columns.start)
+        for name, span in self.layout.spans.items():
+            if span.start < columns.stop and span.stop > columns.start:
+                part = slice(max(span.start - columns.start, 0), span.stop - columns.start)
+                record(name, values[:, part], decoded[:, part])

@@ -1,0 +1,120 @@
+"""Hand residuals to the ranks that round their values from now on. These are collectives.
+
+That follows a load, DDP's rebuilding of its buckets, or a change of nodes. A residual arrives with
+every bit and at the same stage, so no result depends on which rank held it.
+"""
+
+import bisect
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from qcomm.collectives import slicing
+from qcomm.collectives.all_reduce import Window
+from qcomm.collectives.feedback import AFTER_SUM, BEFORE_SUM, Feedback, Piece
+from qcomm.collectives.link import Link
+from qcomm.collectives.nodes import Route
+from qcomm.collectives.reduce_scatter import sum_in_node
+from qcomm.collectives.slicing import length
+
+_Parcel = tuple[slice, Tensor]  # columns of the buffer, and their flat residuals
+_Home = tuple[slice, int]  # columns, and the rank that is to have them
+
+
+def add(buffer: Tensor, pieces: Iterable[Piece], scale: Tensor | float = 1) -> None:
+    """Add pieces that start at columns of `buffer`."""
+    for piece in pieces:
+        values = piece.values.to(buffer.device) * scale
+        columns = buffer[:, piece.start : piece.start + values.shape[1]]
+        columns[list(piece.rows)] += values
+
+
+def for_reduce_scatter(route: Route, pieces: Sequence[Piece], feedback: Feedback) -> None:
+    """Residuals stay in their node, where links are fast, and most often on their rank."""
+    kept = feedback.before_sum
+    if route.inside is None:
+        add(kept, pieces)
+        return
+    spread = kept.new_zeros(route.size, kept.shape[1])
+    add(spread, pieces)
+    for window in slicing.windows(slice(0, kept.shape[1]), 1, route.size):
+        with route.scratch:
+            kept[:, window] = sum_in_node(route, spread[:, window])
+
+
+def for_all_reduce(
+    route: Route, windows: Sequence[Window], pieces: Sequence[Piece], feedback: Feedback
+) -> int:
+    """Only what an owner lost can leave its node. Returns the bytes of that."""
+    places = [
+        (slicing.part(window.span, place, window.room), place)
+        for window in windows
+        for place in range(route.node_size)
+    ]
+    owners = [
+        (slicing.part(each.span, owner, each.chunk), owner)
+        for window in windows
+        for each in window.slices
+        for owner in range(each.owners)
+    ]
+
+    def in_place(stage: str) -> list[_Parcel]:
+        parcels = [
+            (slice(piece.start, piece.start + piece.values.numel()), piece.values[0].to(device))
+            for piece in pieces
+            if piece.stage == stage
+        ]
+        return _deliver(route.inside, parcels, places)[0]
+
+    device = feedback.before_sum.device
+    for columns, values in in_place(BEFORE_SUM):
+        feedback.before_sum_at(columns).add_(values)
+    parcels, sent = _deliver(route.across, in_place(AFTER_SUM), owners)
+    for columns, values in parcels:
+        feedback.after_sum_at(columns).add_(values)
+    return sent
+
+
+def _deliver(
+    link: Link | None, parcels: Sequence[_Parcel], homes: Sequence[_Home]
+) -> tuple[list[_Parcel], int]:
+    """The parcels whose home is this rank, and the bytes of residuals that left it."""
+    by_rank: list[list[_Parcel]] = [[] for _ in range(link.size if link else 1)]
+    for rank, parcel in _cut(parcels, homes):
+        by_rank[rank].append(parcel)
+    if link is None:
+        return by_rank[0], 0
+
+    arrived, by_rank[link.rank] = by_rank[link.rank], []
+    edges = [[[span.start, span.stop] for span, _ in each] for each in by_rank]
+    nothing = torch.empty(0, dtype=torch.float32, device=link.device)
+    labels = _swap(link, [nothing.new_tensor(each, dtype=torch.int64) for each in edges])
+    spans = [slice(*pair) for pair in labels.view(-1, 2).tolist()]
+    outgoing = [torch.cat([nothing, *(values for _, values in each)]) for each in by_rank]
+    arrived += zip(spans, _swap(link, outgoing).split(list(map(length, spans))), strict=True)
+    sent = sum(each.nbytes for rank, each in enumerate(outgoing) if rank not in link.neighbours)
+    return arrived, sent
+
+
+def _cut(parcels: Sequence[_Parcel], homes: Sequence[_Home]) -> Iterator[tuple[int, _Parcel]]:
+    """`homes` are in order, and cover the parcels."""
+    stops = [span.stop for span, _ in homes]
+    for columns, values in parcels:
+        start = columns.start
+        while start < columns.stop:
+            span, rank = homes[bisect.bisect_right(stops, start)]
+            part = slice(start, min(span.stop, columns.stop))
+            yield rank, (part, values[slicing.relative(part, columns)])
+            start = part.stop
+
+
+def _swap(link: Link, outgoing: Sequence[Tensor]) -> Tensor:
+    """Send `outgoing[r]` to rank r, and give what arrives, flat. On a GPU the host waits."""
+    sent = [each.nbytes for each in outgoing]
+    sizes = torch.tensor([sent, sent], device=link.device)
+    link.all_to_all(*sizes.view(torch.uint8)).send().wait()
+    received, outbox = sizes[0].tolist(), torch.cat([each.view(-1) for each in outgoing])
+    inbox = outbox.new_empty(sum(received) // outbox.element_size())
+    link.all_to_all(inbox.view(torch.uint8), outbox.view(torch.uint8), received, sent).send().wait()
+    return inbox

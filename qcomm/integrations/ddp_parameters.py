@@ -1,0 +1,127 @@
+"""What the DDP hook knows of a model's parameters: names, segments, and which DDP reduces."""
+
+import gc
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from qcomm import _torch, _torch_ddp
+from qcomm.collectives.layout import Segment
+from qcomm.formats import Format
+from qcomm.integrations.placement import Placement, check_same, check_same_model
+
+_NAMED = 4  # the most parameters that an error names
+
+
+def find_model(state: object, parameter: Tensor | None) -> DistributedDataParallel | None:
+    """The model of a hook that was registered by hand. DDP tells a hook nothing about it.
+
+    That is the one that holds `state`, or else `parameter`, in case another hook wraps ours.
+    """
+    models = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
+    hooked = [model for model in models if _torch_ddp.hook_states(model)]
+    found = [m for m in hooked if any(each is state for each in _torch_ddp.hook_states(m))]
+    found = found or [m for m in hooked if any(each is parameter for each in m.parameters())]
+    return found[-1] if found else None
+
+
+class Parameters:
+    """Without a model, they are "#0", "#1", ... in the order in which they first arrive.
+
+    States of version 1 from a hook that was registered by hand know them only so.
+    """
+
+    def __init__(self, fmt: Format, gather_fmt: Format) -> None:
+        self.formats = fmt, gather_fmt
+        self.placements: dict[str, Placement] = {}
+        self.awaited: dict[str, Placement] = {}  # loaded, and not yet matched with a parameter
+        self._matching = False  # whether each that arrives must be among those
+        self._names: dict[Tensor, str] = {}  # from the model
+        self._segments: dict[Tensor, Segment] = {}  # in the order of arrival
+        self._trained: set[Tensor] = set()  # all that have ever been seen to need a gradient
+        self._most_trained = 0  # the number that DDP reduces, once it has been asked
+
+    def learn(self, model: DistributedDataParallel) -> None:
+        self._names = {parameter: name for name, parameter in _torch.named_parameters(model.module)}
+        self.placements = {name: _placement(p) for p, name in self._names.items()}
+        if self.awaited:
+            self.accept(self.awaited)
+
+    def accept(self, saved: Mapping[str, Placement]) -> dict[str, str]:
+        """Check a loaded state's parameters, or await them. Returns the names for its numbers."""
+        if self._names and saved and not any(name.startswith("#") for name in saved):
+            check_same_model(saved, self.placements)
+            self.awaited, self._matching = {}, False
+            return {}
+        awaited, names = dict(saved), {}
+        for index, segment in enumerate(self._segments.values()):
+            if saved:
+                names[self._match(awaited, f"#{index}", segment.name)] = segment.name
+        self.awaited = {name: each for name, each in awaited.items() if name not in self.placements}
+        self._matching = bool(saved)
+        return names
+
+    def segments(
+        self, parameters: Sequence[Tensor], packed: bool
+    ) -> tuple[list[Segment], dict[str, str]]:
+        """A bucket's segments, and the names for any numbers that were awaited.
+
+        A bucket keeps each parameter's own strides, unless it is `packed` in row-major order.
+        """
+        names = {}
+        for parameter in parameters:
+            if parameter not in self._segments:
+                number = f"#{len(self._segments)}"
+                name = self._names.get(parameter, number)
+                self.placements.setdefault(name, _placement(parameter))
+                if self._matching:
+                    names[self._match(self.awaited, number, name)] = name
+                like = torch.empty_like(parameter, device="meta")
+                if packed or like.stride() != parameter.stride():  # which then has gaps
+                    like = like.contiguous()
+                self._trained.add(parameter)
+                self._segments[parameter] = Segment.of(name, like, *self.formats)
+        return [self._segments[parameter] for parameter in parameters], names
+
+    def check_all_arrived(self) -> None:
+        for name, saved in self.awaited.items():
+            check_same(name, saved, None)
+        self._matching = False
+
+    def check_all_reduced(self, model: DistributedDataParallel) -> None:
+        """DDP passes over any parameter that did not need a gradient when it wrapped the model."""
+        ignored = model.parameters_to_ignore
+        trained = {
+            parameter: name
+            for name, parameter in model.module.named_parameters()
+            if parameter.requires_grad
+            and isinstance(parameter, nn.Parameter)  # not a stand-in, as from functional_call
+            and name not in ignored
+            and f".{name}" not in ignored
+        }
+        if trained.keys() <= self._trained and len(self._trained) <= self._most_trained:
+            return
+        wrapped, self._most_trained = _torch_ddp.wrapped_parameters(model)
+        suspects = [name for parameter, name in trained.items() if parameter not in wrapped]
+        if not suspects and len(self._trained | trained.keys()) > self._most_trained:
+            suspects = [name for p, name in trained.items() if p not in self._segments]
+        if suspects:
+            raise RuntimeError(
+                f"{'one of ' * (len(suspects) > 1)}{', '.join(suspects[:_NAMED])}"
+                f"{', ...' * (len(suspects) > _NAMED)} was added, replaced or unfrozen after the "
+                "model was wrapped in DistributedDataParallel, which will not average its "
+                "gradient, so the replicas would drift apart; wrap and compress the model again. "
+                "If you average it yourself, add its name to model.parameters_to_ignore"
+            )
+        self._trained |= trained.keys()
+
+    def _match(self, awaited: dict[str, Placement], number: str, name: str) -> str:
+        key = number if number in awaited else name
+        check_same(name, awaited.pop(key, None), self.placements[name])
+        return key
+
+
+def _placement(parameter: Tensor) -> Placement:
+    return Placement.whole(parameter.shape, parameter.is_complex())

@@ -1,0 +1,203 @@
+"""What FSDP2 calls in place of its reduce-scatter, all-reduce and all-gather.
+
+FSDP runs them on streams of its own, so they stay on whichever stream is current.
+"""
+
+import warnings
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qcomm import _torch
+from qcomm._torch_fsdp import ShardedGroup
+from qcomm.collectives import agreement, arguments
+from qcomm.collectives.all_gather import all_gather
+from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.lane import lane_of
+from qcomm.collectives.layout import Layout, Segment, parts
+from qcomm.collectives.link import all_gather_single
+from qcomm.collectives.nodes import Network, Route
+from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.formats import Format
+
+_NAMED = 4  # the most parameters that an error names
+
+
+class Routes:
+    """The route of each group of one mesh. If the mesh has several nodes, only they are slow."""
+
+    def __init__(self, mesh: Any, device: torch.device, settings: agreement.Settings) -> None:
+        def survey(network: Network) -> bool:
+            agreement.check(network.links, settings)
+            return network.spans_nodes()
+
+        self._device = device
+        self._spans_nodes = lane_of(mesh.get_all_groups(), device).run(survey)
+        self._routes: dict[dist.ProcessGroup, Route] = {}
+        for group in mesh.get_all_groups():
+            self.of(group)
+
+    def of(self, group: dist.ProcessGroup) -> Route:
+        if group not in self._routes:
+            find = Network.route_between_nodes if self._spans_nodes else attrgetter("route")
+            self._routes[group] = lane_of([group], self._device).run(find)
+        return self._routes[group]
+
+
+class _Collective:
+    def __init__(
+        self, reducer: Reducer, routes: Routes, sharded: ShardedGroup, names: list[str], fmt: Format
+    ) -> None:
+        self._reducer, self._routes, self.sharded = reducer, routes, sharded
+        self._segments = [
+            Segment.of(name, torch.empty(cut.shape, device="meta"), fmt, fmt)
+            for name, cut in zip(names, sharded.cuts, strict=True)
+        ]
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+
+class Gradients(_Collective):
+    """One module's reduce-scatter, and under HSDP the all-reduce that follows it."""
+
+    _reduced: Sequence[Segment] = ()  # those that have gradients this time
+    _rounded = False  # by the reduce-scatter
+
+    def expect(self, indices: list[int]) -> None:
+        self._reduced = [self._segments[index] for index in indices]
+        if self.sharded.shards > 1 and self.sharded.collectives[0] is not self:
+            _warn(self.sharded, "gradients", "its reduce-scatter was replaced after compress_fsdp")
+
+    def divisors(self) -> tuple[float, float, float]:
+        """By what FSDP has yet to divide: before the reduce-scatter, after it, and after both."""
+        scatter_op, all_reduce_op, last = self.sharded.dividing()
+        middle = last * _divisor(all_reduce_op, self.sharded.replicas)
+        return middle * _divisor(scatter_op, self.sharded.shards), middle, last
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        op: Any,
+        async_op: bool = False,
+    ) -> None:
+        route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=1)
+        reduction = reduction._replace(noise_key=f"replica {self.sharded.replica}")
+        lane_of([group], output_tensor.device).run(
+            lambda _: self._reducer.reduce_scatter(route, output_tensor, input_tensor, reduction)
+        )
+        self._rounded = route.across is not None
+
+    def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
+        route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=2)
+        reduction = reduction._replace(observed=not self._rounded)  # a monitor sees the first
+        lane_of([group], shard.device).run(
+            lambda _: self._reducer.all_reduce(route, shard, reduction)
+        )
+
+    def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
+        names = [segment.name for segment in self._reduced]
+        listed = ", ".join(names[:_NAMED])
+        if len(names) > _NAMED:
+            listed += f", ... ({agreement.digest(names) % 2**32:08x})"
+        settings = {"parameters with gradients (see set_reduce_scatter_unused_params)": listed}
+        later = self.divisors()[stages_done] if self._reducer.residuals else 1
+        return Reduction(self._reduced, _divisor(op, group.size()), settings, later)
+
+
+class Replicas:
+    """Stands in for HSDP's group of replicas, since FSDP takes no custom all-reduce.
+
+    In all else it is that group, even as a key in torch's tables.
+    """
+
+    def __init__(self, group: dist.ProcessGroup, gradients: Gradients) -> None:
+        self.group, self._gradients = group, gradients
+
+    def allreduce(self, tensors: Sequence[Tensor], options: Any) -> None:
+        self._gradients.all_reduce(tensors[0], self.group, options.reduceOp)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.group, name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.group
+
+    def __hash__(self) -> int:
+        return hash(self.group)
+
+
+class AllGather(_Collective):
+    _parts: list[tuple[slice, Layout]] | None = None
+
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> dist.Work | None:
+        route = self._routes.of(group)
+        # What forward computed with must reach backward as it is, not rounded a second time.
+        if (
+            route.across is None
+            or self.sharded.gathers_again
+            or not self._holds_weights(input_tensor)
+        ):
+            plain = route.ring_bytes(output_tensor.nbytes)
+            self._reducer.traffic.add(plain, plain)
+            return all_gather_single(output_tensor, input_tensor, group, async_op)
+        if self._parts is None:
+            self._parts = [
+                (span, Layout(some, output_tensor.device))
+                for span, some in parts(self._segments, route.size)
+            ]
+        layouts, rows = self._parts, output_tensor.view(route.size, len(input_tensor))
+
+        def job(network: Network) -> None:
+            with self._reducer.counting(route, output_tensor.nbytes):
+                for span, layout in layouts:
+                    with route.scratch:
+                        ours = layout.pad(input_tensor[None, span], route)[0]
+                        padded = layout.room_for(rows[:, span], route)
+                        all_gather(route, padded, ours, layout.segments[0].fmt, Encoder())
+                        layout.unpad(padded, rows[:, span])
+
+        lane = lane_of([group], output_tensor.device)
+        if async_op:
+            return lane.start(job, output_tensor)
+        lane.run(job)
+        return None
+
+    def _holds_weights(self, input: Tensor) -> bool:
+        if not input.is_floating_point() or input.element_size() == 1:
+            _warn(self.sharded, "parameters", "FSDP gathers them as raw bytes; give them one dtype")
+        elif not self.sharded.gathers_as_stored:
+            _warn(self.sharded, "parameters", "a tensor subclass chooses what FSDP gathers")
+        elif len(input) != sum(segment.width for segment in self._segments):
+            _warn(
+                self.sharded, "parameters", "this torch lays them out in a new way; upgrade qcomm"
+            )
+        else:
+            return True
+        return False
+
+
+def _divisor(op: Any, ranks: int) -> float:
+    if op == dist.ReduceOp.PREMUL_SUM:
+        return 1 / _torch.premultiplier(op)
+    return float(ranks if arguments.averages(op) else 1)
+
+
+def _warn(sharded: ShardedGroup, what: str, reason: str) -> None:
+    warnings.warn(
+        f"qcomm does not compress the {what} of {type(sharded.module).__name__}, since {reason}",
+        RuntimeWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,69 @@
+"""Find where an FSDP2 step ends, and whether its gradients overflowed on any rank."""
+
+import warnings
+import weakref
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from qcomm import _torch, _torch_fsdp
+from qcomm._torch_fsdp import ShardedGroup
+from qcomm.collectives.reducer import Reducer, overflows
+from qcomm.integrations.fsdp_collectives import Gradients
+
+
+class Steps:
+    """A step ends with the last backward pass in which any of the groups reduced."""
+
+    def __init__(self, reducer: Reducer, model: nn.Module, groups: Sequence[ShardedGroup]) -> None:
+        self._reducer, self._groups = reducer, groups
+        self._unsearched: weakref.ref[nn.Module] | None = weakref.ref(model)
+        self._unfinished: set[Gradients] = set()
+        sharded = {parameter: None for group in groups for parameter in group.parameters}
+        self._ignored = [parameter for parameter in model.parameters() if parameter not in sharded]
+        # Tensor-parallel ranks too, or the residuals of their replicated parameters would differ.
+        meshes = dict.fromkeys(parameter.device_mesh for parameter in sharded)
+        levels = [level for mesh in meshes for level in mesh.get_all_groups() if level.size() > 1]
+        self._levels = {tuple(dist.get_process_group_ranks(level)): level for level in levels}
+
+    def begin(self, gradients: Gradients, indices: list[int]) -> None:
+        self._reducer.begin_step(gradients.sharded.device)
+        self._unfinished.add(gradients)
+        gradients.expect(indices)
+
+    def finish(self, gradients: Gradients) -> None:
+        self._unfinished.discard(gradients)
+        if self._unfinished or not self._reducer.in_step:
+            return
+        if _torch.in_backward():  # FSDP may yet reduce a module whose inputs needed no gradient
+            _torch.after_backward(self._end)
+        else:  # as in a pipeline's schedule
+            self._end()
+
+    def _end(self) -> None:
+        if self._reducer.in_step and not self._unfinished:
+            self._reducer.end_step(self._overflowed() if self._reducer.residuals else None)
+            self._warn_of_later_sharding()
+
+    def _overflowed(self) -> Tensor:
+        """The accumulated gradients also show an overflow in an earlier microbatch."""
+        gradients = [gradient for group in self._groups for gradient in group.gradients]
+        others = [each.grad for each in self._ignored if each.grad is not None]
+        gradients += [each.to_local() if hasattr(each, "to_local") else each for each in others]
+        found = overflows(gradients, self._groups[0].device).to(torch.int32)
+        for level in self._levels.values():
+            dist.all_reduce(found, dist.ReduceOp.MAX, level)
+        return found.bool()
+
+    def _warn_of_later_sharding(self) -> None:
+        model, self._unsearched = self._unsearched() if self._unsearched else None, None
+        later = 0 if model is None else len(_torch_fsdp.sharded_groups(model)) - len(self._groups)
+        if later > 0:
+            warnings.warn(
+                f"qcomm does not compress {later} modules that were sharded after compress_fsdp; "
+                "call it after the last fully_shard",
+                RuntimeWarning,
+                stacklevel=2,
+            )
