@@ -8,7 +8,6 @@ of every file that can shape it; racing writers then write the same thing.
 
 import functools
 import hashlib
-import pickle
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -16,9 +15,11 @@ from typing import Any
 
 import numba
 from numba.core import cgutils
+from numba.core.ccallback import CFunc
 from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 
+from qcomm.cpu import cache
 from qcomm.cpu.simd.vector import F32, F64, I64, Lane, Vector, emitting
 
 Staged = Callable[..., None]
@@ -95,9 +96,11 @@ def _callback_entry(a: int) -> None:
 def _c_function(plain: Callable[..., None], key: str, body: Staged) -> int:
     count = plain.__code__.co_argcount
     entry = _variant(plain, key, _body=staged(body, [I64] * count))
-    signature = numba.void(*[numba.int64] * count)
-    _routines.append(_compile(lambda cache: numba.cfunc(signature, cache=cache)(entry)))
-    return _routines[-1].address
+    compiled = CFunc(entry, ((numba.int64,) * count, numba.void), locals={}, options={})
+    cache.attach(compiled, entry)
+    compiled.compile()
+    _routines.append(compiled)
+    return compiled.address
 
 
 def _tuple_of(parameters: Sequence[Lane]) -> Any:
@@ -123,14 +126,7 @@ def _fingerprint() -> bytes:
 
 def _entry_point(entry: Any, signature: Any) -> Any:
     """The compiled function itself, which saves Numba's search for an overload on every call."""
-    options = {"nogil": True, "error_model": "numpy"}
-    compiled = _compile(lambda cache: numba.njit(signature, cache=cache, **options)(entry))
+    compiled = numba.njit(nogil=True, error_model="numpy")(entry)
+    cache.attach(compiled, entry)
     _routines.append(compiled)
-    return compiled.get_overload(signature)
-
-
-def _compile(build: Callable[[bool], Any]) -> Any:
-    try:
-        return build(True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):
-        return build(False)  # no folder can be written, the disk is full, or a file is cut short
+    return compiled.compile(signature)

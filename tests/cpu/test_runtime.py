@@ -1,8 +1,11 @@
 """Threads, the disk cache, forks, and processors other than this one."""
 
+import itertools
 import platform
+import re
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -101,9 +104,36 @@ sys.exit(any(each.exitcode for each in ranks))
     assert "data loaded" in warm
     assert "saved" not in warm
 
-    for file in tmp_path.rglob("*.nbc"):  # as a full disk might leave them
-        file.write_bytes(file.read_bytes()[:100])
-    python("-W", "error:qcomm", "-c", script, 1, **options)
+
+def flip_a_bit_of_machine_code(stored):
+    place = stored.index(b"\x7fELF" if b"\x7fELF" in stored else b"\xcf\xfa\xed\xfe") + 80
+    return stored[:place] + bytes([stored[place] ^ 1]) + stored[place + 1 :]
+
+
+DAMAGE = [
+    (".nbc", lambda stored: stored[:100]),  # as a full disk leaves it
+    (".nbc", flip_a_bit_of_machine_code),  # which still unpickles
+    (".nbc", lambda stored: b"cno_such_module\nname\n."),  # no UnpicklingError
+    (".nbi", lambda stored: b""),
+    (".nbi", lambda stored: stored[:-20]),
+    (".nbi", lambda stored: stored.replace(b".1.nbc", b"/1.nbc")),  # names a missing folder
+]
+
+
+def test_a_damaged_kernel_is_compiled_again_once(tmp_path):
+    def saved():
+        script = f"{ROUND_TRIP}round_trip('mx4')\nround_trip('int8')"
+        options = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
+        log, _ = python("-W", "error:qcomm", "-c", script, **options)
+        return sorted(map(Path, re.findall(r"data saved to '(.*)'", log)))
+
+    kernels = saved()
+    assert len(kernels) >= len(DAMAGE)
+    for kernel, (suffix, damage) in zip(kernels, itertools.cycle(DAMAGE)):
+        file = kernel if suffix == ".nbc" else kernel.with_suffix("").with_suffix(suffix)
+        file.write_bytes(damage(file.read_bytes()))
+    assert saved() == kernels
+    assert saved() == []
 
 
 def test_an_install_with_nowhere_to_write(tmp_path):

@@ -1,0 +1,45 @@
+"""Numba's disk cache, made to notice damage and to heal it.
+
+Numba runs whatever machine code it finds on disk, and never replaces a file that it cannot read.
+Here the code is stored with its digest, and anything wrong counts as a miss.
+"""
+
+import contextlib
+import hashlib
+import pickle
+from typing import Any
+
+from numba.core import caching, serialize
+
+
+def attach(compiler: Any, function: Any) -> None:
+    """Give `function`'s dispatcher or `CFunc` a cache, if there is a folder to write to."""
+    with contextlib.suppress(RuntimeError, OSError):
+        compiler._cache = _Cache(function)  # noqa: SLF001  # Numba takes no cache of one's own
+
+
+class _WithDigest(caching.CompileResultCacheImpl):
+    def reduce(self, compiled: Any) -> tuple[bytes, bytes]:
+        code = serialize.dumps(super().reduce(compiled))
+        return hashlib.sha256(code).digest(), code
+
+    def rebuild(self, context: Any, stored: tuple[bytes, bytes]) -> Any:
+        digest, code = stored
+        if hashlib.sha256(code).digest() != digest:
+            return None
+        return super().rebuild(context, pickle.loads(code))
+
+
+class _Cache(caching.FunctionCache):
+    _impl_class = _WithDigest
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        try:
+            return super().load_overload(signature, context)
+        except Exception:  # a damaged pickle can raise any
+            return None
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with contextlib.suppress(OSError):  # the disk is full
+            self.flush()  # the index may be what is damaged, and it lists only this variant
+            super().save_overload(signature, compiled)
