@@ -7,6 +7,14 @@ import torch
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
+class RuntimeValueError(ValueError, RuntimeError):
+    """A wrong value for which torch or FBGEMM raises `RuntimeError`. Either handler catches it."""
+
+
+class RuntimeTypeError(TypeError, RuntimeError):
+    """Likewise, a tensor of the wrong dtype or layout."""
+
+
 def tensor(name: str, value: Any) -> None:
     if not isinstance(value, torch.Tensor):
         raise TypeError(
@@ -14,7 +22,9 @@ def tensor(name: str, value: Any) -> None:
         )
     if value.layout is not torch.strided or value.is_nested:
         kind = "nested" if value.is_nested else value.layout
-        raise TypeError(f"{name} is a {kind} tensor; pass a dense one, such as {name}.to_dense()")
+        raise RuntimeTypeError(
+            f"{name} is a {kind} tensor; pass a dense one, such as {name}.to_dense()"
+        )
 
 
 def floating(name: str, value: Any) -> None:
@@ -22,7 +32,7 @@ def floating(name: str, value: Any) -> None:
     tensor(name, value)
     if value.dtype not in KERNEL_DTYPES:
         remedy = f"torch.view_as_real({name})" if value.is_complex() else f"{name}.float()"
-        raise TypeError(
+        raise RuntimeTypeError(
             f"{name} has dtype {value.dtype}, but must be float32, float16, bfloat16 or float64; "
             f"pass {remedy}"
         )
@@ -31,7 +41,7 @@ def floating(name: str, value: Any) -> None:
 def payload(name: str, value: Any) -> None:
     tensor(name, value)
     if value.dtype is not torch.uint8:
-        raise TypeError(
+        raise RuntimeTypeError(
             f"{name} has dtype {value.dtype}, but encoded bytes are torch.uint8; "
             "pass a uint8 tensor"
         )
@@ -46,7 +56,7 @@ def count(name: str, value: Any) -> None:
 
 def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
     if not (value.is_cpu and other.is_cpu) and value.device != other.device:
-        raise ValueError(
+        raise RuntimeValueError(
             f"{name} is on {value.device}, but {other_name} is on {other.device}; "
             "put both on one device"
         )

@@ -1,5 +1,17 @@
-"""The names of `fbgemm_gpu.quantize_utils` and `fbgemm_gpu.triton`."""
+"""The names of `fbgemm_gpu.quantize_utils` and `fbgemm_gpu.triton`.
 
+`__all__` leaves out the constants and second names, as `quantize_comm`'s does.
+"""
+
+# ruff: noqa: F401
+
+from qcomm.fbgemm.constants import (
+    TORCH_BFLOAT16_MAX,
+    TORCH_BFLOAT16_MIN,
+    TORCH_HALF_MAX,
+    TORCH_HALF_MIN,
+)
+from qcomm.fbgemm.fp16_log import logger
 from qcomm.fbgemm.functions import (
     bf16_to_fp32,
     dequantize_mx4,
@@ -15,8 +27,10 @@ from qcomm.fbgemm.functions import (
     py_dequantize_mx4,
     py_quantize_mx4,
     quantize_mx4,
+    triton_dequantize_mx4,
+    triton_quantize_mx4,
 )
-from qcomm.fbgemm.sparse_type import SparseType as SparseType
+from qcomm.fbgemm.sparse_type import SparseType
 from qcomm.formats import RoundingMode
 
 __all__ = [

@@ -58,7 +58,8 @@ NOT_CONSTRUCTED = {"Format", "FSDPState", "Comparison", "ErrorReport", "Gradient
 INTRODUCTION = """\
 # API reference
 
-Every public name is here. Modules and members that are not may change in any release.
+Every public name is here, or among [FBGEMM's](migration.md#names). Modules and members that are in
+neither place may change in any release.
 
 - A `format` is a name such as `"int8"` or `"mx4:group_size=64"`, or a `Format`. Whatever takes one
   raises what [`get_format`](#qcommget_format) does if it is wrong.
@@ -83,12 +84,12 @@ def members(kind):
         return {}
     skipped = INTERNAL.get(kind.__name__, set()) | set(_terms(_sections(kind)["Attributes"]))
     return {
-        name: value
+        name: getattr(kind, name)
         for base in kind.__mro__
         if base.__module__.startswith("qcomm")
         for name, value in vars(base).items()
         if name[0] != "_" and name not in skipped
-        if inspect.isfunction(value) or isinstance(value, property)
+        if inspect.isfunction(value) or isinstance(value, property | staticmethod)
     }
 
 
@@ -178,6 +179,7 @@ def _short(text):
     """Types without their modules, and enums as one writes them."""
     text = text if isinstance(text, str) else inspect.formatannotation(text)
     text = re.sub(r"<(\w+\.\w+): \d+>", r"\1", text).replace("RedOpType", "ReduceOp")
+    text = text.replace("Optional[~T]", "T | None").replace("~T", "T")
     return re.sub(r"\b(?:[a-z_]\w*\.)+(?=[A-Z])", "", text)
 
 

@@ -120,11 +120,15 @@ LOCAL = {
     "QuantizedCommCodec.calc_quantized_size": {
         "TypeError": (CODEC, 32.0),
         "ValueError": (CODEC, 33),
+        "RuntimeError": (CODEC, 33),
     },
     "QuantizedCommCodec.padded_size": {
         "TypeError": (CODEC, [1.0], [4], 0, None),
         "ValueError": (CODEC, ones(2, 4), [5], 0, None),
     },
+    "none_throws": {"AssertionError": (None,)},
+    "SparseType.from_int": {"ValueError": (3,)},
+    "SparseType.from_dtype": {"ValueError": (torch.int64,)},
     "quantize_mx": {"TypeError": (INTS,), "ValueError": (ones(4), 16)},
     "dequantize_mx": {"TypeError": (ones(17),), "ValueError": (BYTES[:3],)},
     **dict.fromkeys(["fp32_to_mx4", "quantize_mx4", "py_quantize_mx4"], MX4_ENCODER),

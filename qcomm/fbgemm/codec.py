@@ -135,6 +135,7 @@ class QuantizedCommCodec:
         Raises:
             TypeError: `input_len` is not an integer.
             ValueError: it is negative, or does not fill whole groups.
+            RuntimeError: it does not fill whole groups. The one error is both.
         """
         fmt = self._scheme.format(self._or_own(ctx))
         if not torch.compiler.is_compiling():

@@ -112,6 +112,9 @@ def dequantize_mx4(
     return decode_rows(_unsigned(a), _mx4(group_size, ebits, mbits), dtype, "a")
 
 
+triton_quantize_mx4, triton_dequantize_mx4 = quantize_mx4, dequantize_mx4
+
+
 def py_quantize_mx4(
     a: Tensor,
     group_size: int = 32,

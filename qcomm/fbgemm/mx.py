@@ -1,6 +1,9 @@
 """`quantize_mx` and `dequantize_mx`, as functions and as the ops of the same names."""
 
-from typing import Any
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 import torch
 from torch import Tensor
@@ -10,8 +13,35 @@ from qcomm.fbgemm import rows
 from qcomm.formats import Format, RoundingMode, as_rounding_mode, format_with
 
 _E2M1 = {"scale_bits": 8, "elem_ebits": 2, "elem_mbits": 3, "elem_max_norm": 6.0}
+_BY_NAME = "to set the group size, pass mx_group_size= by name"
+_DEFAULT_GROUPS = "qcomm_has_default_groups"  # an attribute of the payloads that are marked below
+
+Arguments = ParamSpec("Arguments")
 
 
+def _watching_positions(quantize: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
+    """`quantize_mx(x, 8)` is a valid call that reads as if it set the group size.
+
+    So it warns, and marks its payload for `dequantize_mx` to refuse any other size.
+    """
+
+    @functools.wraps(quantize)
+    def watched(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
+        payload = quantize(*args, **kwargs)
+        # A third argument may be meant as the rounding mode: `even` equals elem_ebits' 2.
+        if len(args) in (2, 3) and "mx_group_size" not in kwargs:
+            setattr(payload, _DEFAULT_GROUPS, True)
+            if not torch.compiler.is_compiling():  # where a warning would break the graph
+                warnings.warn(
+                    f"quantize_mx(input, 8) sets scale_bits, and keeps groups of 32; {_BY_NAME}",
+                    stacklevel=2,
+                )
+        return payload
+
+    return watched
+
+
+@_watching_positions
 def quantize_mx(
     input: Tensor,
     scale_bits: int = 8,
@@ -24,7 +54,8 @@ def quantize_mx(
     """Encode as MX4, each last-axis row zero-padded to n whole groups of G = `mx_group_size`.
 
     The four arguments after `input` spell the E2M1 element type (`elem_mbits` counts the sign and
-    the implicit bit), and must keep their defaults. So give the group size by name.
+    the implicit bit), and must keep their defaults. So give the group size by name:
+    `quantize_mx(x, 8)` sets `scale_bits`, and warns.
 
     Returns:
         uint8 [..., n * (G/2 + 1)], from [..., K].
@@ -47,10 +78,16 @@ def dequantize_mx(input: Tensor, mx_group_size: int = 32) -> Tensor:
 
     Raises:
         TypeError: `input` is not uint8.
-        ValueError: a row is not a whole number of groups.
+        ValueError: a row is not a whole number of groups, or `input` came straight from
+            `quantize_mx(x, 8)` and G is not 32.
     """
     checks.tensor("input", input)
     checks.count("mx_group_size", mx_group_size)
+    if mx_group_size != 32 and hasattr(input, _DEFAULT_GROUPS):
+        raise ValueError(
+            f"mx_group_size={mx_group_size}, but input has groups of 32, since quantize_mx's "
+            f"second argument is scale_bits; {_BY_NAME}"
+        )
     return _dequantize_op(input, mx_group_size)
 
 
@@ -65,7 +102,7 @@ def _format_of_op(*args: Any) -> Format:
         if value != needed:
             raise ValueError(
                 f"{name}={value} is not supported, as quantize_mx writes only E2M1; "
-                f"pass {name}={needed}"
+                f"pass {name}={needed}, and {_BY_NAME}"
             )
     return _mx4(*args[len(_E2M1) :])
 

@@ -42,8 +42,16 @@ def empty_decoded_rows(payload: Tensor, fmt: Format, dtype: torch.dtype, name: s
     checks.payload(name, payload)
     *outer, width = _row_shape(name, payload)
     if payload.numel():
-        width = functional.capacity(f"a row of {name}" if outer else name, width, fmt)
+        width = capacity(f"a row of {name}" if outer else name, width, fmt)
     return payload.new_empty((*outer, width), dtype=dtype)
+
+
+def capacity(name: str, nbytes: int, fmt: Format) -> int:
+    """`functional.capacity`. A cut payload is also a `RuntimeError`, as in FBGEMM."""
+    try:
+        return functional.capacity(name, nbytes, fmt)
+    except ValueError as error:
+        raise checks.RuntimeValueError(*error.args) from None
 
 
 def _row_shape(name: str, tensor: Tensor) -> torch.Size:

@@ -94,7 +94,7 @@ class Rowwise(Scheme):
     def decode(self, payload: Tensor, ctx: QuantizationContext) -> Tensor:
         fmt = self.format(ctx)
         checks.payload(INPUT, payload)
-        numel = functional.capacity(INPUT, payload.numel(), fmt)
+        numel = rows.capacity(INPUT, payload.numel(), fmt)
         return functional.decode_into(payload.new_empty(numel, dtype=self.dtype), payload, fmt)
 
 
@@ -194,6 +194,6 @@ def check_whole_groups(name: str, numel: int, fmt: Format) -> None:
         divisor = math.gcd(numel, fmt.group_size)
         if "group_size" in fmt.options and divisor * fmt.code_bits % 8 == 0:
             fix += f", or use a row_dim that divides it, such as {divisor}"
-        raise ValueError(
+        raise checks.RuntimeValueError(
             f"{name}={numel} is no whole number of {fmt.name} groups of {fmt.group_size}; {fix}"
         )

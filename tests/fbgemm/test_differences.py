@@ -179,6 +179,36 @@ def test_quantize_mx_refuses_other_formats(name):
         qcomm.quantize_mx(torch.ones(32), **{name: 5})
 
 
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("args", [(8,), (8, qcomm.RoundingMode.even)], ids=["size", "and-mode"])
+def test_scale_bits_is_not_taken_for_the_group_size(args, compiled):
+    def quantize(x):
+        return qcomm.quantize_mx(x, *args)
+
+    torch.compiler.reset()
+    x = torch.ones(160)  # its 85 bytes are whole groups of 32, and of 8
+    with pytest.warns(UserWarning, match="sets scale_bits.*pass mx_group_size="):
+        payload = quantize(x)
+    if compiled:
+        payload = torch.compile(quantize, backend="eager", fullgraph=True)(x)
+    assert torch.equal(qcomm.dequantize_mx(payload), x)
+    with pytest.raises(ValueError, match="mx_group_size=8, but input has groups of 32"):
+        qcomm.dequantize_mx(payload, 8)
+    with pytest.raises(ValueError, match=r"scale_bits=16.*pass mx_group_size="):
+        qcomm.quantize_mx(x, 16)
+
+
+@pytest.mark.filterwarnings("error")
+def test_calls_that_are_clear_about_the_group_size_do_not_warn():
+    x = torch.ones(160)
+    for payload in (
+        qcomm.quantize_mx(x, 8, 2, 3, 6.0, 8),
+        qcomm.quantize_mx(x, 8, mx_group_size=8),
+    ):
+        assert torch.equal(qcomm.dequantize_mx(payload, 8), x)
+    assert torch.equal(qcomm.quantize_mx(x, scale_bits=8), qcomm.quantize_mx(x))
+
+
 def test_mx4_refuses_what_it_could_not_decode():
     for ebits, mbits in [(2, 2), (1, 2)]:
         with pytest.raises(NotImplementedError, match=rf"ebits={ebits}, mbits=2; use \(2, 1\)"):

@@ -1,8 +1,11 @@
 """Beside the real FBGEMM: equal bytes, shapes and sizes, and each side decodes the other's."""
 
+import contextlib
 import dataclasses
 import importlib
 import inspect
+import itertools
+import logging
 
 import pytest
 import torch
@@ -211,8 +214,70 @@ def test_enums_are_interchangeable():
         twin = comm.SparseType[member.name]
         assert (member, twin, {twin: 1}[member]) == (twin, member, 1)
         assert [member == other for other in comm.SparseType].count(True) == 1
-        for view in (str, lambda m: m.as_int(), lambda m: m.as_dtype()):
-            assert view(member) == view(twin)
+        for view in ("__str__", "as_int", "as_dtype", "bit_rate", "align_size", "is_float"):
+            assert getattr(member, view)() == getattr(twin, view)()
     assert quantize_utils.RoundingMode.__members__ == utils.RoundingMode.__members__
     with pytest.raises(ValueError, match=r"comm_precision=<SparseType.INT4.*use one of FP32"):
         quantize_comm.QuantizedCommCodec(comm.SparseType.INT4)  # not our int4's bytes
+
+
+@pytest.mark.parametrize("module", ["quantize_comm", "quantize_utils", "quantize.quantize_ops"])
+def test_modules_have_fbgemms_names(module):
+    ours, theirs = (importlib.import_module(f"{top}.{module}") for top in ("qcomm", "fbgemm_gpu"))
+    not_its_own = {"TypeVar", "dataclass", "record_function", "open_source"}
+    for name, value in vars(theirs).items():
+        if name[0] != "_" and name not in not_its_own and not inspect.ismodule(value):
+            found = getattr(ours, name)
+            if isinstance(value, int | float | logging.Logger):
+                assert isinstance(found, logging.Logger) if name == "logger" else found == value
+            elif inspect.isfunction(value):
+                assert parameters(found) == parameters(value), name
+
+
+def test_triton_names_are_the_same_functions():
+    assert quantize_utils.triton_quantize_mx4 is quantize_utils.quantize_mx4
+    assert quantize_utils.triton_dequantize_mx4 is quantize_utils.dequantize_mx4
+
+
+def test_none_throws_passes_all_else():
+    assert quantize_comm.none_throws(0) == 0
+    with pytest.raises(AssertionError, match="no context"):
+        quantize_comm.none_throws(None, "no context")
+
+
+def outcome(function, *args):
+    """A member's name, or None where there is no such precision for communication."""
+    with contextlib.suppress(ValueError):
+        name = function(*args).name
+        return name if name in SparseType.__members__ else None
+
+
+def test_sparse_types_are_found_as_fbgemms_are():
+    for number in set(range(-1, 11)) - {7}:  # FBGEMM cannot read the 7 that it writes
+        assert outcome(SparseType.from_int, number) == outcome(comm.SparseType.from_int, number)
+    assert [SparseType.from_int(member.as_int()) for member in SparseType] == list(SparseType)
+    dtypes = {value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+    for args in itertools.product(dtypes, (False, True)):
+        assert outcome(SparseType.from_dtype, *args) == outcome(comm.SparseType.from_dtype, *args)
+
+
+@pytest.mark.parametrize(
+    ("call", "released"),
+    [
+        pytest.param(lambda c, ctx: c.calc_quantized_size(33, ctx), ValueError, id="ragged-size"),
+        pytest.param(lambda c, ctx: c.encode(torch.ones(33), ctx), ValueError, id="ragged"),
+        pytest.param(
+            lambda c, ctx: c.decode(c.encode(torch.ones(64), ctx)[1:], ctx), ValueError, id="cut"
+        ),
+        pytest.param(
+            lambda c, ctx: c.decode(c.encode(torch.ones(64), ctx).float(), ctx),
+            TypeError,
+            id="cast",
+        ),
+    ],
+)
+def test_fbgemms_handlers_catch_our_errors(call, released):
+    for codec in reversed(both("INT8")):
+        with pytest.raises(RuntimeError) as caught:
+            call(codec, codec.create_context())
+    assert isinstance(caught.value, released)
