@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import _pytree
 
 # Tensors, autograd and the compiler
 
@@ -55,6 +56,11 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    """`value` with `function` applied to each tensor in it, through tuples, lists and dicts."""
+    return _pytree.tree_map_only(Tensor, function, value)
+
+
 def openmp_parallel() -> Any:
     """`GOMP_parallel` of the OpenMP that torch is linked to. Without one, an AttributeError."""
     return ctypes.CDLL(torch._C.__file__).GOMP_parallel
@@ -78,9 +84,18 @@ def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
         yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), parameter
 
 
+def every_child(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    """`named_children`, with a child that has several names under each."""
+    return [(name, child) for name, child in module._modules.items() if child is not None]
+
+
 def cast_own_tensors(module: nn.Module, dtype: torch.dtype) -> None:
     """`module.to(dtype)`, without its children."""
     module._apply(lambda t: t.to(dtype) if t.is_floating_point() else t, recurse=False)
+
+
+def has_pre_hook(module: nn.Module, hook: Callable[..., Any]) -> bool:
+    return hook in module._forward_pre_hooks.values()
 
 
 def check_dimensions(batch_norm: _BatchNorm, input: Tensor) -> None:

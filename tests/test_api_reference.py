@@ -73,9 +73,13 @@ def without_torchrec(function, *args):
         function(*args)
 
 
+def both(case):
+    return {"ValueError": case, "RuntimeError": case}
+
+
 def called(kind, *args, shape):
     """A module's input of the wrong type, and of the wrong number of channels."""
-    return {"TypeError": lambda: kind(*args)([1.0]), "ValueError": lambda: kind(*args)(ones(shape))}
+    return {"TypeError": lambda: kind(*args)([1.0]), **both(lambda: kind(*args)(ones(shape)))}
 
 
 def mx4_decoder(*wrong_element):
@@ -102,11 +106,14 @@ LOCAL = {
     "measure_error": {"TypeError": (INTS, "mx4")},
     "compare_formats": {"TypeError": (3,), "ValueError": ({"steps": INTS},)},
     "Monitor": {"TypeError": (3,), "ValueError": lambda: qcomm.Monitor(every=0)},
-    "batch_norm": {"TypeError": (INTS, ones(4), ones(4)), "ValueError": (ones(2, 4), None, None)},
-    "layer_norm": {"TypeError": (ones(4), 4), "ValueError": (ones(4), (3,))},
-    "rms_norm": {"TypeError": (ones(4), 4), "ValueError": (ones(4), (3,))},
-    "group_norm": {"TypeError": (ones(2, 4), 2.0), "ValueError": (ones(2, 4), 3)},
-    "convert": {"TypeError": (nn.ReLU(), torch.int8)},
+    "batch_norm": {"TypeError": (INTS, ones(4), ones(4)), **both((ones(2, 4), None, None))},
+    "layer_norm": {"TypeError": (ones(4), 4), **both((ones(4), (3,)))},
+    "rms_norm": {"TypeError": (ones(4), 4), **both((ones(4), (3,)))},
+    "group_norm": {"TypeError": (ones(2, 4), 2.0), **both((ones(2, 4), 3))},
+    "convert": {
+        "TypeError": (nn.ReLU(), torch.int8),
+        "ValueError": lambda: norm.convert(nn.ReLU(), torch.half, keep_fp32=["rope"]),
+    },
     "BatchNorm1d": called(norm.BatchNorm1d, 4, shape=(2, 3)),
     "BatchNorm2d": called(norm.BatchNorm2d, 4, shape=(2, 3, 2, 2)),
     "BatchNorm3d": called(norm.BatchNorm3d, 4, shape=(2, 3, 2, 2, 2)),
@@ -119,8 +126,7 @@ LOCAL = {
     "QuantizedCommCodec.decode": {"TypeError": (CODEC, ones(40)), "ValueError": (CODEC, BYTES)},
     "QuantizedCommCodec.calc_quantized_size": {
         "TypeError": (CODEC, 32.0),
-        "ValueError": (CODEC, 33),
-        "RuntimeError": (CODEC, 33),
+        **both((CODEC, 33)),
     },
     "QuantizedCommCodec.padded_size": {
         "TypeError": (CODEC, [1.0], [4], 0, None),

@@ -125,6 +125,11 @@ def test_named_parameters():
     assert names == ["0.weight", "0.bias", "1.weight", "1.bias"]
 
 
+def test_every_child():
+    shared = nn.Sequential(nn.ReLU())
+    assert _torch.every_child(nn.Sequential(shared, None, shared)) == [("0", shared), ("2", shared)]
+
+
 def test_cast_own_tensors():
     module = nn.BatchNorm1d(2)
     module.child, weight = nn.Linear(2, 2), module.weight
@@ -133,6 +138,18 @@ def test_cast_own_tensors():
     assert weight.dtype is module.running_var.dtype is torch.float16
     assert module.num_batches_tracked.dtype is torch.int64
     assert module.child.weight.dtype is torch.float32
+
+
+def test_has_pre_hook():
+    module = nn.ReLU()
+    module.register_forward_pre_hook(print)
+    module.register_forward_hook(repr)
+    assert [_torch.has_pre_hook(module, hook) for hook in (print, repr)] == [True, False]
+
+
+def test_map_tensors():
+    one = torch.ones(())
+    assert _torch.map_tensors(torch.neg, (one, {"a": [one, 2]})) == (-1, {"a": [-1, 2]})
 
 
 def test_check_dimensions():

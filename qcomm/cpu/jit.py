@@ -11,7 +11,7 @@ import hashlib
 import types
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numba
 from numba.core import cgutils
@@ -100,7 +100,7 @@ def _c_function(plain: Callable[..., None], key: str, body: Staged) -> int:
     cache.attach(compiled, entry)
     compiled.compile()
     _routines.append(compiled)
-    return compiled.address
+    return cast(int, compiled.address)
 
 
 def _tuple_of(parameters: Sequence[Lane]) -> Any:

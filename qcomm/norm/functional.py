@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.norm import native, ops, views
+from qcomm.norm import encoder, native, ops, views
 
 
 def batch_norm(
@@ -27,18 +27,25 @@ def batch_norm(
     """Normalize each channel of (batch, channels, ...). The output keeps the input's layout.
 
     Training uses the batch's statistics and moves the running ones, if given, towards them by
-    `momentum`. It needs more than one value per channel. Inference uses the running statistics.
+    `momentum`. It refuses exactly one value per channel, and an empty batch moves nothing.
+    Inference uses the running statistics.
 
     Raises:
         TypeError: an argument is not a dense float tensor, or `momentum` is None.
-        ValueError: shapes or devices do not fit each other; training has at most one value per
-            channel; a running statistic is missing or requires grad; or `eps` is negative, or zero
-            in training.
+        ValueError: shapes or devices do not fit each other; training has one value per channel; a
+            running statistic is missing or requires grad; or `eps` is negative, or zero in
+            training.
+        RuntimeError: each of those is also this, where torch raises it.
     """
     check_batch_options(running_mean, running_var, training, momentum, eps)
     running = {"running_mean": running_mean, "running_var": running_var}
     parameters = {"weight": weight, "bias": bias, **running}
-    view = views.of_channels(input, None, **parameters)
+    try:
+        view = views.of_channels(input, None, **parameters)
+    except ValueError:
+        if input.numel():
+            raise
+        return _empty(input, weight, bias)
     if training:
         views.check_enough_values(view.set_size, input)
     if native.wanted_for_batch_norm(input, view):
@@ -47,7 +54,7 @@ def batch_norm(
         return native.call("batch", F.batch_norm, input, parameters, written, **options)
     given = (None, None) if training else (running_mean, running_var)
     out, statistics = ops.normalize(view, given, input, weight, bias, eps)
-    if training and running_mean is not None and running_var is not None:
+    if training and running_mean is not None and running_var is not None and view.set_size:
         mean, _, variance = statistics.unbind()
         track(running_mean, running_var, mean, variance, view.set_size, momentum)
     return out
@@ -65,10 +72,13 @@ def layer_norm(
     Raises:
         TypeError: an argument is not a dense float tensor, or `normalized_shape` is not a sequence.
         ValueError: shapes or devices do not fit each other.
+        RuntimeError: each of those is also this, where torch raises it.
     """
     if native.wanted(input):
         parameters = {"weight": weight, "bias": bias}
         shape = normalized_shape
+        if input.is_nested and input.layout is torch.strided and input.size(0):
+            return encoder.by_rows(lambda x: layer_norm(x, shape, weight, bias, eps), input, shape)
         return native.call(
             "layer", F.layer_norm, input, parameters, normalized_shape=shape, eps=eps
         )
@@ -88,6 +98,7 @@ def rms_norm(
     Raises:
         TypeError: an argument is not a dense float tensor, or `normalized_shape` is not a sequence.
         ValueError: shapes or devices do not fit each other.
+        RuntimeError: each of those is also this, where torch raises it.
     """
     if isinstance(input, Tensor) and input.is_complex():
         return F.rms_norm(input, list(normalized_shape), weight, eps)
@@ -113,8 +124,10 @@ def group_norm(
         TypeError: an argument is not a dense float tensor, or `num_groups` is not an integer.
         ValueError: shapes or devices do not fit each other, `num_groups` does not divide the
             channels, or a lone sample has one value in each group.
+        RuntimeError: each of those is also this, where torch raises it.
     """
-    checks.count("num_groups", num_groups)
+    if not hasattr(num_groups, "__index__") or isinstance(num_groups, bool):
+        raise TypeError(f"num_groups must be an integer, not {num_groups!r}")
     num_groups = int(num_groups)
     parameters = {"weight": weight, "bias": bias}
     view = views.of_channels(input, num_groups, **parameters)
@@ -133,12 +146,18 @@ def check_batch_options(
     eps: float,
 ) -> None:
     if (running_mean is None) != (running_var is None):
-        raise ValueError("only one of running_mean and running_var is given; pass both or neither")
+        raise checks.RuntimeValueError(
+            "only one of running_mean and running_var is given; pass both or neither"
+        )
     if running_mean is None and not training:
-        raise ValueError("running_mean and running_var are None; pass them, or training=True")
+        raise checks.RuntimeValueError(
+            "running_mean and running_var are None; pass them, or training=True"
+        )
     for name, value in (("running_mean", running_mean), ("running_var", running_var)):
         if isinstance(value, Tensor) and value.requires_grad and torch.is_grad_enabled():
-            raise ValueError(f"{name} requires grad, but batch norm gives it none; detach it")
+            raise checks.RuntimeValueError(
+                f"{name} requires grad, but batch norm gives it none; detach it"
+            )
     if momentum is None:
         raise TypeError("momentum=None is for the modules only; pass a number")
     if eps < 0 or (training and eps == 0):
@@ -167,7 +186,16 @@ def track(
     for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
         dtype = views.precision(running, batch)
         step = momentum.to(dtype) if isinstance(momentum, Tensor) else momentum
-        running.copy_(running.to(dtype).lerp(batch.to(dtype).view_as(running), step))
+        moved = running.to(dtype).lerp(batch.to(dtype).view_as(running), step)
+        if isinstance(count, Tensor):  # which is zero if every rank's batch is empty
+            moved = moved.where(count.view_as(running) > 0, running)
+        running.copy_(moved)
+
+
+def _empty(input: Tensor, *parameters: Tensor | None) -> Tensor:
+    """torch's batch norm takes an empty input of any shape, and gives zero gradients."""
+    zeros = (parameter.flatten()[:0].sum() for parameter in parameters if parameter is not None)
+    return sum(zeros, input.clone()).to(input.dtype)
 
 
 def _row_norm(

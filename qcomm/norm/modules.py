@@ -1,19 +1,23 @@
 """Subclasses of torch's norm modules that differ only in `forward`, and `convert`."""
 
+import copy
 import functools
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from qcomm import _torch, checks
-from qcomm.norm import functional, native, synced, views
+from qcomm.norm import casting, encoder, functional, native, synced, synced_subclass, views
 
 Model = TypeVar("Model", bound=nn.Module)
 
 
 class _BatchNorm(_torch.BatchNormBase):
+    qcomm_synced = False  # if so, it has a `process_group`
+    process_group: Any
+
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             checks.tensor("input", input)
@@ -34,6 +38,10 @@ class _BatchNorm(_torch.BatchNormBase):
     def _normalize(
         self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float | Tensor
     ) -> Tensor:
+        if self.qcomm_synced and synced.is_needed(self):
+            return synced.batch_norm(
+                input, mean, var, self.weight, self.bias, momentum, self.eps, self.process_group
+            )
         training = self.training or (mean is None and var is None)
         return functional.batch_norm(
             input, mean, var, self.weight, self.bias, training, momentum, self.eps
@@ -44,7 +52,7 @@ class BatchNorm1d(_BatchNorm, nn.BatchNorm1d):
     """`torch.nn.BatchNorm1d` on qcomm's kernels.
 
     Raises:
-        TypeError, ValueError: when it is called, as `batch_norm` does.
+        TypeError, ValueError, RuntimeError: when it is called, as `batch_norm` does.
     """
 
 
@@ -52,7 +60,7 @@ class BatchNorm2d(_BatchNorm, nn.BatchNorm2d):
     """`torch.nn.BatchNorm2d` on qcomm's kernels.
 
     Raises:
-        TypeError, ValueError: when it is called, as `batch_norm` does.
+        TypeError, ValueError, RuntimeError: when it is called, as `batch_norm` does.
     """
 
 
@@ -60,7 +68,7 @@ class BatchNorm3d(_BatchNorm, nn.BatchNorm3d):
     """`torch.nn.BatchNorm3d` on qcomm's kernels.
 
     Raises:
-        TypeError, ValueError: when it is called, as `batch_norm` does.
+        TypeError, ValueError, RuntimeError: when it is called, as `batch_norm` does.
     """
 
 
@@ -72,8 +80,10 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
 
     Raises:
         TypeError, ValueError: when it is called, as `batch_norm` does, counting all ranks' values.
-        RuntimeError: on a second derivative across ranks.
+        RuntimeError: likewise, and on a second derivative across ranks.
     """
+
+    qcomm_synced = True
 
     # `skip_init` and its like read the signature.
     @functools.wraps(nn.SyncBatchNorm.__init__)  # type: ignore[misc]
@@ -86,33 +96,50 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
         _let_ddp_take_ours()
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._syncs():
+        if synced.is_needed(self):
             view = views.of_channels(input, None)
             if input.is_cuda and native.wanted_for_batch_norm(input, view):
                 return nn.SyncBatchNorm.forward(self, input)
         return super().forward(input)
 
-    def _syncs(self) -> bool:
-        started = self.training and dist.is_available() and dist.is_initialized()
-        return started and dist.get_world_size(self.process_group) > 1
-
-    def _normalize(
-        self, input: Tensor, mean: Tensor | None, var: Tensor | None, momentum: float | Tensor
-    ) -> Tensor:
-        if not self._syncs():
-            return super()._normalize(input, mean, var, momentum)
-        return synced.batch_norm(
-            input, mean, var, self.weight, self.bias, momentum, self.eps, self.process_group
-        )
-
     @classmethod
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
-        """Replace every batch norm in `module` with this class, keeping its parameters."""
-        module = nn.SyncBatchNorm.convert_sync_batchnorm(module, process_group)
-        for layer in module.modules():
-            if type(layer) is nn.SyncBatchNorm:
-                _change_class(layer, cls)
-        return module
+        """Replace every batch norm in `module` with this class, keeping its tensors and hooks.
+
+        A subclass that has methods of its own keeps its class, and is synced in place.
+        """
+        _check_module("module", module)
+
+        @functools.cache  # so that a norm that is shared stays so
+        def visit(layer: nn.Module) -> nn.Module:
+            for name, child in _torch.every_child(layer):
+                if visit(child) is not child:
+                    layer.add_module(name, visit(child))
+            if isinstance(layer, _torch.BatchNormBase):
+                return _synced(layer, cls, process_group)
+            return layer
+
+        return visit(module)
+
+
+def _synced(layer: Any, kind: type[SyncBatchNorm], process_group: Any) -> nn.Module:
+    if not _has_own_methods(layer):
+        layer = copy.copy(layer)  # as in torch, the norm that is replaced stays unsynced
+        _change_class(layer, kind)
+    elif not isinstance(layer, SyncBatchNorm):
+        layer.qcomm_synced = True
+        if not isinstance(layer, nn.SyncBatchNorm):  # which syncs by torch's means
+            synced_subclass.sync(layer, uses_ours=isinstance(layer, _BatchNorm))
+    layer.process_group = process_group
+    return layer
+
+
+def _has_own_methods(layer: nn.Module) -> bool:
+    """Whether a change of class would lose more than a constructor."""
+    plain = (*_OURS, *_OURS.values())
+    added = set(type(layer).__mro__).difference(*(kind.__mro__ for kind in plain))
+    names = {name for kind in added for name in vars(kind)}
+    return "forward" in vars(layer) or any(n == "__call__" or n[:2] != "__" for n in names)
 
 
 @functools.cache
@@ -131,8 +158,17 @@ class LayerNorm(nn.LayerNorm):
     """`torch.nn.LayerNorm` on qcomm's kernels.
 
     Raises:
-        TypeError, ValueError: when it is called, as `layer_norm` does.
+        TypeError, ValueError, RuntimeError: when it is called, as `layer_norm` does.
     """
+
+    @functools.wraps(nn.LayerNorm.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        encoder.unfuse_when_given(LayerNorm)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        encoder.unfuse_when_given(LayerNorm)
 
     def forward(self, input: Tensor) -> Tensor:
         return functional.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -142,7 +178,7 @@ class RMSNorm(nn.RMSNorm):
     """`torch.nn.RMSNorm` on qcomm's kernels.
 
     Raises:
-        TypeError, ValueError: when it is called, as `rms_norm` does.
+        TypeError, ValueError, RuntimeError: when it is called, as `rms_norm` does.
     """
 
     def forward(self, x: Tensor) -> Tensor:
@@ -153,7 +189,7 @@ class GroupNorm(nn.GroupNorm):
     """`torch.nn.GroupNorm` on qcomm's kernels.
 
     Raises:
-        TypeError, ValueError: when it is called, as `group_norm` does.
+        TypeError, ValueError, RuntimeError: when it is called, as `group_norm` does.
     """
 
     def forward(self, input: Tensor) -> Tensor:
@@ -174,30 +210,51 @@ _OURS: dict[type, type[nn.Module]] = {
 }
 
 
-def convert(model: Model, dtype: torch.dtype | None = None) -> Model:
+def convert(
+    model: Model, dtype: torch.dtype | None = None, *, keep_fp32: Iterable[str] = ()
+) -> Model:
     """Turn each of torch's norm modules in `model` into ours, in place, and return `model`.
 
     Modules, parameters, buffers and hooks stay the same objects. A subclass of torch's modules may
     have a `forward` of its own, so it keeps its class.
 
-    With `dtype`, the rest of the model's floating-point tensors are cast to it, while the
-    parameters and statistics of all its norms are kept in fp32.
+    Args:
+        dtype: also cast the model to this. Its norms stay fp32, and so do buffers that need it,
+            such as rotary frequencies. It warns of any other buffer that the cast damages.
+        keep_fp32: the names of more submodules and buffers that the cast must leave in fp32.
 
     Raises:
-        TypeError: `model` is not a module, or `dtype` is not a float type that the kernels take.
+        TypeError: `model` is not a module, `dtype` is not a float type that the kernels take, or
+            `keep_fp32` is not a list.
+        ValueError: `keep_fp32` comes without `dtype`, names no submodule or float buffer, or names
+            only one of the modules that share a parameter.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    _check_module("model", model)
     if dtype is not None and dtype not in checks.KERNEL_DTYPES:
         raise TypeError(
             f"dtype={dtype!r} cannot hold a model; pass torch.bfloat16 or torch.float16"
         )
+    named = casting.look_up(model, keep_fp32)
+    if named and dtype is None:
+        raise ValueError(f"keep_fp32={keep_fp32!r} is given, but nothing is cast; pass dtype too")
+    if dtype is not None:
+        casting.cast(model, dtype, named, _will_run_ours)
     for module in model.modules():
         if type(module) in _OURS:
             _change_class(module, _OURS[type(module)])
-        if dtype is not None:
-            is_norm = isinstance(module, (_torch.BatchNormBase, *_OURS))
-            _torch.cast_own_tensors(
-                module, torch.promote_types(dtype, torch.float32) if is_norm else dtype
-            )
+    for module in model.modules():
+        if any(isinstance(child, LayerNorm) for child in module.children()):
+            encoder.unfuse(module)
+    if isinstance(model, LayerNorm):
+        encoder.unfuse_when_given(LayerNorm)
     return model
+
+
+def _will_run_ours(module: nn.Module) -> bool:
+    forward = _OURS.get(type(module), type(module)).forward
+    return "forward" not in vars(module) and any(forward is ours.forward for ours in _OURS.values())
+
+
+def _check_module(name: str, value: Any) -> None:
+    if not isinstance(value, nn.Module):
+        raise TypeError(f"{name} must be a torch.nn.Module, not {type(value).__name__}")

@@ -1,4 +1,4 @@
-"""Hand norms to torch's own kernels: when the user asks, and for tensors that only they take."""
+"""Hand norms to torch's own kernels: on request, for ONNX, and for tensors that only they take."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -17,7 +17,13 @@ def wanted(input: Any) -> bool:
         return False  # so that our own checks name the argument
     # Importing DTensor to test for it would take a second.
     is_dtensor = type(input) is not Tensor and hasattr(input, "placements")
-    return backends.requested() == "torch" or input.is_nested or is_dtensor
+    if backends.requested() == "torch" or input.is_nested or is_dtensor:
+        return True
+    return _exporting() and torch.onnx.is_in_onnx_export()  # which alone takes microseconds
+
+
+def _exporting() -> bool:
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def wanted_for_batch_norm(input: Tensor, view: NormView) -> bool:
@@ -42,7 +48,8 @@ def call(
         dtype = views.precision(input, *parameters.values())
         promoted = {name: None if t is None else t.to(dtype) for name, t in parameters.items()}
         takes_mixed = kind == "batch" or (input.is_cpu and kind != "rms")
-        if dtype is torch.float64 or not takes_mixed:
+        # An exported graph may run anywhere, and ONNX's norms take one dtype.
+        if dtype is torch.float64 or not takes_mixed or _exporting():
             x = input.to(dtype)
     out = function(x, **promoted, **options)
     for name in written:

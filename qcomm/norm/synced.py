@@ -9,6 +9,12 @@ from torch import Tensor
 from qcomm.norm import functional, ops, views
 
 
+def is_needed(module: Any) -> bool:
+    """Whether this call of a batch norm that has a `process_group` spans several ranks."""
+    started = module.training and dist.is_available() and dist.is_initialized()
+    return started and dist.get_world_size(module.process_group) > 1
+
+
 def batch_norm(
     input: Tensor,
     running_mean: Tensor | None,
@@ -42,8 +48,8 @@ def _merge(run: bool, gathered: Tensor, input: Tensor) -> tuple[Tensor, Tensor, 
     count, means = counts.sum(0), rounded + remainders
     # Reading the count waits for the device. Only a rank that is short itself needs to know.
     if run and input.shape[1] and input.numel() <= input.shape[1]:
-        views.check_enough_values(int(count[0]), input, " and no more than 1 on all ranks together")
-    fractions = counts / count
+        views.check_enough_values(int(count[0]), input, " and only 1 on all ranks together")
+    fractions = counts / count.clamp_min(1)
     mean = (fractions * means).sum(0)
     return mean, (fractions * (variances + (means - mean).square())).sum(0), count
 

@@ -17,7 +17,7 @@ def of_rows(
     checks.floating("input", input)
     shape = tuple(shape)
     if not shape or input.shape[-len(shape) :] != shape:
-        raise ValueError(
+        raise checks.RuntimeValueError(
             f"normalized_shape={shape} is not the end of input's shape {tuple(input.shape)}; "
             "pass the sizes of its last one or more dimensions"
         )
@@ -27,7 +27,7 @@ def of_rows(
         if value is not None:
             _check_beside(name, value, input)
             if value.shape != shape:
-                raise ValueError(
+                raise checks.RuntimeValueError(
                     f"{name} has shape {tuple(value.shape)}; pass one of normalized_shape={shape}"
                 )
     rows, width = math.prod(input.shape[: -len(shape)]), math.prod(input.shape[-len(shape) :])
@@ -39,13 +39,15 @@ def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) 
     checks.floating("input", input)
     shape = input.shape
     if len(shape) < 2:
-        raise ValueError(f"input has shape {tuple(shape)}; pass one of (batch, channels, ...)")
+        raise checks.RuntimeValueError(
+            f"input has shape {tuple(shape)}; pass one of (batch, channels, ...)"
+        )
     channels, inner = shape[1], math.prod(shape[2:])
     for name, value in by_channel.items():
         if value is not None:
             _check_beside(name, value, input)
             if value.numel() != channels:
-                raise ValueError(
+                raise checks.RuntimeValueError(
                     f"{name} has {value.numel()} values, but input of shape {tuple(shape)} has "
                     f"{channels} channels; pass one value for each"
                 )
@@ -53,7 +55,7 @@ def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) 
     if groups is None:
         return NormView("batch", shape[0], channels, inner, channels, last)
     if groups < 1 or channels % groups:
-        raise ValueError(
+        raise checks.RuntimeValueError(
             f"num_groups={groups}, but input of shape {tuple(shape)} has {channels} channels; "
             "pass a positive number that divides them"
         )
@@ -61,7 +63,8 @@ def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) 
 
 
 def check_enough_values(count: int, input: Tensor, where: str = "") -> None:
-    if count <= 1:
+    """One value has no spread. None at all is an empty batch, which torch lets through."""
+    if count == 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {input.shape}"
             f"{where}; use a larger batch, or drop a last batch this small"

@@ -1,16 +1,21 @@
 """SyncBatchNorm, DDP and FSDP2 on real gloo processes."""
 
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from qcomm import norm
 from tests.norm import truth
+
+LIBRARIES = {"ours": norm, "torch": nn}
 
 
 def _uneven(rank, world):
@@ -77,9 +82,98 @@ def _too_few(rank, world, sizes):
     return layer(torch.full((int(rank < 2), 4), float(rank))).sign().sum().item()
 
 
-@pytest.mark.parametrize("sizes", [(0, 1, 0), (0, 0, 0)], ids=truth.name)
-def test_values_are_counted_across_ranks(ranks, sizes):
-    assert ranks(3).run(_too_few, sizes) == [-4, 4, 0]
+def test_values_are_counted_across_ranks(ranks):
+    assert ranks(3).run(_too_few, (0, 1, 0)) == [-4, 4, 0]
+
+
+def _empty_step(rank, world, library):
+    layer, x = LIBRARIES[library].SyncBatchNorm(2), torch.ones(0, 2, 3, requires_grad=True)
+    layer.running_var[0] = torch.inf
+    out = layer(x)
+    gradients = torch.autograd.grad(out.sum(), [x, *layer.parameters()])
+    return out.detach(), gradients, layer.state_dict()
+
+
+def test_a_batch_that_is_empty_on_every_rank(ranks):
+    expected = _empty_step(0, 1, "torch")
+    torch.testing.assert_close(ranks(3).run(_empty_step, "ours"), [expected] * 3, rtol=0, atol=0)
+
+
+class ThenRelu(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+class Functional(nn.BatchNorm1d):
+    def forward(self, x):
+        return F.batch_norm(x, self.running_mean, self.running_var, self.weight, training=True) * 2
+
+
+class OursThenRelu(norm.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+class Frozen(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+def hooked(size):
+    layer = nn.BatchNorm1d(size)
+    layer.register_forward_hook(_negate)
+    return layer
+
+
+def _negate(module, args, out):
+    return -out
+
+
+def _step(layer, x):
+    x = x.clone().requires_grad_()
+    out = layer.train()(x)
+    return out.detach(), torch.autograd.grad(out.sin().sum(), x)[0], layer.running_var
+
+
+def _synced_step(rank, world, make, x):
+    layer = make(2)
+    for _ in range(2):
+        layer = norm.SyncBatchNorm.convert_sync_batchnorm(layer)
+    with warnings.catch_warnings(action="error"):
+        return _step(pickle.loads(pickle.dumps(layer)), x[rank])
+
+
+@pytest.mark.parametrize("make", [ThenRelu, Functional, OursThenRelu, Frozen, hooked])
+def test_syncing_keeps_a_norms_own_function(ranks, make):
+    x = torch.randn(3, 4, 2) + torch.randn(3, 1, 1)
+    outs, gradients, variances = zip(*ranks(3).run(_synced_step, make, x), strict=True)
+    expected = _step(make(2).double(), x.flatten(0, 1).double())
+    joined = (torch.cat(outs), torch.cat(gradients), variances[-1])
+    for actual, exact in zip(joined, expected, strict=True):
+        truth.assert_near(actual, exact, scale=1)
+
+
+class FromScratch(nn.BatchNorm1d):
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+def _cannot_sync(rank, world):
+    with pytest.warns(UserWarning, match="FromScratch.forward .* statistics are not synced"):
+        return norm.SyncBatchNorm.convert_sync_batchnorm(FromScratch(1))(torch.ones(2, 1)).tolist()
+
+
+def test_a_forward_that_cannot_be_synced_says_so(ranks):
+    assert ranks(3).run(_cannot_sync) == [[[0], [0]]] * 3
+
+
+def test_syncing_replaces_a_shared_norm_once():
+    shared = nn.BatchNorm1d(2).eval()
+    model = norm.SyncBatchNorm.convert_sync_batchnorm(nn.Sequential(shared, shared))
+    assert model[0] is model[1]
+    assert (type(model[0]), type(shared)) == (norm.SyncBatchNorm, nn.BatchNorm1d)
+    assert model[0].weight is shared.weight
+    assert not model[0].training
 
 
 def _second_derivative(rank, world):
@@ -138,6 +232,43 @@ def test_data_parallel_gradients_match_one_process(ranks, wrapper):
     expected = torch.cat([p.grad.flatten() for p in exact.parameters()])
     for grads in ranks(3).run(_gradients, wrapper, x):
         truth.assert_near(torch.cat([grad.flatten() for grad in grads]), expected)
+
+
+def _sharded_gradients(rank, world, recipe, x):
+    """The two recipes of docs/norms.md."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    model, mesh = _model(), dist.device_mesh.init_device_mesh("cpu", (world,))
+    model.append(ThenRelu(6))
+    plain = norm.convert(copy.deepcopy(model), torch.bfloat16)
+    if recipe == "cast":
+        norm.convert(model, torch.bfloat16)
+        for module in reversed(list(model.modules())):
+            if any(p.dtype == torch.float32 for p in module.parameters(recurse=False)):
+                fully_shard(module, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+    else:
+        norm.convert(model)
+        for module in model.modules():
+            if isinstance(module, (nn.BatchNorm1d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)):
+                fully_shard(module, mesh=mesh)
+        fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        plain[-1] = ThenRelu(6)
+    for each in (model, plain):
+        each(x[rank]).float().sin().sum().backward()
+    return [p.grad.full_tensor() for p in model.parameters()], [p.grad for p in plain.parameters()]
+
+
+@pytest.mark.parametrize("recipe", ["cast", "policy"])
+def test_fsdp2_trains_fp32_norms_among_bf16_layers(ranks, recipe):
+    sharded, plain = zip(
+        *ranks(3).run(_sharded_gradients, recipe, torch.randn(3, 8, 6).bfloat16()), strict=True
+    )
+    for actual, *by_rank in zip(sharded[0], *plain, strict=True):
+        terms = torch.stack(by_rank)
+        # Two additions and a division, each off by half an eps of the gradient's own dtype.
+        bound = 1.5 * torch.finfo(terms.dtype).eps * terms.double().abs().mean(0)
+        assert ((actual - terms.double().mean(0)).abs() <= bound).all()
 
 
 def _sequence_parallel(rank, world, x):

@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import logging
 import pickle
 
 import pytest
@@ -87,15 +86,51 @@ def test_convert_casts_all_but_the_norms(dtype):
 
 
 @pytest.mark.parametrize("backend_name", ["cpu", "torch"])
-@pytest.mark.parametrize("shape", [(1, 256, 1, 1), (0, 256, 4, 4), (2, 256, 0, 4)], ids=name)
-def test_too_few_values_are_refused_before_anything_changes(backend_name, shape):
-    layer, x = norm.BatchNorm2d(256), torch.ones(shape)
+def test_one_value_is_refused_before_anything_changes(backend_name):
+    layer, x = norm.BatchNorm2d(256), torch.ones(1, 256, 1, 1)
     before = copy.deepcopy(layer.state_dict())
     with qcomm.use_backend(backend_name):
         with pytest.raises(ValueError, match=TOO_FEW):
             layer(x)
         torch.testing.assert_close(layer.state_dict(), before, rtol=0, atol=0)
         assert_near(layer.eval()(x), x / (1 + 1e-5) ** 0.5)
+
+
+@pytest.mark.parametrize("backend_name", ["ref", "cpu", "torch"])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    ("module", "shape"),
+    [
+        ("BatchNorm1d", (0, 3)),
+        ("BatchNorm2d", (0, 3, 4, 4)),
+        ("BatchNorm2d", (2, 3, 0, 4)),
+        ("BatchNorm2d", (0, 5, 4, 4)),  # torch does not count an empty batch's channels
+        ("BatchNorm3d", (0, 3, 1, 1, 1)),
+        ("SyncBatchNorm", (0, 3, 4)),
+    ],
+    ids=name,
+)
+def test_an_empty_batch_goes_as_in_torch(backend_name, training, module, shape):
+    def step(library):
+        layer = getattr(library, module)(3).train(training)
+        layer.running_mean.fill_(2)
+        x = torch.ones(shape, dtype=torch.bfloat16, requires_grad=True)
+        out = layer(x)
+        return out, torch.autograd.grad(out.sum(), [x, *layer.parameters()]), layer.state_dict()
+
+    with qcomm.use_backend(backend_name):
+        torch.testing.assert_close(step(norm), step(nn), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_an_empty_input_of_one_dimension_goes_as_in_torch(training):
+    def step(library):
+        x, weight = torch.ones(0, requires_grad=True), torch.full((3,), torch.nan).requires_grad_()
+        running = torch.ones(2, 3).unbind()
+        out = library.batch_norm(x, *running, weight, training=training)
+        return out, torch.autograd.grad(out.sum(), [x, weight]), running
+
+    torch.testing.assert_close(step(norm), step(F), rtol=0, atol=0)
 
 
 def test_the_ops_refuse_too_few_values_too():
@@ -158,18 +193,31 @@ def test_bad_input_gets_a_clear_error(call, error, message):
         call()
 
 
-@pytest.fixture
-def log(monkeypatch, caplog):
-    """Turns logging on, and gives a function that returns the lines since its last call."""
-    monkeypatch.setenv("QCOMM_LOG", "1")
-    monkeypatch.setattr(logging.getLogger("qcomm.backends"), "propagate", True)
-
-    def lines():
-        messages = caplog.messages
-        caplog.clear()
-        return messages
-
-    return lines
+@pytest.mark.parametrize("backend_name", ["cpu", "torch"])
+@pytest.mark.parametrize(
+    ("call", "released"),
+    [
+        (lambda f: f.layer_norm(X, (4,)), ValueError),
+        (lambda f: f.layer_norm(X, (3,), FOUR), ValueError),
+        (lambda f: f.rms_norm(X, (4,)), ValueError),
+        (lambda f: f.group_norm(X, 3), ValueError),
+        (lambda f: f.group_norm(X, -1), ValueError),
+        (lambda f: f.group_norm(FOUR, 2), ValueError),
+        (lambda f: f.group_norm(X, 2, FOUR.to("meta")), ValueError),
+        (lambda f: f.batch_norm(X, FOUR, FIVE), ValueError),
+        (lambda f: f.batch_norm(X, FOUR, None), ValueError),
+        (lambda f: f.batch_norm(X, None, None), ValueError),
+        (lambda f: f.batch_norm(X, nn.Parameter(FOUR), FOUR), ValueError),
+        (lambda f: f.layer_norm(X.long(), (3,)), TypeError),
+        (lambda f: f.layer_norm(X.to_sparse(), (3,)), TypeError),
+    ],
+)
+def test_torchs_handlers_catch_our_errors(backend_name, call, released):
+    with pytest.raises(RuntimeError):
+        call(F)
+    with qcomm.use_backend(backend_name), pytest.raises(RuntimeError) as caught:
+        call(norm)
+    assert backend_name == "torch" or isinstance(caught.value, released)
 
 
 @pytest.mark.parametrize("backend_name", ["ref", "cpu", "torch"])

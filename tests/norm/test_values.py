@@ -264,7 +264,7 @@ def test_a_non_finite_variance_spoils_its_set_and_no_other(backend, kind, layout
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 4), (2, 2, 0), (2, 0, 4)], ids=name)
-@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("kind", KINDS)
 def test_empty_tensors(backend, kind, shape):
     x = torch.empty(shape, device=backend.device)
     results = run(functools.partial(apply, norm, kind), x, x, parameters(kind, x))

@@ -1,0 +1,173 @@
+"""Cast a model to 16 bits, but for what needs fp32. docs/norms.md has the rules as a table.
+
+A module that stays fp32 and runs a `forward` that is not ours gets two hooks: its 16-bit inputs are
+promoted and its outputs are narrowed, so it computes what it did in the fp32 model.
+"""
+
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from qcomm import _torch
+
+_HALVES = (torch.float16, torch.bfloat16)
+_NORMS = (_torch.BatchNormBase, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
+_FREQUENCIES = re.compile("freq|theta|timescale|div_term")
+_HARMLESS = 0.01  # to move an entry of a table by: more than bf16 moves any value under 4
+
+
+def cast(
+    model: nn.Module,
+    dtype: torch.dtype,
+    named: list[nn.Module | Tensor],
+    runs_ours: Callable[[nn.Module], bool],
+) -> None:
+    """`named` are the submodules and buffers that the user wants in fp32."""
+    wide, named_ids = torch.promote_types(dtype, torch.float32), set(map(id, named))
+    kept = list(_outermost(model, lambda module: id(module) in named_ids or _needs_fp32(module)))
+    inside = {part for module in kept for part in module.modules()}
+    rest = {path: module for path, module in model.named_modules() if module not in inside}
+    _check_not_shared(rest, [part for part in named if isinstance(part, nn.Module)])
+    spared, damaged = [], []
+    for path, module in rest.items():
+        for name, buffer in _float_buffers(module).items():
+            if id(buffer) in named_ids or (_is_wide_vector(buffer) and _FREQUENCIES.search(name)):
+                spared.append((module, name, buffer))
+            elif _is_damaged(buffer, dtype):
+                damaged.append(f"{path}.{name}".removeprefix("."))
+    if damaged:
+        warnings.warn(
+            f"{dtype} cannot hold the values of the buffers {damaged}; name them or their modules "
+            "in keep_fp32=, or cast them first to accept the rounding",
+            stacklevel=3,
+        )
+
+    for module in model.modules():
+        _torch.cast_own_tensors(module, wide if module in inside else dtype)
+    for module, name, buffer in spared:
+        setattr(module, name, buffer.to(wide))
+    if dtype in _HALVES:
+        for module in kept:
+            if not runs_ours(module):
+                _promote_around(module, dtype)
+
+
+def look_up(model: nn.Module, names: Iterable[str]) -> list[nn.Module | Tensor]:
+    """The submodules and buffers that `keep_fp32` names."""
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise TypeError(f"keep_fp32={names!r} is not a list of names; pass one such as ['rope']")
+    parts: dict[str, nn.Module | Tensor] = {
+        **dict(model.named_modules(remove_duplicate=False)),
+        **dict(model.named_buffers(remove_duplicate=False)),
+    }
+    found = []
+    for name in names:
+        part = parts.get(name) if isinstance(name, str) else None
+        if part is None or (isinstance(part, Tensor) and not part.is_floating_point()):
+            raise ValueError(
+                f"keep_fp32 holds {name!r}, which names no submodule or float buffer; "
+                "use a name from model.named_modules() or model.named_buffers()"
+            )
+        found.append(part)
+    return found
+
+
+def _check_not_shared(rest: dict[str, nn.Module], named: list[nn.Module]) -> None:
+    kept = {parameter for module in named for parameter in module.parameters()}
+    for path, module in rest.items():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            if parameter in kept and all(module not in each.modules() for each in named):
+                raise ValueError(
+                    f"{name} is shared with a module in keep_fp32, and cannot have two dtypes; "
+                    "name both modules, or neither"
+                )
+
+
+def _outermost(module: nn.Module, chosen: Callable[[nn.Module], bool]) -> Iterator[nn.Module]:
+    if chosen(module):
+        yield from _called(module)
+    else:
+        for child in module.children():
+            yield from _outermost(child, chosen)
+
+
+def _called(module: nn.Module) -> Iterator[nn.Module]:
+    """`module`, or the members of a container that is never called itself."""
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) and not _has_forward(module):
+        for child in module.children():
+            yield from _called(child)
+    else:
+        yield module
+
+
+def _needs_fp32(module: nn.Module) -> bool:
+    """Whether this is a norm, or a function of vectors such as frequencies and nothing else."""
+    if isinstance(module, _NORMS) or _torch.has_pre_hook(module, _promote):
+        return True
+    if not _has_forward(module) or list(module.children()):
+        return False
+    buffers = _float_buffers(module)
+    if {"running_mean", "running_var"} <= buffers.keys():
+        return True
+    return (
+        not list(module.parameters())
+        and all(buffer.dim() <= 1 for buffer in buffers.values())
+        and any(map(_is_wide_vector, buffers.values()))
+    )
+
+
+def _has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
+
+
+def _float_buffers(module: nn.Module) -> dict[str, Tensor]:
+    buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+    return {name: t for name, t in buffers if t.is_floating_point() and not is_lazy(t)}
+
+
+def _is_wide_vector(buffer: Tensor) -> bool:
+    """A lone value is left out: models keep one just to learn their dtype."""
+    return buffer.dim() == 1 and len(buffer) > 1 and buffer.element_size() > 2
+
+
+def _is_damaged(buffer: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the cast changes a vector at all, or a table by more than is harmless."""
+    if dtype not in _HALVES or buffer.element_size() <= 2:
+        return False
+    if _torch.is_wrapped(buffer) or buffer.layout is not torch.strided:  # such as a meta tensor
+        return False
+    limit = 0.0 if _is_wide_vector(buffer) else _HARMLESS
+    return bool(((buffer.to(dtype) - buffer).abs() > limit).any())
+
+
+def _promote_around(module: nn.Module, dtype: torch.dtype) -> None:
+    if not _torch.has_pre_hook(module, _promote):
+        vars(module)["qcomm_input_dtype"] = dtype
+        module.register_forward_pre_hook(_promote, with_kwargs=True)
+        module.register_forward_hook(_narrow, prepend=True)
+
+
+def _promote(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
+    def is_half(value: Any) -> bool:
+        return isinstance(value, Tensor) and value.dtype in _HALVES
+
+    dtypes = [value.dtype for value in (*args, *kwargs.values()) if is_half(value)]
+    dtype = dtypes[0] if dtypes else None
+    if module.qcomm_input_dtype is not dtype:  # compiled code cannot write inside a checkpoint
+        module.qcomm_input_dtype = dtype
+    return (
+        tuple(value.float() if is_half(value) else value for value in args),
+        {name: value.float() if is_half(value) else value for name, value in kwargs.items()},
+    )
+
+
+def _narrow(module: Any, args: tuple[Any, ...], output: Any) -> Any:
+    dtype = module.qcomm_input_dtype
+    if dtype is None:
+        return output
+    return _torch.map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, output)

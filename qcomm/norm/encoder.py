@@ -1,0 +1,46 @@
+"""Keep `nn.TransformerEncoderLayer` on our layer norm.
+
+In inference it hands its norms' parameters to a fused kernel, which never calls their `forward` and
+takes only one dtype. It does not if the layer has a hook. The hook goes on the layer and not on the
+norm, since it costs microseconds for each call.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from qcomm import _torch
+
+
+def unfuse(parent: nn.Module) -> None:
+    if isinstance(parent, nn.TransformerEncoderLayer) and not _torch.has_pre_hook(parent, _unfused):
+        parent.register_forward_pre_hook(_unfused)
+
+
+@functools.cache
+def unfuse_when_given(kind: type[nn.Module]) -> None:
+    """Catch `layer.norm1 = norm`. This changes torch, so it waits until a lone `kind` exists."""
+
+    def notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(child, kind):
+            unfuse(parent)
+
+    register_module_module_registration_hook(notice)
+
+
+def by_rows(norm: Callable[[Tensor], Tensor], input: Tensor, shape: Sequence[int]) -> Tensor:
+    """Run `norm` once on all rows of a nested tensor, as the encoder makes of a padded batch."""
+    parts = input.unbind()
+    rows = [part.unsqueeze(0).flatten(0, -len(shape) - 1) for part in parts]
+    results = norm(torch.cat(rows)).split([len(each) for each in rows])
+    return torch.nested.as_nested_tensor(
+        [result.view(part.shape) for result, part in zip(results, parts, strict=True)]
+    )
+
+
+def _unfused(layer: nn.Module, args: tuple[Any, ...]) -> None:
+    pass
