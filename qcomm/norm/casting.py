@@ -1,24 +1,19 @@
-"""Cast a model to 16 bits, but for what needs fp32. docs/norms.md has the rules as a table.
+"""Cast a model to 16 bits, but for what needs fp32. docs/norms.md has the rules as a table."""
 
-A module that stays fp32 and runs a `forward` that is not ours gets two hooks: its 16-bit inputs are
-promoted and its outputs are narrowed, so it computes what it did in the fp32 model.
-"""
-
+import inspect
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from qcomm import _torch
+from qcomm.norm import promoting
 
-_HALVES = (torch.float16, torch.bfloat16)
 _NORMS = (_torch.BatchNormBase, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 _FREQUENCIES = re.compile("freq|theta|timescale|div_term")
-_HARMLESS = 0.01  # to move an entry of a table by: more than bf16 moves any value under 4
 
 
 def cast(
@@ -29,7 +24,7 @@ def cast(
 ) -> None:
     """`named` are the submodules and buffers that the user wants in fp32."""
     wide, named_ids = torch.promote_types(dtype, torch.float32), set(map(id, named))
-    kept = list(_outermost(model, lambda module: id(module) in named_ids or _needs_fp32(module)))
+    kept = list(_outermost(model, lambda module: _needs_fp32(module, named_ids)))
     inside = {part for module in kept for part in module.modules()}
     rest = {path: module for path, module in model.named_modules() if module not in inside}
     _check_not_shared(rest, [part for part in named if isinstance(part, nn.Module)])
@@ -51,10 +46,10 @@ def cast(
         _torch.cast_own_tensors(module, wide if module in inside else dtype)
     for module, name, buffer in spared:
         setattr(module, name, buffer.to(wide))
-    if dtype in _HALVES:
-        for module in kept:
-            if not runs_ours(module):
-                _promote_around(module, dtype)
+    for module in kept:
+        if promoting.is_installed(module) or (dtype in promoting.HALVES and not runs_ours(module)):
+            only_buffers = not list(module.parameters())
+            promoting.install(module, dtype, only_buffers and not _takes_sines(module))
 
 
 def look_up(model: nn.Module, names: Iterable[str]) -> list[nn.Module | Tensor]:
@@ -105,20 +100,31 @@ def _called(module: nn.Module) -> Iterator[nn.Module]:
         yield module
 
 
-def _needs_fp32(module: nn.Module) -> bool:
-    """Whether this is a norm, or a function of vectors such as frequencies and nothing else."""
-    if isinstance(module, _NORMS) or _torch.has_pre_hook(module, _promote):
+def _needs_fp32(module: nn.Module, named_ids: set[int]) -> bool:
+    """Whether this is named, a norm, or holds only vectors, such as frequencies."""
+    if id(module) in named_ids or isinstance(module, _NORMS) or promoting.is_installed(module):
         return True
     if not _has_forward(module) or list(module.children()):
         return False
     buffers = _float_buffers(module)
     if {"running_mean", "running_var"} <= buffers.keys():
         return True
+    if named_ids.intersection(map(id, buffers.values())):
+        return False  # the user asks for the buffers alone
+    if any(map(_FREQUENCIES.search, buffers)) and not _takes_sines(module):
+        return False  # it returns angles, which must not be narrowed
     return (
         not list(module.parameters())
         and all(buffer.dim() <= 1 for buffer in buffers.values())
         and any(map(_is_wide_vector, buffers.values()))
     )
+
+
+def _takes_sines(module: nn.Module) -> bool:
+    """Whether a method turns angles into sines or cosines, which 16 bits can hold."""
+    methods = inspect.getmembers(type(module), inspect.isfunction)
+    codes = (getattr(inspect.unwrap(method), "__code__", None) for _, method in methods)
+    return any(code and {"sin", "cos"} & set(code.co_names) for code in codes)
 
 
 def _has_forward(module: nn.Module) -> bool:
@@ -137,37 +143,6 @@ def _is_wide_vector(buffer: Tensor) -> bool:
 
 def _is_damaged(buffer: Tensor, dtype: torch.dtype) -> bool:
     """Whether the cast changes a vector at all, or a table by more than is harmless."""
-    if dtype not in _HALVES or buffer.element_size() <= 2:
+    if dtype not in promoting.HALVES or buffer.element_size() <= 2:
         return False
-    if _torch.is_wrapped(buffer) or buffer.layout is not torch.strided:  # such as a meta tensor
-        return False
-    limit = 0.0 if _is_wide_vector(buffer) else _HARMLESS
-    return bool(((buffer.to(dtype) - buffer).abs() > limit).any())
-
-
-def _promote_around(module: nn.Module, dtype: torch.dtype) -> None:
-    if not _torch.has_pre_hook(module, _promote):
-        vars(module)["qcomm_input_dtype"] = dtype
-        module.register_forward_pre_hook(_promote, with_kwargs=True)
-        module.register_forward_hook(_narrow, prepend=True)
-
-
-def _promote(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    def is_half(value: Any) -> bool:
-        return isinstance(value, Tensor) and value.dtype in _HALVES
-
-    dtypes = [value.dtype for value in (*args, *kwargs.values()) if is_half(value)]
-    dtype = dtypes[0] if dtypes else None
-    if module.qcomm_input_dtype is not dtype:  # compiled code cannot write inside a checkpoint
-        module.qcomm_input_dtype = dtype
-    return (
-        tuple(value.float() if is_half(value) else value for value in args),
-        {name: value.float() if is_half(value) else value for name, value in kwargs.items()},
-    )
-
-
-def _narrow(module: Any, args: tuple[Any, ...], output: Any) -> Any:
-    dtype = module.qcomm_input_dtype
-    if dtype is None:
-        return output
-    return _torch.map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, output)
+    return promoting.moves(buffer, dtype, 0.0 if _is_wide_vector(buffer) else promoting.HARMLESS)

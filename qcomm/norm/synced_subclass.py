@@ -28,7 +28,8 @@ def _forward(
 ) -> Any:
     if not synced.is_needed(module):
         return forward(*args, **kwargs)
-    with _Syncing(module.process_group) as mode:
+    mode = _Syncing(module.process_group)  # torch.compile loses one that `with ... as` names
+    with mode:
         out = forward(*args, **kwargs)
     if not (mode.saw_batch_norm or uses_ours):
         warnings.warn(

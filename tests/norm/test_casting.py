@@ -112,6 +112,44 @@ def test_what_stays_fp32_computes_as_before_and_rounds_once(kind, dtype):
     torch.testing.assert_close((out, gradients[0]), (expected, gradients[1]), rtol=0, atol=0)
 
 
+class Angles(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("inv_freq", torch.rand(8))
+
+    def forward(self, positions):
+        return torch.arange(4000, 4000 + len(positions))[:, None] * self.inv_freq
+
+
+class Sines(Angles):
+    def forward(self, positions):
+        return super().forward(positions).sin()
+
+
+@pytest.mark.parametrize(
+    "positions", [torch.arange(3), torch.ones(3, dtype=BF16)], ids=["int", "bf16"]
+)
+@pytest.mark.parametrize(("kind", "dtype"), [(Angles, torch.float32), (Sines, BF16)])
+def test_sines_are_narrowed_and_angles_are_not(kind, dtype, positions):
+    module = kind()
+    expected = module(positions)
+    torch.testing.assert_close(
+        norm.convert(module, BF16)(positions), expected.to(dtype), rtol=0, atol=0
+    )
+    assert torch.equal(norm.convert(module, torch.float32)(torch.arange(3)), expected)
+
+
+def test_a_call_without_floats_gives_the_models_dtype_and_warns_of_damage():
+    def lookup():
+        return Computes(lambda m, index: m.levels[index], levels=torch.tensor([0.1, 4001]))
+
+    module, small, large = norm.convert(lookup(), BF16), torch.tensor([0]), torch.tensor([1])
+    assert module(small).dtype is BF16
+    with pytest.warns(UserWarning, match="values that Computes returns.*keep_fp32="):
+        module(large)
+    assert norm.convert(lookup(), BF16, keep_fp32=["levels"])(large).item() == 4001
+
+
 def test_it_survives_copying_compiling_and_casting_again():
     model, x = nn.Sequential(Gated(8), nn.Linear(8, 2)), torch.randn(3, 8, dtype=BF16)
     keys = list(model.state_dict())

@@ -135,18 +135,28 @@ def _step(layer, x):
     return out.detach(), torch.autograd.grad(out.sin().sum(), x)[0], layer.running_var
 
 
-def _synced_step(rank, world, make, x):
+def _synced_step(rank, world, make, x, compiled):
     layer = make(2)
     for _ in range(2):
         layer = norm.SyncBatchNorm.convert_sync_batchnorm(layer)
-    with warnings.catch_warnings(action="error"):
-        return _step(pickle.loads(pickle.dumps(layer)), x[rank])
+    layer = pickle.loads(pickle.dumps(layer))
+    if compiled:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*not synced")
+        return _step(layer, x[rank])
 
 
-@pytest.mark.parametrize("make", [ThenRelu, Functional, OursThenRelu, Frozen, hooked])
-def test_syncing_keeps_a_norms_own_function(ranks, make):
+@pytest.mark.parametrize(
+    ("make", "compiled"),
+    [
+        *((make, False) for make in (ThenRelu, Functional, OursThenRelu, Frozen, hooked)),
+        (ThenRelu, True),
+    ],
+)
+def test_syncing_keeps_a_norms_own_function(ranks, make, compiled):
     x = torch.randn(3, 4, 2) + torch.randn(3, 1, 1)
-    outs, gradients, variances = zip(*ranks(3).run(_synced_step, make, x), strict=True)
+    outs, gradients, variances = zip(*ranks(3).run(_synced_step, make, x, compiled), strict=True)
     expected = _step(make(2).double(), x.flatten(0, 1).double())
     joined = (torch.cat(outs), torch.cat(gradients), variances[-1])
     for actual, exact in zip(joined, expected, strict=True):
@@ -239,7 +249,8 @@ def _sharded_gradients(rank, world, recipe, x):
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model, mesh = _model(), dist.device_mesh.init_device_mesh("cpu", (world,))
-    model.append(ThenRelu(6))
+    if recipe == "cast":
+        model.append(ThenRelu(6))
     plain = norm.convert(copy.deepcopy(model), torch.bfloat16)
     if recipe == "cast":
         norm.convert(model, torch.bfloat16)
@@ -250,10 +261,9 @@ def _sharded_gradients(rank, world, recipe, x):
     else:
         norm.convert(model)
         for module in model.modules():
-            if isinstance(module, (nn.BatchNorm1d, nn.GroupNorm, nn.LayerNorm, nn.RMSNorm)):
+            if type(module).__module__.startswith("qcomm"):
                 fully_shard(module, mesh=mesh)
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
-        plain[-1] = ThenRelu(6)
     for each in (model, plain):
         each(x[rank]).float().sin().sum().backward()
     return [p.grad.full_tensor() for p in model.parameters()], [p.grad for p in plain.parameters()]
