@@ -1,35 +1,44 @@
-"""Show what each format would do to the tensors in a saved file."""
+"""Show what each format would do to the tensors in saved files or checkpoint folders."""
 
 import argparse
+import dataclasses
 import json
 import math
 import shutil
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from qcomm.cli import options
+from qcomm.cli.checkpoints import Checkpoint
 from qcomm.cli.errors import UsageError
-from qcomm.cli.tensor_files import TensorFile
 from qcomm.formats import Format
 from qcomm.metrics.compare import MIN_SNR_DB, Comparison, NothingToMeasure, compare
-from qcomm.metrics.text import plain
+from qcomm.metrics.text import plain, some
 
 _IMAGES = (".png", ".svg", ".pdf")
+_FIRST_SNR_DB = 40.0  # among the scaled formats only int8, which the guide starts with, gives this
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("file", type=Path, metavar="FILE", help=".pt, .safetensors, .npy or .npz")
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="PATH",
+        help="a .pt, .ckpt, .safetensors, .npy or .npz file, an index of shards, "
+        "or a checkpoint's folder",
+    )
     parser.add_argument(
         "--min-snr",
         type=float,
-        default=MIN_SNR_DB,
         metavar="DB",
-        help="the SNR that the recommended format must give every tensor (default: %(default)g)",
+        help="the SNR that the recommended format must give every tensor "
+        f"(default: {_FIRST_SNR_DB:g}, or {MIN_SNR_DB:g} if none of --formats gives that)",
     )
     parser.add_argument(
         "--formats",
@@ -60,30 +69,46 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> None:
-    if math.isnan(args.min_snr):
+    target = _FIRST_SNR_DB if args.min_snr is None else args.min_snr
+    if math.isnan(target):
         raise UsageError("--min-snr is NaN; pass a number of decibels, such as 20")
     formats = options.formats(args.formats)
     save_plot = _plotter(args.plot) if args.plot else None
-    file = TensorFile(args.file)
-    progress = _Progress(file.names)
+    checkpoint, title = Checkpoint(args.paths), some(list(map(str, args.paths)))
+    not_read = _not_read(checkpoint.not_read)
+    progress = _Progress(checkpoint.names)
     try:
-        comparison = compare(file, args.min_snr, formats or None, progress.show)
+        comparison = compare(checkpoint, target, formats or None, progress.show)
     except NothingToMeasure as error:
-        raise UsageError(f"{args.file}: {error}") from None
+        raise UsageError(f"{title}: {error}{not_read and '. '}{not_read}") from None
     finally:
         progress.clear()
+    if args.min_snr is None and not comparison.recommended:
+        comparison = dataclasses.replace(comparison, min_snr_db=MIN_SNR_DB)
 
     if args.json:
-        text = json.dumps(_strict({"file": str(args.file), **comparison.to_dict()}), indent=2)
+        sources = {
+            "file": str(args.paths[0]),
+            "files": list(map(str, checkpoint.files)),
+            "not_read": {str(path): why for path, why in checkpoint.not_read.items()},
+        }
+        text = json.dumps(_strict(sources | comparison.to_dict()), indent=2)
     else:
-        text = f"{plain(str(args.file))}: {comparison}"
+        figures, _, advice = str(comparison).rpartition("\n\n")
+        text = "\n\n".join(filter(None, [f"{title}: {figures}", not_read, advice]))
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
     if save_plot:
         try:
-            save_plot(comparison, args.file.name, args.plot)
+            save_plot(comparison, some([path.absolute().name for path in args.paths]), args.plot)
         except OSError as error:
             raise UsageError(f"cannot write {args.plot}: {error.strerror}") from None
+
+
+def _not_read(reasons: Mapping[Path, str]) -> str:
+    """A line for each reason, so that configs and tokenizers cannot crowd out a shard."""
+    names = {why: [p.name for p in reasons if reasons[p] == why] for why in reasons.values()}
+    return "\n".join(f"Not read ({why}): {some(each)}" for why, each in names.items())
 
 
 def _plotter(path: Path) -> Callable[[Comparison, str, Path], None]:
@@ -109,8 +134,8 @@ def _strict(value: Any) -> Any:
 class _Progress:
     """On stderr: one line that a terminal rewrites, or a line every few seconds in a log."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._numbers = {name: number for number, name in enumerate(names, 1)}
+    def __init__(self, numbers: Mapping[str, int]) -> None:
+        self._numbers = numbers
         self._on_terminal = sys.stderr.isatty()
         self._next = -math.inf
 

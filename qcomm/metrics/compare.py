@@ -2,22 +2,22 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from qcomm.formats import Format, format_names, get_format
+from qcomm.metrics.entries import CONTAINERS, entries, parts, unmeasurable
 from qcomm.metrics.measure import check_measurable, error_report, round_trip
 from qcomm.metrics.reports import ErrorReport, decibels
 from qcomm.metrics.tally import Tally
-from qcomm.metrics.text import counted, percent, plain, table
+from qcomm.metrics.text import SHOWN, counted, percent, plain, some, table
 
 MIN_SNR_DB = 20.0  # an error a tenth the size of the tensor
-_SHOWN = 5  # names in a list
-_CONTAINERS = (Mapping, list, tuple)
+_PLAIN = {"NoneType", "bool", "int", "float", "str", "bytes", "list", "tuple"}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -39,7 +39,7 @@ class Comparison:
     @property
     def recommended(self) -> str | None:
         """The cheapest format that collectives take and that gives every tensor `min_snr_db`."""
-        for format in _usable(self):
+        for format in usable(self):
             snrs = snrs_in(self, format).values()
             if snrs and min(snrs) >= self.min_snr_db:
                 return format
@@ -50,8 +50,8 @@ class Comparison:
         return {"recommended": self.recommended, **dataclasses.asdict(self)}
 
     def __repr__(self) -> str:
-        parts = self._by_format(), self._by_tensor(), self._notes(), [self._advice()]
-        return "\n\n".join("\n".join(lines) for lines in parts if lines)
+        blocks = self._by_format(), self._by_tensor(), self._notes(), self._advice()
+        return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
     def _by_format(self) -> list[str]:
         rows = [["format", "bits", "SNR dB", "lowest", "max error", "underflow", "overflow"]]
@@ -66,7 +66,7 @@ class Comparison:
 
     def _by_tensor(self) -> list[str]:
         names, columns = (
-            worst_tensors(self, _SHOWN),
+            worst_tensors(self, SHOWN),
             [snrs_in(self, format) for format in self.totals],
         )
         if len(self.tensors) < 2 or not names:
@@ -83,18 +83,42 @@ class Comparison:
     def _notes(self) -> list[str]:
         first = next(iter(self.totals))
         faults = {n: r[first].nan_count + r[first].inf_count for n, r in self.tensors.items()}
-        lists = {
-            "Skipped": [f"{plain(name)} ({what})" for name, what in self.skipped.items()],
-            "NaN or Inf, left out of the figures with the groups that they spoil": [
-                f"{count:,} in {plain(name)}" for name, count in faults.items() if count
-            ],
-            "Never recommended, as collectives refuse a format that hides NaN or Inf": [
-                format for format in self.totals if format not in _usable(self)
-            ],
+        notes = {
+            "Skipped": _skips(self.skipped),
+            "Empty": some([name for name, by in self.tensors.items() if not by[first].numel]),
+            "NaN or Inf, left out of the figures with the groups that they spoil": some(
+                [f"{count:,} in {name}" for name, count in faults.items() if count]
+            ),
+            "Never recommended, as collectives refuse a format that hides NaN or Inf": some(
+                [format for format in self.totals if format not in usable(self)]
+            ),
         }
-        return [f"{title}: {_some(items)}" for title, items in lists.items() if items]
+        return [f"{title}: {text}" for title, text in notes.items() if text]
 
-    def _advice(self) -> str:
+    def _advice(self) -> list[str]:
+        """The recommendation, and what docs/choosing-a-format.md adds about four bits."""
+        lines, format = [self._recommendation()], self.recommended
+        if second := second_choice(self):
+            lowest = min(snrs_in(self, second).values())
+            lines.append(
+                f"If the network is still the limit: {second} "
+                f"({self.totals[second].bits_per_value:.2f} bits), with at least {lowest:.1f} dB"
+            )
+        elif format and _has_four_bits(format):
+            lines.append(
+                "Start with int8 all the same, and go on if the network is still the limit"
+            )
+            if get_format(format).name == "mx4":
+                lines.append("Unless the other side needs MX4's bytes, prefer int4 to mx4")
+        else:
+            return lines
+        return [
+            *lines,
+            "Four bits are for gradients, not weights or activations; "
+            "under DDP, add error_feedback=True",
+        ]
+
+    def _recommendation(self) -> str:
         goal = f"every tensor at least {self.min_snr_db:g} dB"
         if format := self.recommended:
             bits = self.totals[format].bits_per_value
@@ -104,8 +128,20 @@ class Comparison:
         return f"No recommendation: none of these formats gives {goal}"
 
 
-def _usable(comparison: Comparison) -> list[str]:
+def usable(comparison: Comparison) -> list[str]:
     return [format for format in comparison.totals if get_format(format).keeps_non_finite]
+
+
+def _has_four_bits(format: str) -> bool:
+    return get_format(format).element.bits == 4
+
+
+def second_choice(comparison: Comparison) -> str | None:
+    """int4, if it costs less than a recommended format of wider codes and gives `MIN_SNR_DB`."""
+    first, order = comparison.recommended, list(comparison.totals)
+    if not first or _has_four_bits(first) or "int4" not in order[: order.index(first)]:
+        return None
+    return "int4" if min(snrs_in(comparison, "int4").values()) >= MIN_SNR_DB else None
 
 
 def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
@@ -120,7 +156,7 @@ def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
 
 def worst_tensors(comparison: Comparison, count: int) -> list[str]:
     """The tensors that need most bits to reach the target; of equals, the noisiest first."""
-    columns = [snrs_in(comparison, format) for format in _usable(comparison) or comparison.totals]
+    columns = [snrs_in(comparison, format) for format in usable(comparison) or comparison.totals]
 
     def rank(name: str) -> tuple[int, float]:
         meets = [snrs[name] >= comparison.min_snr_db for snrs in columns]
@@ -139,7 +175,8 @@ def compare_formats(
 
     Args:
         tensors: a tensor or a dict, such as a `state_dict`. Nested dicts and lists are searched;
-            entries that are no float tensors are listed in `.skipped`.
+            entries that are no float tensors are listed in `.skipped`. Of a DTensor, this rank's
+            shard is measured.
         min_snr_db: what each tensor must reach. A total would hide the tensors of small values.
         formats: the formats to try; by default, each named one.
 
@@ -148,8 +185,9 @@ def compare_formats(
         ValueError: there is no float tensor to measure, `formats` is empty, or `min_snr_db` is NaN.
     """
     if isinstance(tensors, Tensor):
-        check_measurable("tensors", tensors)
-    elif not isinstance(tensors, _CONTAINERS):
+        if not parts(tensors):
+            check_measurable("tensors", tensors)
+    elif not isinstance(tensors, CONTAINERS):
         raise TypeError(
             f"tensors must be a tensor, a dict or a list, not {type(tensors).__name__}; "
             "pass model.state_dict(), or a dict of gradients by name"
@@ -174,18 +212,20 @@ def compare(
     tensors: dict[str, dict[str, ErrorReport]] = {}
     skipped: dict[str, str] = {}
     for name, value in named:
-        if what := _unmeasurable(value):
+        if what := unmeasurable(value):
             skipped[name] = what
-            continue
-        tensors[name] = {}
-        for fmt in tallies:
-            starting(name, fmt)
-            tally, size = round_trip(value, fmt), fmt.nbytes(value.numel())
-            tensors[name][fmt.spec] = error_report(tally, fmt, size)
-            tallies[fmt] += tally
-            nbytes[fmt] += size
+        else:
+            tensors[name] = {}
+            for fmt in tallies:
+                starting(name, fmt)
+                tally = round_trip(value, fmt)
+                size = fmt.nbytes(int(tally.numel))
+                tensors[name][fmt.spec] = error_report(tally, fmt, size)
+                tallies[fmt] += tally
+                nbytes[fmt] += size
+        del value  # before the next is loaded
     if not tensors:
-        held = _some([f"{plain(name)} ({what})" for name, what in skipped.items()])
+        held = _skips(skipped)
         raise NothingToMeasure(f"there is no float tensor to measure{held and f', only {held}'}")
 
     totals = [error_report(tally, fmt, nbytes[fmt]) for fmt, tally in tallies.items()]
@@ -202,56 +242,11 @@ class NothingToMeasure(ValueError):
     """No entry is a float tensor."""
 
 
-class Unreadable(str):
-    """Stands for an entry that cannot be loaded as a tensor, and says what it is."""
-
-
-def entries(root: Any) -> Iterator[tuple[str, Any]]:
-    """The leaves of nested dicts and lists, under distinct names such as "state.0.exp_avg"."""
-    stack: list[tuple[str, Any]] = [("", root)]
-    opened: dict[int, Any] = {}  # a container may hold itself
-    names: set[str] = set()
-    while stack:
-        path, value = stack.pop()
-        children = _children(value)
-        if isinstance(value, Mapping) and not value:
-            continue
-        if not children:
-            name = path or "tensor"
-            while name in names:
-                name += "'"
-            names.add(name)
-            yield name, value
-        elif id(value) not in opened:
-            opened[id(value)] = value
-            stack += [(f"{path}.{key}" if path else str(key), each) for key, each in children[::-1]]
-
-
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    """Nothing for a list of plain numbers, which counts as one entry."""
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, list | tuple) and any(
-        isinstance(v, (Tensor, *_CONTAINERS)) for v in value
-    ):
-        return list(enumerate(value))
-    return []
-
-
-def _unmeasurable(value: Any) -> str:
-    """What `value` is, in a word, unless it is a tensor that can be measured."""
-    try:
-        check_measurable("value", value)
-    except TypeError:
-        if not isinstance(value, Tensor) or hasattr(value, "to_local"):
-            return str(value) if isinstance(value, Unreadable) else type(value).__name__
-        if value.is_meta or value.is_nested:
-            return "meta" if value.is_meta else "nested"
-        kind = value.dtype if value.layout is torch.strided else value.layout
-        return str(kind).removeprefix("torch.")
-    return ""
-
-
-def _some(items: list[str]) -> str:
-    more = len(items) - _SHOWN
-    return ", ".join(items[:_SHOWN]) + (f" and {more:,} more" if more > 0 else "")
+def _skips(skipped: dict[str, str]) -> str:
+    """Some by name, tensors before plain values, and then how many there are of each kind."""
+    ordered = sorted(skipped.items(), key=lambda entry: entry[1] in _PLAIN)
+    text = some([f"{name} ({what})" for name, what in ordered])
+    if len(ordered) <= SHOWN:
+        return text
+    kinds = Counter(what.partition(":")[0] for _, what in ordered)
+    return f"{text}; in all {', '.join(f'{n:,} {plain(kind)}' for kind, n in kinds.items())}"

@@ -19,28 +19,39 @@ def measure_error(x: Tensor, format: str | Format) -> ErrorReport:
 
     `x` is a float tensor of any shape, stride and device. It is read in slices, so this takes under
     64 MiB beside it. Stochastic formats get fixed seeds: torch's random numbers are left alone.
+    Of a DTensor it measures this rank's shard, and does not communicate.
 
     Raises:
-        TypeError: `x` is not a dense float tensor with values of its own. A DTensor needs
-            `to_local()`.
+        TypeError: `x` is not a dense float tensor with values of its own.
     """
     fmt = get_format(format)
     check_measurable("x", x)
-    return error_report(round_trip(x, fmt), fmt, fmt.nbytes(x.numel()))
+    tally = round_trip(x, fmt)
+    return error_report(tally, fmt, fmt.nbytes(int(tally.numel)))
 
 
 def check_measurable(name: str, x: Any) -> None:
+    x = _local(x)
+    if hasattr(x, "local_shards"):
+        raise TypeError(f"{name} is a {type(x).__name__}; pass one of {name}.local_shards()")
     checks.tensor(name, x)
-    if hasattr(x, "to_local"):
-        raise TypeError(f"{name} is a DTensor; pass {name}.to_local() or {name}.full_tensor()")
     if x.is_meta:
         raise TypeError(f"{name} is a meta tensor, which has no values; pass a real one")
-    if x.dtype is torch.float4_e2m1fn_x2 or not x.dtype.is_floating_point:
+    if not is_measurable(x.dtype):
         checks.floating(name, x)
 
 
+def is_measurable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype is not torch.float4_e2m1fn_x2
+
+
+def _local(x: Any) -> Any:
+    """This rank's shard of a DTensor, and anything else as it is."""
+    return x.to_local() if isinstance(x, Tensor) and hasattr(x, "to_local") else x
+
+
 def round_trip(x: Tensor, fmt: Format) -> Tally:
-    rows = reduce(_decoded_slices(x, fmt), _limit(fmt))
+    rows = reduce(_decoded_slices(_local(x), fmt), _limit(fmt))
     return sum((Tally.of(numel, sums.tolist()) for numel, sums in rows), Tally())
 
 

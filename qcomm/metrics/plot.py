@@ -8,7 +8,7 @@ from matplotlib import font_manager, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from qcomm.metrics.compare import Comparison, snrs_in, worst_tensors
+from qcomm.metrics.compare import Comparison, second_choice, snrs_in, usable, worst_tensors
 from qcomm.metrics.text import counted, plain
 
 _ROWS = 24  # tensors; more cannot be read
@@ -27,10 +27,12 @@ def draw(comparison: Comparison, title: str) -> Figure:
     figure.suptitle(_label(title), fontsize=11)
     left, right = figure.subplots(1, 2, width_ratios=(1, 1.15))
     colours = matplotlib.colormaps["tab10"]
-    looks = {
+    looks: dict[str, dict] = {
         format: {"color": colours(index % 10), "marker": _MARKERS[(index + index // 10) % 10]}
         for index, format in enumerate(comparison.totals)
     }
+    for format in looks.keys() - usable(comparison):
+        looks[format]["markerfacecolor"] = "none"
     _by_format(left, comparison, looks)
     _by_tensor(right, comparison, looks)
     figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6)
@@ -39,10 +41,15 @@ def draw(comparison: Comparison, title: str) -> Figure:
 
 def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
     scale = _Scale(comparison)
+    remarks: dict[str | None, str] = {
+        comparison.recommended: " (recommended)",
+        second_choice(comparison): " (for gradients, if the network is still the limit)",
+        **dict.fromkeys(looks.keys() - usable(comparison), " (collectives refuse it)"),
+    }
     for format, total in comparison.totals.items():
         bits, snr = total.bits_per_value, scale.place(total.snr_db)
         lowest = scale.place(min(snrs_in(comparison, format).values(), default=math.nan))
-        label = format + (" (recommended)" if format == comparison.recommended else "")
+        label = format + remarks.get(format, "")
         axes.plot([bits, bits], [lowest, snr], color=looks[format]["color"], marker="_", alpha=0.6)
         axes.plot(bits, snr, linestyle="", markersize=8, label=label, **looks[format])
     goal = f"target, {comparison.min_snr_db:g} dB"
@@ -73,7 +80,8 @@ def _by_tensor(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
     axes.set(xlabel="SNR, dB", xlim=scale.limits, ylim=(max(1, len(names)) - 0.5, -0.5))
     count = len(comparison.tensors)
     shown = f"{len(names)} of " if len(names) < count else ""
-    axes.set_title(f"{shown}{counted(count, 'tensor')}, those that need most bits first")
+    skipped = f"; {len(comparison.skipped):,} skipped" if comparison.skipped else ""
+    axes.set_title(f"{shown}{counted(count, 'tensor')}, those that need most bits first{skipped}")
     axes.grid(alpha=0.25)
 
 

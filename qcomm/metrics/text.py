@@ -2,6 +2,8 @@
 
 from collections.abc import Container, Sequence
 
+SHOWN = 5  # names in a list
+
 
 def plain(name: str) -> str:
     """`name` with line breaks, terminal codes and other invisible characters spelt out."""
@@ -15,6 +17,12 @@ def percent(ratio: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def some(items: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    more = len(items) - SHOWN
+    return ", ".join(map(plain, items[:SHOWN])) + (f" and {more:,} more" if more > 0 else "")
 
 
 def table(

@@ -80,6 +80,7 @@ def test_nested_entries_get_distinct_names_and_the_rest_is_skipped():
         "sparse": "sparse_coo",
         "meta": "meta",
         "no": "NoneType",
+        "loop": "repeat: the whole",
     }
 
 

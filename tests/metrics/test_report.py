@@ -4,6 +4,7 @@ import io
 import json
 import math
 import pickle
+import re
 import sys
 import zipfile
 from pathlib import Path
@@ -14,12 +15,16 @@ import torch
 
 from qcomm.cli import main
 from qcomm.metrics.compare import compare_formats
-from tests.metrics.truth import decoded, statistics
+from tests.metrics.truth import NeedsCode, decoded, snr, statistics
+from tests.programs import ROOT
+
+pytestmark = pytest.mark.usefixtures("in_a_fresh_folder")
 
 WEIGHT = torch.randn(64, 48, generator=torch.Generator().manual_seed(0))
 TENSORS = {"weight": WEIGHT, "steps": torch.arange(3)}
 ARRAYS = {name: tensor.numpy() for name, tensor in TENSORS.items()}
 ODD_NAME = "$\\frac{a$ <b>%s\x1b[2J\n权"
+LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
 
 
 def _save_safetensors(path):
@@ -37,43 +42,11 @@ WRITERS = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _in_a_fresh_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-@pytest.fixture
-def report(capsys):
-    def run(*words):
-        assert main(["report", *words]) == 0
-        return capsys.readouterr()
-
-    return run
-
-
-@pytest.fixture
-def refusal(capsys):
-    """The one line that a failing command prints."""
-
-    def run(*words):
-        assert main(["report", *words]) == 2
-        out, err = capsys.readouterr()
-        (line,) = err.splitlines()
-        assert not out
-        return line
-
-    return run
-
-
-def _snr(x, format):
-    return pytest.approx(statistics(x, decoded(x, format))["snr_db"], rel=2**-33)
-
-
 @pytest.mark.parametrize("name", WRITERS)
 def test_each_kind_of_file_is_measured(report, name):
     WRITERS[name](name)
     result = json.loads(report(name, "--json", "--min-snr", "40").out)
-    assert result["tensors"]["weight"]["mx4"]["snr_db"] == _snr(WEIGHT, "mx4")
+    assert result["tensors"]["weight"]["mx4"]["snr_db"] == snr(WEIGHT, "mx4")
     assert result["skipped"] == ({} if name.endswith(".npy") else {"steps": "int64"})
     assert (result["file"], result["recommended"]) == (name, "int8")
 
@@ -91,7 +64,7 @@ def test_numpy_layouts_are_read_in_row_major_order(report, dtype):
     values = WEIGHT.half()
     np.save("x.npy", np.asfortranarray(values.numpy().astype(dtype)))
     result = json.loads(report("x.npy", "--json", "--formats", "mx4").out)
-    assert result["totals"]["mx4"]["snr_db"] == _snr(values, "mx4")
+    assert result["totals"]["mx4"]["snr_db"] == snr(values, "mx4")
 
 
 def test_odd_arrays_are_measured_or_skipped(report):
@@ -112,9 +85,9 @@ def test_a_training_checkpoint_gets_tables_notes_and_advice(report):
     out, err = report("run.ckpt", "--formats", "bf16", "fp16", "--min-snr", "50")
     formats, tensors, notes, advice = (part.splitlines() for part in out.split("\n\n"))
     assert formats[0] == "run.ckpt: 2 tensors, 6,144 values"
-    name, bits, snr, lowest, _, underflow, overflow = formats[2].split()
+    name, bits, total, lowest, _, underflow, overflow = formats[2].split()
     assert (name, bits, lowest, underflow, overflow) == ("fp16", "16.00", "0.0", "50%", "0%")
-    assert snr == f"{statistics(WEIGHT, WEIGHT.half())['snr_db']:.1f}"
+    assert total == f"{statistics(WEIGHT, WEIGHT.half())['snr_db']:.1f}"
     names = {line.split()[-1] for line in tensors[2:]}
     assert names == {"model.weight", "optimizer.state.0.exp_avg_sq"}
     assert notes == ["Skipped: model.steps (int64), epoch (int)"]
@@ -174,16 +147,11 @@ def test_the_plot_shows_the_figures():
     tensors = {"easy": WEIGHT.sign() + WEIGHT / 99, "hard": WEIGHT}
     left, right = draw(compare_formats(tensors, 10, formats=["mx4", "fp32"]), "title").axes
     marks = {line.get_label(): line.get_xydata()[0].tolist() for line in left.lines}
-    assert marks["mx4 (recommended)"] == [4.25, _snr(torch.cat([*tensors.values()]), "mx4")]
+    assert marks["mx4 (recommended)"] == [4.25, snr(torch.cat([*tensors.values()]), "mx4")]
     top = left.get_yticklabels()[-1]
     assert (top.get_text(), marks["fp32"]) == ("exact", [32, top.get_position()[1]])
     assert [label.get_text() for label in right.get_yticklabels()] == ["hard", "easy"]
-    assert list(right.lines[0].get_xdata()) == [_snr(tensors[n], "mx4") for n in ("hard", "easy")]
-
-
-class NeedsCode:
-    def __reduce__(self):
-        return Path.touch, (Path("ran"),)
+    assert list(right.lines[0].get_xdata()) == [snr(tensors[n], "mx4") for n in ("hard", "easy")]
 
 
 def _zip_of_text(path):
@@ -203,13 +171,14 @@ def _flip_a_bit(path):
     ("name", "write", "message"),
     [
         ("missing\n.pt", lambda path: None, r"cannot read missing\n.pt: No such file"),
-        ("folder", Path.mkdir, "is a folder"),
-        ("a.pt", lambda path: path.write_text("version https://git-lfs"), "qcomm reads .pt, "),
+        ("folder", Path.mkdir, "folder has no file of tensors"),
+        ("a.pt", lambda path: path.write_text("some other text"), "qcomm reads .pt, "),
+        ("a.pt", lambda path: path.write_text(LFS_POINTER), "run git lfs pull"),
+        ("a.pt", lambda path: path.write_bytes(bytes(999)), "damaged (it starts with zeros"),
         ("a.npz", _zip_of_text, "qcomm reads .pt, "),
         ("a.npz", _flip_a_bit, "damaged (Bad CRC"),
-        ("a.pt", lambda path: torch.save({"x": NeedsCode()}, path), "needs code ("),
-        ("a.pt", lambda path: torch.save(torch.nn.Linear(1, 1), path), "needs code (torch.nn"),
-        ("a.pkl", lambda path: path.write_bytes(pickle.dumps(NeedsCode())), "without running code"),
+        ("a.pt", lambda path: torch.save({"x": NeedsCode()}, path), "only x (touch)"),
+        ("a.pkl", lambda path: path.write_bytes(pickle.dumps(NeedsCode())), "did not write"),
         ("a.pkl", lambda path: path.write_bytes(pickle.dumps([1], 2)), "torch.save did not write"),
         ("a.pt", lambda path: torch.jit.script(torch.nn.ReLU()).save(path), "TorchScript"),
         ("a.npy", lambda path: np.save(path, np.array([NeedsCode()])), "need code"),
@@ -248,3 +217,48 @@ def test_a_missing_extra_gets_an_install_hint(refusal, monkeypatch):
         monkeypatch.setitem(sys.modules, extra, None)
     assert "pip install safetensors" in refusal("a.safetensors")
     assert "pip install matplotlib" in refusal("a.safetensors", "--plot", "a.png")
+
+
+def _advice(out):
+    return out.split("\n\n")[-1].splitlines()
+
+
+def test_the_advice_and_the_plot_are_the_guides(report):
+    matplotlib = pytest.importorskip("matplotlib")
+    from qcomm.metrics.plot import draw
+
+    guide = (ROOT / "docs/choosing-a-format.md").read_text()
+    first, second = re.search(r'\| DDP gradients \| `"(\w+)"`.*?\| `"(\w+)", ', guide).groups()
+    torch.save(WEIGHT, "a.pt")
+    assert json.loads(report("a.pt", "--json").out)["recommended"] == first
+    recommended, next_step, warning = _advice(report("a.pt").out)
+    assert recommended.startswith(f"Recommended: {first} ")
+    lowest = statistics(WEIGHT, decoded(WEIGHT, second))["snr_db"]
+    assert next_step.endswith(f"limit: {second} (4.50 bits), with at least {lowest:.1f} dB")
+    assert re.search("not weights or activations.*error_feedback=True", warning)
+
+    left, _ = draw(compare_formats(WEIGHT, 40), "title").axes
+    marks = {line.get_label(): line for line in left.lines if " (" in line.get_label()}
+    assert list(marks) == [
+        f"{second} (for gradients, if the network is still the limit)",
+        "hfp8 (collectives refuse it)",
+        f"{first} (recommended)",
+    ]
+    alphas = [matplotlib.colors.to_rgba(line.get_markerfacecolor())[3] for line in marks.values()]
+    assert alphas == [1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "format", "remarks"),
+    [
+        (["--min-snr", "20"], "int4", ["Start with int8", "Four bits are"]),
+        (["--min-snr", "15"], "mx4", ["Start with int8", "Unless the other side", "Four bits are"]),
+        (["--formats", "mx4,int4"], "int4", ["Start with int8", "Four bits are"]),
+        (["--formats", "mx4,int8"], "int8", []),
+    ],
+)
+def test_four_bits_come_with_the_guides_conditions(report, options, format, remarks):
+    torch.save(WEIGHT, "a.pt")
+    lines = _advice(report("a.pt", *options).out)
+    for line, start in zip(lines, [f"Recommended: {format} ", *remarks], strict=True):
+        assert line.startswith(start)

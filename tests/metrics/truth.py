@@ -1,5 +1,7 @@
 """The statistics straight from their definitions, on whole float64 arrays."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -44,3 +46,14 @@ def assert_describes(report, values, decoded):
     bias = truth.pop("bias")
     assert report.bias == pytest.approx(bias, rel=0, abs=2**-33 * truth["mean_abs_error"])
     assert {key: getattr(report, key) for key in truth} == pytest.approx(truth, rel=2**-33, abs=0)
+
+
+def snr(x, format):
+    return pytest.approx(statistics(x, decoded(x, format))["snr_db"], rel=2**-33)
+
+
+class NeedsCode:
+    """Unpickling this makes the file "ran" in the working folder."""
+
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
