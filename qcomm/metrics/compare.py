@@ -18,6 +18,11 @@ from qcomm.metrics.text import SHOWN, counted, percent, plain, some, table
 
 MIN_SNR_DB = 20.0  # an error a tenth the size of the tensor
 _PLAIN = {"NoneType", "bool", "int", "float", "str", "bytes", "list", "tuple"}
+_START_WIDER = "Start with int8 all the same, and use four bits if the network is still the limit"
+_PREFER_INT4 = "Unless the other side needs MX4's bytes, prefer int4 to mx4"
+_ONLY_GRADIENTS = (
+    "Four bits are for gradients, not weights or activations; under DDP, add error_feedback=True"
+)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -50,7 +55,8 @@ class Comparison:
         return {"recommended": self.recommended, **dataclasses.asdict(self)}
 
     def __repr__(self) -> str:
-        blocks = self._by_format(), self._by_tensor(), self._notes(), self._advice()
+        advice = [self._recommendation(), *self._advice()]
+        blocks = self._by_format(), self._by_tensor(), self._notes(), advice
         return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
     def _by_format(self) -> list[str]:
@@ -96,27 +102,18 @@ class Comparison:
         return [f"{title}: {text}" for title, text in notes.items() if text]
 
     def _advice(self) -> list[str]:
-        """The recommendation, and what docs/choosing-a-format.md adds about four bits."""
-        lines, format = [self._recommendation()], self.recommended
-        if second := second_choice(self):
-            lowest = min(snrs_in(self, second).values())
-            lines.append(
-                f"If the network is still the limit: {second} "
-                f"({self.totals[second].bits_per_value:.2f} bits), with at least {lowest:.1f} dB"
-            )
-        elif format and _has_four_bits(format):
-            lines.append(
-                "Start with int8 all the same, and go on if the network is still the limit"
-            )
-            if get_format(format).name == "mx4":
-                lines.append("Unless the other side needs MX4's bytes, prefer int4 to mx4")
-        else:
-            return lines
-        return [
-            *lines,
-            "Four bits are for gradients, not weights or activations; "
-            "under DDP, add error_feedback=True",
-        ]
+        """What docs/choosing-a-format.md adds about four bits."""
+        format = self.recommended
+        if format and has_four_bits(format):
+            mx4 = [_PREFER_INT4] if get_format(format).name == "mx4" else []
+            return [_START_WIDER, *mx4, _ONLY_GRADIENTS]
+        if not (snrs := _cheaper_int4(self)):
+            return []
+        worst, bits = min(snrs, key=snrs.__getitem__), self.totals["int4"].bits_per_value
+        if not second_choice(self):
+            return [f"int4 ({bits:.2f} bits) would give {plain(worst)} only {snrs[worst]:.1f} dB"]
+        figures = f"({bits:.2f} bits), with at least {snrs[worst]:.1f} dB"
+        return [f"If the network is still the limit: int4 {figures}", _ONLY_GRADIENTS]
 
     def _recommendation(self) -> str:
         goal = f"every tensor at least {self.min_snr_db:g} dB"
@@ -132,16 +129,22 @@ def usable(comparison: Comparison) -> list[str]:
     return [format for format in comparison.totals if get_format(format).keeps_non_finite]
 
 
-def _has_four_bits(format: str) -> bool:
+def has_four_bits(format: str) -> bool:
     return get_format(format).element.bits == 4
 
 
 def second_choice(comparison: Comparison) -> str | None:
-    """int4, if it costs less than a recommended format of wider codes and gives `MIN_SNR_DB`."""
+    """The guide's step after the recommended format, if it gives every tensor `MIN_SNR_DB`."""
+    lowest = min(_cheaper_int4(comparison).values(), default=-math.inf)
+    return "int4" if lowest >= MIN_SNR_DB else None
+
+
+def _cheaper_int4(comparison: Comparison) -> dict[str, float]:
+    """Its SNRs, if it was measured and costs less than a recommended format of wider codes."""
     first, order = comparison.recommended, list(comparison.totals)
-    if not first or _has_four_bits(first) or "int4" not in order[: order.index(first)]:
-        return None
-    return "int4" if min(snrs_in(comparison, "int4").values()) >= MIN_SNR_DB else None
+    if first and not has_four_bits(first) and "int4" in order[: order.index(first)]:
+        return snrs_in(comparison, "int4")
+    return {}
 
 
 def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
@@ -155,14 +158,14 @@ def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
 
 
 def worst_tensors(comparison: Comparison, count: int) -> list[str]:
-    """The tensors that need most bits to reach the target; of equals, the noisiest first."""
-    columns = [snrs_in(comparison, format) for format in usable(comparison) or comparison.totals]
+    """Those that most formats fail; of equals, the noisiest in the recommended one comes first."""
+    columns = {f: snrs_in(comparison, f) for f in usable(comparison) or comparison.totals}
+    chosen = columns[comparison.recommended or next(iter(columns))]
 
     def rank(name: str) -> tuple[int, float]:
-        meets = [snrs[name] >= comparison.min_snr_db for snrs in columns]
-        return -[*meets, True].index(True), columns[0][name]
+        return sum(snrs[name] >= comparison.min_snr_db for snrs in columns.values()), chosen[name]
 
-    return sorted(columns[0], key=rank)[:count]
+    return sorted(chosen, key=rank)[:count]
 
 
 def compare_formats(

@@ -8,7 +8,14 @@ from matplotlib import font_manager, style, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from qcomm.metrics.compare import Comparison, second_choice, snrs_in, usable, worst_tensors
+from qcomm.metrics.compare import (
+    Comparison,
+    has_four_bits,
+    second_choice,
+    snrs_in,
+    usable,
+    worst_tensors,
+)
 from qcomm.metrics.text import counted, plain
 
 _ROWS = 24  # tensors; more cannot be read
@@ -41,8 +48,10 @@ def draw(comparison: Comparison, title: str) -> Figure:
 
 def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
     scale = _Scale(comparison)
+    first = comparison.recommended
+    use = " for gradients" if first and has_four_bits(first) else ""
     remarks: dict[str | None, str] = {
-        comparison.recommended: " (recommended)",
+        first: f" (recommended{use})",
         second_choice(comparison): " (for gradients, if the network is still the limit)",
         **dict.fromkeys(looks.keys() - usable(comparison), " (collectives refuse it)"),
     }
@@ -51,7 +60,7 @@ def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
         lowest = scale.place(min(snrs_in(comparison, format).values(), default=math.nan))
         label = format + remarks.get(format, "")
         axes.plot([bits, bits], [lowest, snr], color=looks[format]["color"], marker="_", alpha=0.6)
-        axes.plot(bits, snr, linestyle="", markersize=8, label=label, **looks[format])
+        axes.plot(bits, lowest, linestyle="", markersize=8, label=label, **looks[format])
     goal = f"target, {comparison.min_snr_db:g} dB"
     axes.axhline(scale.place(comparison.min_snr_db), color="0.3", linestyle="--", label=goal)
     widths = [total.bits_per_value for total in comparison.totals.values()]
@@ -61,7 +70,7 @@ def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
     axes.xaxis.set_major_formatter("{x:g}")
     axes.set_yticks(*scale.ticks())
     axes.set(xlabel="bits per value", ylabel="SNR, dB", ylim=scale.limits)
-    axes.set_title("All values; each line reaches down to the worst tensor")
+    axes.set_title("The worst tensor; each line reaches up to all values")
     axes.grid(alpha=0.25)
 
 

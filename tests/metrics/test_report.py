@@ -147,7 +147,8 @@ def test_the_plot_shows_the_figures():
     tensors = {"easy": WEIGHT.sign() + WEIGHT / 99, "hard": WEIGHT}
     left, right = draw(compare_formats(tensors, 10, formats=["mx4", "fp32"]), "title").axes
     marks = {line.get_label(): line.get_xydata()[0].tolist() for line in left.lines}
-    assert marks["mx4 (recommended)"] == [4.25, snr(torch.cat([*tensors.values()]), "mx4")]
+    assert marks["mx4 (recommended for gradients)"] == [4.25, snr(WEIGHT, "mx4")]
+    assert left.lines[0].get_ydata()[1] == snr(torch.cat([*tensors.values()]), "mx4")
     top = left.get_yticklabels()[-1]
     assert (top.get_text(), marks["fp32"]) == ("exact", [32, top.get_position()[1]])
     assert [label.get_text() for label in right.get_yticklabels()] == ["hard", "easy"]
@@ -262,3 +263,21 @@ def test_four_bits_come_with_the_guides_conditions(report, options, format, rema
     lines = _advice(report("a.pt", *options).out)
     for line, start in zip(lines, [f"Recommended: {format} ", *remarks], strict=True):
         assert line.startswith(start)
+
+
+def test_a_total_above_the_target_does_not_put_a_mark_there():
+    pytest.importorskip("matplotlib")
+    from qcomm.metrics.plot import draw
+
+    comparison = compare_formats({"norm": torch.ones(4096), "weight": WEIGHT / 50}, 40)
+    assert comparison.totals["mx4"].snr_db > 40
+    left, _ = draw(comparison, "title").axes
+    marks = [(*line.get_xydata()[0], line.get_label()) for line in left.lines[1::2]]
+    assert min(mark for mark in marks if mark[1] >= 40)[2] == "int8 (recommended)"
+
+
+def test_int4_is_not_the_next_step_where_it_is_too_noisy(report):
+    torch.save({"w": WEIGHT, "tiny": WEIGHT * 1e-41}, "a.pt")
+    lowest = statistics(WEIGHT * 1e-41, decoded(WEIGHT * 1e-41, "int4"))["snr_db"]
+    advice = _advice(report("a.pt").out)
+    assert advice[1:] == [f"int4 (4.50 bits) would give tiny only {abs(lowest):.1f} dB"]

@@ -22,6 +22,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 from qcomm.cli.checkpoints import Checkpoint
+from qcomm.cli.checkpoints.pickles import torch_load
+from qcomm.cli.checkpoints.reading import Refusal
 from qcomm.cli.errors import UsageError
 from tests.metrics.truth import NeedsCode
 
@@ -119,6 +121,24 @@ def test_a_files_code_does_not_run(measures, save):
     assert not Path("ran").exists()
     torch.load("a.ckpt", weights_only=False)
     Path("ran").unlink()  # so the file does hold code
+
+
+def test_classes_that_were_saved_with_their_code(measures):
+    class Local:
+        def __setstate__(self, state):
+            Path("ran").touch()
+
+    local = Local()
+    local.w = A
+    torch.save({"local": local}, "a.pt", pickle_module=pytest.importorskip("cloudpickle"))
+    measures({"local.w": A}, "a.pt")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:.*torch.jit.save")
+def test_the_unpickler_itself_never_hands_a_program_to_torchscript():
+    torch.jit.script(nn.ReLU()).save("a.pt")
+    with pytest.raises(Refusal, match="TorchScript"):
+        list(torch_load(Path("a.pt")))
 
 
 @each_save

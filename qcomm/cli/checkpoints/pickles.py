@@ -105,7 +105,7 @@ def _subclass(cls: type[StandIn], rebuild: Any, subclass: Any, args: Any, state:
     tensor = rebuild(*args)
     if id(tensor) in cls.unpickler.tensors:
         return tensor
-    wrapper = subclass.holding()
+    wrapper = subclass.holding(tensor)
     wrapper.state = state
     if subclass.__name__ == "DTensor":
         return cls.unpickler.found(dict(_parts(wrapper))["_local_tensor"], made_of=state)
@@ -120,11 +120,16 @@ def _is_array(value: StandIn) -> bool:
     return _BUILDERS.get(value.name) is _array
 
 
+def _class(cls: type[StandIn], _: Any, name: str, *rest: Any) -> Any:
+    """What may be a class must be one, since pickle makes instances of nothing else."""
+    return cls.unpickler.find_class("", name)
+
+
 def _first(cls: type[StandIn], first: Any, *rest: Any) -> Any:
     return first
 
 
-# By the names that torch and NumPy write into files, and so cannot change.
+# By the names that libraries write into files, and so cannot change.
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _dense,
     "torch._utils._rebuild_tensor_v2": _dense,
@@ -147,9 +152,9 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "multiarray.scalar": lambda cls, *args: Unreadable("NumPy scalar"),
     "collections.OrderedDict": lambda cls, *args: OrderedDict(*args),
     "_codecs.encode": lambda cls, text, encoding: text.encode("latin1"),  # bytes, in protocol 2
-    "getattr": lambda cls, owner, name: (  # a nested class or a method, likewise
-        cls.unpickler.find_class("", name) if isinstance(owner, type) else cls.holding(owner)
-    ),
+    "getattr": _class,  # a nested class or a method, likewise
+    "dill._dill._create_type": _class,
+    "cloudpickle.cloudpickle._make_skeleton_class": _class,
 }
 
 
@@ -168,7 +173,7 @@ def torch_load(source: Path | IO[bytes], mmap: bool = False) -> Iterator[tuple[s
             return [part for part in _parts(value) if id(part[1]) in holders]
         return _parts(value) if id(value) in holders else entries.parts(value)
 
-    unnamed = dict(tensors)
+    unnamed = {key: each for key, each in tensors.items() if not parts(each)}
     for name, value in entries.entries(root, parts):
         unnamed.pop(id(value), None)
         yield name, functools.partial(_value, value)
@@ -256,6 +261,8 @@ def _value(value: Any) -> Any:
         order = "F" if is_fortran else "C"
     else:  # protocol 5
         data, dtype, shape, order = value.args[:4]
+    if not isinstance(dtype.args[0], str):  # a dtype that is a class of its own
+        return Unreadable("array")
     kind = np.dtype(dtype.args[0]).newbyteorder(dtype.state[1])
     if kind.kind != "f":
         return Unreadable(kind.name)
