@@ -75,6 +75,8 @@ def _report(args: argparse.Namespace) -> None:
     formats = options.formats(args.formats)
     save_plot = _plotter(args.plot) if args.plot else None
     checkpoint, title = Checkpoint(args.paths), some(list(map(str, args.paths)))
+    if len(checkpoint.files) > len(args.paths):
+        title += f" ({len(checkpoint.files):,} files)"
     not_read = _not_read(checkpoint.not_read)
     progress = _Progress(checkpoint.names)
     try:

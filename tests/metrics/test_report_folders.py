@@ -57,10 +57,11 @@ both_kinds = pytest.mark.parametrize("safe", [True, False], ids=["safetensors", 
 
 
 @both_kinds
-def test_shards_by_folder_index_or_name(measures, safe):
+def test_shards_by_folder_index_or_name(measures, report, safe):
     index, *shards = map(str, save_shards(safe))
     result = measures(WEIGHTS, "model")
     assert (result["files"], result["not_read"]) == (shards, {"model/config.json": "no checkpoint"})
+    assert report("model").out.startswith("model (2 files): 4 tensors")
     for paths in ([index], shards, [*shards, index]):
         assert measures(WEIGHTS, *paths)["not_read"] == {}
 
@@ -219,8 +220,11 @@ def _save_from_ranks(rank, world, folder):
     torch.save({"rows": state["rows"]}, folder / f"{rank}.pt")
 
 
-def test_what_ranks_saved_of_their_shards(measures, ranks, tmp_path):
+def test_what_ranks_saved_of_their_shards(measures, refusal, ranks, tmp_path):
     ranks(2).run(_save_from_ranks, tmp_path)
     measures({"rows": A, "columns": B, "one": C[:1], "all": D}, "step")
     measures({"rows[0, 0]": A[:4], "rows[4, 0]": A[4:]}, "apart")
     assert measures({"0.pt:rows": A[:4], "1.pt:rows": A[4:]}, "0.pt", "1.pt")["skipped"] == {}
+    for path in Path("apart").glob("__1*"):
+        path.unlink()
+    assert "apart has only part of rows; gather" in refusal("apart")

@@ -7,6 +7,7 @@ code from the metadata and from entries that are no tensors, so neither is used.
 import functools
 import io
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,13 +21,30 @@ from torch.distributed.checkpoint.planner import LoadItemType
 
 from qcomm.cli.checkpoints.pickles import torch_load, unpickle
 from qcomm.cli.checkpoints.reading import Contents, Loader, Refusal, reading
+from qcomm.cli.errors import UsageError
 from qcomm.metrics.entries import Unreadable, joined, torch_name
 from qcomm.metrics.measure import is_measurable
+from qcomm.metrics.text import some
 
 
-def data_files(path: Path) -> set[Path]:
-    """Those that a metadata file names."""
-    return {path.parent / place.relative_path for place in _metadata(path)[1].values()}
+def data_files(paths: list[Path]) -> set[Path]:
+    """Those that a folder's metadata files name, which must cover each tensor between them."""
+    files, sizes = set(), {}
+    chunks: defaultdict[str, dict[Size, int]] = defaultdict(dict)
+    for path in paths:
+        with reading(path):
+            described, places = _metadata(path)
+            files |= {path.parent / place.relative_path for place in places.values()}
+            for name, what in described.items():
+                if what.state:
+                    sizes[name] = math.prod(what.state["size"])
+                    chunks[name] |= {at: math.prod(n) for at, n in _boxes(what.state["chunks"])}
+    if partial := [name for name, size in sizes.items() if sum(chunks[name].values()) < size]:
+        raise UsageError(
+            f"{paths[0].parent} has only part of {some(partial)}; "
+            "gather every rank's files in one folder"
+        )
+    return files
 
 
 def contents(path: Path) -> Contents:
@@ -63,6 +81,12 @@ def _metadata(path: Path) -> tuple[dict[str, Any], dict[MetadataIndex, SimpleNam
     return metadata.state["state_dict_metadata"], places
 
 
+def _boxes(chunks: list[Any]) -> list[tuple[Size, Size]]:
+    """The offsets and sizes of those that are not empty."""
+    boxes = [(each.state["offsets"], each.state["sizes"]) for each in chunks]
+    return [(offsets, sizes) for offsets, sizes in boxes if math.prod(sizes)]
+
+
 class _Reader:
     def __init__(self, folder: Path, places: dict[MetadataIndex, SimpleNamespace]) -> None:
         self._folder, self._places = folder, places
@@ -75,8 +99,7 @@ class _Reader:
     ) -> Iterator[tuple[str, Loader]]:
         """The whole tensor, or each chunk if they do not fill it, as one rank's own do not."""
         dtype, layout = properties.state[:2]
-        boxes = [(each.state["offsets"], each.state["sizes"]) for each in chunks]
-        boxes = [(offsets, sizes) for offsets, sizes in boxes if math.prod(sizes)]
+        boxes = _boxes(chunks)
         if layout != str(torch.strided) or not is_measurable(dtype):
             kind = dtype if layout == str(torch.strided) else layout
             yield name, functools.partial(Unreadable, torch_name(kind))

@@ -58,8 +58,8 @@ class Selection:
             self._folder(path)
         elif _INDEX.fullmatch(path.name):
             self._index(path)
-        elif _METADATA.fullmatch(path.name):
-            self._distributed(path)
+        elif _METADATA.fullmatch(path.name) and path.exists():
+            self._distributed(_metadata_in(path.parent))
         elif path.suffix != ".distcp" or not path.exists():
             self._add(path)
             for shard in _fellow_shards(path):
@@ -70,11 +70,10 @@ class Selection:
         paths = sorted(folder.iterdir())
         twins = _twins(paths)
         indexes = [path for path in paths if _INDEX.fullmatch(path.name) and path not in twins]
-        metadata = [path for path in paths if _METADATA.fullmatch(path.name) and path.is_file()]
         for path in indexes:
             self._index(path)
-        for path in metadata:
-            self._distributed(path)
+        if metadata := _metadata_in(folder):
+            self._distributed(metadata)
         for path in paths:
             if _place(path) in self._read or _place(path) in self._covered:
                 continue
@@ -117,12 +116,12 @@ class Selection:
             if _SHARD.fullmatch(path.name) and path.suffix in _index_suffixes([index]):
                 self._pass(path, "the index does not name it")
 
-    def _distributed(self, metadata: Path) -> None:
+    def _distributed(self, metadata: list[Path]) -> None:
         from qcomm.cli.checkpoints import distributed  # torch's part of it is slow to import
 
-        with reading(metadata):
-            self._covered.update(map(_place, distributed.data_files(metadata)))
-        self._add(metadata)
+        self._covered.update(map(_place, distributed.data_files(metadata)))
+        for path in metadata:
+            self._add(path)
 
     def _add(self, path: Path) -> Path:
         """Returns the path under which the file first came."""
@@ -135,6 +134,10 @@ class Selection:
 def _place(path: Path) -> Path:
     """One spelling for each file. Hugging Face's cache links files of equal bytes to one blob."""
     return path.parent.resolve() / path.name
+
+
+def _metadata_in(folder: Path) -> list[Path]:
+    return sorted(p for p in folder.iterdir() if _METADATA.fullmatch(p.name) and p.is_file())
 
 
 def _fellow_shards(path: Path) -> list[Path]:
