@@ -54,6 +54,16 @@ def count(name: str, value: Any) -> None:
         raise ValueError(f"{name}={value} is negative; pass a count of values")
 
 
+def settable(owner: object, name: str, value: Any, allowed: tuple[str, ...] = ()) -> None:
+    """For `__setattr__`, where other public names would be set in vain, except in a subclass."""
+    kind = type(owner)
+    if not name.startswith("_") and name not in allowed and kind.__module__.startswith("qcomm."):
+        raise AttributeError(
+            f"{kind.__name__} has no {name} to set, so {name}={value!r} would do nothing; its "
+            "options are fixed when it is made"
+        )
+
+
 def same_device(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
     if not (value.is_cpu and other.is_cpu) and value.device != other.device:
         raise RuntimeValueError(

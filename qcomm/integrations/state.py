@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from qcomm import checks
 from qcomm.collectives import arguments
 from qcomm.collectives.feedback import Piece, Residuals
 from qcomm.collectives.link import Traffic
@@ -38,11 +39,7 @@ class State:
     _reducer: Reducer
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and type(self).__module__.startswith("qcomm."):
-            raise AttributeError(
-                f"{type(self).__name__} has no {name} to set, so {name}={value!r} would do "
-                "nothing; options are fixed when it is made"
-            )
+        checks.settable(self, name, value)
         super().__setattr__(name, value)
 
     @property

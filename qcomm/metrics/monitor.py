@@ -63,6 +63,10 @@ class Monitor:
         self._events: dict[torch.Stream, torch.Event] = {}  # the end of our work on each stream
         self._warned: set[object] = set()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        checks.settable(self, name, value, allowed=("step", "latest"))
+        super().__setattr__(name, value)
+
     # The hooks drive a monitor through these four, which are `collectives.reducer.Observer`.
 
     @property

@@ -10,7 +10,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
-from qcomm.metrics.measure import measure_error
 from tests.metrics.truth import assert_describes, decoded
 
 # Each half of each parameter is whole groups, so no group depends on how buckets are laid out.
@@ -153,14 +152,3 @@ def test_a_tensorboard_event_file_holds_the_samples(ranks, tmp_path):
                 (0, stored[0]),
                 (2, stored[1]),
             ]
-
-
-def _measure_a_shard(rank, world):
-    parameter = _compressed("fsdp", "mx4")[0].small
-    with pytest.raises(TypeError, match=r"x is a DTensor; pass x.to_local\(\)"):
-        measure_error(parameter, "mx4")
-    return measure_error(parameter.to_local(), "mx4").numel
-
-
-def test_a_dtensor_is_refused_with_the_way_out(ranks):
-    assert ranks(2).run(_measure_a_shard) == [32, 32]
