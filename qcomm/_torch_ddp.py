@@ -1,6 +1,7 @@
 """DDP's private state. tests/test_torch_ddp_private.py has a test for each name here."""
 
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -27,6 +28,17 @@ def wrapped_parameters(model: DistributedDataParallel) -> tuple[set[Tensor], int
     This waits for a lock that DDP holds while it runs a communication hook.
     """
     return set(model._module_parameters), model._get_ddp_logging_data()["num_parameter_tensors"]
+
+
+def hooks_autograd_nodes(model: DistributedDataParallel) -> bool:
+    """If not, it hooks the parameters themselves, as under `optimize_ddp="python_reducer"`."""
+    return not model._use_python_reducer
+
+
+def tensor_parallel_meshes(model: DistributedDataParallel) -> list[DeviceMesh]:
+    """Given `device_mesh=`, it turns DTensors into their local parts, and notes each one's mesh."""
+    notes = [getattr(parameter, "_st_info", None) for parameter in model._module_parameters]
+    return list(dict.fromkeys(note.device_mesh for note in notes if note is not None))
 
 
 def divides_by_ranks_with_data(model: DistributedDataParallel) -> bool:

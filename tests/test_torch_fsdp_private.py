@@ -1,10 +1,9 @@
 """A test for each name in qcomm/_torch_fsdp.py. If one fails, torch has changed FSDP2 there."""
 
-import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from qcomm import _torch_fsdp
 from tests.integrations.models import fsdp_mesh
@@ -20,34 +19,44 @@ def _groups(rank, world):
     model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(3)))
     fully_shard([model[0], model[1]], mesh=fsdp_mesh(2))
     modules = [model[0], model[1], fully_shard(model[2], mesh=fsdp_mesh(2))]
-    root = fully_shard(model, mesh=fsdp_mesh(2))  # which is left with no parameter
-    return [modules.index(group.module) for group in _torch_fsdp.sharded_groups([*modules, root])]
+    fully_shard(model, mesh=fsdp_mesh(2))  # which is left with no parameter
+    return [modules.index(group.module) for group in _torch_fsdp.sharded_groups(model)]
 
 
 def test_sharded_groups(ranks):
     assert ranks(2).run(_groups) == [[1, 2]] * 2
 
 
-def sharded(*shape):
+def sharded(*shape, **options):
     """A layer of 5 by 3 whose bias is frozen, and its group."""
     model = nn.Linear(3, 5)
     model.bias.requires_grad_(False)
-    (group,) = _torch_fsdp.sharded_groups([fully_shard(model, mesh=fsdp_mesh(*shape))])
+    (group,) = _torch_fsdp.sharded_groups(fully_shard(model, mesh=fsdp_mesh(*shape), **options))
     return model, group
 
 
-def _shape(rank, world, shape):
+def backward(model):
+    model(torch.ones(1, 3)).sum().backward()
+
+
+def _described(rank, world, shape):
     _, group = sharded(*shape)
-    return tuple(group.mesh.shape), group.replicas, group.shards, group.device.type
+    assert (tuple(group.mesh.shape), group.device.type) == (shape, "cpu")
+    return group.replicas, group.shards, group.replica, group.shard, group.cuts[0]
 
 
-@pytest.mark.parametrize(("shape", "replicas"), [((2,), 1), ((2, 1), 2)])
-def test_ShardedGroup(ranks, shape, replicas):
-    assert ranks(2).run(_shape, shape) == [(shape, replicas, 2 // replicas, "cpu")] * 2
+def test_Shard(ranks):
+    # Five rows are padded to three on each rank.
+    assert ranks(2).run(_described, (2,)) == [(1, 2, 0, r, ((5, 3), 0, (3, 3))) for r in (0, 1)]
+
+
+def test_ShardedGroup(ranks):
+    assert ranks(2).run(_described, (2, 1)) == [(2, 1, r, 0, ((5, 3), 0, (5, 3))) for r in (0, 1)]
 
 
 def _same_parameters(rank, world):
     model, group = sharded(2)
+    model.weight = nn.Parameter(model.weight.detach().clone())
     return list(map(id, group.parameters)) == list(map(id, model.parameters()))
 
 
@@ -55,16 +64,85 @@ def test_parameters(ranks):
     assert all(ranks(2).run(_same_parameters))
 
 
-def _sizes_told(rank, world):
+def _accumulated(rank, world):
+    model, group = sharded(2)
+    model.set_reshard_after_backward(False)
+    backward(model), backward(model)
+    return [each.tolist() for each in group.gradients]
+
+
+def test_gradients(ranks):
+    assert ranks(2).run(_accumulated) == [[[[2] * 3] * rows] for rows in (3, 2)]
+
+
+def _collectives(rank, world):
+    model, group = sharded(2)
+    model.set_custom_reduce_scatter("ours"), model.set_custom_all_gather("mine")
+    custom = group.collectives
+    group.use_torchs_all_gather()
+    return custom, tuple(model(torch.ones(1, 3)).shape)
+
+
+def test_collectives(ranks):
+    assert ranks(2).run(_collectives)[0][0] == ("ours", "mine")
+
+
+def test_use_torchs_all_gather(ranks):
+    assert ranks(2).run(_collectives)[0][1] == (1, 5)
+
+
+def _gathers_again(rank, world):
+    model, group = sharded(4, reshard_after_forward=2)
+    before = group.gathers_again
+    model(torch.ones(1, 3))
+    return before, group.gathers_again
+
+
+def test_gathers_again(ranks):
+    assert ranks(4).run(_gathers_again) == [(False, True)] * 4
+
+
+def _as_stored(rank, world):
+    model, group = sharded(2)
+    before = group.gathers_as_stored
+    model.weight._local_tensor.fsdp_pre_all_gather = print
+    return before, group.gathers_as_stored
+
+
+def test_gathers_as_stored(ranks):
+    assert ranks(2).run(_as_stored) == [(True, False)] * 2
+
+
+def _dividing(rank, world):
+    model, group = sharded(2, 2)
+    assert group.dividing() == (dist.ReduceOp.AVG, dist.ReduceOp.AVG, 1)
+    model.set_force_sum_reduction_for_comms(True), model.set_gradient_divide_factor(7)
+    assert group.dividing() == (dist.ReduceOp.SUM, dist.ReduceOp.SUM, 7)
+    _, group = sharded(2, 2, mp_policy=MixedPrecisionPolicy(torch.float16))
+    assert group.dividing()[2] == 2  # the other half comes before the sums
+
+
+def test_dividing(ranks):
+    ranks(4).run(_dividing)
+
+
+def _told(rank, world, method):
     (model, group), told = sharded(2), []
-    group.before_reducing(told.append)
-    model(torch.ones(1, 3)).sum().backward()
-    return told, model.weight.grad.full_tensor().tolist()
+    for name in ("replaced", "latest"):
+        getattr(group, method)(lambda *args, name=name: told.append((name, *args)))
+    for last in (False, True):
+        model.set_requires_gradient_sync(last), model.set_is_last_backward(last)
+        backward(model)
+    assert model.weight.grad.full_tensor().tolist() == [[2] * 3] * 5
+    return told
 
 
 def test_before_reducing(ranks):
-    # Five rows are padded to three on each rank.
-    assert ranks(2).run(_sizes_told) == [([{0: 3 * 3}], [[1.0] * 3] * 5)] * 2
+    assert ranks(2).run(_told, "before_reducing") == [[("latest", [0])]] * 2
+
+
+def test_after_last_backward(ranks):
+    assert ranks(2).run(_told, "after_last_backward") == [[("latest",)]] * 2
 
 
 def _gradient_through_stand_in(rank, world):

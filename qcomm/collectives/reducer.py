@@ -1,7 +1,6 @@
 """Reduce a training run's gradients, step after step. DDP and FSDP2 adapt to this."""
 
 import contextlib
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -241,20 +240,6 @@ class Reducer:
         if self._loss_scale is None:
             return torch.full((), divisor, dtype=torch.float32, device=device)
         return self._loss_scale.to(device) * divisor
-
-
-def overflows(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
-    """One bool on `device`: whether any of them is NaN or Inf. The host does not wait for it."""
-    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
-    real = [torch.view_as_real(each) if each.is_complex() else each for each in dense]
-    on_cpu = [each for each in real if each.numel() and each.is_cpu]
-    others = [each for each in real if each.numel() and not each.is_cpu]
-    # A norm takes few launches for many tensors, but on the CPU several times as long.
-    extremes = [extreme for each in on_cpu for extreme in each.aminmax()]
-    found = torch.full((), not all(map(math.isfinite, extremes)), device=device)
-    if others:
-        found |= ~torch.nn.utils.get_total_norm(others, math.inf).isfinite().to(device)
-    return found
 
 
 def _zero_feedback(stage: str, route: Route, part: _Part, device: torch.device) -> Feedback:

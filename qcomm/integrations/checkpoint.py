@@ -86,7 +86,7 @@ def read(state_dict: Mapping[str, Any], rank: int, world_size: int) -> tuple[int
         saved_size, ranks = _count_in(state_dict, "world_size", least=1), state_dict["ranks"]
         records = []
         for number in range(rank, saved_size, world_size):
-            if str(number) not in ranks:
+            if ranks.get(str(number)) is None:
                 held = [key for key, record in ranks.items() if record is not None]
                 raise Unsuitable(
                     f"state_dict holds rank {', '.join(held[:8]) or 'none'} of world size "

@@ -10,20 +10,22 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch, _torch_ddp, backends
-from qcomm.collectives import agreement, arguments
+from qcomm.collectives import agreement, arguments, overflow
 from qcomm.collectives.api import never_compiled
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.feedback import Piece, Residuals
 from qcomm.collectives.lane import Lane, Work, lane_of
 from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reducer import Reducer, Reduction, overflows
+from qcomm.collectives.reducer import Reducer, Reduction
 from qcomm.formats import Format
 from qcomm.integrations import checkpoint
 from qcomm.integrations.checkpoint import Record
+from qcomm.integrations.ddp_guard import Guard
 from qcomm.integrations.ddp_parameters import Parameters, find_model
 from qcomm.integrations.placement import Placement
 from qcomm.integrations.state import State, new_reducer
@@ -66,6 +68,8 @@ class HookState(State):
         """Forget all that cannot be pickled."""
         self._chosen_group = group
         self._model: weakref.ref[DistributedDataParallel] | None = None
+        self._guard: Guard | None = None
+        self._meshes: list[DeviceMesh] = []  # of tensor parallelism
         self._groups: list[dist.ProcessGroup] = []  # outermost first
         self._models_group: dist.ProcessGroup | None = None  # when those were chosen
         self._unchecked = True  # whether ranks have yet to compare their options
@@ -101,8 +105,8 @@ class HookState(State):
     @never_compiled
     def check_parameters(self, model: DistributedDataParallel, inputs: object) -> None:
         """For DDP alone, as a hook before each forward pass."""
-        if self._model and torch.is_grad_enabled():
-            self._parameters.check_all_reduced(model)
+        if self._guard and torch.is_grad_enabled():
+            self._guard.check(model, self._parameters.arrived())
 
     def reduce_bucket(self, bucket: Any) -> Future[Tensor]:
         """For `allreduce_hook` alone."""
@@ -155,9 +159,10 @@ class HookState(State):
     def _bind(self, model: DistributedDataParallel) -> None:
         self._take_ranks(model)
         self._parameters.learn(model)
-        self._model = weakref.ref(model)
+        self._model, self._meshes = weakref.ref(model), _torch_ddp.tensor_parallel_meshes(model)
 
     def _watch(self, model: DistributedDataParallel) -> None:
+        self._guard = Guard(model)
         model.register_forward_pre_hook(self.check_parameters)
 
     def _take_ranks(self, model: DistributedDataParallel) -> None:
@@ -217,7 +222,7 @@ class HookState(State):
             else:
                 reducer.all_reduce(route, gradient, Reduction(segments, float(ranks), settings))
             if reducer.residuals:
-                self._overflows.append(overflows([gradient], gradient.device))
+                self._overflows.append(overflow.in_any([gradient], gradient.device))
 
         def job(network: Network) -> None:
             if self._refusal:  # the other ranks may have no more buckets to meet this one
@@ -237,9 +242,11 @@ class HookState(State):
             return
         latest.wait()  # a disagreement is raised here, since DDP would make it a RuntimeError
         found, self._overflows = self._overflows, []
-        # Every rank holds the same averages, so all find the same.
-        overflowed = torch.stack([each.to(found[0].device) for each in found]) if found else None
-        self._reducer.end_step(None if overflowed is None else overflowed.any())
+        overflowed = None
+        if found:  # DDP's own ranks hold the same averages, so they have all found the same
+            here = torch.stack([each.to(found[0].device) for each in found]).any()
+            overflowed = overflow.on_any_rank(here, overflow.levels_of(self._meshes))
+        self._reducer.end_step(overflowed)
 
     def _rank_in_job(self) -> tuple[int, int]:
         return self._copied_from or super()._rank_in_job()

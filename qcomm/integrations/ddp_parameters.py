@@ -1,18 +1,16 @@
-"""What the DDP hook knows of a model's parameters: names, segments, and which DDP reduces."""
+"""What the DDP hook knows of a model's parameters: their names and their segments."""
 
 import gc
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch, _torch_ddp
 from qcomm.collectives.layout import Segment
 from qcomm.formats import Format
 from qcomm.integrations.placement import Placement, check_same, check_same_model
-
-_NAMED = 4  # the most parameters that an error names
 
 
 def find_model(state: object, parameter: Tensor | None) -> DistributedDataParallel | None:
@@ -40,8 +38,6 @@ class Parameters:
         self._matching = False  # whether each that arrives must be among those
         self._names: dict[Tensor, str] = {}  # from the model
         self._segments: dict[Tensor, Segment] = {}  # in the order of arrival
-        self._trained: set[Tensor] = set()  # all that have ever been seen to need a gradient
-        self._most_trained = 0  # the number that DDP reduces, once it has been asked
 
     def learn(self, model: DistributedDataParallel) -> None:
         self._names = {parameter: name for name, parameter in _torch.named_parameters(model.module)}
@@ -81,41 +77,16 @@ class Parameters:
                 like = torch.empty_like(parameter, device="meta")
                 if packed or like.stride() != parameter.stride():  # which then has gaps
                     like = like.contiguous()
-                self._trained.add(parameter)
                 self._segments[parameter] = Segment.of(name, like, *self.formats)
         return [self._segments[parameter] for parameter in parameters], names
+
+    def arrived(self) -> Set[Tensor]:
+        return self._segments.keys()
 
     def check_all_arrived(self) -> None:
         for name, saved in self.awaited.items():
             check_same(name, saved, None)
         self._matching = False
-
-    def check_all_reduced(self, model: DistributedDataParallel) -> None:
-        """DDP passes over any parameter that did not need a gradient when it wrapped the model."""
-        ignored = model.parameters_to_ignore
-        trained = {
-            parameter: name
-            for name, parameter in model.module.named_parameters()
-            if parameter.requires_grad
-            and isinstance(parameter, nn.Parameter)  # not a stand-in, as from functional_call
-            and name not in ignored
-            and f".{name}" not in ignored
-        }
-        if trained.keys() <= self._trained and len(self._trained) <= self._most_trained:
-            return
-        wrapped, self._most_trained = _torch_ddp.wrapped_parameters(model)
-        suspects = [name for parameter, name in trained.items() if parameter not in wrapped]
-        if not suspects and len(self._trained | trained.keys()) > self._most_trained:
-            suspects = [name for p, name in trained.items() if p not in self._segments]
-        if suspects:
-            raise RuntimeError(
-                f"{'one of ' * (len(suspects) > 1)}{', '.join(suspects[:_NAMED])}"
-                f"{', ...' * (len(suspects) > _NAMED)} was added, replaced or unfrozen after the "
-                "model was wrapped in DistributedDataParallel, which will not average its "
-                "gradient, so the replicas would drift apart; wrap and compress the model again. "
-                "If you average it yourself, add its name to model.parameters_to_ignore"
-            )
-        self._trained |= trained.keys()
 
     def _match(self, awaited: dict[str, Placement], number: str, name: str) -> str:
         key = number if number in awaited else name

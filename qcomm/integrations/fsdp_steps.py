@@ -4,13 +4,12 @@ import warnings
 import weakref
 from collections.abc import Sequence
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from qcomm import _torch, _torch_fsdp
 from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives.reducer import Reducer, overflows
+from qcomm.collectives import overflow
+from qcomm.collectives.reducer import Reducer
 from qcomm.integrations.fsdp_collectives import Gradients
 
 
@@ -23,10 +22,7 @@ class Steps:
         self._unfinished: set[Gradients] = set()
         sharded = {parameter: None for group in groups for parameter in group.parameters}
         self._ignored = [parameter for parameter in model.parameters() if parameter not in sharded]
-        # Tensor-parallel ranks too, or the residuals of their replicated parameters would differ.
-        meshes = dict.fromkeys(parameter.device_mesh for parameter in sharded)
-        levels = [level for mesh in meshes for level in mesh.get_all_groups() if level.size() > 1]
-        self._levels = {tuple(dist.get_process_group_ranks(level)): level for level in levels}
+        self._levels = overflow.levels_of(dict.fromkeys(each.device_mesh for each in sharded))
 
     def begin(self, gradients: Gradients, indices: list[int]) -> None:
         self._reducer.begin_step(gradients.sharded.device)
@@ -52,10 +48,9 @@ class Steps:
         gradients = [gradient for group in self._groups for gradient in group.gradients]
         others = [each.grad for each in self._ignored if each.grad is not None]
         gradients += [each.to_local() if hasattr(each, "to_local") else each for each in others]
-        found = overflows(gradients, self._groups[0].device).to(torch.int32)
-        for level in self._levels.values():
-            dist.all_reduce(found, dist.ReduceOp.MAX, level)
-        return found.bool()
+        return overflow.on_any_rank(
+            overflow.in_any(gradients, self._groups[0].device), self._levels
+        )
 
     def _warn_of_later_sharding(self) -> None:
         model, self._unsearched = self._unsearched() if self._unsearched else None, None

@@ -156,7 +156,8 @@ def test_editing_any_source_of_a_kernel_changes_its_name_on_disk(tmp_path):
     script = """
 import pathlib, sys, qcomm.cpu.codec, qcomm.cpu.norm
 from qcomm.cpu import jit
-loaded = [m for name, m in sys.modules.items() if name.startswith(("qcomm.cpu", "qcomm.formats"))]
+places = ("qcomm.cpu", "qcomm.formats", "qcomm.segment_table")
+loaded = [module for name, module in sys.modules.items() if name.startswith(places)]
 seen = {jit._fingerprint()}
 for module in loaded:
     assert pathlib.Path(module.__file__).is_relative_to(pathlib.Path.cwd())

@@ -1,8 +1,16 @@
 """Small models whose gradients the tests can predict."""
 
+import functools
+from zlib import crc32
+
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import qcomm
 
 
 class Given(nn.Module):
@@ -38,6 +46,7 @@ def batch(rank, step, width=33):
     return torch.randn(8, width, generator=torch.Generator().manual_seed(100 * step + rank))
 
 
+@functools.cache
 def fsdp_mesh(*shape):
     """Of [shards], or for HSDP of [replicas, shards]."""
     return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
@@ -76,3 +85,63 @@ def still_owed(state_dict):
         whole = torch.cat(list(shards), dim) if count > 1 else shards[0]
         owed[name] = whole[tuple(map(slice, where["local_shape"]))]
     return owed
+
+
+class Table(nn.Module):
+    """Parameters by name. It takes {name: gradient}, and uses those in that order."""
+
+    def __init__(self, shapes, dtype=torch.float32):
+        super().__init__()
+        for name, shape in shapes.items():
+            self.register_parameter(name, nn.Parameter(torch.zeros(shape, dtype=dtype)))
+
+    def forward(self, gradients):
+        return sum((getattr(self, name) * each).sum() for name, each in gradients.items())
+
+
+def wrap(module, kind, bucket_cap_mb=25, **options):
+    """Under "ddp", "fsdp" or "hsdp", which has two replicas."""
+    world = dist.get_world_size()
+    if kind == "ddp":
+        return DistributedDataParallel(module, bucket_cap_mb=bucket_cap_mb, **options)
+    mesh = fsdp_mesh(world) if kind == "fsdp" else fsdp_mesh(2, world // 2)
+    return fully_shard(module, mesh=mesh, **options)
+
+
+def compress(model, format, **options):
+    is_ddp = isinstance(model, DistributedDataParallel)
+    return (qcomm.compress_ddp if is_ddp else qcomm.compress_fsdp)(model, format, **options)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense().clone()
+
+
+def gradients_of(model):
+    """Of the whole model, by name. This is a collective under FSDP."""
+    return {
+        name.removeprefix("module."): whole(parameter.grad)
+        for name, parameter in model.named_parameters()
+        if parameter.grad is not None
+    }
+
+
+def arriving(model, given, scale=lambda loss: loss):
+    """What a `Table` gets for the gradients that this rank is `given`."""
+    model.zero_grad()
+    scale(model(given)).backward()
+    return gradients_of(model)
+
+
+def drawn(shapes, rank, step=0):
+    """Gradients for a `Table`. Each depends on its name, and not on the others."""
+    return {
+        name: torch.randn(
+            shape, generator=torch.Generator().manual_seed(crc32(f"{name} {rank} {step}".encode()))
+        )
+        for name, shape in shapes.items()
+    }
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -1,0 +1,37 @@
+"""Learn whether a step's gradients overflowed, without making the host wait for a GPU."""
+
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def in_any(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
+    """One bool on `device`: whether any of them is NaN or Inf."""
+    dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    real = [torch.view_as_real(each) if each.is_complex() else each for each in dense]
+    on_cpu = [each for each in real if each.numel() and each.is_cpu]
+    others = [each for each in real if each.numel() and not each.is_cpu]
+    # A norm takes few launches for many tensors, but on the CPU several times as long.
+    extremes = [extreme for each in on_cpu for extreme in each.aminmax()]
+    found = torch.full((), not all(map(math.isfinite, extremes)), device=device)
+    if others:
+        found |= ~torch.nn.utils.get_total_norm(others, math.inf).isfinite().to(device)
+    return found
+
+
+def levels_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:
+    """A group for each set of several ranks that is a dimension of any of the meshes."""
+    levels = [level for mesh in meshes for level in mesh.get_all_groups() if level.size() > 1]
+    return list({tuple(dist.get_process_group_ranks(level)): level for level in levels}.values())
+
+
+def on_any_rank(found: Tensor, levels: Sequence[dist.ProcessGroup]) -> Tensor:
+    """Tensor-parallel ranks count too, or the residuals of what they replicate would differ."""
+    found = found.to(torch.int32)
+    for level in levels:
+        dist.all_reduce(found, dist.ReduceOp.MAX, level)
+    return found.bool()

@@ -1,0 +1,94 @@
+"""A test for each name in qcomm/_torch_ddp.py. If one fails, torch has changed DDP there."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel as DDP
+
+from qcomm import _torch_ddp
+from tests.test_torch_private import public_names
+
+
+def test_every_name_has_a_test():
+    assert not [name for name in public_names(_torch_ddp) if f"test_{name}" not in globals()]
+
+
+def _hooked(rank, world, function):
+    model = DDP(nn.Linear(2, 2))
+    before = function(model)
+    model.register_comm_hook("state", fp16_compress_hook)
+    layer = nn.Linear(2, 2)
+    _apply_optimizer_in_backward(torch.optim.SGD, layer.parameters(), {"lr": 1})
+    return before, function(model), function(copy.deepcopy(model)), bool(function(DDP(layer)))
+
+
+def test_hook_states(ranks):
+    assert ranks(1).run(_hooked, _torch_ddp.hook_states) == [([], ["state"], ["state"], False)]
+
+
+def test_hook_name(ranks):
+    assert ranks(1).run(_hooked, _torch_ddp.hook_name) == [("", "fp16_compress_hook", "", True)]
+
+
+def _parameters(rank, world):
+    layers = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4))
+    layers[0].bias.requires_grad_(False)
+    delayed = [("1.weight", layers[1].weight)]
+    model = DDP(
+        layers, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=layers[0].weight
+    )
+    layers[0].bias.requires_grad_(True)
+    wrapped, trained = _torch_ddp.wrapped_parameters(model)
+    sizes = [
+        sorted(map(torch.numel, each)) for each in (_torch_ddp.delayed_parameters(model), wrapped)
+    ]
+    return *sizes, trained
+
+
+def test_delayed_parameters(ranks):
+    assert ranks(1).run(_parameters)[0][0] == [12]
+
+
+def test_wrapped_parameters(ranks):
+    assert ranks(1).run(_parameters)[0][1:] == ([3, 4, 6], 2)
+
+
+def _hooks_nodes(rank, world):
+    seen = []
+    for mode in (True, "python_reducer"):
+        with torch._dynamo.config.patch(optimize_ddp=mode):
+            seen.append(_torch_ddp.hooks_autograd_nodes(DDP(nn.Linear(2, 2))))
+    return seen
+
+
+def test_hooks_autograd_nodes(ranks):
+    assert ranks(1).run(_hooks_nodes) == [[True, False]]
+
+
+def _meshes(rank, world):
+    mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("dp", "tp"))
+    layer = parallelize_module(nn.Linear(2, 2), mesh["tp"], ColwiseParallel())
+    assert _torch_ddp.tensor_parallel_meshes(DDP(layer, device_mesh=mesh["dp"])) == [mesh["tp"]]
+    assert _torch_ddp.tensor_parallel_meshes(DDP(nn.Linear(2, 2))) == []
+
+
+def test_tensor_parallel_meshes(ranks):
+    ranks(1).run(_meshes)
+
+
+def _joined(rank, world):
+    model = DDP(nn.Linear(2, 2))
+    seen = [_torch_ddp.divides_by_ranks_with_data(model)]
+    for initial, enable in ((True, True), (False, True), (False, False)):
+        model.join(divide_by_initial_world_size=initial, enable=enable)
+        seen.append(_torch_ddp.divides_by_ranks_with_data(model))
+    return seen
+
+
+def test_divides_by_ranks_with_data(ranks):
+    assert ranks(1).run(_joined) == [[False, False, True, False]]
