@@ -79,7 +79,10 @@ def for_all_reduce(
 def _deliver(
     link: Link | None, parcels: Sequence[_Parcel], homes: Sequence[_Home]
 ) -> tuple[list[_Parcel], int]:
-    """The parcels whose home is this rank, and the bytes of residuals that left it."""
+    """The parcels whose home is this rank, and the bytes of residuals that left its node.
+
+    Their number goes first, then their columns, then their values. On a GPU the host waits.
+    """
     by_rank: list[list[_Parcel]] = [[] for _ in range(link.size if link else 1)]
     for rank, parcel in _cut(parcels, homes):
         by_rank[rank].append(parcel)
@@ -87,12 +90,19 @@ def _deliver(
         return by_rank[0], 0
 
     arrived, by_rank[link.rank] = by_rank[link.rank], []
-    edges = [[[span.start, span.stop] for span, _ in each] for each in by_rank]
     nothing = torch.empty(0, dtype=torch.float32, device=link.device)
-    labels = _swap(link, [nothing.new_tensor(each, dtype=torch.int64) for each in edges])
-    spans = [slice(*pair) for pair in labels.view(-1, 2).tolist()]
+    ours = torch.tensor([[len(each)] for each in by_rank], device=link.device)
+    counts = torch.cat(list(_swap(link, ours.unbind(), [1] * link.size))).tolist()
+    edges = [[edge for span, _ in each for edge in (span.start, span.stop)] for each in by_rank]
+    labels = [nothing.new_tensor(each, dtype=torch.int64) for each in edges]
+    spans = [  # by sender
+        [slice(*pair) for pair in each.view(-1, 2).tolist()]
+        for each in _swap(link, labels, [2 * count for count in counts])
+    ]
     outgoing = [torch.cat([nothing, *(values for _, values in each)]) for each in by_rank]
-    arrived += zip(spans, _swap(link, outgoing).split(list(map(length, spans))), strict=True)
+    incoming = _swap(link, outgoing, [sum(map(length, each)) for each in spans])
+    for some, values in zip(spans, incoming, strict=True):
+        arrived += zip(some, values.split_with_sizes(list(map(length, some))), strict=True)
     sent = sum(each.nbytes for rank, each in enumerate(outgoing) if rank not in link.neighbours)
     return arrived, sent
 
@@ -109,12 +119,10 @@ def _cut(parcels: Sequence[_Parcel], homes: Sequence[_Home]) -> Iterator[tuple[i
             start = part.stop
 
 
-def _swap(link: Link, outgoing: Sequence[Tensor]) -> Tensor:
-    """Send `outgoing[r]` to rank r, and give what arrives, flat. On a GPU the host waits."""
-    sent = [each.nbytes for each in outgoing]
-    sizes = torch.tensor([sent, sent], device=link.device)
-    link.all_to_all(*sizes.view(torch.uint8)).send().wait()
-    received, outbox = sizes[0].tolist(), torch.cat([each.view(-1) for each in outgoing])
-    inbox = outbox.new_empty(sum(received) // outbox.element_size())
+def _swap(link: Link, outgoing: Sequence[Tensor], counts: list[int]) -> Sequence[Tensor]:
+    """Send the flat `outgoing[r]` to rank r, and give the `counts[r]` values that it sends."""
+    outbox = torch.cat(list(outgoing))
+    inbox, size = outbox.new_empty(sum(counts)), outbox.element_size()
+    received, sent = [count * size for count in counts], [each.nbytes for each in outgoing]
     link.all_to_all(inbox.view(torch.uint8), outbox.view(torch.uint8), received, sent).send().wait()
-    return inbox
+    return inbox.split_with_sizes(counts)

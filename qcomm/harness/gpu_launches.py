@@ -1,10 +1,11 @@
-"""Calls of the codec launchers on meta tensors, for `gpu_compiler.py` to compile."""
+"""Calls of the codec and segment launchers on meta tensors, for `gpu_compiler.py` to compile."""
 
 import torch
 from torch import Tensor
 
 from qcomm.formats import Format, get_format
-from qcomm.triton import codec
+from qcomm.segment_table import FIELDS, FILL_IDLE, MARK
+from qcomm.triton import codec, segments
 
 NUMEL = 2**22
 
@@ -38,6 +39,7 @@ def encode(
     scale: float = 1.0,
     feedback: bool = False,
     loss_scale: bool = False,
+    numbered: bool = False,
 ) -> None:
     fmt = get_format(format)
     codec.encode(
@@ -48,7 +50,7 @@ def encode(
         scale,
         values(torch.float32, numel, rows, layout) if feedback else None,
         empty() if loss_scale else None,
-        empty(dtype=torch.int64),
+        empty(*[rows, fmt.groups(numel // rows)] * numbered, dtype=torch.int64),
     )
 
 
@@ -88,3 +90,10 @@ def recode(
         None,
         empty(dtype=torch.int64),
     )
+
+
+def segment_job(job: int, dtype: torch.dtype, has_other: bool = True) -> None:
+    padded = empty(8, NUMEL, dtype=dtype)
+    flags = empty(8, 1000, dtype=torch.uint8) if job in (MARK, FILL_IDLE) else None
+    table = empty(5, FIELDS, dtype=torch.int64)
+    segments.run(job, padded, torch.empty_like(padded) if has_other else None, flags, table, 0)

@@ -84,6 +84,7 @@ class HookState(State):
             "formats": self._parameters.formats,
             "placements": {name: each._asdict() for name, each in self._placements().items()},
             "used_as": self._rank_in_job() if self._groups else self._copied_from,
+            "of_subclass": _public(vars(self)),
         }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
@@ -95,6 +96,7 @@ class HookState(State):
             {name: Placement(**each) for name, each in fields["placements"].items()}
         )
         self._unbind(None)
+        vars(self).update(fields["of_subclass"])
 
     def attach(self, model: DistributedDataParallel) -> None:
         """For `compress_ddp` alone: take the model's ranks, and check that they agree."""
@@ -135,6 +137,8 @@ class HookState(State):
         """The model, with its ranks as they are now."""
         if self._copied_from:
             raise RuntimeError("a copied HookState has no process group; use state_dict() instead")
+        if self._model and self._model() is None:  # a trainer may wrap its model anew for each run
+            self._unbind(self._chosen_group)
         if not self._groups and not self._look_for_model(parameter):
             if self._chosen_group is None:
                 warnings.warn(
@@ -304,7 +308,12 @@ def _from_release_1(fields: dict[str, Any]) -> dict[str, Any]:
         "formats": [fields["_fmt"]] * 2,
         "placements": {name: each._asdict() for name, each in placements.items()},
         "used_as": (fields["_rank"], ranks),
+        "of_subclass": _public(fields),
     }
+
+
+def _public(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if not name.startswith("_")}
 
 
 @never_compiled

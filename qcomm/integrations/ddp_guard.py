@@ -34,7 +34,7 @@ class Guard:
         hooked = self._nodes if _torch_ddp.hooks_autograd_nodes(model) else {}
         renewed = {p for p, node in nodes.items() if hooked.get(p, node) is not node}
         suspects = [p for p in trained if p not in wrapped or p in renewed]
-        if not suspects and len(nodes.keys() | arrived) > count:
+        if not suspects and len(nodes.keys() | (wrapped & arrived)) > count:
             suspects = [p for p in trained if p not in self._nodes]
             suspects = suspects or [p for p in trained if p not in arrived]
         if suspects:

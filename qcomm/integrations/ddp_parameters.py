@@ -1,5 +1,6 @@
 """What the DDP hook knows of a model's parameters: their names and their segments."""
 
+import functools
 import gc
 from collections.abc import Mapping, Sequence, Set
 
@@ -16,13 +17,20 @@ from qcomm.integrations.placement import Placement, check_same, check_same_model
 def find_model(state: object, parameter: Tensor | None) -> DistributedDataParallel | None:
     """The model of a hook that was registered by hand. DDP tells a hook nothing about it.
 
-    That is the one that holds `state`, or else `parameter`, in case another hook wraps ours.
+    That is one that holds `parameter`, if given. Another hook may wrap ours, so if none of those
+    holds `state`, they will do if they all have the same process group.
     """
-    models = [each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel)]
-    hooked = [model for model in models if _torch_ddp.hook_states(model)]
-    found = [m for m in hooked if any(each is state for each in _torch_ddp.hook_states(m))]
-    found = found or [m for m in hooked if any(each is parameter for each in m.parameters())]
-    return found[-1] if found else None
+    # `isinstance` would run code of every object's and every class's own.
+    is_model = functools.partial(type.__subclasscheck__, DistributedDataParallel)
+    models = [each for each in gc.get_objects() if is_model(type(each))]
+    models = [model for model in models if _torch_ddp.hook_states(model)]
+    if parameter is not None:
+        models = [model for model in models if any(p is parameter for p in model.parameters())]
+    for model in models:
+        if any(each is state for each in _torch_ddp.hook_states(model)):
+            return model
+    is_clear = parameter is not None and len({model.process_group for model in models}) == 1
+    return models[0] if is_clear else None
 
 
 class Parameters:

@@ -1,6 +1,8 @@
 """Cast a model to 16 bits, but for what needs fp32. docs/norms.md has the rules as a table."""
 
+import dis
 import inspect
+import itertools
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +16,7 @@ from qcomm.norm import promoting
 
 _NORMS = (_torch.BatchNormBase, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm)
 _FREQUENCIES = re.compile("freq|theta|timescale|div_term")
+_SINES, _NARROWING = {"sin", "cos"}, {"dtype", "type_as", "half", "bfloat16"}
 
 
 def cast(
@@ -31,7 +34,8 @@ def cast(
     spared, damaged = [], []
     for path, module in rest.items():
         for name, buffer in _float_buffers(module).items():
-            if id(buffer) in named_ids or (_is_wide_vector(buffer) and _FREQUENCIES.search(name)):
+            is_frequency = _is_wide_vector(buffer) and _FREQUENCIES.search(name)
+            if id(buffer) in named_ids or (is_frequency and _narrows_sines(module)):
                 spared.append((module, name, buffer))
             elif _is_damaged(buffer, dtype):
                 damaged.append(f"{path}.{name}".removeprefix("."))
@@ -122,9 +126,21 @@ def _needs_fp32(module: nn.Module, named_ids: set[int]) -> bool:
 
 def _takes_sines(module: nn.Module) -> bool:
     """Whether a method turns angles into sines or cosines, which 16 bits can hold."""
-    methods = inspect.getmembers(type(module), inspect.isfunction)
-    codes = (getattr(inspect.unwrap(method), "__code__", None) for _, method in methods)
-    return any(code and {"sin", "cos"} & set(code.co_names) for code in codes)
+    return any(_after_sines(module))
+
+
+def _narrows_sines(module: nn.Module) -> bool:
+    """Whether a method goes on to choose their dtype. If not, fp32 would reach a 16-bit layer."""
+    return any(_NARROWING.intersection(names) for names in _after_sines(module))
+
+
+def _after_sines(module: nn.Module) -> Iterator[list[str]]:
+    """For each method, the names that it uses from its first `sin` or `cos` on."""
+    for _, method in inspect.getmembers(type(module), inspect.isfunction):
+        code = getattr(inspect.unwrap(method), "__code__", None)
+        if code and _SINES.intersection(code.co_names):
+            names = [str(instruction.argval) for instruction in dis.get_instructions(code)]
+            yield list(itertools.dropwhile(lambda name: name not in _SINES, names))
 
 
 def _has_forward(module: nn.Module) -> bool:

@@ -243,8 +243,9 @@ def _refused(rank, world, kind):
     with pytest.raises(ValueError, match="error_feedback=False"):
         _new(kind, error_feedback=False)[1].load_state_dict(saved)
     for shapes in ({**SHAPES, "a": (8,)}, {**SHAPES, "d": (1,)}, {"a": (7,)}):
+        _other_model, other = _new(kind, shapes=shapes)
         with pytest.raises(ValueError, match="another model: parameter"):
-            _new(kind, shapes=shapes)[1].load_state_dict(saved)
+            other.load_state_dict(saved)
 
     if rank == 0:
         state.load_state_dict(saved)

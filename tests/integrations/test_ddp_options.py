@@ -335,6 +335,35 @@ def test_a_hook_inside_another_finds_its_models_ranks(ranks):
     ranks(4).run(_wrapped_hook)
 
 
+def _shared_state(rank, world):
+    state, models = qcomm.HookState("int8", error_feedback=True), [DDP(mlp(n)) for n in (2, 3)]
+    for model in models:
+        model.register_comm_hook(state, qcomm.allreduce_hook)
+    for step in range(3):
+        for model, layers in zip(models, (2, 3), strict=True):
+            expected, actual = _step(DDP(mlp(layers)), rank, step), _step(model, rank, step)
+            assert all(relative_error(actual[name], expected[name]) < BOUND for name in expected)
+
+
+def test_two_models_can_share_a_state(ranks):
+    ranks(4).run(_shared_state)
+
+
+def _wrapped_anew(rank, world):
+    state, module = qcomm.HookState("int8", error_feedback=True), mlp(2)
+    for group in (None, _halves().get_group(0)):
+        model = DDP(module, process_group=group)
+        model.register_comm_hook(state, qcomm.allreduce_hook)
+        expected, actual = _step(DDP(mlp(2), process_group=group), rank, 0), _step(model, rank, 0)
+        assert all(relative_error(actual[name], expected[name]) < 2 * BOUND for name in expected)
+        del model
+        gc.collect()
+
+
+def test_a_state_follows_a_module_that_is_wrapped_anew(ranks):
+    ranks(4).run(_wrapped_anew)
+
+
 def _unfindable(rank, world):
     stock, model = DDP(mlp(2)), DDP(mlp(2))
     state = _hook(model, by_hand=True)
@@ -401,4 +430,4 @@ def test_setting_an_option_is_refused():
             setattr(owner, name, "mx4")
     mine = Mine("int8")
     mine.label = "kept"
-    assert mine.label == "kept"
+    assert copy.deepcopy(mine).label == "kept"

@@ -129,14 +129,42 @@ class Sines(Angles):
 @pytest.mark.parametrize(
     "positions", [torch.arange(3), torch.ones(3, dtype=BF16)], ids=["int", "bf16"]
 )
-@pytest.mark.parametrize(("kind", "dtype"), [(Angles, torch.float32), (Sines, BF16)])
-def test_sines_are_narrowed_and_angles_are_not(kind, dtype, positions):
+@pytest.mark.parametrize(
+    ("kind", "kept", "dtype"), [(Angles, ["inv_freq"], torch.float32), (Sines, [], BF16)]
+)
+def test_sines_are_narrowed_and_angles_are_not(kind, kept, dtype, positions):
     module = kind()
     expected = module(positions)
     torch.testing.assert_close(
-        norm.convert(module, BF16)(positions), expected.to(dtype), rtol=0, atol=0
+        norm.convert(module, BF16, keep_fp32=kept)(positions), expected.to(dtype), rtol=0, atol=0
     )
     assert torch.equal(norm.convert(module, torch.float32)(torch.arange(3)), expected)
+
+
+class Inline(nn.Module):
+    """It counts on its frequencies having the model's dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("inv_freq", torch.rand(8))
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.layer(x * (torch.tensor(4000).type_as(self.inv_freq) * self.inv_freq).cos())
+
+
+class InlineAndNarrowed(Inline):
+    def forward(self, x):
+        return self.layer(x * (4000 * self.inv_freq).cos().to(x.dtype))
+
+
+def test_frequencies_beside_layers_stay_fp32_unless_that_would_break_the_model():
+    x, module = torch.ones(8, dtype=BF16), InlineAndNarrowed()
+    cosines = (4000 * module.inv_freq).cos()
+    assert torch.equal(norm.convert(module, BF16)(x), module.layer(cosines.to(BF16)))
+    for kind in (Inline, Angles):
+        with pytest.warns(UserWarning, match=r"buffers \['inv_freq'\].*keep_fp32="):
+            assert norm.convert(kind(), BF16)(x).dtype is BF16
 
 
 def test_a_call_without_floats_gives_the_models_dtype_and_warns_of_damage():
@@ -174,15 +202,14 @@ def test_it_survives_copying_compiling_and_casting_again():
         Computes(lambda m, x: x + m.table, table=torch.rand(3, 8)),
         Computes(lambda m, x: x @ m.matrix, matrix=torch.rand(8, 8)),
         Computes(lambda m, x: torch.ones(8).to(m.tracker), tracker=torch.zeros(1)),
-        Computes(lambda m, x: m.cos[: len(x)], inv_freq=torch.rand(4), cos=torch.rand(5, 8)),
+        Computes(lambda m, x: m.cos[: len(x)], inv_freq=torch.ones(4), cos=torch.rand(5, 8)),
     ],
     ids=["positions", "filter", "dtype-tracker", "cached-cosines"],
 )
 def test_tables_are_cast_like_weights(module):
     model = norm.convert(nn.Sequential(module, nn.Linear(8, 2)), BF16)
     assert model(torch.ones(3, 8, dtype=BF16)).dtype is BF16
-    for key, buffer in module.named_buffers():
-        assert buffer.dtype is (torch.float32 if key == "inv_freq" else BF16)
+    assert {buffer.dtype for buffer in module.buffers()} == {BF16}
 
 
 def diffusion():

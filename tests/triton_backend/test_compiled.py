@@ -9,6 +9,7 @@ from qcomm.formats import format_names, get_format
 from qcomm.harness import gpu_launches as launches
 from qcomm.harness.gpu_compiler import TARGETS
 from qcomm.harness.gpu_launches import NUMEL
+from qcomm.segment_table import FILL_IDLE, MARK, PAD, UNPAD
 
 NAMES = list(format_names())
 SCALED = [name for name in NAMES if get_format(name).poison]
@@ -58,10 +59,25 @@ def test_every_codec_compiles_in_both_directions(build, format, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_every_kernel_compiles_with_every_option(build, target):
     rows = {"numel": 60 * 4095, "rows": 60, "layout": "permuted", "offset": 1, "target": target}
-    feedback = {"scale": 0.3, "feedback": True, "loss_scale": True}
+    feedback = {"scale": 0.3, "feedback": True, "loss_scale": True, "numbered": True}
     assert fused(build(launches.encode, STOCHASTIC, torch.float16, **rows, **feedback)) == 0
     assert fused(build(launches.decode, "mxfp8", torch.float64, k=3, divisor=3, **rows)) == 0
     build(launches.recode, "mx4:group_size=6", "fp16:clamp=true", numel=ODD, target=target)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_segment_kernel_compiles_for_every_job(compiler, target):
+    for job in [
+        (PAD, torch.bfloat16),
+        (UNPAD, torch.float32),
+        (MARK, torch.bfloat16, False),
+        (MARK, torch.float64, False),
+        (FILL_IDLE, torch.float32),
+        (FILL_IDLE, torch.float16, False),
+    ]:
+        (kernel,) = compiler.compile(target, launches.segment_job, *job)
+        assert kernel.spill_bytes == 0
+        assert ".ftz" not in kernel.assembly  # or a subnormal would leave its row idle
 
 
 @pytest.mark.parametrize("format", NAMES)
