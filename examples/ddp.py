@@ -32,12 +32,11 @@ for _ in range(100):
     optimizer.step()
     losses.append(loss.item())
 
-# The residuals differ between ranks, so each rank saves its own beside the model's checkpoint.
-file = io.BytesIO()
-torch.save(state.state_dict(), file)
-state.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+# The residuals differ between ranks. All ranks gather them, for rank 0 to save with the model.
+gathered = state.gather_state_dict()
 
 if dist.get_rank() == 0:
+    torch.save({"model": model.module.state_dict(), "qcomm": gathered}, io.BytesIO())
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
     print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,}")
 dist.destroy_process_group()

@@ -1,4 +1,4 @@
-"""torch's private API, except FSDP2's. tests/test_torch_private.py has a test for each name here.
+"""torch's private API, apart from the hooks'. tests/test_torch_private.py tests each name here.
 
 Most are looked up when they are called, so that a change in torch breaks one feature, not all.
 """

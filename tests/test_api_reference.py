@@ -154,7 +154,17 @@ LOCAL = {
         "ImportError": lambda: without_torchrec(torchrec.get_qcomm_codecs_registry, None),
     },
     "allreduce_hook": {"TypeError": (None, None)},
-    "HookState": {"TypeError": (8,), "ValueError": ("hfp8",), "RuntimeError": ("int8",)},
+    "HookState": {"TypeError": (8,), "ValueError": ("hfp8",)},
+    "State.gather_state_dict": {
+        "TypeError": lambda: qcomm.HookState("int8").gather_state_dict(summed="yes"),
+        "RuntimeError": lambda: qcomm.HookState("int8").gather_state_dict(),
+    },
+    "State.load_state_dict": {
+        "ValueError": lambda: qcomm.HookState("int8").load_state_dict({}),
+        "RuntimeError": lambda: (state := qcomm.HookState("int8")).load_state_dict(
+            state.state_dict()
+        ),
+    },
     "compress_ddp": {"TypeError": (nn.ReLU(), "int8")},
     "compress_fsdp": {"TypeError": (None, "int8"), "ValueError": (nn.ReLU(), "int8")},
 }
@@ -204,7 +214,6 @@ ON_RANKS = {
         "RuntimeError": hook_twice,
     },
     "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
-    "State.load_state_dict": {"ValueError": lambda: qcomm.HookState("int8").load_state_dict({})},
     "SyncBatchNorm": {"RuntimeError": second_derivative},
 }
 

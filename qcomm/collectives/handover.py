@@ -91,13 +91,13 @@ def _deliver(
 
     arrived, by_rank[link.rank] = by_rank[link.rank], []
     nothing = torch.empty(0, dtype=torch.float32, device=link.device)
-    ours = torch.tensor([[len(each)] for each in by_rank], device=link.device)
-    counts = torch.cat(list(_swap(link, ours.unbind(), [1] * link.size))).tolist()
+    theirs, ours = torch.tensor([[0] * link.size, list(map(len, by_rank))], device=link.device)
+    link.all_to_all(theirs.view(torch.uint8), ours.view(torch.uint8)).send().wait()
     edges = [[edge for span, _ in each for edge in (span.start, span.stop)] for each in by_rank]
     labels = [nothing.new_tensor(each, dtype=torch.int64) for each in edges]
     spans = [  # by sender
         [slice(*pair) for pair in each.view(-1, 2).tolist()]
-        for each in _swap(link, labels, [2 * count for count in counts])
+        for each in _swap(link, labels, [2 * count for count in theirs.tolist()])
     ]
     outgoing = [torch.cat([nothing, *(values for _, values in each)]) for each in by_rank]
     incoming = _swap(link, outgoing, [sum(map(length, each)) for each in spans])

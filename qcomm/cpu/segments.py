@@ -101,6 +101,8 @@ def _by_flag(
 def _any_value(units: Any, count: int, per_value: int) -> bool:
     """A value's sign, which -0.0 has too, is the top bit of its last unit."""
     last = np.uint16(per_value - 1)
+    if units[last] & 0x7FFF:  # most rows need just this one cache line
+        return True
     for block in range(0, count, _BLOCK):
         seen = np.uint16(0)
         for i in range(min(_BLOCK, count - block)):

@@ -318,7 +318,7 @@ def _public(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 @never_compiled
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
-    """A DDP communication hook that averages gradients as `qcomm.all_reduce` does.
+    """A DDP communication hook that averages gradients, rounding each parameter by itself.
 
     Pass it to `register_comm_hook` with a `HookState`, or let `compress_ddp` do both.
 
@@ -351,7 +351,7 @@ def compress_ddp(
             ranks share a node. By default, qcomm finds that out.
         error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
             a little over four bytes for each parameter between them.
-        grad_scaler: the scaler, if there is one, so that residuals outlive a change of scale.
+        grad_scaler: the scaler, if there is one, so that residuals follow its scale and its skips.
         monitor: a `Monitor`, to record the error of what is sent.
 
     Returns:

@@ -78,14 +78,15 @@ def compress_fsdp(
 ) -> FSDPState:
     """Send the gradients of every `fully_shard` module in `model` as `format`.
 
-    Call it on every rank, after the last `fully_shard` and before the first step.
+    Call it on every rank, after the last `fully_shard` and before the first step. A later call
+    replaces it.
 
     Args:
         param_format: also send parameters in this format. The model then computes with rounded
             weights, while the optimiser keeps exact ones.
         error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
             four bytes for each parameter of the whole model between them; on one node, each does.
-        grad_scaler: the scaler, if there is one, so that residuals outlive a change of scale.
+        grad_scaler: the scaler, if there is one, so that residuals follow its scale and its skips.
         monitor: a `Monitor`, to record the error of the gradients sent.
 
     Returns:
@@ -94,7 +95,7 @@ def compress_fsdp(
     Raises:
         TypeError: `model` is not a module, or an option has the wrong type.
         ValueError: nothing in `model` is sharded, a format hides NaN or Inf, `param_format` is
-            stochastic, or the ranks disagree.
+            stochastic, `model` splits modules that were sharded together, or the ranks disagree.
         NotImplementedError: a module shards its parameters over several meshes.
     """
     fmt = arguments.wire_format("format", format)
