@@ -39,7 +39,7 @@ class Sum(nn.Module):
 
 
 def measure(shapes: list[torch.Size], format: str, feedback: bool) -> tuple[float, float, float]:
-    """The hook's extra bytes, and the median seconds of a step's all-reduces without and with it."""
+    """The hook's extra bytes, and the median seconds of a step's buckets without and with it."""
     model = DistributedDataParallel(Sum(shapes), gradient_as_bucket_view=True)
     state = qcomm.compress_ddp(model, format, error_feedback=feedback)
     for _ in range(2):  # DDP settles its buckets after the first step

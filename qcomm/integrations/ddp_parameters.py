@@ -48,8 +48,11 @@ class Parameters:
         self._segments: dict[Tensor, Segment] = {}  # in the order of arrival
 
     def learn(self, model: DistributedDataParallel) -> None:
-        self._names = {parameter: name for name, parameter in _torch.named_parameters(model.module)}
-        self.placements = {name: _placement(p) for p, name in self._names.items()}
+        """If a state goes on to serve other parameters, the earlier ones keep their names."""
+        names = _torch.named_parameters(model.module)
+        new = {parameter: name for name, parameter in names if name not in self.placements}
+        self._names |= new
+        self.placements |= {name: _placement(parameter) for parameter, name in new.items()}
         if self.awaited:
             self.accept(self.awaited)
 

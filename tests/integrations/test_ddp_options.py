@@ -351,10 +351,11 @@ def test_two_models_can_share_a_state(ranks):
 
 def _wrapped_anew(rank, world):
     state, module = qcomm.HookState("int8", error_feedback=True), mlp(2)
-    for group in (None, _halves().get_group(0)):
-        model = DDP(module, process_group=group)
+    narrower = nn.Sequential(nn.Sequential(nn.Linear(33, 5)))  # with the same names
+    for each, group in ((module, None), (module, _halves().get_group(0)), (narrower, None)):
+        stock, model = (DDP(m, process_group=group) for m in (copy.deepcopy(each), each))
         model.register_comm_hook(state, qcomm.allreduce_hook)
-        expected, actual = _step(DDP(mlp(2), process_group=group), rank, 0), _step(model, rank, 0)
+        expected, actual = _step(stock, rank, 0), _step(model, rank, 0)
         assert all(relative_error(actual[name], expected[name]) < 2 * BOUND for name in expected)
         del model
         gc.collect()
