@@ -50,7 +50,7 @@ class Parameters:
     def learn(self, model: DistributedDataParallel) -> None:
         """If a state goes on to serve other parameters, the earlier ones keep their names."""
         names = _torch.named_parameters(model.module)
-        new = {parameter: name for name, parameter in names if name not in self.placements}
+        new: dict[Tensor, str] = {p: name for name, p in names if name not in self.placements}
         self._names |= new
         self.placements |= {name: _placement(parameter) for parameter, name in new.items()}
         if self.awaited:
