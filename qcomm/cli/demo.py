@@ -113,14 +113,15 @@ def _train(
         monitor = Monitor(lambda sample: snrs.append(sample.total.snr_db), every=20)
         state = compress_ddp(model, fmt, error_feedback=feedback, monitor=monitor)
 
-    times = []
+    times, totals = [], [0]
     for step, (loss, seconds) in enumerate(language_model.train(model, corpus, steps), 1):
         times.append(seconds)
+        totals.append(state.bytes_sent if fmt else 0)
         _progress(f"{name:<10} step {step}/{steps}  training loss {loss:.3f}", step, steps)
 
-    if fmt:
-        dist.all_reduce(total := torch.tensor(state.bytes_sent, device=device))
-        sent = total.item() / senders / steps
+    if fmt:  # in the last step, since the second also hands residuals over to DDP's new buckets
+        dist.all_reduce(total := torch.tensor(totals[-1] - totals[-2], device=device))
+        sent = total.item() / senders
     else:  # a ring leaves a node once, so a node sends what a rank does
         sent = 2 * (world - 1) / world * sum(parameter.nbytes for parameter in module.parameters())
     return Result(

@@ -33,15 +33,17 @@ def test_the_demo_learns_alike_with_fewer_bytes():
 def test_on_two_nodes_with_a_text_of_ones_own(tmp_path):
     text = tmp_path / "short.txt"
     text.write_bytes(language_model.python_manual()[: language_model.SHORTEST_TEXT])
-    options = ["--steps=2", f"--text={text}", "--formats", "BF16,int4", "--error-feedback"]
+    options = ["--steps=3", f"--text={text}", "--formats", "BF16,int4", "--error-feedback"]
     output, _ = on_two_nodes(tmp_path, "demo", *options)
     table = rows(output)
     assert list(table) == ["plain DDP", "bf16", "int4"]
-    assert output.count("1,300 bytes of text: 2 steps, 4 ranks on 2 nodes") == 1
+    assert output.count("1,300 bytes of text: 3 steps, 4 ranks on 2 nodes") == 1
     # A ring of four carries 3/4 of the values out of a node, twice; two levels carry 1/2.
-    size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
+    parameters = list(language_model.Transformer().parameters())
+    size = sum(parameter.numel() for parameter in parameters)
+    flags = 8 * sum(len(each) if each.dim() > 1 else 1 for each in parameters) / size  # by row
     bits = [8 * number(cells[1]) / size for cells in table.values()]
-    assert bits == pytest.approx([48, 16, 4.5], rel=0.001)
+    assert bits == pytest.approx([48, 16 + flags, 4.5 + flags], rel=0.001)
     assert "(3.0x fewer; 1.5x against bf16)" in table["bf16"][1]
 
 

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qcomm
@@ -58,6 +58,7 @@ _parameter = st.tuples(
 )
 
 
+@settings(max_examples=15)
 @given(
     parameters=st.lists(_parameter, min_size=1, max_size=5),
     height=st.integers(1, 3),

@@ -23,7 +23,7 @@ def test_no_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         qcomm.all_reduce(torch.ones(4), format="int8")
     with pytest.raises(RuntimeError, match="init_process_group"):
-        qcomm.HookState("int8")
+        qcomm.HookState("int8").gather_state_dict()
 
 
 def _still_works(world):

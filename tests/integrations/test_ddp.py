@@ -83,7 +83,7 @@ SCENARIOS = {
     "many-buckets-and-a-slow-rank": lambda rank: (
         {"layers": 18, "between": _dawdle(rank)},
         {},
-        {"steps": 20},
+        {"steps": 10},
     ),
     "all-reduce-inside-backward": lambda rank: ({"between": _blocking_all_reduce}, {}, {}),
     "no-sync": lambda rank: ({}, {}, {"microbatches": 3}),

@@ -246,8 +246,10 @@ def _refusals(rank, world):
     model(batch(rank, 0)).sum().backward()
     refused(RuntimeError, r"already has a communication hook \(allreduce_hook\)", model)
 
-    mixed = _MixedPrecision(torch.bfloat16, torch.bfloat16, torch.bfloat16)
-    refused(RuntimeError, "torch.autocast in place of mixed_", DDP(mlp(1), mixed_precision=mixed))
+    # That option makes a stream, which a GPU build of torch cannot do without a driver.
+    if torch.accelerator.is_available() or torch.accelerator.current_accelerator() is None:
+        mixed = DDP(mlp(1), mixed_precision=_MixedPrecision(*[torch.bfloat16] * 3))
+        refused(RuntimeError, "torch.autocast in place of mixed_precision", mixed)
     module = mlp(1)
     _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 1})
     refused(RuntimeError, "an optimiser that runs in backward", DDP(module))

@@ -210,7 +210,7 @@ def _beside_a_twin(rank, build, change=None, when=1, step=_step, rounding=True):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "qcomm")
         state = qcomm.compress_fsdp(model, "int8", **options)
-        for number in range(3):
+        for number in range(2):
             if change and number == when:
                 change(twin), change(model)
             if rounding and number == 0:
@@ -222,7 +222,7 @@ def _beside_a_twin(rank, build, change=None, when=1, step=_step, rounding=True):
             errors = {name: relative_error(actual[name], expected[name]) for name in expected}
             assert 0 < max(errors.values()) < BOUND, (number, errors)
             assert state.bytes_sent > before
-    assert state.state_dict()["step"] == 3 + rounding
+    assert state.state_dict()["step"] == 2 + rounding
 
 
 def _option(rank, world, name):

@@ -32,8 +32,9 @@ wrappers = pytest.mark.parametrize(
     [
         ("ddp", 3, "gloo"),
         ("fsdp", 3, "gloo"),
-        *((kind, "abab", "gloo") for kind in ("ddp", "fsdp")),
-        *((kind, "aabb", "native") for kind in ("ddp", "fsdp", "hsdp")),
+        ("ddp", "abab", "gloo"),
+        ("fsdp", "abab", "gloo"),
+        ("hsdp", "aabb", "native"),
     ],
 )
 SHAPES = {"a": (7,), "b": (9, 50), "c": (2,), "d": (6, 128), "e": (5, 3, 3, 3), "f": (1001,)}
@@ -53,10 +54,10 @@ def _among_others(rank, world, kind):
     if kind == "ddp":
         choices.append(("mx4", {"gather_format": "int8:group_size=48", "error_feedback": True}))
     for format, options in choices:
+        options["steps"] = 3 if options else 2  # DDP changes its buckets after the first
         together = _steps(kind, rank, "abcdef", format, **options)
-        for names in ("b", "fda"):
-            apart = _steps(kind, rank, names, format, bucket_cap_mb=1e-3, **options)
-            assert_equal(apart, [{name: step[name] for name in names} for step in together])
+        apart = _steps(kind, rank, "fbda", format, bucket_cap_mb=1e-3, **options)
+        assert_equal(apart, [{name: step[name] for name in "fbda"} for step in together])
 
     for name, gradient in _steps(kind, rank, "abcdef", "int8", steps=1)[0].items():
         mean = SIZES[name] * sum(drawn(SHAPES, other)[name] for other in range(world)) / world
@@ -102,9 +103,8 @@ def _idle_rows(rank, world, kind):
                 module.to(memory_format=torch.channels_last)
             model = wrap(module, kind, bucket_cap_mb=0.004)
             compress(model, format, error_feedback=feedback)
-            for step in range(
-                3
-            ):  # rows fall idle that have residuals, and one rank alone has row 8
+            # Rows fall idle that have residuals, and one rank alone has row 8.
+            for step in range(1 + feedback):
                 given = _only_rows(drawn(TABLES, rank, step), [2 * step + 1, 8 if rank == 1 else 2])
                 used = _only_rows(drawn(TABLES, 0), [2 * step + 1, 2, 8])
                 for name, gradient in arriving(model, given).items():

@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -92,3 +94,19 @@ def test_a_pickled_ddp_model_opens_with_its_state(ranks):
         assert record[key] == saved[key]
     owed = {name: values.flatten() for name, values in still_owed(actual).items()}
     torch.testing.assert_close(owed, _owed_in_version_1(saved), rtol=0, atol=0)
+
+
+def _through_a_distributed_checkpoint(rank, world, folder):
+    """Version 1 worked there only under a key for each rank."""
+    saved = _saved("ddp")[rank]
+    dcp.save({f"qcomm-{rank}": saved}, checkpoint_id=folder / "old")
+    dcp_to_torch_save(folder / "old", folder / f"{rank}.pt")
+    model = DDP(nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4)))
+    state = qcomm.compress_ddp(model, "mx4", error_feedback=True)
+    state.load_state_dict(torch.load(folder / f"{rank}.pt")[f"qcomm-{rank}"])
+    owed = {name: values.flatten() for name, values in still_owed(state.state_dict()).items()}
+    torch.testing.assert_close(owed, _owed_in_version_1(saved), rtol=0, atol=0)
+
+
+def test_version_1_opens_from_a_converted_distributed_checkpoint(ranks, tmp_path):
+    ranks(4).run(_through_a_distributed_checkpoint, tmp_path)
