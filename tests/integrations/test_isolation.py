@@ -172,15 +172,16 @@ def test_nothing_of_a_skipped_step_is_replayed(ranks, kind, layout, transport, w
 
 
 def _with_a_spike(rank, world):
+    """It is large enough for some gradients to overflow, and not all."""
     torch.manual_seed(0)
     model = wrap(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), "ddp")
     scaler = torch.amp.GradScaler("cpu", init_scale=1024)
     compress(model, "mx4", error_feedback=True, grad_scaler=scaler)
-    optimizer, losses = torch.optim.SGD(model.parameters(), 0.05), []
+    optimizer, losses = torch.optim.SGD(model.parameters(), 0.2), []
     for step in range(46):
-        x = drawn({"x": (16, 64)}, rank, step)["x"] * (100 if (step, rank) == (40, 1) else 1)
+        x = drawn({"x": (16, 64)}, rank, step)["x"] * (150 if (step, rank) == (40, 1) else 1)
         with torch.autocast("cpu", torch.float16):
-            loss = (model(x).float() - x / 2).square().mean() * 8
+            loss = (model(x).float() - x / 2).square().mean()
         optimizer.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(optimizer), scaler.update()
