@@ -151,7 +151,7 @@ CHANGES = {
     "set_reduce_scatter_unused_params": _each("set_reduce_scatter_unused_params", True),
     "set_reduce_scatter_max_input_buffers": _each("set_reduce_scatter_max_input_buffers", 3),
     "set_separate_reduce_scatter_group": _each("set_separate_reduce_scatter_group"),
-    "set_unshard_in_backward": lambda model: model[0].set_unshard_in_backward(True),
+    "set_unshard_in_backward": lambda model: model[0].set_unshard_in_backward(False),
     "parameters: frozen": lambda model: model[1][0].weight.requires_grad_(False),
     "parameters: assigned": lambda model: model.load_state_dict(
         copy.deepcopy(model.state_dict()), assign=True
