@@ -184,7 +184,7 @@ def check_pieces(record: Record) -> None:
 
 
 class Unsuitable(ValueError):
-    """The state is sound, but not this rank's."""
+    """Its message is whole, so `_reading` lets it through."""
 
 
 @contextlib.contextmanager

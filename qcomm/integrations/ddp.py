@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
@@ -69,7 +68,7 @@ class HookState(State):
         self._chosen_group = group
         self._model: weakref.ref[DistributedDataParallel] | None = None
         self._guard: Guard | None = None
-        self._meshes: list[DeviceMesh] = []  # of tensor parallelism
+        self._tensor_parallel: list[dist.ProcessGroup] = []
         self._groups: list[dist.ProcessGroup] = []  # outermost first
         self._models_group: dist.ProcessGroup | None = None  # when those were chosen
         self._unchecked = True  # whether ranks have yet to compare their options
@@ -163,7 +162,8 @@ class HookState(State):
     def _bind(self, model: DistributedDataParallel) -> None:
         self._take_ranks(model)
         self._parameters.learn(model)
-        self._model, self._meshes = weakref.ref(model), _torch_ddp.tensor_parallel_meshes(model)
+        self._model = weakref.ref(model)
+        self._tensor_parallel = overflow.levels_of(_torch_ddp.tensor_parallel_meshes(model))
 
     def _watch(self, model: DistributedDataParallel) -> None:
         self._guard = Guard(model)
@@ -249,7 +249,7 @@ class HookState(State):
         overflowed = None
         if found:  # DDP's own ranks hold the same averages, so they have all found the same
             here = torch.stack([each.to(found[0].device) for each in found]).any()
-            overflowed = overflow.on_any_rank(here, overflow.levels_of(self._meshes))
+            overflowed = overflow.on_any_rank(here, self._tensor_parallel)
         self._reducer.end_step(overflowed)
 
     def _rank_in_job(self) -> tuple[int, int]:
