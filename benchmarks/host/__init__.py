@@ -1,0 +1,1 @@
+"""The host's time in each call, beside torch's."""
