@@ -33,6 +33,16 @@ def is_wrapped(tensor: Tensor) -> bool:
     )
 
 
+def likeness(*tensors: Tensor) -> Callable[..., bool]:
+    """A test of whether as many other objects are distinct tensors just like these.
+
+    It compares class, dtype, device, shape, strides, `requires_grad` and dispatch keys in one call,
+    and sees tracing and transforms, but not what `is_watched` does. It keeps no tensor alive.
+    """
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -42,8 +52,17 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def is_profiling() -> bool:
-    return torch.autograd._profiler_enabled()
+def is_watched() -> bool:
+    """Whether the profiler, a dispatch mode or a function mode wants to see this thread's ops."""
+    return is_profiling() or _dispatch_modes() > 0 or _has_function_mode()
+
+
+is_profiling = torch.autograd._profiler_enabled
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+
+
+mark_written = torch._C._increment_version  # takes a tuple, in half the public function's time
 
 
 def check_at_run_time(condition: bool) -> None:

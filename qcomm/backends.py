@@ -6,10 +6,16 @@ import os
 import threading
 import warnings
 from types import ModuleType
+from typing import Any
 
 import torch
 
 _NAMES = ("ref", "cpu", "triton", "torch")
+
+# Variables are read on every call. For one that is unset, `os.environ` raises and catches two
+# errors, which takes as long as a small kernel; the dict behind it takes a thirtieth of that.
+_environment: dict[Any, Any] = vars(os.environ)["_data"]
+_BACKEND, _LOG = map(os.environ.encodekey, ("QCOMM_BACKEND", "QCOMM_LOG"))
 
 _logger = logging.getLogger(__name__)
 _override: str | None = None
@@ -44,9 +50,19 @@ class use_backend:
         _override = self._earlier
 
 
+def settings() -> tuple[object, ...] | None:
+    """All that chooses a back end apart from the tensor, for the key of a kept launch.
+
+    None while calls are logged, since a kept launch would not be.
+    """
+    if _LOG in _environment and _logs():
+        return None
+    return _override, _environment.get(_BACKEND)
+
+
 def requested() -> str | None:
     """The back end that the user asked for, if any."""
-    if _override or "QCOMM_BACKEND" not in os.environ:  # quicker than `get`, when it is unset
+    if _override or _BACKEND not in _environment:
         return _override
     name = os.environ["QCOMM_BACKEND"]
     return _known(name, "QCOMM_BACKEND") if name else None
@@ -64,36 +80,10 @@ def resolve(tensor: torch.Tensor) -> str:
     return name
 
 
-class Choice:
-    """The back end for a tensor, and whether to log, for all kernels that run inside `with`.
-
-    Looking up an unset variable takes microseconds, too long to repeat for each kernel of a small
-    collective. It holds on the thread that enters it.
-    """
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        self.name, self.logs = resolve(tensor), _logs()
-
-    def __enter__(self) -> None:
-        _thread.choice = self
-
-    def __exit__(self, *exception: object) -> None:
-        _thread.choice = None
-
-
-class _Thread(threading.local):
-    choice: Choice | None = None
-
-
-_thread = _Thread()
-
-
 def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None) -> ModuleType:
     """The module `family` ("codec", "segments" or "norm") for `tensor`, about to run `op`."""
-    choice = _thread.choice
-    name = name or (choice.name if choice else resolve(tensor))
-    if choice is None or choice.logs:
-        log(op, name, tensor)
+    name = name or resolve(tensor)
+    log(op, name, tensor)
     module = _modules.get((name, family))
     if module is None:
         module = _modules[name, family] = importlib.import_module(f"qcomm.{name}.{family}")
@@ -120,7 +110,7 @@ def log(op: str, backend: str, tensor: torch.Tensor) -> None:
 
 
 def _logs() -> bool:
-    return "QCOMM_LOG" in os.environ and os.environ["QCOMM_LOG"] not in ("", "0")
+    return _LOG in _environment and os.environ["QCOMM_LOG"] not in ("", "0")
 
 
 def _layout(tensor: torch.Tensor) -> str:

@@ -95,11 +95,11 @@ def overlap(value: torch.Tensor, other: torch.Tensor) -> bool:
     """Whether the memory spanned by two real tensors of one device overlaps."""
     start, other_start = value.data_ptr(), other.data_ptr()
     if start > other_start:
-        return start < other_start + _span(other) and value.numel() > 0
-    return other_start < start + _span(value) and other.numel() > 0
+        return start < other_start + span(other) and value.numel() > 0
+    return other_start < start + span(value) and other.numel() > 0
 
 
-def _span(value: torch.Tensor) -> int:
+def span(value: torch.Tensor) -> int:
     """Bytes from a tensor's first element to the end of its last."""
     if value.is_contiguous():  # which an empty tensor always is
         return value.nbytes

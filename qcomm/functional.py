@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qcomm import checks, ops
+from qcomm import checks, eager, ops
 from qcomm.formats import Format, get_format
 
 
@@ -112,12 +112,12 @@ def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
     if fmt.is_stochastic:
         ops.encode(x, out, fmt.spec, row_length, seed=ops.draw_seed(fmt, x.device))
     else:
-        ops.quickest(x, out).encode(x, out, fmt.spec, row_length)
+        eager.run(ops.ENCODE, x, out, fmt.spec, row_length)
     return out
 
 
 def decode_into(out: Tensor, payload: Tensor, fmt: Format) -> Tensor:
-    ops.quickest(payload, out).decode(flat_bytes(payload), out, fmt.spec, out.numel())
+    eager.run(ops.DECODE, flat_bytes(payload), out, fmt.spec, out.numel())
     return out
 
 

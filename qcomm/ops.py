@@ -21,13 +21,16 @@ first.
 
 `encode_on_ref` and `decode_on_ref` run the ref back end, whichever the process has chosen.
 
+A back end's launcher may return an `Again`: a function that launches the same kernel on other
+tensors. It takes those that the call used, in order, reads only their addresses, and checks
+nothing. Each must be like the one that it replaces, down to its address modulo 16.
+
 Compiled kernels trust their arguments, so everything that bounds an access is checked here.
 """
 
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,7 +41,14 @@ from qcomm.formats import Format, cached_format
 
 library = torch.library.Library("qcomm", "FRAGMENT")
 
-_written = torch.autograd.graph.increment_version
+Again = Callable[..., None] | None
+
+
+class Op(NamedTuple):
+    """Two ways to one kernel, with the same arguments and checks."""
+
+    dispatch: Callable[..., None]
+    launch: Callable[..., Again]  # past the dispatcher, for plain tensors
 
 
 def register(
@@ -66,7 +76,7 @@ def _encode(
     residual_scale: Tensor | None = None,
     seed: Tensor | None = None,
     backend: str | None = None,
-) -> None:
+) -> Again:
     fmt = cached_format(format)
     checks.floating("input", input)
     rows = _rows("input", input, row_length)
@@ -74,9 +84,10 @@ def _encode(
     if residual is not None:
         _check_residual(residual, residual_scale, rows, row_length, "input", input, out)
     kernels = backends.kernels("codec", f"encode {format}", input, backend)
-    if rows:
-        kernels.encode(input, out, fmt, row_length, scale, residual, residual_scale, seed)
-    _written([out] if residual is None else [out, residual])
+    if not rows:
+        return None
+    _torch.mark_written((out,) if residual is None else (out, residual))
+    return kernels.encode(input, out, fmt, row_length, scale, residual, residual_scale, seed)
 
 
 def _decode(
@@ -86,7 +97,7 @@ def _decode(
     row_length: int,
     divisor: float = 1.0,
     backend: str | None = None,
-) -> None:
+) -> Again:
     fmt = cached_format(format)
     checks.floating("out", out)
     rows = _rows("out", out, row_length)
@@ -95,9 +106,10 @@ def _decode(
     checks.distinct_elements("out", out)
     checks.apart("out", out, "payload", payload)
     kernels = backends.kernels("codec", f"decode {format}", out, backend)
-    if rows:
-        kernels.decode(payload, out, fmt, row_length, divisor)
-    _written([out])
+    if not rows:
+        return None
+    _torch.mark_written((out,))
+    return kernels.decode(payload, out, fmt, row_length, divisor)
 
 
 def _recode(
@@ -110,7 +122,7 @@ def _recode(
     residual: Tensor | None = None,
     residual_scale: Tensor | None = None,
     seed: Tensor | None = None,
-) -> None:
+) -> Again:
     fmt, out_fmt = cached_format(format), cached_format(out_format)
     checks.count("numel", numel)
     _check_source(payload, fmt, 1, numel)
@@ -118,9 +130,11 @@ def _recode(
     if residual is not None:
         _check_residual(residual, residual_scale, 1, numel, "payload", payload, out)
     kernels = backends.kernels("codec", f"recode {format} to {out_format}", payload)
-    if numel:
-        kernels.recode(payload, out, fmt, out_fmt, numel, divisor, residual, residual_scale, seed)
-    _written([out] if residual is None else [out, residual])
+    if not numel:
+        return None
+    _torch.mark_written((out,) if residual is None else (out, residual))
+    feedback = residual, residual_scale, seed
+    return kernels.recode(payload, out, fmt, out_fmt, numel, divisor, *feedback)
 
 
 def _rows(name: str, values: Tensor, row_length: int) -> int:
@@ -232,19 +246,26 @@ _ENCODE = (
     f"{_FEEDBACK}) -> ()"
 )
 _DECODE = "(Tensor payload, Tensor(a!) out, str format, SymInt row_length, float divisor=1.) -> ()"
-encode = register(f"encode{_ENCODE}", _encode, _fake)
-decode = register(f"decode{_DECODE}", _decode, _fake)
-encode_on_ref = register(f"encode_on_ref{_ENCODE}", partial(_encode, backend="ref"), _fake)
-decode_on_ref = register(f"decode_on_ref{_DECODE}", partial(_decode, backend="ref"), _fake)
-recode = register(
-    "recode(Tensor payload, Tensor(a!) out, str format, str out_format, SymInt numel, "
-    f"float divisor=1., {_FEEDBACK}) -> ()",
-    _recode,
-    _fake,
+_RECODE = (
+    "(Tensor payload, Tensor(a!) out, str format, str out_format, SymInt numel, "
+    f"float divisor=1., {_FEEDBACK}) -> ()"
 )
 
-_DISPATCHED = SimpleNamespace(encode=encode, decode=decode, recode=recode)
-_DIRECT = SimpleNamespace(encode=_encode, decode=_decode, recode=_recode)
+
+def _register(schema: str, launch: Callable[..., Again]) -> Any:
+    def kernel(*args: Any, **kwargs: Any) -> None:
+        launch(*args, **kwargs)
+
+    return register(schema, kernel, _fake)
+
+
+encode = _register(f"encode{_ENCODE}", _encode)
+decode = _register(f"decode{_DECODE}", _decode)
+recode = _register(f"recode{_RECODE}", _recode)
+encode_on_ref = _register(f"encode_on_ref{_ENCODE}", partial(_encode, backend="ref"))
+decode_on_ref = _register(f"decode_on_ref{_DECODE}", partial(_decode, backend="ref"))
+
+ENCODE, DECODE, RECODE = Op(encode, _encode), Op(decode, _decode), Op(recode, _recode)
 
 
 def are_plain(*tensors: Tensor | None) -> bool:
@@ -255,17 +276,3 @@ def are_plain(*tensors: Tensor | None) -> bool:
         if tensor is not None and (_torch.is_wrapped(tensor) or tensor.is_neg()):
             return False
     return True
-
-
-def quickest(source: Tensor, out: Tensor) -> SimpleNamespace:
-    """The three ops for a call on just these tensors, past the dispatcher if none could tell.
-
-    They make the same checks either way. The dispatcher is a quarter of a small call's time.
-    """
-    return _DIRECT if are_plain(source, out) and not _torch.is_profiling() else _DISPATCHED
-
-
-def direct(tensor: Tensor) -> SimpleNamespace:
-    """`quickest`, for a caller that is never traced, and whose other tensors are its own."""
-    plain = type(tensor) is Tensor and tensor.data_ptr() and not tensor.is_neg()
-    return _DIRECT if plain else _DISPATCHED

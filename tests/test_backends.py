@@ -2,13 +2,11 @@
 
 import logging
 import threading
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import qcomm
-from qcomm import backends
 from tests.programs import python
 
 
@@ -50,15 +48,6 @@ def test_the_choice_reaches_other_threads(used):
         thread.start()
         thread.join()
     assert "backend=ref" in lines[0]
-
-
-def test_a_collectives_choice_ends_with_it_and_stays_on_its_thread(used):
-    with qcomm.use_backend("ref"):
-        choice = backends.Choice(torch.ones(1))
-    with choice, ThreadPoolExecutor(1) as other:
-        assert "backend=ref" in used()
-        assert "backend=cpu" in other.submit(used).result()
-    assert "backend=cpu" in used()
 
 
 def test_unknown_back_ends(used, monkeypatch):

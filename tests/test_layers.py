@@ -22,6 +22,7 @@ LAYERS = [
     {"fbgemm"},
     {"metrics"},
     {"functional", "norm"},
+    {"eager"},
     {"ops"},
     {"backends"},
     {"ref", "cpu", "triton"},

@@ -9,6 +9,7 @@ import inspect
 import os
 import sys
 import threading
+import weakref
 from datetime import timedelta
 
 import pytest
@@ -57,6 +58,28 @@ def test_is_wrapped():
     assert seen == [True] * 5
 
 
+def test_likeness():
+    def new():
+        return torch.ones(2, 3)
+
+    first = new()
+    alive, is_like = weakref.ref(first), _torch.likeness(first, new())
+    del first
+    x = new()
+    assert alive() is None
+    assert is_like(x, new())
+    assert is_like(x, torch.ones(3, 3)[1:])
+    others = [x, None, x.double(), x.to("meta"), x[:1], x[None], torch.ones(3, 2).t()]
+    others += [nn.Parameter(x, False), new().requires_grad_(), x.to_sparse(), x._neg_view()]
+    others += [torch._efficientzerotensor(2, 3), torch._to_functional_tensor(x)]
+    assert not any(is_like(x, other) for other in others)
+
+    y, seen = new(), []
+    torch.func.vmap(lambda row: seen.append(is_like(x, row)) or row)(torch.ones(4, 2, 3))
+    torch.jit.trace(lambda z: seen.append(is_like(x, y)) or z, y, check_trace=False)
+    assert seen == [False] * 2
+
+
 def backward_with(hook):
     x = torch.ones(1, requires_grad=True)
     y = x * 2
@@ -77,9 +100,26 @@ def test_after_backward():
 
 
 def test_is_profiling():
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        assert _torch.is_profiling()
     assert not _torch.is_profiling()
+    with torch.profiler.profile():
+        assert _torch.is_profiling()
+
+
+def test_is_watched():
+    for watcher in (torch.profiler.profile(), FakeTensorMode(), torch.device("cpu")):
+        assert not _torch.is_watched()
+        with watcher:
+            assert _torch.is_watched()
+
+
+def test_mark_written():
+    x = torch.ones(2, requires_grad=True)
+    squares = x * x
+    with torch.inference_mode():
+        unversioned = torch.ones(2)
+    _torch.mark_written((x, unversioned))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        squares.sum().backward()
 
 
 def test_check_at_run_time():

@@ -266,7 +266,7 @@ def _run(
     *formats: Format,
 ) -> dist.Work | None:
     """Run `algorithm` on the lane, through contiguous copies where they are needed."""
-    choice = backends.Choice(output)  # it may refuse, which is better done before ranks are busy
+    backends.resolve(output)  # it may refuse, which is better done before ranks are busy
     target = output.detach()
     source = target if input is output else input.detach()
     stochastic = [fmt for fmt in formats if fmt.is_stochastic]
@@ -283,8 +283,7 @@ def _run(
             out = values
         else:
             out = _flat(target) if in_place else target.new_empty(target.numel())
-        with choice:
-            algorithm(network, out, values, encoder)
+        algorithm(network, out, values, encoder)
         if not in_place:
             target.copy_(out.view(target.shape))
 

@@ -5,7 +5,7 @@ import random
 import torch
 from torch import Tensor
 
-from qcomm import ops
+from qcomm import eager, ops
 from qcomm.collectives.slicing import length
 from qcomm.formats import Format
 
@@ -70,7 +70,7 @@ def encode(values: Tensor, out: Tensor, fmt: Format, *feedback: Tensor | None) -
     """`feedback` is the residual, its scale and the seed, as in `ops.py`."""
     width = values.shape[-1]
     out = _start(out, values.numel() // width * fmt.nbytes(width))
-    ops.direct(values).encode(values, out, fmt.spec, width, 1.0, *feedback)
+    eager.run(ops.ENCODE, values, out, fmt.spec, width, 1.0, *feedback)
 
 
 def recode(
@@ -83,14 +83,14 @@ def recode(
     *feedback: Tensor | None,
 ) -> None:
     payloads, out = _starts(payloads, fmt.nbytes(numel)), _start(out, out_fmt.nbytes(numel))
-    ops.direct(out).recode(payloads, out, fmt.spec, out_fmt.spec, numel, divisor, *feedback)
+    eager.run(ops.RECODE, payloads, out, fmt.spec, out_fmt.spec, numel, divisor, *feedback)
 
 
 def decode(payload: Tensor, out: Tensor, fmt: Format) -> None:
     """Decode the start of `payload` into one row or several."""
     width = out.shape[-1]
     payload = _start(payload, out.numel() // width * fmt.nbytes(width))
-    ops.direct(out).decode(payload, out, fmt.spec, width)
+    eager.run(ops.DECODE, payload, out, fmt.spec, width)
 
 
 def decode_rows(payloads: Tensor, out: Tensor, fmt: Format) -> None:
@@ -101,7 +101,7 @@ def decode_rows(payloads: Tensor, out: Tensor, fmt: Format) -> None:
 def decode_sum(payloads: Tensor, out: Tensor, fmt: Format, divisor: float) -> None:
     """Sum the payloads that start each row, and divide."""
     payloads = _starts(payloads, fmt.nbytes(len(out)))
-    ops.direct(out).decode(payloads, out, fmt.spec, len(out), divisor)
+    eager.run(ops.DECODE, payloads, out, fmt.spec, len(out), divisor)
 
 
 def _start(buffer: Tensor, nbytes: int) -> Tensor:

@@ -1,27 +1,68 @@
-"""What the codec and norm launchers share."""
+"""Launch a kernel, and launch it again without Triton's search for its compiled code."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import triton
+from torch import Tensor
 
 from qcomm.triton import INTERPRETED
 
 
-def launch(kernel: Any, grid: tuple[int, ...], device: int, *args: Any, **options: Any) -> None:
+def launch(
+    kernel: Any, grid: tuple[int, ...], device: int, *args: Any, **options: Any
+) -> Callable[..., None]:
     """Queue `kernel` on the current stream of `device`, a tensor's `get_device()`.
 
-    Triton itself launches on the current device, wherever the tensors are.
+    Returns a function that does so again, with other tensors in place of those in `args`, in
+    order. It reads only their addresses and checks nothing: each must have the dtype, the device
+    and the address modulo 16 of the one that it replaces. It keeps no tensor alive.
     """
+    compiled = _run(kernel, grid, device, args, options)
+    places = [place for place, value in enumerate(args) if isinstance(value, Tensor)]
+    kept = list(args)
+    for place in places:
+        kept[place] = None
+
+    def slowly(*tensors: Tensor) -> None:
+        values = kept.copy()
+        for place, tensor in zip(places, tensors, strict=True):
+            values[place] = tensor
+        _run(kernel, grid, device, values, options)
+
+    if INTERPRETED or device < 0:
+        return slowly
+
+    # As in `CompiledKernel[grid]`, but for the launch hooks: the grid, the stream, then these.
+    head = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None]
+    named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
+    template, slots = head + kept + named, [len(head) + place for place in places]
+    start, current_stream = compiled.run, triton.runtime.driver.active.get_current_stream
+
+    def again(*tensors: Tensor) -> None:
+        if torch.cuda.current_device() != device:
+            return slowly(*tensors)
+        values = template.copy()
+        values[3] = current_stream(device)
+        for index, slot in enumerate(slots):
+            values[slot] = tensors[index]
+        start(*values)
+
+    return again
+
+
+def _run(kernel: Any, grid: tuple[int, ...], device: int, args: Any, options: Any) -> Any:
+    """Triton itself launches on the current device, wherever the tensors are."""
     if INTERPRETED:
         import numpy as np  # a machine that runs the kernels on a GPU can do without it
 
         with np.errstate(all="ignore"):  # a GPU overflows and makes NaN without a warning
-            kernel.run(*args, grid=grid, warmup=False, **options)
-    elif device < 0 or device == torch.cuda.current_device():
-        kernel.run(*args, grid=grid, warmup=False, **options)
-    else:
-        with torch.cuda.device(device):
-            kernel.run(*args, grid=grid, warmup=False, **options)
+            return kernel.run(*args, grid=grid, warmup=False, **options)
+    if device < 0 or device == torch.cuda.current_device():
+        return kernel.run(*args, grid=grid, warmup=False, **options)
+    with torch.cuda.device(device):
+        return kernel.run(*args, grid=grid, warmup=False, **options)
 
 
 def power_of_two(least: int) -> int:

@@ -3,6 +3,8 @@
 Each program takes TILE columns of one row, and goes through the parameters that have any of them.
 """
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -26,11 +28,13 @@ _START, _LENGTH, _PACKED_START, _PADS_WITH_LAST, _FIRST_FLAG, _ROW_WIDTH, _ROWS 
 
 def run(
     job: int, padded: Tensor, other: Tensor | None, flags: Tensor | None, table: Tensor, first: int
-) -> None:
+) -> Callable[..., None]:
     height, width = padded.shape
     strides = [0 if tensor is None else tensor.stride(0) for tensor in (padded, other, flags)]
     arguments = (padded, other, flags, table, *strides, len(table) - 1, first, first + width)
-    launch(_kernel, (-(-width // _TILE), height), padded.get_device(), *arguments, job, _TILE)
+    return launch(
+        _kernel, (-(-width // _TILE), height), padded.get_device(), *arguments, job, _TILE
+    )
 
 
 _SIZES = ["padded_row", "other_row", "flags_row", "count", "first", "stop"]

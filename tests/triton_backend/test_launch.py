@@ -41,5 +41,5 @@ def test_a_kernel_starts_on_its_tensors_device(monkeypatch, index):
     monkeypatch.setattr(torch.cuda, "device", guard)
     seen = []
     kernel = mock.Mock(run=lambda *args, **options: seen.append(current[-1]))
-    runtime.launch(kernel, (1,), index)
+    runtime._run(kernel, (1,), index, (), {})
     assert (seen, current) == ([index], [0])

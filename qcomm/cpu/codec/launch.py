@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -28,31 +29,31 @@ def encode(
     residual: Tensor | None,
     residual_scale: Tensor | None,
     seed: Tensor | None,
-) -> None:
+) -> Callable[[Tensor, Tensor], None] | None:
     numel, factors = input.numel(), _UNCHANGED if scale == 1 else Factors(scale=scale)
     if row_length == numel <= _ONE_TILE and residual is seed is None and input.is_contiguous():
-        source = Side(input.data_ptr(), _tensor_groups(input.dtype, False))
-        target = Side(out.data_ptr(), _target_groups(fmt.spec, False))
-        convert(0, 1, source, target, _one_tile(numel), factors)
-        return
+        coders = _tensor_groups(input.dtype, False), _target_groups(fmt.spec, False)
+        return _one_tile(input, out, *coders, numel, factors)
     row_length = _longest_rows(input, fmt, row_length, residual)
     layout, source = _tensor_side(input, row_length, written=False)
     target = _target(out, fmt, row_length, residual)
     _launch(source, target, numel, row_length, factors, None, residual, residual_scale, seed)
     del layout  # the kernel had only its address
+    return None
 
 
-def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> None:
+def decode(
+    payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float
+) -> Callable[[Tensor, Tensor], None] | None:
     numel, factors = out.numel(), _UNCHANGED if divisor == 1 else Factors(divisor=divisor)
     if row_length == numel <= _ONE_TILE and payload.dim() == 1 and out.is_contiguous():
-        source = Side(payload.data_ptr(), _source_groups(fmt.spec))
-        target = Side(out.data_ptr(), _tensor_groups(out.dtype, True))
-        convert(0, 1, source, target, _one_tile(numel), factors)
-        return
+        coders = _source_groups(fmt.spec), _tensor_groups(out.dtype, True)
+        return _one_tile(payload, out, *coders, numel, factors)
     row_length = _longest_rows(out, fmt, row_length, None)
     layout, target = _tensor_side(out, row_length, written=True)
     _launch(_source(payload, fmt, row_length), target, numel, row_length, factors, payload)
     del layout
+    return None
 
 
 def recode(
@@ -104,9 +105,25 @@ def _launch(
     )
 
 
-@functools.lru_cache(maxsize=256)
-def _one_tile(numel: int) -> Job:
-    return Job(row_length=numel, tile=numel)
+def _one_tile(
+    source: Tensor,
+    out: Tensor,
+    reader: GroupCoder,
+    writer: GroupCoder,
+    numel: int,
+    factors: Factors,
+) -> Callable[[Tensor, Tensor], None]:
+    """Convert one dense row, and return what does so again."""
+    job = Job(row_length=numel, tile=numel)
+
+    def again(source: Tensor, out: Tensor) -> None:
+        # Numba takes plain tuples for named ones, which are slow to make.
+        convert(
+            0, 1, (source.data_ptr(), reader, 0, 0), (out.data_ptr(), writer, 0, 0), job, factors
+        )
+
+    again(source, out)
+    return again
 
 
 def _longest_rows(tensor: Tensor, fmt: Format, row_length: int, residual: Tensor | None) -> int:

@@ -3,6 +3,7 @@
 import ctypes
 import math
 import struct
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -23,6 +24,8 @@ _LARGE_TILE = 4096  # for a plain encode
 _TILE = 2048
 _SMALL_TILE = 1024  # where each value has an address of its own, or _TILE would spill
 _INTERPRETED_TILE = 2**16  # its time goes by the number of programs
+
+Again = Callable[..., None] | None
 
 _UNSCALED_GROUP = 16  # stands in for the group of a format that has none
 
@@ -56,7 +59,7 @@ def encode(
     residual: Tensor | None,
     residual_scale: Tensor | None,
     seed: Tensor | None,
-) -> None:
+) -> Again:
     wire = describe(fmt, _group_size(fmt), out.data_ptr() % 16, _is_numbered(seed))
     cut, run = _cut(input.numel(), row_length, wire)
     source, carried = strided(input, run), strided(residual, run)
@@ -73,7 +76,7 @@ def encode(
     else:
         values = _LARGE_TILE
     height, lanes = _tile(wire, cut.groups, values)
-    _launch(
+    return _launch(
         encode_kernel,
         -(-cut.groups // height),
         out.get_device(),
@@ -92,14 +95,16 @@ def encode(
     )
 
 
-def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> None:
+def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: float) -> Again:
     wire, source = _source(payload, fmt, _group_size(fmt), divisor)
     cut, run = _cut(out.numel(), row_length, wire)
     target = strided(out, run)
     values = _SMALL_TILE if target.within or cut.is_unaligned else _TILE
     height, lanes = _tile(wire, cut.groups, values)
     programs = -(-cut.groups // height) * -(-wire.group_size // lanes)
-    _launch(decode_kernel, programs, out.get_device(), *cut, *source, *target, wire, height, lanes)
+    return _launch(
+        decode_kernel, programs, out.get_device(), *cut, *source, *target, wire, height, lanes
+    )
 
 
 def recode(
@@ -112,7 +117,7 @@ def recode(
     residual: Tensor | None,
     residual_scale: Tensor | None,
     seed: Tensor | None,
-) -> None:
+) -> Again:
     wire = describe(out_fmt, _group_size(out_fmt, fmt), out.data_ptr() % 16, _is_numbered(seed))
     source_wire, source = _source(payload, fmt, _group_size(fmt, out_fmt), divisor)
     cut, _ = _cut(numel, numel, wire)
@@ -123,7 +128,7 @@ def recode(
         by_groups = source_wire.rotates or source_wire.group_size == wire.group_size
         crowded = residual is not None and wire.dividing
         height, lanes = _tile(wire, cut.groups, _TILE if by_groups and not crowded else _SMALL_TILE)
-    _launch(
+    return _launch(
         recode_kernel,
         -(-cut.groups // height),
         out.get_device(),
@@ -194,6 +199,8 @@ def _factor(value: float) -> int | None:
     return None if value == 1 else struct.unpack("i", ctypes.c_float(value))[0]
 
 
-def _launch(kernel: Any, programs: int, device: int, *args: Any) -> None:
+def _launch(kernel: Any, programs: int, device: int, *args: Any) -> Again:
     for first in range(0, programs, MAX_PROGRAMS):
-        launch(kernel, (min(programs - first, MAX_PROGRAMS),), device, first, *args, **_OPTIONS)
+        grid = (min(programs - first, MAX_PROGRAMS),)
+        again = launch(kernel, grid, device, first, *args, **_OPTIONS)
+    return again if programs <= MAX_PROGRAMS else None
