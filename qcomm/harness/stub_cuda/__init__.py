@@ -81,7 +81,7 @@ def be_rank_0(ranks: int) -> None:
 
 
 def _headers() -> list[Path]:
-    """The structures must be those of torch's own CUDA. Triton has the headers that they include."""
+    """Structures must be those of torch's own CUDA. Triton has the headers that they include."""
     runtime = Path(torch.__file__).parent.parent / "nvidia/cu13/include"
     triton = importlib.util.find_spec("triton")
     if not (triton and triton.origin and (runtime / "driver_types.h").exists()):

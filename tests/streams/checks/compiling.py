@@ -1,0 +1,96 @@
+"""Once a few sizes have been seen, no other size compiles or loads a kernel."""
+
+import random
+
+import torch
+
+import qcomm
+from tests.streams import log, triton_kernels
+from tests.streams.workloads import (
+    COLLECTIVES,
+    FORMAT,
+    HOOKS,
+    NORMS,
+    RANKS,
+    cases,
+    forward_and_backward,
+    values,
+)
+
+WARM_UP, CALLS = 10, 150
+
+
+def assert_settles(call, warm_up=WARM_UP, calls=CALLS):
+    """`call` takes a function that draws sizes. Warming up, half of them are round numbers."""
+    rng = random.Random(0)
+
+    def made():
+        return triton_kernels.counts["compiled"], log.integer("module_loads").value
+
+    for index in range(warm_up):
+        call(lambda least, most, unit=256 ** (index % 2): rng.randint(least, most) * unit)
+    settled, launched = made(), log.integer("driver_launches").value
+    for index in range(calls):
+        call(rng.randint)
+        assert made() == settled, f"call {index} after the warm-up compiled or loaded a kernel"
+    assert log.integer("driver_launches").value >= launched + calls, "kernels did not launch"
+
+
+def check_a_new_kernel_is_noticed():
+    from tests.streams.planted import fill
+
+    dtypes = iter([torch.float16, torch.float16, torch.float64])
+    try:
+        assert_settles(lambda draw: fill[(1,)](values(1, dtype=next(dtypes))), warm_up=1)
+    except AssertionError as error:
+        message = str(error)
+    assert message.startswith("call 1 "), message
+
+
+@cases({"int8": FORMAT, "mx4": "mx4"})
+def check_codec_settles(format):
+    def call(draw):
+        numel = draw(1, 100_000)
+        qcomm.decode(qcomm.encode(values(numel), format), format, numel)
+
+    assert_settles(call)
+
+
+@cases(NORMS)
+def check_norm_settles(case):
+    make_norm, shape = case
+    norm = make_norm().cuda()
+
+    def call(draw):
+        x = values(draw(1, 300), *shape)
+        forward_and_backward(norm, x, torch.empty_like(x))
+
+    assert_settles(call)
+
+
+@cases(COLLECTIVES)
+def check_collective_settles(case):
+    collective, parts = case
+
+    def call(draw):
+        part = draw(20_000, 100_000)
+        collective(*(values(part * count) for count in parts), format=FORMAT)
+
+    assert_settles(call)
+
+
+@cases({"rows-of-128": 128, "rows-of-5": 5})
+def check_ragged_splits_settle(width):
+    def call(draw):
+        sent, received = ([draw(0, 40) for _ in range(RANKS)] for _ in range(2))
+        received[0] = sent[0]  # this rank's own
+        output, input = values(sum(received), width), values(sum(sent), width)
+        qcomm.all_to_all_single(output, input, received, sent, format=FORMAT)
+
+    assert_settles(call)
+
+
+@cases(HOOKS)
+def check_hook_settles(make_step):
+    step = make_step()
+    assert_settles(lambda draw: step(), warm_up=2, calls=3)

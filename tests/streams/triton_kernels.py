@@ -1,0 +1,121 @@
+"""Log Triton's kernels as the driver gets them, however they were launched.
+
+The driver sees only addresses. So a kernel counts as touching everything from each of its pointers
+to the end of that allocation, and its IR says which of them it writes through.
+"""
+
+import collections
+import ctypes
+import re
+from typing import NamedTuple
+
+from tests.streams import log, memory
+
+counts = collections.Counter()  # of "compiled" kernels, and of "ordinary" launches
+_loaded = {}  # by the driver's handle: a kernel's name and parameters
+
+
+class Parameter(NamedTuple):
+    name: str
+    nbytes: int
+    is_pointer: bool
+    is_written: bool
+
+
+class Call(NamedTuple):
+    """What `cuLaunchKernelEx` is given, less the stream."""
+
+    function: int
+    dimensions: tuple[int, ...]  # of the grid and the block, then the bytes of shared memory
+    values: tuple[tuple[Parameter, int], ...]
+
+
+class _Config(ctypes.Structure):
+    _fields_ = (("dimensions", ctypes.c_uint * 7), ("stream", ctypes.c_uint64))
+
+
+@ctypes.CFUNCTYPE(None, ctypes.POINTER(_Config), ctypes.c_uint64, ctypes.POINTER(ctypes.c_void_p))
+def _on_launch(config, function, addresses):
+    if not log.integer("watching"):
+        return
+    name, parameters = _loaded[function]
+    values = tuple(
+        (each, int.from_bytes(ctypes.string_at(addresses[index], each.nbytes), "little"))
+        for index, each in enumerate(parameters)
+    )
+    held, reads, writes, dangling = memory.allocations(), [], [], []
+    for each, address in values:
+        if each.is_pointer and address:
+            allocation = memory.find(address, held)
+            span = log.Span(address, allocation.stop - address if allocation else 1)
+            (writes if each.is_written else reads).append(span)
+            dangling += [] if allocation else [each.name]
+    call = Call(function, tuple(config.contents.dimensions), values)
+    fields = {"name": name, "call": call, "dangling": dangling}
+    log.add_kernel(log.Kind.TRITON_KERNEL, config.contents.stream, reads, writes, **fields)
+
+
+def install():
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.compiler import CompiledKernel
+    from triton.runtime.jit import JITFunction
+
+    add_stages, load, run = CUDABackend.add_stages, CompiledKernel._init_handles, JITFunction.run
+
+    def stop_at_the_ir(backend, stages, *options):
+        add_stages(backend, stages, *options)
+        for stage in stages.keys() - {"ttir"}:
+            del stages[stage]
+        stages["cubin"] = _no_machine_code
+
+    def load_and_describe(kernel):
+        if kernel.module is None:
+            load(kernel)
+            _loaded[kernel.function] = kernel.name, parameters_in(kernel.asm["ttir"])
+
+    def count_and_run(kernel, *args, **options):
+        counts["ordinary"] += 1
+        return run(kernel, *args, **options)
+
+    CUDABackend.add_stages = stop_at_the_ir
+    CompiledKernel._init_handles = load_and_describe
+    JITFunction.run = count_and_run
+    hook = ctypes.c_void_p.in_dll(log.stubs, "stub_on_launch")
+    hook.value = ctypes.cast(_on_launch, ctypes.c_void_p).value
+
+
+def _no_machine_code(module, metadata):
+    """The stubs would not run it, and making it takes most of the compiler's time."""
+    counts["compiled"] += 1
+    metadata.update(name=module.get_entry_func_name(), shared=0, tensordesc_meta=[])
+    for scratch in ("global_scratch", "profile_scratch"):
+        metadata.update({f"{scratch}_size": 0, f"{scratch}_align": 1})
+    return b"none"
+
+
+_VALUE = r"%[\w.$#-]+"
+_DERIVED = re.compile(
+    rf"({_VALUE}) = (?:tt\.(?:addptr|bitcast|broadcast|expand_dims|reshape|splat|trans) )?"
+    rf"({_VALUE})?"
+)
+_STORE = re.compile(rf"\btt\.(?:store|atomic_\w+|descriptor_store) [^%]*({_VALUE})")
+
+
+def parameters_in(ttir):
+    """A store that cannot be traced back to one parameter counts against them all."""
+    header = next(line for line in ttir.splitlines() if "tt.func public" in line)
+    declared = re.findall(rf"({_VALUE}): (?:!tt\.ptr|[a-z]+(\d+))", header)
+    origin, written = {name: name for name, bits in declared if not bits}, set()
+    for line in ttir.splitlines():
+        if store := _STORE.search(line):
+            written.add(origin.get(store[1]))
+        elif "!tt.ptr" in line and re.search(r"\btt\.(call|elementwise_inline_asm)\b", line):
+            written.add(None)
+        for value, source in _DERIVED.findall(line):  # `%a = %b` carries a value into a loop
+            origin[value] = origin.get(source)
+    return [
+        Parameter(
+            name, -(-int(bits or 64) // 8), not bits, not bits and bool({name, None} & written)
+        )
+        for name, bits in declared
+    ]

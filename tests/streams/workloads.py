@@ -1,0 +1,127 @@
+"""What the checks run. Importing this needs no stubs."""
+
+import functools
+
+import torch
+
+import qcomm
+from qcomm.harness.stub_cuda import models
+
+RANKS = 8
+FORMAT = "int8"
+STOCHASTIC = "mx4:stochastic_casting=true"
+SMALL = 2**16 + 8 * 24  # values
+HUGE = 2**27 + SMALL  # values: enough to be cut into slices, and free since none is touched
+
+COLLECTIVES = {  # with the sizes of their tensors, in parts of one rank; the output is the first
+    "all_reduce": (qcomm.all_reduce, [RANKS]),
+    "reduce_scatter": (qcomm.reduce_scatter_tensor, [1, RANKS]),
+    "all_gather": (qcomm.all_gather_into_tensor, [RANKS, 1]),
+    "all_to_all": (qcomm.all_to_all_single, [RANKS, RANKS]),
+}
+NORMS = {  # a module, and the shape of its input after the batch
+    "layer": (functools.partial(qcomm.norm.LayerNorm, 64), (64,)),
+    "rms": (functools.partial(qcomm.norm.RMSNorm, 64), (64,)),
+    "group": (functools.partial(qcomm.norm.GroupNorm, 4, 16), (16, 4, 4)),
+    "batch": (functools.partial(qcomm.norm.BatchNorm2d, 16), (16, 4, 4)),
+}
+
+
+def cases(table):
+    """Run a check on each value in `table`. Its keys name the tests."""
+
+    def mark(check):
+        check.cases = table
+        return check
+
+    return mark
+
+
+def values(*shape, dtype=torch.float32, offset=0):
+    """A tensor that starts `offset` elements into its allocation."""
+    numel = torch.Size(shape).numel()
+    return torch.empty(offset + numel, dtype=dtype, device="cuda")[offset:].view(shape)
+
+
+def reuse_memory(sizes):
+    """Write to whatever blocks of these sizes the allocator believes are free."""
+    held = [values(size) for size in sizes * 8]
+    for tensor in held:
+        tensor.fill_(0)
+
+
+def collectives(numel, *, async_op=False, format=FORMAT):
+    """Run the four collectives, each between a kernel that feeds it and one that reads it."""
+    for collective, parts in COLLECTIVES.values():
+        sizes = [numel // RANKS * count for count in parts]
+        tensors = [values(size).fill_(1) for size in sizes]
+        work = collective(*tensors, format=format, async_op=async_op)
+        output = tensors[0]
+        del tensors  # the caller may drop an input at once
+        reuse_memory(sizes)
+        if async_op:
+            work.is_completed()
+            work.wait()
+        output.add_(1)
+
+
+def forward_and_backward(norm, x, gradient):
+    x = x.detach().requires_grad_()
+    y = norm(x)
+    return y, *torch.autograd.grad(y, [x, *norm.parameters()], gradient)
+
+
+def training_step(model, scaler=None):
+    x = values()
+
+    @torch.no_grad()
+    def update():
+        for parameter in model.parameters():
+            parameter.add_(parameter.grad)
+
+    # torch's own optimisers import the compiler, which takes seconds.
+    optimizer = type("Optimizer", (), {"param_groups": [{"params": list(model.parameters())}]})
+
+    def step():
+        model.zero_grad()
+        loss = model(x)
+        (scaler.scale(loss) if scaler else loss).backward()
+        if scaler:  # not `scaler.step`, which reads a flag back to the host
+            scaler.unscale_(optimizer)
+            scaler.update()
+        update()
+
+    return step
+
+
+def ddp_step(numel=SMALL, *, bucket_view=False, nodes=1, scaled=False, format=FORMAT, **options):
+    """A step of three buckets, each of four parameters."""
+    model = models.ddp(3, models.uneven(4, numel), gradient_as_bucket_view=bucket_view)
+    model._set_ddp_runtime_logging_sample_rate(10**9)  # DDP's own timers stall the host
+    if nodes > 1:
+        options["group"] = torch.distributed.init_device_mesh("cuda", (nodes, RANKS // nodes))
+    scaler = torch.amp.GradScaler() if scaled else None
+    qcomm.compress_ddp(model, format, grad_scaler=scaler, **options)
+    return training_step(model, scaler)
+
+
+def fsdp_step(numel=SMALL, *, async_unshard=False):
+    from torch.distributed.fsdp import fully_shard
+
+    model = models.layers(3, models.uneven(4, numel))
+    for module in (*model, model):
+        fully_shard(module)
+    model._set_unshard_async_op(async_unshard)
+    qcomm.compress_fsdp(model, FORMAT, param_format=FORMAT, error_feedback=True)
+    return training_step(model)
+
+
+HOOKS = {
+    "ddp": ddp_step,
+    "ddp-feedback-scaler": functools.partial(
+        ddp_step, bucket_view=True, error_feedback=True, scaled=True
+    ),
+    "ddp-two-nodes": functools.partial(ddp_step, nodes=2),
+    "fsdp": fsdp_step,
+    "fsdp-async-unshard": functools.partial(fsdp_step, async_unshard=True),
+}
