@@ -40,9 +40,17 @@ class Recorder(TorchDispatchMode):
 
 def hide_recorder():
     """qcomm gives up its kept launches under a dispatch mode, and those are what users run."""
-    torch._C._len_torch_dispatch_stack = lambda: sum(
-        not isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack()
-    )
+    is_subclass_like = torch._C._dispatch_isTensorSubclassLike
+
+    def other_modes():
+        return sum(not isinstance(mode, Recorder) for mode in _get_current_dispatch_mode_stack())
+
+    def is_subclass_like_anyway(tensor):
+        with torch._C._DisableTorchDispatch():
+            return is_subclass_like(tensor) or other_modes() > 0
+
+    torch._C._len_torch_dispatch_stack = other_modes
+    torch._C._dispatch_isTensorSubclassLike = is_subclass_like_anyway
 
 
 def spans(values):

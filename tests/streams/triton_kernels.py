@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from tests.streams import log, memory
 
-counts = collections.Counter()  # of "compiled" kernels, and of "ordinary" launches
+counts = collections.Counter()  # of "ordinary" launches, which search for their compiled code
+compiled = []  # the head of each kernel's IR
 _loaded = {}  # by the driver's handle: a kernel's name and parameters
 
 
@@ -86,7 +87,7 @@ def install():
 
 def _no_machine_code(module, metadata):
     """The stubs would not run it, and making it takes most of the compiler's time."""
-    counts["compiled"] += 1
+    compiled.append(re.sub(r' loc\(".*?\)\)', "", _header(str(module))))
     metadata.update(name=module.get_entry_func_name(), shared=0, tensordesc_meta=[])
     for scratch in ("global_scratch", "profile_scratch"):
         metadata.update({f"{scratch}_size": 0, f"{scratch}_align": 1})
@@ -101,10 +102,13 @@ _DERIVED = re.compile(
 _STORE = re.compile(rf"\btt\.(?:store|atomic_\w+|descriptor_store) [^%]*({_VALUE})")
 
 
+def _header(ttir):
+    return next(line.strip() for line in ttir.splitlines() if "tt.func public" in line)
+
+
 def parameters_in(ttir):
     """A store that cannot be traced back to one parameter counts against them all."""
-    header = next(line for line in ttir.splitlines() if "tt.func public" in line)
-    declared = re.findall(rf"({_VALUE}): (?:!tt\.ptr|[a-z]+(\d+))", header)
+    declared = re.findall(rf"({_VALUE}): (?:!tt\.ptr|[a-z]+(\d+))", _header(ttir))
     origin, written = {name: name for name, bits in declared if not bits}, set()
     for line in ttir.splitlines():
         if store := _STORE.search(line):

@@ -1,6 +1,7 @@
 """What the checks run. Importing this needs no stubs."""
 
 import functools
+import itertools
 
 import torch
 
@@ -8,6 +9,7 @@ import qcomm
 from qcomm.harness.stub_cuda import models
 
 RANKS = 8
+SETTLING = 3  # calls alike, by the last of which qcomm has kept all that it will
 FORMAT = "int8"
 STOCHASTIC = "mx4:stochastic_casting=true"
 SMALL = 2**16 + 8 * 24  # values
@@ -51,11 +53,11 @@ def reuse_memory(sizes):
 
 
 def collectives(numel, *, async_op=False, format=FORMAT):
-    """Run the four collectives, each between a kernel that feeds it and one that reads it."""
-    for collective, parts in COLLECTIVES.values():
+    """Settle each of the four collectives, between a kernel that feeds it and one that reads it."""
+    for (function, parts), _ in itertools.product(COLLECTIVES.values(), range(SETTLING + 1)):
         sizes = [numel // RANKS * count for count in parts]
         tensors = [values(size).fill_(1) for size in sizes]
-        work = collective(*tensors, format=format, async_op=async_op)
+        work = function(*tensors, format=format, async_op=async_op)
         output = tensors[0]
         del tensors  # the caller may drop an input at once
         reuse_memory(sizes)
@@ -124,4 +126,50 @@ HOOKS = {
     "ddp-two-nodes": functools.partial(ddp_step, nodes=2),
     "fsdp": fsdp_step,
     "fsdp-async-unshard": functools.partial(fsdp_step, async_unshard=True),
+}
+
+
+# Each of these gives a call, and the user's tensors that it may touch.
+
+
+def encode(format=FORMAT):
+    x = values(SMALL)
+    return lambda: qcomm.encode(x, format), [x]
+
+
+def decode():
+    payload = qcomm.encode(values(SMALL), FORMAT)
+    return lambda: qcomm.decode(payload, FORMAT, SMALL), [payload]
+
+
+def norm(name):
+    make_norm, shape = NORMS[name]
+    module, x, gradient = make_norm().cuda(), values(8, *shape), values(8, *shape)
+    tensors = [x, gradient, *module.parameters(), *module.buffers()]
+    return lambda: forward_and_backward(module, x, gradient), tensors
+
+
+def collective(name, numel=SMALL, format=FORMAT, nodes=1):
+    function, parts = COLLECTIVES[name]
+    tensors = [values(numel // RANKS * count) for count in parts]
+    mesh = (
+        torch.distributed.init_device_mesh("cuda", (nodes, RANKS // nodes)) if nodes > 1 else None
+    )
+    return lambda: function(*tensors, group=mesh, format=format), tensors
+
+
+def ragged_all_to_all():
+    sent, received = [3, 0, 7, 1, 9, 4, 4, 2], [3, 5, 0, 8, 2, 2, 6, 1]
+    tensors = [values(sum(received), 5), values(sum(sent), 5)]
+    return lambda: qcomm.all_to_all_single(*tensors, received, sent, format=FORMAT), tensors
+
+
+CALLS = {
+    "encode": encode,
+    "decode": decode,
+    **{f"{name}-norm": functools.partial(norm, name) for name in NORMS},
+    **{name: functools.partial(collective, name) for name in COLLECTIVES},
+    "small-all_reduce": functools.partial(collective, "all_reduce", 1024),
+    "all_reduce-on-two-nodes": functools.partial(collective, "all_reduce", nodes=2),
+    "ragged-all_to_all": ragged_all_to_all,
 }

@@ -9,68 +9,24 @@ from tests.streams import memory
 from tests.streams.log import Kind
 from tests.streams.trace import watch
 from tests.streams.workloads import (
+    CALLS,
     COLLECTIVES,
     FORMAT,
-    NORMS,
-    RANKS,
+    SETTLING,
     SMALL,
     STOCHASTIC,
     cases,
-    forward_and_backward,
+    collective,
+    encode,
     values,
 )
-
-# Each of these gives a call, and the user's tensors that it may touch.
-
-
-def encode(format=FORMAT):
-    x = values(SMALL)
-    return lambda: qcomm.encode(x, format), [x]
-
-
-def decode():
-    payload = qcomm.encode(values(SMALL), FORMAT)
-    return lambda: qcomm.decode(payload, FORMAT, SMALL), [payload]
-
-
-def norm(name):
-    make_norm, shape = NORMS[name]
-    module, x, gradient = make_norm().cuda(), values(8, *shape), values(8, *shape)
-    tensors = [x, gradient, *module.parameters(), *module.buffers()]
-    return lambda: forward_and_backward(module, x, gradient), tensors
-
-
-def collective(name, numel=SMALL, format=FORMAT, nodes=1):
-    function, parts = COLLECTIVES[name]
-    tensors = [values(numel // RANKS * count) for count in parts]
-    mesh = (
-        torch.distributed.init_device_mesh("cuda", (nodes, RANKS // nodes)) if nodes > 1 else None
-    )
-    return lambda: function(*tensors, group=mesh, format=format), tensors
-
-
-def ragged_all_to_all():
-    sent, received = [3, 0, 7, 1, 9, 4, 4, 2], [3, 5, 0, 8, 2, 2, 6, 1]
-    tensors = [values(sum(received), 5), values(sum(sent), 5)]
-    return lambda: qcomm.all_to_all_single(*tensors, received, sent, format=FORMAT), tensors
-
-
-CALLS = {
-    "encode": encode,
-    "decode": decode,
-    **{f"{name}-norm": functools.partial(norm, name) for name in NORMS},
-    **{name: functools.partial(collective, name) for name in COLLECTIVES},
-    "small-all_reduce": functools.partial(collective, "all_reduce", 1024),
-    "all_reduce-on-two-nodes": functools.partial(collective, "all_reduce", nodes=2),
-    "ragged-all_to_all": ragged_all_to_all,
-}
 
 
 def capture(call, *, on_the_same_stream=True):
     """Warm up on a side stream, as torch asks. Returns the graph and the trace of its capture."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     with torch.cuda.stream(side), watch():
-        for _ in range(3):
+        for _ in range(SETTLING):
             call()
     with torch.cuda.graph(graph, stream=side if on_the_same_stream else None), watch() as trace:
         call()

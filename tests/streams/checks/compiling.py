@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 
 import qcomm
@@ -25,14 +26,14 @@ def assert_settles(call, warm_up=WARM_UP, calls=CALLS):
     rng = random.Random(0)
 
     def made():
-        return triton_kernels.counts["compiled"], log.integer("module_loads").value
+        return len(triton_kernels.compiled), log.integer("module_loads").value
 
     for index in range(warm_up):
         call(lambda least, most, unit=256 ** (index % 2): rng.randint(least, most) * unit)
     settled, launched = made(), log.integer("driver_launches").value
     for index in range(calls):
         call(rng.randint)
-        assert made() == settled, f"call {index} after the warm-up compiled or loaded a kernel"
+        assert made() == settled, f"call {index} compiled or loaded {triton_kernels.compiled[settled[0]:]}"
     assert log.integer("driver_launches").value >= launched + calls, "kernels did not launch"
 
 
@@ -40,11 +41,8 @@ def check_a_new_kernel_is_noticed():
     from tests.streams.planted import fill
 
     dtypes = iter([torch.float16, torch.float16, torch.float64])
-    try:
+    with pytest.raises(AssertionError, match=r"call 1 .*fill.*f64"):
         assert_settles(lambda draw: fill[(1,)](values(1, dtype=next(dtypes))), warm_up=1)
-    except AssertionError as error:
-        message = str(error)
-    assert message.startswith("call 1 "), message
 
 
 @cases({"int8": FORMAT, "mx4": "mx4"})

@@ -13,6 +13,7 @@ from tests.streams.workloads import (
     HOOKS,
     HUGE,
     RANKS,
+    SETTLING,
     SMALL,
     cases,
     collectives,
@@ -25,7 +26,7 @@ LARGE_PAYLOAD = 64 * 1024  # bytes, to or from one rank
 AWKWARD = RANKS * 32 * 8193  # each rank's part is an odd number of groups of an odd size
 
 
-def assert_clean(step, *, warm_up=1, repeats=3):
+def assert_clean(step, *, warm_up=1, repeats=SETTLING + 1):
     """Returns the trace."""
     for _ in range(warm_up):
         step()
@@ -53,7 +54,7 @@ def check_collectives_are_clean_and_aligned(async_op):
         for numel in (SMALL, AWKWARD, HUGE):
             collectives(numel, async_op=async_op)
 
-    assert_aligned(assert_clean(step, repeats=2))
+    assert_aligned(assert_clean(step, repeats=1))
 
 
 def check_mx4_payloads_are_aligned():

@@ -1,9 +1,9 @@
 """A kept launch or plan gives the driver and NCCL just what the ordinary path would."""
 
-import contextlib
 import functools
 import sys
 
+import pytest
 import torch
 
 import qcomm
@@ -16,6 +16,7 @@ from tests.streams.workloads import (
     HOOKS,
     NORMS,
     RANKS,
+    SETTLING,
     SMALL,
     STOCHASTIC,
     cases,
@@ -24,6 +25,7 @@ from tests.streams.workloads import (
     values,
 )
 
+READ, WRITTEN = "read", "written"
 HEADER_BYTES = 1024  # the most that ranks exchange to check that they agree
 
 
@@ -38,41 +40,40 @@ def forget_launches():
                     value.clear()
 
 
-def describe(launches, known):
-    """Each launch's arguments. An address outside `known` memory differs from call to call, so
-    it gives way to its alignment and, if it is read, its place in what an earlier launch wrote."""
-    described = []
-
-    def place(address, is_read, earlier):
-        if not address or memory.find(address, known):
-            return hex(address)
-        for index, launch in reversed(list(enumerate(earlier if is_read else []))):
-            if span := memory.find(address, launch.writes):
-                return f"{address - span.start} bytes into the output of launch {index}"
-        return f"{address % 16} modulo 16"
-
-    for index, launch in enumerate(launches):
-        earlier = launches[:index]
-        if launch.kind is Kind.NCCL:
-            what = [launch.communicator, [span.nbytes for span in launch.payloads]]
-            what += [place(span.start, True, earlier) for span in launch.reads]
-            what += [place(span.start, False, earlier) for span in launch.writes]
-        else:
-            function, dimensions, parameters = launch.call
-            what = [function, dimensions]
-            for each, value in parameters:
-                what += [
-                    each.name,
-                    place(value, not each.is_written, earlier) if each.is_pointer else value,
-                ]
-        described.append((launch.name, launch.stream, *what))
-    return described
+def arguments(launch):
+    """By name, with whether each is an address that is read, one that is written, or neither."""
+    yield "stream", launch.stream, None
+    if launch.kind is Kind.NCCL:
+        yield "communicator", launch.communicator, None
+        yield "bytes", [span.nbytes for span in launch.payloads], None
+        yield from (("source", span.start, READ) for span in launch.reads)
+        yield from (("target", span.start, WRITTEN) for span in launch.writes)
+        return
+    yield "function", launch.call.function, None
+    yield "dimensions", launch.call.dimensions, None
+    for each, value in launch.call.values:
+        is_address = each.is_pointer and value
+        yield each.name, value, (WRITTEN if each.is_written else READ) if is_address else None
 
 
-def assert_same(ours, expected):
-    assert [each[0] for each in ours] == [each[0] for each in expected], (ours, expected)
-    for index, pair in enumerate(zip(ours, expected, strict=True)):
-        assert pair[0] == pair[1], f"launch {index} is\n{pair[0]}, not\n{pair[1]}"
+def role(address, use, earlier):
+    """What stands for a temporary's address: its alignment, and which launch wrote what is read."""
+    writers = [i for i, each in enumerate(earlier) if address in (s.start for s in each.writes)]
+    return {"modulo 16": address % 16, "written by": writers[-1:] if use is READ else []}
+
+
+def assert_same(launches, expected, lasting):
+    """Arguments must be equal, but for addresses outside the `lasting` memory."""
+    assert repr(launches) == repr(expected), f"{launches} are not {expected}"
+    for index, pair in enumerate(zip(launches, expected, strict=True)):
+        for (name, ours, use), (_, theirs, _) in zip(*map(arguments, pair), strict=True):
+            if use and not memory.find(ours, lasting):
+                ours, theirs = role(ours, use, launches[:index]), role(theirs, use, expected[:index])
+            assert ours == theirs, f"launch {index}, {pair[0]}, has {name} {ours}, not {theirs}"
+
+
+def storages(tensors):
+    return list(map(memory.storage_of, tensors))
 
 
 def run(call, tensors, stream):
@@ -81,8 +82,7 @@ def run(call, tensors, stream):
     with torch.cuda.stream(stream), watch(torch_too=False) as trace:
         call(*tensors)
     assert not trace.dangling, trace.dangling
-    launches = describe(trace.of(Kind.TRITON_KERNEL), list(map(memory.storage_of, tensors)))
-    return launches, triton_kernels.counts["ordinary"] - before
+    return trace.of(Kind.TRITON_KERNEL), triton_kernels.counts["ordinary"] - before
 
 
 def assert_repeats_as_triton_would(call, make_tensors, offsets):
@@ -97,11 +97,12 @@ def assert_repeats_as_triton_would(call, make_tensors, offsets):
         expected.append(launches)
 
     forget_launches()
-    for _ in range(2):
+    for _ in range(SETTLING):
         call(*make_tensors(*offsets[0]))
     for index, (tensors, stream) in enumerate(calls):
         launches, ordinary = run(call, tensors, stream)
-        assert_same(launches, expected[index])
+        assert_same(launches, expected[index], storages(tensors))
+        assert_same(expected[index], launches, storages(tensors))
         assert index or not ordinary, "a call just like the last took the ordinary path"
 
 
@@ -153,36 +154,52 @@ def work_of(step):
     ]
 
 
+def check_a_stale_argument_is_noticed():
+    stream = torch.cuda.default_stream()
+    x, y = values(SMALL), values(SMALL)
+    encode = functools.partial(qcomm.encode, format=FORMAT)
+    right, _ = run(encode, [x], stream)
+    for name, tensor, wrong_stream in (
+        ("%input", y, stream),
+        ("stream", x, torch.cuda.Stream()),
+        ("dimensions", x[: SMALL // 2], stream),
+    ):
+        wrong, _ = run(encode, [tensor], wrong_stream)
+        with pytest.raises(AssertionError, match=f"has ({name}|function)"):
+            assert_same(wrong, right, storages([x, y]))
+
+
 @cases(COLLECTIVES)
 def check_collective_repeats_its_first_call(case):
-    """A new group has no plans, and neither has this size."""
+    """No other check has this size, so the first call has no plan."""
     collective, parts = case
     tensors = [values((SMALL // RANKS + 64) * count) for count in parts]
     others = [values(len(tensor)) for tensor in tensors]
-
-    def launches(tensors, stream=None):
-        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-            work = work_of(lambda: collective(*tensors, format=FORMAT))
-        return describe(work, list(map(memory.storage_of, tensors)))
+    collective(*(values(64 * count) for count in parts), format=FORMAT)  # finds the nodes
 
     stream = torch.cuda.Stream()
-    first = launches(tensors, stream)
-    for _ in range(3):
-        launches(others)
-    assert_same(launches(tensors, stream), first)
+
+    def launches():
+        with torch.cuda.stream(stream):
+            return work_of(lambda: collective(*tensors, format=FORMAT))
+
+    first = launches()
+    for _ in range(SETTLING):
+        collective(*others, format=FORMAT)
+    later = launches()
+    assert_same(later, first, storages(tensors + others))
+    assert_same(first, later, storages(tensors + others))
 
 
 @cases({**HOOKS, "ddp-stochastic": functools.partial(ddp_step, format=STOCHASTIC)})
 def check_hook_repeats_its_first_settled_step(make_step):
     step = make_step()
     step()  # DDP rebuilds its buckets after this one
-    lasting = set(memory.allocations())
-    steps = []
-    for _ in range(4):
-        steps.append(work_of(step))
-        held = set(memory.allocations())
-        lasting = held if len(steps) == 1 else lasting & held
-    first, *later = (describe(launches, lasting) for launches in steps)
-    assert {Kind.NCCL, Kind.TRITON_KERNEL} == {launch.kind for launch in steps[0]}
+    first = work_of(step)
+    assert {launch.kind for launch in first} == {Kind.NCCL, Kind.TRITON_KERNEL}
+    lasting, later = set(memory.allocations()), []
+    for _ in range(SETTLING + 1):
+        later.append(work_of(step))
+        lasting &= set(memory.allocations())
     for launches in later:
-        assert_same(launches, first)
+        assert_same(launches, first, lasting)

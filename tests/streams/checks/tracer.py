@@ -6,9 +6,17 @@ import torch
 
 import qcomm
 from tests.streams import log, triton_kernels
-from tests.streams.log import Kind
 from tests.streams.trace import watch
-from tests.streams.workloads import FORMAT, SMALL, cases, reuse_memory, values
+from tests.streams.workloads import (
+    CALLS,
+    FORMAT,
+    SETTLING,
+    SMALL,
+    cases,
+    ddp_step,
+    reuse_memory,
+    values,
+)
 
 # CUDA's errors
 UNSUPPORTED, INVALIDATED, UNJOINED, ISOLATION, IMPLICIT, CAPTURED_EVENT = (
@@ -74,14 +82,22 @@ def check_a_pointer_to_freed_memory_dangles():
     assert trace.dangling == ["%out of fill"], trace.dangling
 
 
-def check_watching_leaves_kept_launches_in_use():
-    x = values(SMALL)
-    with watch() as trace:
-        qcomm.encode(x, FORMAT)
-        before = triton_kernels.counts["ordinary"]
-        qcomm.encode(x, FORMAT)
-    assert len(trace.of(Kind.TRITON_KERNEL)) == 2
-    assert triton_kernels.counts["ordinary"] == before
+@cases(
+    {
+        "ddp": lambda: (ddp_step(), []),
+        **{name: CALLS[name] for name in ("encode", "layer-norm", "all_reduce")},
+    }
+)
+def check_watching_leaves_kept_launches_in_use(make_call):
+    call, _ = make_call()
+    ordinary = []
+    for torch_too in (False, True):
+        with watch(torch_too=torch_too):
+            for _ in range(SETTLING + 2):
+                before = triton_kernels.counts["ordinary"]
+                call()
+        ordinary.append(triton_kernels.counts["ordinary"] - before)
+    assert ordinary[0] == ordinary[1], ordinary
 
 
 def fork(x, side, *, join):
@@ -95,6 +111,19 @@ def fork(x, side, *, join):
 def on_the_legacy_stream(x, side):
     with torch.cuda.stream(torch.cuda.default_stream()):
         x.add_(1)
+
+
+def copy_pageable_memory(x, side):
+    """Through CUDA itself, since torch refuses this first."""
+    host, to_device = torch.ones(4), 1
+    arguments = (
+        x.data_ptr(),
+        host.data_ptr(),
+        16,
+        to_device,
+        torch.cuda.current_stream().cuda_stream,
+    )
+    log.stubs.cudaMemcpyAsync(*map(ctypes.c_uint64, arguments))
 
 
 def wait_for_earlier_work(x, side):
@@ -113,7 +142,7 @@ def wait_for_earlier_work(x, side):
             lambda x, side: torch.cuda.current_stream().record_event().query(),
             CAPTURED_EVENT,
         ),
-        "a-pageable-copy": (lambda x, side: x.copy_(torch.ones(4), non_blocking=True), UNSUPPORTED),
+        "a-pageable-copy": (copy_pageable_memory, UNSUPPORTED),
         "the-legacy-stream": (on_the_legacy_stream, IMPLICIT),
         "a-wait-for-uncaptured-work": (wait_for_earlier_work, ISOLATION),
     }
