@@ -6,16 +6,13 @@ import os
 import threading
 import warnings
 from types import ModuleType
-from typing import Any
 
 import torch
 
-_NAMES = ("ref", "cpu", "triton", "torch")
+from qcomm import environment
+from qcomm.environment import BACKEND, LOG
 
-# Variables are read on every call. For one that is unset, `os.environ` raises and catches two
-# errors, which takes as long as a small kernel; the dict behind it takes a thirtieth of that.
-_environment: dict[Any, Any] = vars(os.environ)["_data"]
-_BACKEND, _LOG = map(os.environ.encodekey, ("QCOMM_BACKEND", "QCOMM_LOG"))
+_NAMES = ("ref", "cpu", "triton", "torch")
 
 _logger = logging.getLogger(__name__)
 _override: str | None = None
@@ -55,14 +52,14 @@ def settings() -> tuple[object, ...] | None:
 
     None while calls are logged, since a kept launch would not be.
     """
-    if _LOG in _environment and _logs():
+    if LOG in environment.values and environment.is_on(LOG):
         return None
-    return _override, _environment.get(_BACKEND)
+    return _override, environment.values.get(BACKEND)
 
 
 def requested() -> str | None:
     """The back end that the user asked for, if any."""
-    if _override or _BACKEND not in _environment:
+    if _override or BACKEND not in environment.values:
         return _override
     name = os.environ["QCOMM_BACKEND"]
     return _known(name, "QCOMM_BACKEND") if name else None
@@ -92,7 +89,7 @@ def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None)
 
 def log(op: str, backend: str, tensor: torch.Tensor) -> None:
     """Under QCOMM_LOG=1, log one line for a call: to stderr, unless logging is set up."""
-    if not _logs():
+    if not environment.is_on(LOG):
         return
     if not _logger.hasHandlers():
         _logger.addHandler(logging.StreamHandler())
@@ -107,10 +104,6 @@ def log(op: str, backend: str, tensor: torch.Tensor) -> None:
         _layout(tensor),
         tensor.device,
     )
-
-
-def _logs() -> bool:
-    return _LOG in _environment and os.environ["QCOMM_LOG"] not in ("", "0")
 
 
 def _layout(tensor: torch.Tensor) -> str:

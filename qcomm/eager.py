@@ -29,7 +29,7 @@ _launches: dict[Hashable, list[_Launch]] = {}
 
 
 def run(op: ops.Op, source: Tensor, out: Tensor, *arguments: Any, name: Hashable = None) -> None:
-    """Call `op`. `name` is what `repeat` knows the call by, if not by its arguments."""
+    """Call `op`. A `name` lets the caller `repeat` it, and with the tensors settles `arguments`."""
     keeps = not any(isinstance(argument, Tensor) for argument in arguments)
     name = name or (op.launch, *arguments)
     if keeps and repeat(name, source, out):

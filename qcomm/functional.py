@@ -34,11 +34,13 @@ def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor
         ValueError: `out` has the wrong size, strides or device, or overlaps `x`.
     """
     fmt = get_format(format)
-    x = readable("x", x)
     if out is None:
-        return encode_flat(x, fmt)
-    checks.payload("out", out)
-    return encode_into(out, x, fmt, x.numel())
+        return encode_flat(readable("x", x), fmt)
+    if not eager.repeat(("encode", fmt.spec), x, out):
+        x = readable("x", x)
+        checks.payload("out", out)
+        encode_into(out, x, fmt)
+    return out
 
 
 def decode(
@@ -65,6 +67,12 @@ def decode(
             is on another device, or overlaps itself or `payload`.
     """
     fmt = get_format(format)
+    if (
+        out is not None
+        and numel is dtype is None
+        and eager.repeat(("decode", fmt.spec), payload, out)
+    ):
+        return out
     checks.payload("payload", payload)
     if numel is not None:
         checks.count("numel", numel)
@@ -81,8 +89,8 @@ def decode(
 
 def encode_flat(x: Tensor, fmt: Format) -> Tensor:
     """`encode`, for a tensor that has been through `readable`."""
-    numel = x.numel()
-    return encode_into(x.new_empty(fmt.nbytes(numel), dtype=torch.uint8), x, fmt, numel)
+    out = x.new_empty(fmt.nbytes(x.numel()), dtype=torch.uint8)
+    return out if eager.repeat(("encode", fmt.spec), x, out) else encode_into(out, x, fmt)
 
 
 def capacity(name: str, nbytes: int, fmt: Format) -> int:
@@ -107,17 +115,22 @@ def readable(name: str, x: Tensor) -> Tensor:
     return x.float()
 
 
-def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
-    """Encode rows of `row_length` values, with a seed if the format needs one."""
+def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int | None = None) -> Tensor:
+    """Encode rows of `row_length` values, or else one row, with a seed if the format needs one."""
+    name = ("encode", fmt.spec) if row_length is None else None
+    row_length = x.numel() if row_length is None else row_length
     if fmt.is_stochastic:
         ops.encode(x, out, fmt.spec, row_length, seed=ops.draw_seed(fmt, x.device))
     else:
-        eager.run(ops.ENCODE, x, out, fmt.spec, row_length)
+        eager.run(ops.ENCODE, x, out, fmt.spec, row_length, name=name)
     return out
 
 
 def decode_into(out: Tensor, payload: Tensor, fmt: Format) -> Tensor:
-    eager.run(ops.DECODE, flat_bytes(payload), out, fmt.spec, out.numel())
+    # Whether `out` may require grad goes by the grad mode, which `repeat` does not look at.
+    name = None if out.requires_grad else ("decode", fmt.spec)
+    if not eager.repeat(name, payload, out):
+        eager.run(ops.DECODE, flat_bytes(payload), out, fmt.spec, out.numel(), name=name)
     return out
 
 

@@ -7,7 +7,6 @@ receives fewer, so a header inside the payload would come too late.
 import functools
 import hashlib
 import json
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qcomm import environment
 from qcomm.collectives.link import Link, Notice
 
 _PROTOCOL = 3  # changes whenever two releases would cut or order their messages differently
@@ -42,7 +42,7 @@ _NO_SPLITS = Splits()
 
 def wanted(device: torch.device) -> bool:
     """Whether a standalone call checks. On a GPU, reading the answer stalls the host."""
-    return device.type == "cpu" or os.environ.get("QCOMM_CHECK", "0") not in ("", "0")
+    return device.type == "cpu" or environment.is_on(environment.CHECK)
 
 
 def check(links: Sequence[Link], settings: Settings) -> None:

@@ -4,7 +4,7 @@ from typing import cast
 
 from torch import Tensor
 
-from qcomm.collectives import slicing
+from qcomm.collectives import slicing, tape
 from qcomm.collectives.encoder import Encoder, decode_rows
 from qcomm.collectives.link import Link
 from qcomm.collectives.nodes import Route
@@ -30,7 +30,7 @@ def all_gather(route: Route, rows: Tensor, values: Tensor, fmt: Format, encoder:
                 transfer.wait()
                 if route.inside:
                     route.inside.all_gather(by_place.flatten(1)).send().wait()
-                decode_rows(_by_rank(route, by_place), rows[:, span], fmt)
+                decode_rows(_by_rank(route, by_place), rows[:, span], fmt, route.scratch)
 
 
 def _by_rank(route: Route, by_place: Tensor) -> Tensor:
@@ -38,7 +38,8 @@ def _by_rank(route: Route, by_place: Tensor) -> Tensor:
     if route.inside is None:
         return by_place[0]
     by_rank = route.scratch.take(route.nodes, route.node_size, by_place.shape[2])
-    by_rank = by_rank.copy_(by_place.transpose(0, 1)).flatten(0, 1)
+    tape.do(Tensor.copy_, by_rank, by_place.transpose(0, 1))
     if route.order is None:
-        return by_rank
-    return by_place.flatten(0, 1).index_copy_(0, route.order, by_rank)
+        return by_rank.flatten(0, 1)
+    tape.do(Tensor.index_copy_, by_place.flatten(0, 1), 0, route.order, by_rank.flatten(0, 1))
+    return by_place.flatten(0, 1)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from qcomm.collectives import agreement, slicing
-from qcomm.collectives.encoder import Encoder, decode, sum_dtype
+from qcomm.collectives import agreement, slicing, tape
+from qcomm.collectives.encoder import Encoder, decode, divide, sum_dtype
 from qcomm.collectives.link import MOST_ATTACHED, Link, Transfer
 from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.slicing import length
@@ -81,9 +81,9 @@ def all_reduce(
                 _between_nodes(route, route.across, window, share, values, divisor, encoder)
             elif route.inside:
                 results = route.scratch.take(route.node_size, window.room, dtype=values.dtype)
-                results[route.place].copy_(share.div_(divisor))
+                tape.do(divide, results[route.place], share, divisor)
                 route.inside.all_gather(results).send().wait()
-                values[window.span].copy_(results.view(-1)[: length(window.span)])
+                tape.do(Tensor.copy_, values[window.span], results.view(-1)[: length(window.span)])
 
 
 def _sum_in_node(route: Route, window: Window, values: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ def _sum_in_node(route: Route, window: Window, values: Tensor) -> Tensor:
     numel = route.node_size * window.room
     if (values.dtype, len(values)) != (dtype, numel):
         padded = take(numel, dtype=dtype)
-        padded[: len(values)].copy_(values)
+        tape.do(Tensor.copy_, padded[: len(values)], values)
         values = padded
     share = take(window.room, dtype=dtype)
     route.inside.sum_rows(share, values.view(route.node_size, -1), take)

@@ -87,9 +87,11 @@ def all_reduce(
             link = network.links[0]
             reduction.in_one_phase(link, settings, values, fmt, gather_fmt, divisor, encoder)
         else:
-            route = _agreed_route(network, settings)
-            windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
-            reduction.all_reduce(route, windows, values, divisor, encoder)
+            _on_route(network, settings, encoder, in_two_phases, values)
+
+    def in_two_phases(route: Route, encoder: Encoder, values: Tensor) -> None:
+        windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
+        reduction.all_reduce(route, windows, values, divisor, encoder)
 
     return _run(algorithm, groups, tensor, tensor, async_op, fmt, gather_fmt)
 
@@ -126,9 +128,12 @@ def reduce_scatter_tensor(
     settings = _settings("reduce_scatter_tensor", fmt, output, input, input.numel(), average)
     divisor = float(ranks if average else 1)
 
-    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
-        route, rows = _agreed_route(network, settings), values.view(ranks, len(out))
+    def scatter(route: Route, encoder: Encoder, out: Tensor, values: Tensor) -> None:
+        rows = values.view(ranks, len(out))
         reduce_scatter(route, out, rows, slice(0, len(out)), fmt, divisor, encoder)
+
+    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
+        _on_route(network, settings, encoder, scatter, out, values)
 
     return _run(algorithm, groups, output, _safe_input(input, output), async_op, fmt)
 
@@ -162,8 +167,11 @@ def all_gather_into_tensor(
     arguments.multiple("output_tensor", output_tensor, "input_tensor", input_tensor, ranks)
     settings = _settings("all_gather_into_tensor", fmt, output_tensor, input_tensor, numel)
 
+    def gather(route: Route, encoder: Encoder, out: Tensor, values: Tensor) -> None:
+        all_gather(route, out.view(ranks, numel), values, fmt, encoder)
+
     def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
-        all_gather(_agreed_route(network, settings), out.view(ranks, numel), values, fmt, encoder)
+        _on_route(network, settings, encoder, gather, out, values)
 
     input_tensor = _safe_input(input_tensor, output_tensor)
     return _run(algorithm, groups, output_tensor, input_tensor, async_op, fmt)
@@ -240,10 +248,22 @@ def _settings(
     return settings if average is None else {**settings, "op": "AVG" if average else "SUM"}
 
 
-def _agreed_route(network: Network, settings: agreement.Settings) -> Route:
+def _on_route(
+    network: Network,
+    settings: agreement.Settings,
+    encoder: Encoder,
+    function: Callable[..., None],
+    *tensors: Tensor,
+) -> None:
+    """Call `function(route, encoder, *tensors)` once ranks agree, or play a tape of it."""
     if agreement.wanted(network.device):
         agreement.check(network.links, settings)
-    return network.route
+    route = network.route
+    if route.can_be_taped and not encoder.is_seeded:
+        call = functools.partial(function, route, encoder)
+        network.tape_of(*settings.values()).run(None, call, *tensors)
+    else:
+        function(route, encoder, *tensors)
 
 
 def _safe_input(input: Tensor, output: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
 """Call the codec kernels for one collective."""
 
 import random
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qcomm import eager, ops
+from qcomm.collectives import tape
+from qcomm.collectives.scratch import Scratch
 from qcomm.collectives.slicing import length
 from qcomm.formats import Format
 
@@ -20,6 +23,10 @@ class Encoder:
     def __init__(self, noise_key: str = "", seed: Tensor | None = None) -> None:
         self._noise_key, self._base_seed, self._draws = noise_key, seed, 0
 
+    @property
+    def is_seeded(self) -> bool:
+        return self._base_seed is not None
+
     def encode(
         self, values: Tensor, out: Tensor, fmt: Format, columns: slice | None = None
     ) -> None:
@@ -27,16 +34,17 @@ class Encoder:
         encode(values, out, fmt, None, None, self._seed(fmt, out.device))
 
     def encode_rows(
-        self, rows: Tensor, out: Tensor, fmt: Format, columns: slice | None = None
+        self, rows: Tensor, out: Tensor, fmt: Format, columns: slice, scratch: Scratch
     ) -> None:
         """Encode each row into the start of the same row of `out`."""
         nbytes = fmt.nbytes(rows.shape[1])
         if out.shape[1] == nbytes:
             self.encode(rows, out, fmt, columns)
         else:  # the kernels write rows with no gaps between them
-            packed = out.new_empty(len(rows), nbytes)
-            self.encode(rows, packed, fmt, columns)
-            out[:, :nbytes].copy_(packed)
+            with scratch:
+                packed = scratch.take(len(rows), nbytes)
+                self.encode(rows, packed, fmt, columns)
+                tape.do(Tensor.copy_, out[:, :nbytes], packed)
 
     def recode(
         self,
@@ -66,11 +74,15 @@ def sum_dtype(values: Tensor) -> torch.dtype:
     return torch.promote_types(values.dtype, torch.float32)
 
 
+def divide(out: Tensor, total: Tensor, divisor: float) -> None:
+    torch.div(total, divisor, out=out)
+
+
 def encode(values: Tensor, out: Tensor, fmt: Format, *feedback: Tensor | None) -> None:
     """`feedback` is the residual, its scale and the seed, as in `ops.py`."""
     width = values.shape[-1]
     out = _start(out, values.numel() // width * fmt.nbytes(width))
-    eager.run(ops.ENCODE, values, out, fmt.spec, width, 1.0, *feedback)
+    _run(ops.ENCODE, values, out, fmt.spec, width, 1.0, *feedback)
 
 
 def recode(
@@ -83,25 +95,37 @@ def recode(
     *feedback: Tensor | None,
 ) -> None:
     payloads, out = _starts(payloads, fmt.nbytes(numel)), _start(out, out_fmt.nbytes(numel))
-    eager.run(ops.RECODE, payloads, out, fmt.spec, out_fmt.spec, numel, divisor, *feedback)
+    _run(ops.RECODE, payloads, out, fmt.spec, out_fmt.spec, numel, divisor, *feedback)
 
 
 def decode(payload: Tensor, out: Tensor, fmt: Format) -> None:
     """Decode the start of `payload` into one row or several."""
     width = out.shape[-1]
     payload = _start(payload, out.numel() // width * fmt.nbytes(width))
-    eager.run(ops.DECODE, payload, out, fmt.spec, width)
+    _run(ops.DECODE, payload, out, fmt.spec, width)
 
 
-def decode_rows(payloads: Tensor, out: Tensor, fmt: Format) -> None:
+def decode_rows(payloads: Tensor, out: Tensor, fmt: Format, scratch: Scratch) -> None:
     """Undo `Encoder.encode_rows`."""
-    decode(_starts(payloads, fmt.nbytes(out.shape[1])).contiguous(), out, fmt)
+    payloads = _starts(payloads, fmt.nbytes(out.shape[1]))
+    with scratch:
+        if not payloads.is_contiguous():
+            gapped, payloads = payloads, scratch.take(*payloads.shape)
+            tape.do(Tensor.copy_, payloads, gapped)
+        decode(payloads, out, fmt)
 
 
 def decode_sum(payloads: Tensor, out: Tensor, fmt: Format, divisor: float) -> None:
     """Sum the payloads that start each row, and divide."""
     payloads = _starts(payloads, fmt.nbytes(len(out)))
-    eager.run(ops.DECODE, payloads, out, fmt.spec, len(out), divisor)
+    _run(ops.DECODE, payloads, out, fmt.spec, len(out), divisor)
+
+
+def _run(op: ops.Op, *arguments: Any) -> None:
+    if tape.current.recording:
+        tape.launch(op.launch, *arguments)
+    else:
+        eager.run(op, *arguments)
 
 
 def _start(buffer: Tensor, nbytes: int) -> Tensor:

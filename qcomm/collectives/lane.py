@@ -5,13 +5,12 @@ thread and stream. An asynchronous one is kept from holding the caller up: on gl
 thread, and on a GPU by its side stream.
 """
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -26,26 +25,30 @@ Job = Callable[[Network], object]
 
 
 class Work(dist.Work):
-    """The handle that `async_op=True` gives. Its future holds a list of the one output tensor."""
+    """The handle that `async_op=True` gives. Its future holds a list of the one output tensor.
 
-    def __init__(self, output: Tensor) -> None:
+    If it is `bare`, the future holds the tensor itself, as DDP wants.
+    """
+
+    def __init__(self, output: Tensor, bare: bool = False) -> None:
         super().__init__()
-        self._output = output
-        self._future: Future[list[Tensor]] = Future(
-            devices=[output.device] if output.is_cuda else None
-        )
-        self._done = threading.Event()  # unlike the future, it takes a timeout and Ctrl-C
+        self._output, self._bare = output, bare
+        self._future: Future[Any] = Future(devices=[output.device] if output.is_cuda else None)
+        self._running = threading.Lock()  # unlike the future, it takes a timeout and Ctrl-C
+        self._running.acquire()
         self._error: Exception | None = None
         self._event: torch.Event | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
         """Block until the output is ready; on NCCL, make the current stream wait instead."""
-        if not self._done.wait(timeout.total_seconds() if timeout else None):
-            raise RuntimeError(f"the collective did not finish within timeout={timeout}")
+        if not self._future.done():
+            if not self._running.acquire(timeout=timeout.total_seconds() if timeout else -1):
+                raise RuntimeError(f"the collective did not finish within timeout={timeout}")
+            self._running.release()
         self._future.wait()
         return True
 
-    def get_future(self) -> Future[list[Tensor]]:
+    def get_future(self) -> Future[Any]:
         return self._future
 
     def result(self) -> list[Tensor]:
@@ -61,22 +64,22 @@ class Work(dist.Work):
     def is_success(self) -> bool:
         return self._error is None
 
-    def finish(self, error: Exception | None) -> None:
+    def finish(self, error: Exception | None, stream: torch.Stream | None) -> None:
         """Called by the lane, on the stream that wrote the output."""
         self._error = error
-        if self._output.is_cuda:
-            self._event = torch.cuda.current_stream(self._output.device).record_event()
-        self._done.set()
+        if stream is not None and not self._bare:
+            self._event = stream.record_event()
+        self._running.release()
         if error is None:
-            self._future.set_result([self._output])
+            self._future.set_result(self._output if self._bare else [self._output])
         else:
-            self._future.set_exception(error)  # type: ignore[arg-type]
+            self._future.set_exception(error)
 
 
 class Lane:
     def __init__(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
         self._network = Network(groups, device)
-        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self._stream = torch.Stream(device, priority=-1) if device.type == "cuda" else None
         # Python waits for an executor's jobs before it exits, and the peers may need ours.
         self._thread = futures.ThreadPoolExecutor(1, "qcomm") if self._network.on_gloo else None
         self._thread_id: int | None = None
@@ -90,14 +93,16 @@ class Lane:
         self.drain()
         return self._execute(job)
 
-    def start(self, job: Job, output: Tensor, *inputs: Tensor) -> Work:
+    def start(self, job: Job, output: Tensor, *inputs: Tensor, bare: bool = False) -> Work:
         """Queue `job`, which writes `output`. It may hold `inputs` after the caller drops them."""
-        work, ready = Work(output), None
+        work, ready = Work(output, bare), None
         if self._stream is not None:
-            ready = torch.cuda.current_stream(output.device).record_event()
+            ready = torch.accelerator.current_stream(output.get_device()).record_event()
             for tensor in (output, *inputs):
                 if not tensor.is_sparse:
-                    tensor.detach().record_stream(self._stream)
+                    (tensor.detach() if tensor.requires_grad else tensor).record_stream(
+                        self._stream
+                    )
         if self._thread is None or self._in_callback():
             self._complete(job, work, ready)
         else:
@@ -106,7 +111,7 @@ class Lane:
 
     def drain(self) -> None:
         """Wait until the thread has run all that it was given."""
-        if not self._in_callback():
+        if self._thread and not self._in_callback():
             self._last.result()
 
     def shut_down(self) -> None:
@@ -123,15 +128,27 @@ class Lane:
         self._complete(job, work, ready)
 
     def _complete(self, job: Job, work: Work, ready: torch.Event | None) -> None:
-        with contextlib.nullcontext() if ready is None else torch.cuda.stream(self._stream):
-            if ready is not None:
-                ready.wait(self._stream)
+        stream = self._stream
+        if stream is None or ready is None:
+            self._finish(job, work)
+            return
+        # `torch.cuda.stream` takes ten times as long, and `with stream` is not for several threads.
+        with torch.accelerator.device_index(stream.device_index):
+            callers = torch.accelerator.current_stream(stream.device_index)
+            torch.accelerator.set_stream(stream)
             try:
-                self._execute(job)
-            except Exception as error:
-                work.finish(error)
-            else:
-                work.finish(None)
+                stream.wait_event(ready)
+                self._finish(job, work)
+            finally:
+                torch.accelerator.set_stream(callers)
+
+    def _finish(self, job: Job, work: Work) -> None:
+        try:
+            self._execute(job)
+        except Exception as error:
+            work.finish(error, self._stream)
+        else:
+            work.finish(None, self._stream)
 
     def _execute(self, job: Callable[[Network], _Result]) -> _Result:
         with self._turn:

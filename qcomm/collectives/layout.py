@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from qcomm import backends
-from qcomm.collectives import slicing
+from qcomm.collectives import slicing, tape
 from qcomm.collectives.nodes import Route
 from qcomm.formats import Format, round_up
 from qcomm.segment_table import COLUMNS, FILL_IDLE, MARK, NO_FLAGS, PAD, UNPAD, Entry
@@ -138,7 +138,8 @@ class Layout:
             return None
         count = len(padded) * self.flag_count
         share = round_up(math.ceil(count / route.node_size), route.across.alignment)
-        shares = route.scratch.take(route.node_size, share).zero_()
+        shares = route.scratch.take(route.node_size, share)
+        tape.do(Tensor.zero_, shares)
         flags = shares.view(-1)[:count].view(len(padded), -1)
         self._run("mark rows", MARK, padded, None, flags)
         if route.inside:
@@ -168,6 +169,5 @@ class Layout:
         flags: Tensor | None = None,
         first: int = 0,
     ) -> None:
-        backends.kernels("segments", name, padded).run(
-            job, padded, other, flags, self._table, first
-        )
+        kernels = backends.kernels("segments", name, padded)
+        tape.launch(kernels.run, job, padded, other, flags, self._table, first)

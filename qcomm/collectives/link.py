@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qcomm.collectives import tape
+
 # Newer torch deprecates the first names for the second.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
@@ -39,11 +41,10 @@ class Transfer:
     """A collective that runs in `send`, on the current stream if there is one."""
 
     def __init__(self, collective: Callable[..., object], *arguments: object) -> None:
-        # By position: given `group=`, torch replaces any error on a private group with its own.
         self._collective, self._arguments = collective, arguments
 
     def send(self) -> "Transfer":
-        self._collective(*self._arguments)
+        tape.do(self._collective, *self._arguments)
         return self
 
     def wait(self) -> None:
@@ -94,12 +95,12 @@ class Link:
         """Row r of the bytes goes to rank r; or, of flat bytes, so many go to and from each."""
         self._count(outbox, sent)
         flat = inbox.view(-1), outbox.view(-1)
-        return Transfer(dist.all_to_all_single, *flat, received, sent, self.group)
+        return Transfer(self._call, dist.all_to_all_single, *flat, received, sent)
 
     def all_gather(self, rows: Tensor) -> Transfer:
         """Each rank's own row reaches all, in place."""
         self._count_ring(rows)
-        return Transfer(all_gather_single, rows.view(-1), rows[self.rank], self.group)
+        return Transfer(self._call, all_gather_single, rows.view(-1), rows[self.rank])
 
     def to_rank_0(self, inbox: Tensor, outbox: Tensor) -> Transfer:
         """Each rank's bytes become a row of rank 0's `inbox`."""
@@ -110,23 +111,28 @@ class Link:
     def from_rank_0(self, buffer: Tensor) -> Transfer:
         """Rank 0's bytes reach all, in place."""
         self._count_ring(buffer)
-        return Transfer(dist.broadcast, buffer, None, self.group, False, 0)
+        return Transfer(lambda bytes: dist.broadcast(bytes, None, self.group, False, 0), buffer)
 
     def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
         """Sum row r of every rank into rank r's `out`, in their dtype. `take` gives scratch."""
-        reduce_scatter_single(out, rows.view(-1), dist.ReduceOp.SUM, self.group)
+        tape.do(self._call, reduce_scatter_single, out, rows.view(-1), dist.ReduceOp.SUM)
 
     def largest(self, values: Tensor) -> None:
         """Replace each value with the largest that any rank has there."""
         for _ in ("reduce-scatter", "all-gather"):
             self._count_ring(values)
-        dist.all_reduce(values, dist.ReduceOp.MAX, self.group)
+        tape.do(self._call, dist.all_reduce, values, dist.ReduceOp.MAX)
 
     def notice(self, nbytes: int = 0) -> Notice:
         return Notice(self, nbytes)
 
     def gather_ints(self, value: int) -> list[int]:
         """Every rank's `value`. On a GPU the host waits for them."""
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "qcomm's ranks must compare notes, which a CUDA graph cannot capture; run this "
+                "collective or step before capturing it, and unset QCOMM_CHECK"
+            )
         rows = torch.full((self.size, 1), value, dtype=torch.int64, device=self.device)
         all_gather_single(rows.view(-1), rows[self.rank], self.group)
         return rows.view(-1).tolist()
@@ -135,6 +141,10 @@ class Link:
         rows = ours.new_empty(self.size, len(ours))
         all_gather_single(rows.view(-1), ours, self.group)
         return rows
+
+    def _call(self, collective: Callable[..., object], *arguments: object) -> None:
+        # By position: given `group=`, torch replaces any error on a private group with its own.
+        collective(*arguments, self.group)  # which a tape must not keep alive
 
     def _count_ring(self, buffer: Tensor) -> None:
         """The back end passes `buffer` round a ring, which leaves each node once."""

@@ -1,5 +1,6 @@
 """Learn which ranks share a node, and choose the route that a sum or a gather takes."""
 
+import functools
 import os
 import socket
 import warnings
@@ -15,6 +16,9 @@ from qcomm.collectives.gloo_link import GlooLink
 from qcomm.collectives.link import Link
 from qcomm.collectives.private_groups import BUILDERS, Family
 from qcomm.collectives.scratch import Scratch
+from qcomm.collectives.tape import Tape
+
+_MOST_TAPES = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +52,11 @@ class Route:
         return self.inside.rank if self.inside else 0
 
     @property
+    def can_be_taped(self) -> bool:
+        """Links that overlap post their receives early, and there the wire is the limit."""
+        return not any(link.overlaps for link in (self.across, self.inside) if link)
+
+    @property
     def sent(self) -> int:
         return self.across.sent if self.across else 0
 
@@ -68,6 +77,8 @@ class Network:
         self._users = [Link(group, device) for group in groups]
         # Gloo matches collectives by the order of the calls, so a thread needs groups of its own.
         self.on_gloo = any(family.backend == "gloo" for family in self.families)
+        # Those of standalone collectives, by their settings.
+        self.tape_of = functools.lru_cache(_MOST_TAPES)(lambda *settings: Tape())
         self.found_on_one_node = False  # until `route` has looked
         # Not cached_property: in Python 3.11, all lanes would wait for their peers under one lock.
         self._links: list[Link] | None = None

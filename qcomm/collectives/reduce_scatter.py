@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from qcomm.collectives import slicing
-from qcomm.collectives.encoder import Encoder, decode_sum, sum_dtype
+from qcomm.collectives import slicing, tape
+from qcomm.collectives.encoder import Encoder, decode_sum, divide, sum_dtype
 from qcomm.collectives.link import Link
 from qcomm.collectives.nodes import Route
 from qcomm.collectives.slicing import length
@@ -28,12 +28,19 @@ def reduce_scatter(
             if route.across:
                 _between_nodes(route, route.across, window, share, output, fmt, divisor, encoder)
             else:
-                torch.div(share[0], divisor, out=output[window])
+                tape.do(divide, output[window], share[0], divisor)
 
 
 def rows_carried(route: Route) -> list[int]:
     """The rows that this rank carries between nodes: those of the ranks in its place."""
     return [node[route.place] for node in route.grid] if route.across else []
+
+
+def pick_rows(route: Route, rows: Tensor, indices: Tensor) -> Tensor:
+    """`rows[indices]`, in scratch memory."""
+    picked = route.scratch.take(len(indices), rows.shape[1], dtype=rows.dtype)
+    tape.do(lambda rows, out: torch.index_select(rows, 0, indices, out=out), rows, picked)
+    return picked
 
 
 def sum_in_node(route: Route, rows: Tensor) -> Tensor:
@@ -42,10 +49,12 @@ def sum_in_node(route: Route, rows: Tensor) -> Tensor:
         return rows
     take, dtype, width = route.scratch.take, sum_dtype(rows), rows.shape[1]
     if route.order is not None:
-        rows = rows.index_select(0, route.order)
+        rows = pick_rows(route, rows, route.order)
     room = round_up(width, route.inside.alignment)
     by_place = take(route.node_size, route.nodes, room, dtype=dtype)
-    by_place[..., :width].copy_(rows.unflatten(0, (route.nodes, -1)).transpose(0, 1))
+    tape.do(
+        Tensor.copy_, by_place[..., :width], rows.unflatten(0, (route.nodes, -1)).transpose(0, 1)
+    )
     share = take(route.nodes, room, dtype=dtype)
     route.inside.sum_rows(share.view(-1), by_place.flatten(1), take)
     return share[:, :width]
@@ -67,7 +76,9 @@ def _between_nodes(
         room = round_up(fmt.nbytes(length(span)), link.alignment)
         outbox, inbox = route.scratch.take(link.size, room), route.scratch.take(link.size, room)
         transfer = link.all_to_all(inbox, outbox)
-        encoder.encode_rows(share[:, slicing.relative(span, window)], outbox, fmt, span)
+        encoder.encode_rows(
+            share[:, slicing.relative(span, window)], outbox, fmt, span, route.scratch
+        )
         trips.append((span, inbox, transfer.send()))
 
     for span, inbox, transfer in trips:

@@ -1,20 +1,21 @@
 """Reduce a training run's gradients, step after step. DDP and FSDP2 adapt to this."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from qcomm.collectives import agreement, all_reduce, handover
+from qcomm.collectives import agreement, all_reduce, handover, tape
 from qcomm.collectives.feedback import BEFORE_SUM, SCATTER, Feedback, Residuals
 from qcomm.collectives.gradient_encoder import GradientEncoder
 from qcomm.collectives.layout import Layout, Segment, parts
 from qcomm.collectives.link import Traffic
 from qcomm.collectives.nodes import Route
-from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
+from qcomm.collectives.reduce_scatter import pick_rows, reduce_scatter, rows_carried
 from qcomm.collectives.slicing import length
+from qcomm.collectives.tape import Tape
 
 
 class Observer(Protocol):
@@ -54,6 +55,8 @@ class _Plan(NamedTuple):
     segments: Sequence[Segment]
     parts: list[_Part]
     summary: str  # of the segments, for ranks to compare
+    numel: int  # of the buffer
+    tape: Tape | None  # unless its kernels draw noise, or its route cannot be taped
 
 
 class Reducer:
@@ -105,13 +108,48 @@ class Reducer:
             self.residuals.drop_if(torch.isclose(self._loss_scale, backed_off, atol=0))
 
     def restore(self, step: int, traffic: Traffic, residuals: Residuals) -> None:
-        self.step, self.traffic, self.in_step, self._loss_scale = step, traffic, False, None
+        self.step, self.in_step, self._loss_scale = step, False, None
+        self.traffic.sent, self.traffic.plain = traffic.sent, traffic.plain  # tapes add to this one
         if self.residuals:
             self.residuals, self._plans = residuals, {}
 
     def all_reduce(self, route: Route, values: Tensor, reduction: Reduction) -> None:
         """Sum the flat `values` and divide, in place."""
-        for part in self._plan(BEFORE_SUM, route, values, reduction).parts:
+        plan = self._plan(BEFORE_SUM, route, values, reduction)
+        self._run(BEFORE_SUM, self._all_reduce, plan, reduction, values)
+
+    def reduce_scatter(
+        self, route: Route, output: Tensor, input: Tensor, reduction: Reduction
+    ) -> None:
+        """Sum row r of the flat `input`, and divide, into rank r's `output`. Both may change."""
+        plan = self._plan(SCATTER, route, input, reduction)
+        self._run(SCATTER, self._reduce_scatter, plan, reduction, output, input)
+
+    def _run(
+        self,
+        stage: str,
+        function: Callable[..., None],
+        plan: _Plan,
+        reduction: Reduction,
+        *buffers: Tensor,
+    ) -> None:
+        """Call `function(plan, reduction, *buffers)`, or play the plan's tape of it."""
+        residuals, scale = self.residuals, self._loss_scale
+        renews = residuals and not all(residuals.of(stage, part.widths) for part in plan.parts)
+        if plan.tape and (renews or (scale is not None and scale.device != buffers[0].device)):
+            plan.tape.erase()  # it holds the residuals of before, and makes no copy of the scale
+        elif plan.tape and not (self.observer and self.observer.sampling):
+            plan.tape.run(
+                (reduction.divisor, reduction.later_divisor),
+                lambda *_: function(plan, reduction, *buffers),
+                *(buffers if scale is None else (*buffers, scale)),  # a new one in each step
+            )
+            return
+        function(plan, reduction, *buffers)
+
+    def _all_reduce(self, plan: _Plan, reduction: Reduction, values: Tensor) -> None:
+        route = plan.route
+        for part in plan.parts:
             packed, layout = values[None, part.span], part.layout
             with self._reducing(BEFORE_SUM, route, part, packed, reduction) as (padded, encoder):
                 all_reduce.all_reduce(route, part.windows, padded[0], reduction.divisor, encoder)
@@ -119,12 +157,12 @@ class Reducer:
                     layout.fill_idle(padded, None, encoder.flags, 0)
                 layout.unpad(padded, packed)
 
-    def reduce_scatter(
-        self, route: Route, output: Tensor, input: Tensor, reduction: Reduction
+    def _reduce_scatter(
+        self, plan: _Plan, reduction: Reduction, output: Tensor, input: Tensor
     ) -> None:
-        """Sum row r of the flat `input`, and divide, into rank r's `output`. Both may change."""
+        route = plan.route
         rows = input.view(route.size, len(output))
-        for part in self._plan(SCATTER, route, input, reduction).parts:
+        for part in plan.parts:
             packed, layout = output[None, part.span], part.layout
             with self._reducing(SCATTER, route, part, rows[:, part.span], reduction) as prepared:
                 padded, encoder = prepared
@@ -143,7 +181,7 @@ class Reducer:
         before = route.sent
         yield
         sent, plain = route.sent - before, route.ring_bytes(ring_bytes)
-        self.traffic.add(sent, plain)
+        tape.do(self.traffic.add, sent, plain)
         if self.observer is not None:
             total = sum(segment.width for segment in sampled)
             for name, width, *_ in sampled:
@@ -166,7 +204,7 @@ class Reducer:
             with self.counting(route, packed.nbytes * (1 if stage == SCATTER else 2), sampled):
                 encoder.flags = layout.find_used(padded, route)
                 if encoder.flags is not None and part.carried is not None:
-                    encoder.flags = encoder.flags[part.carried]
+                    encoder.flags = pick_rows(route, encoder.flags, part.carried)
                 yield padded, encoder
 
     def _plan(self, stage: str, route: Route, values: Tensor, reduction: Reduction) -> _Plan:
@@ -177,8 +215,7 @@ class Reducer:
         is_new = plan is None or (plan.route, plan.segments) != (route, segments)
         if plan is None or is_new:
             plan = self._new_plan(stage, route, segments, device)
-        height = route.size if stage == SCATTER else 1
-        if len(values) != height * (plan.parts[-1].span.stop if plan.parts else 0):
+        if values.numel() != plan.numel:
             raise RuntimeError(
                 f"torch {torch.__version__} has put {len(values)} gradients in a buffer for "
                 f"{plan.summary}, in a way that qcomm does not know; upgrade qcomm"
@@ -195,10 +232,10 @@ class Reducer:
     def _new_plan(
         self, stage: str, route: Route, segments: Sequence[Segment], device: torch.device
     ) -> _Plan:
-        planned, carried = [], None
+        planned, carried, height = [], None, route.size if stage == SCATTER else 1
         if stage == SCATTER and route.inside and route.across:
             carried = torch.tensor(rows_carried(route), device=device)
-        for span, some in parts(segments, route.size if stage == SCATTER else 1):
+        for span, some in parts(segments, height):
             layout = Layout(some, device, self.residuals is not None)
             runs = [] if stage == SCATTER else layout.runs()
             windows = [window for run in runs for window in all_reduce.plan(route, *run)]
@@ -207,7 +244,9 @@ class Reducer:
         values = sum(segment.width for segment in segments)
         digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
         summary = f"{len(segments)} parameters of {values} values (layout {digest:08x})"
-        return _Plan(route, segments, planned, summary)
+        is_noisy = any(each.fmt.is_stochastic or each.gather_fmt.is_stochastic for each in segments)
+        recorder = Tape() if route.can_be_taped and not is_noisy else None
+        return _Plan(route, segments, planned, summary, height * values, recorder)
 
     def _add_feedback(
         self,
@@ -219,7 +258,7 @@ class Reducer:
         reduction: Reduction,
     ) -> None:
         route, device, after = encoder.route, padded.device, reduction.later_divisor
-        encoder.scales = self._scale(reduction.divisor * after, device), self._scale(after, device)
+        encoder.scales = self._scale(route, reduction.divisor * after), self._scale(route, after)
         encoder.feedback = residuals.of(stage, part.widths)
         if encoder.feedback:
             return
@@ -235,11 +274,15 @@ class Reducer:
         else:
             self.traffic.sent += handover.for_all_reduce(route, part.windows, pieces, feedback)
 
-    def _scale(self, divisor: float, device: torch.device) -> Tensor:
+    def _scale(self, route: Route, divisor: float) -> Tensor:
         """What takes a residual to the units of values that are still to be divided."""
+        scale = route.scratch.take(dtype=torch.float32)
         if self._loss_scale is None:
-            return torch.full((), divisor, dtype=torch.float32, device=device)
-        return self._loss_scale.to(device) * divisor
+            tape.do(Tensor.fill_, scale, divisor)
+        else:
+            loss_scale = self._loss_scale.to(scale.device)
+            tape.do(lambda factor: torch.mul(factor, divisor, out=scale), loss_scale)
+        return scale
 
 
 def _zero_feedback(stage: str, route: Route, part: _Part, device: torch.device) -> Feedback:

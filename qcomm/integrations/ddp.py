@@ -116,7 +116,9 @@ class HookState(State):
         model = self._bound_model(parameters[0])
         last = not alone and bucket.is_last()
         place = "alone" if alone else f"number {bucket.index()}{', the last' if last else ''}"
-        flat = gradient if gradient.is_sparse else gradient.detach().contiguous().view(-1)
+        flat = gradient
+        if (alone or gradient.requires_grad) and not gradient.is_sparse:  # a bucket is flat
+            flat = gradient.detach().contiguous().view(-1)
         work = self._start(model, flat, parameters, place, alone)
         if alone:  # that reducer ignores the future, and expects the gradient to change in place
             work.wait()
@@ -130,7 +132,10 @@ class HookState(State):
                 self._end_step()
         elif last or alone or model is None or model.skip_all_reduce_unused_params:
             _torch.after_backward(self._end_step)
-        return work.get_future().then(lambda done: done.value()[0])
+        future = work.get_future()
+        if future.done() and work.is_success():
+            return future
+        return future.then(Future.value)  # DDP sees an error only if a callback raises it
 
     def _bound_model(self, parameter: Tensor) -> DistributedDataParallel | None:
         """The model, with its ranks as they are now."""
@@ -237,7 +242,7 @@ class HookState(State):
                 self._refusal = error
                 raise
 
-        self._latest = lane.start(job, gradient)
+        self._latest = lane.start(job, gradient, bare=True)
         return self._latest
 
     def _end_step(self) -> None:

@@ -46,6 +46,7 @@ class Parameters:
         self._matching = False  # whether each that arrives must be among those
         self._names: dict[Tensor, str] = {}  # from the model
         self._segments: dict[Tensor, Segment] = {}  # in the order of arrival
+        self._buckets: dict[tuple[int, ...], list[Segment]] = {}  # by their parameters' ids
 
     def learn(self, model: DistributedDataParallel) -> None:
         """If a state goes on to serve other parameters, the earlier ones keep their names."""
@@ -77,7 +78,9 @@ class Parameters:
 
         A bucket keeps each parameter's own strides, unless it is `packed` in row-major order.
         """
-        names = {}
+        key, names = tuple(map(id, parameters)), {}
+        if key in self._buckets:
+            return self._buckets[key], names
         for parameter in parameters:
             if parameter not in self._segments:
                 number = f"#{len(self._segments)}"
@@ -89,7 +92,8 @@ class Parameters:
                 if packed or like.stride() != parameter.stride():  # which then has gaps
                     like = like.contiguous()
                 self._segments[parameter] = Segment.of(name, like, *self.formats)
-        return [self._segments[parameter] for parameter in parameters], names
+        self._buckets[key] = [self._segments[parameter] for parameter in parameters]
+        return self._buckets[key], names
 
     def arrived(self) -> Set[Tensor]:
         return self._segments.keys()

@@ -22,6 +22,7 @@ from qcomm.collectives.layout import Layout, Segment, parts
 from qcomm.collectives.link import all_gather_single
 from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.collectives.tape import Tape
 from qcomm.formats import Format
 
 _NAMED = 4  # the most parameters that an error names
@@ -57,6 +58,7 @@ class _Collective:
             Segment.of(name, torch.empty(cut.shape, device="meta"), fmt, fmt)
             for name, cut in zip(names, sharded.cuts, strict=True)
         ]
+        self._width = sum(segment.width for segment in self._segments)
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -65,11 +67,15 @@ class _Collective:
 class Gradients(_Collective):
     """One module's reduce-scatter, and under HSDP the all-reduce that follows it."""
 
-    _reduced: Sequence[Segment] = ()  # those that have gradients this time
+    _indices: list[int] | None = None  # of the parameters that have gradients this time
+    _reduced: Sequence[Segment] = ()  # their segments
+    _settings: agreement.Settings
     _rounded = False  # by the reduce-scatter
 
     def expect(self, indices: list[int]) -> None:
-        self._reduced = [self._segments[index] for index in indices]
+        if indices != self._indices:
+            self._indices, self._reduced = indices, [self._segments[index] for index in indices]
+            self._settings = _naming(self._reduced)
         if self.sharded.shards > 1 and self.sharded.collectives[0] is not self:
             _warn(self.sharded, "gradients", "its reduce-scatter was replaced after compress_fsdp")
 
@@ -102,13 +108,8 @@ class Gradients(_Collective):
         )
 
     def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
-        names = [segment.name for segment in self._reduced]
-        listed = ", ".join(names[:_NAMED])
-        if len(names) > _NAMED:
-            listed += f", ... ({agreement.digest(names) % 2**32:08x})"
-        settings = {"parameters with gradients (see set_reduce_scatter_unused_params)": listed}
         later = self.divisors()[stages_done] if self._reducer.residuals else 1
-        return Reduction(self._reduced, _divisor(op, group.size()), settings, later)
+        return Reduction(self._reduced, _divisor(op, group.size()), self._settings, later)
 
 
 class Replicas:
@@ -135,6 +136,7 @@ class Replicas:
 
 class AllGather(_Collective):
     _parts: list[tuple[slice, Layout]] | None = None
+    _tape: Tape
 
     def __call__(
         self,
@@ -158,16 +160,24 @@ class AllGather(_Collective):
                 (span, Layout(some, output_tensor.device))
                 for span, some in parts(self._segments, route.size)
             ]
-        layouts, rows = self._parts, output_tensor.view(route.size, len(input_tensor))
+            self._tape = Tape()
+        layouts, fmt = self._parts, self._segments[0].fmt
 
-        def job(network: Network) -> None:
-            with self._reducer.counting(route, output_tensor.nbytes):
+        def gather(output: Tensor, input: Tensor) -> None:
+            rows = output.view(route.size, len(input))
+            with self._reducer.counting(route, output.nbytes):
                 for span, layout in layouts:
                     with route.scratch:
-                        ours = layout.pad(input_tensor[None, span], route)[0]
+                        ours = layout.pad(input[None, span], route)[0]
                         padded = layout.room_for(rows[:, span], route)
-                        all_gather(route, padded, ours, layout.segments[0].fmt, Encoder())
+                        all_gather(route, padded, ours, fmt, Encoder())
                         layout.unpad(padded, rows[:, span])
+
+        def job(network: Network) -> None:
+            if route.can_be_taped and not fmt.is_stochastic:
+                self._tape.run(route, gather, output_tensor, input_tensor)
+            else:
+                gather(output_tensor, input_tensor)
 
         lane = lane_of([group], output_tensor.device)
         if async_op:
@@ -180,13 +190,21 @@ class AllGather(_Collective):
             _warn(self.sharded, "parameters", "FSDP gathers them as raw bytes; give them one dtype")
         elif not self.sharded.gathers_as_stored:
             _warn(self.sharded, "parameters", "a tensor subclass chooses what FSDP gathers")
-        elif len(input) != sum(segment.width for segment in self._segments):
+        elif input.numel() != self._width:
             _warn(
                 self.sharded, "parameters", "this torch lays them out in a new way; upgrade qcomm"
             )
         else:
             return True
         return False
+
+
+def _naming(segments: Sequence[Segment]) -> agreement.Settings:
+    names = [segment.name for segment in segments]
+    listed = ", ".join(names[:_NAMED])
+    if len(names) > _NAMED:
+        listed += f", ... ({agreement.digest(names) % 2**32:08x})"
+    return {"parameters with gradients (see set_reduce_scatter_unused_params)": listed}
 
 
 def _divisor(op: Any, ranks: int) -> float:
