@@ -33,14 +33,14 @@ def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor
         TypeError: `x` is not a dense float tensor, or `out` is not uint8.
         ValueError: `out` has the wrong size, strides or device, or overlaps `x`.
     """
+    if out is not None and type(format) is str and eager.repeat(("encode", format), x, out):
+        return out
     fmt = get_format(format)
+    x = readable("x", x)
     if out is None:
-        return encode_flat(readable("x", x), fmt)
-    if not eager.repeat(("encode", fmt.spec), x, out):
-        x = readable("x", x)
-        checks.payload("out", out)
-        encode_into(out, x, fmt)
-    return out
+        return encode_flat(x, fmt)
+    checks.payload("out", out)
+    return encode_into(out, x, fmt)
 
 
 def decode(
@@ -66,13 +66,10 @@ def decode(
         ValueError: the payload's size does not fit the format or `numel`; or `out` requires grad,
             is on another device, or overlaps itself or `payload`.
     """
-    fmt = get_format(format)
-    if (
-        out is not None
-        and numel is dtype is None
-        and eager.repeat(("decode", fmt.spec), payload, out)
-    ):
+    is_simple = numel is dtype is None and type(format) is str
+    if out is not None and is_simple and eager.repeat(("decode", format), payload, out):
         return out
+    fmt = get_format(format)
     checks.payload("payload", payload)
     if numel is not None:
         checks.count("numel", numel)

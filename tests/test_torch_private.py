@@ -170,6 +170,12 @@ def test_every_child():
     assert _torch.every_child(nn.Sequential(shared, None, shared)) == [("0", shared), ("2", shared)]
 
 
+def test_own_members():
+    layer = nn.Linear(1, 1, bias=False)
+    members = _torch.own_members([nn.Sequential(layer), layer])
+    assert list(map(id, members)) == list(map(id, (layer, layer.weight, None)))
+
+
 def test_cast_own_tensors():
     module = nn.BatchNorm1d(2)
     module.child, weight = nn.Linear(2, 2), module.weight

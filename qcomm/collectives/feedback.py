@@ -5,7 +5,7 @@ finished gradient, averaged and without the loss scale. So a parameter is owed t
 residuals over all ranks and stages, whatever the world size and the divisors.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -64,6 +64,7 @@ class Residuals:
     def __init__(self, loose: Mapping[str, list[Piece]] | None = None) -> None:
         self._buffers: dict[tuple[str, str], Feedback] = {}  # by stage and parameter
         self._loose = dict(loose or {})
+        self._distinct: list[Feedback] = []  # each of `_buffers` once
 
     def __getstate__(self) -> dict[str, Any]:
         return {"pieces": {name: list(map(tuple, some)) for name, some in self.copies().items()}}
@@ -75,11 +76,12 @@ class Residuals:
         self._buffers = {
             (BEFORE_SUM, name): buffer for each in fields.values() for name, buffer in each.items()
         }
+        self._list_buffers()
 
     def copies(self) -> dict[str, list[Piece]]:
         """All of them by parameter, on the CPU."""
         pieces = {name: [_copy(each, "cpu") for each in some] for name, some in self._loose.items()}
-        for feedback in self._distinct():
+        for feedback in self._distinct:
             for name, piece in feedback.pieces():
                 pieces.setdefault(name, []).append(_copy(piece, "cpu"))
         return pieces
@@ -99,6 +101,7 @@ class Residuals:
                 for other, piece in old.pieces():  # copies, so that the old buffer is freed
                     self._loose.setdefault(other, []).append(_copy(piece))
         self._buffers.update({(stage, name): feedback for name in feedback.widths})
+        self._list_buffers()
 
         taken = []
         for name in feedback.widths:
@@ -120,13 +123,13 @@ class Residuals:
         for pieces in self._loose.values():  # loaded ones wait on the CPU
             pieces[:] = [each._replace(values=each.values.to(condition.device)) for each in pieces]
         tensors = [piece.values for pieces in self._loose.values() for piece in pieces]
-        for feedback in self._distinct():
+        for feedback in self._distinct:
             tensors += feedback.before_sum, feedback.after_sum
         for tensor in tensors:
             tensor.masked_fill_(condition.to(tensor.device), 0)
 
-    def _distinct(self) -> Iterable[Feedback]:
-        return {id(feedback): feedback for feedback in self._buffers.values()}.values()
+    def _list_buffers(self) -> None:
+        self._distinct = list({id(each): each for each in self._buffers.values()}.values())
 
 
 def _copy(piece: Piece, device: torch.device | str | None = None) -> Piece:

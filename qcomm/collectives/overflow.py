@@ -23,6 +23,19 @@ def in_any(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
     return found
 
 
+def peak(gradient: Tensor) -> Tensor:
+    """The largest magnitude, which is NaN or Inf if any value is. A GPU takes one launch."""
+    if gradient.is_sparse:
+        gradient = gradient.coalesce().values()
+    if gradient.is_complex():
+        gradient = torch.view_as_real(gradient)
+    if not gradient.numel():
+        return gradient.new_zeros(())
+    if gradient.is_cpu:  # where a norm takes several times as long
+        return torch.stack(gradient.aminmax()).abs().amax()
+    return torch.linalg.vector_norm(gradient, math.inf)
+
+
 def levels_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:
     """A group for each set of several ranks that is a dimension of any of the meshes."""
     levels = [level for mesh in meshes for level in mesh.get_all_groups() if level.size() > 1]
@@ -31,6 +44,8 @@ def levels_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:
 
 def on_any_rank(found: Tensor, levels: Sequence[dist.ProcessGroup]) -> Tensor:
     """Tensor-parallel ranks count too, or the residuals of what they replicate would differ."""
+    if not levels:
+        return found
     found = found.to(torch.int32)
     for level in levels:
         dist.all_reduce(found, dist.ReduceOp.MAX, level)

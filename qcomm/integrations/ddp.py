@@ -74,7 +74,7 @@ class HookState(State):
         self._unchecked = True  # whether ranks have yet to compare their options
         self._refusal: Exception | None = None
         self._latest: Work | None = None  # of this step's buckets
-        self._overflows: list[Tensor] = []  # one for each of them
+        self._peaks: list[Tensor] = []  # one for each of them
 
     def __getstate__(self) -> dict[str, Any]:
         """Let a DDP model be copied or pickled, which as with any hook leaves it without one."""
@@ -231,7 +231,7 @@ class HookState(State):
             else:
                 reducer.all_reduce(route, gradient, Reduction(segments, float(ranks), settings))
             if reducer.residuals:
-                self._overflows.append(overflow.in_any([gradient], gradient.device))
+                self._peaks.append(overflow.peak(gradient))
 
         def job(network: Network) -> None:
             if self._refusal:  # the other ranks may have no more buckets to meet this one
@@ -250,11 +250,12 @@ class HookState(State):
         if latest is None:
             return
         latest.wait()  # a disagreement is raised here, since DDP would make it a RuntimeError
-        found, self._overflows = self._overflows, []
+        peaks, self._peaks = self._peaks, []
         overflowed = None
-        if found:  # DDP's own ranks hold the same averages, so they have all found the same
-            here = torch.stack([each.to(found[0].device) for each in found]).any()
-            overflowed = overflow.on_any_rank(here, self._tensor_parallel)
+        if peaks:  # DDP's own ranks hold the same averages, so they have all found the same
+            device = peaks[0].device
+            highest = torch.stack([peak.to(device) for peak in peaks]).amax()
+            overflowed = overflow.on_any_rank(~(highest < math.inf), self._tensor_parallel)
         self._reducer.end_step(overflowed)
 
     def _rank_in_job(self) -> tuple[int, int]:

@@ -4,13 +4,13 @@ DDP hooks the autograd node of each parameter that needs a gradient as it wraps 
 learns of a later parameter, nor of the new node that a cast or a parametrisation gives an old one.
 """
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import _torch_ddp
+from qcomm import _torch, _torch_ddp
 
 _NAMED = 4  # the most parameters that an error names
 
@@ -19,16 +19,14 @@ class Guard:
     def __init__(self, model: DistributedDataParallel) -> None:
         # Of every parameter that has been seen to need a gradient.
         self._nodes: dict[Tensor, Node] = {p: get_gradient_edge(p).node for p in _trained(model)}
-        self._passed: object = None  # a summary of the parameters, as they last passed the check
+        self._passed: _Snapshot | None = None
 
     def check(self, model: DistributedDataParallel, arrived: Set[Tensor]) -> None:
         """`arrived` are those that the hook has had. This must not run inside it."""
-        trained = _trained(model)
-        # Finding a node takes far longer than noticing the changes that come with a new one.
-        summary = len(arrived), [(n, id(p), p.dtype, p.data_ptr()) for p, n in trained.items()]
-        if summary == self._passed:
+        if self._passed and self._passed.holds(model, arrived):
             return
 
+        trained = _trained(model)
         wrapped, count = _torch_ddp.wrapped_parameters(model)
         nodes = {parameter: get_gradient_edge(parameter).node for parameter in trained}
         hooked = self._nodes if _torch_ddp.hooks_autograd_nodes(model) else {}
@@ -47,7 +45,31 @@ class Guard:
                 "model.parameters_to_ignore"
             )
         self._nodes |= nodes
-        self._passed = summary
+        self._passed = _Snapshot(model, trained, arrived)
+
+
+class _Snapshot:
+    """Finding a node takes far longer than noticing the changes that come with a new one."""
+
+    def __init__(
+        self, model: DistributedDataParallel, trained: Iterable[Tensor], arrived: Set[Tensor]
+    ) -> None:
+        self._modules, self._trained = list(model.module.modules()), list(trained)
+        self._members = _torch.own_members(self._modules)  # held, so that their ids stay theirs
+        self._parameters = [each for each in self._members if isinstance(each, Tensor)]
+        self._summary = self._summarise(model, arrived)
+
+    def holds(self, model: DistributedDataParallel, arrived: Set[Tensor]) -> bool:
+        return self._summarise(model, arrived) == self._summary
+
+    def _summarise(self, model: DistributedDataParallel, arrived: Set[Tensor]) -> object:
+        return (
+            (id(model.module), len(arrived), set(model.parameters_to_ignore)),
+            list(map(id, _torch.own_members(self._modules))),
+            [each.requires_grad for each in self._parameters],
+            [each.dtype for each in self._trained],
+            [each.data_ptr() for each in self._trained],
+        )
 
 
 def _trained(model: DistributedDataParallel) -> dict[Tensor, str]:

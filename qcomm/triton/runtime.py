@@ -39,9 +39,10 @@ def launch(
     named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
     template, slots = head + kept + named, [len(head) + place for place in places]
     start, current_stream = compiled.run, triton.runtime.driver.active.get_current_stream
+    current_device = torch.accelerator.current_device_index
 
     def again(*tensors: Tensor) -> None:
-        if torch.cuda.current_device() != device:
+        if current_device() != device:
             return slowly(*tensors)
         values = template.copy()
         values[3] = current_stream(device)

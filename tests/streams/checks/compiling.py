@@ -33,7 +33,9 @@ def assert_settles(call, warm_up=WARM_UP, calls=CALLS):
     settled, launched = made(), log.integer("driver_launches").value
     for index in range(calls):
         call(rng.randint)
-        assert made() == settled, f"call {index} compiled or loaded {triton_kernels.compiled[settled[0]:]}"
+        assert made() == settled, (
+            f"call {index} compiled or loaded {triton_kernels.compiled[settled[0] :]}"
+        )
     assert log.integer("driver_launches").value >= launched + calls, "kernels did not launch"
 
 

@@ -68,7 +68,10 @@ def assert_same(launches, expected, lasting):
     for index, pair in enumerate(zip(launches, expected, strict=True)):
         for (name, ours, use), (_, theirs, _) in zip(*map(arguments, pair), strict=True):
             if use and not memory.find(ours, lasting):
-                ours, theirs = role(ours, use, launches[:index]), role(theirs, use, expected[:index])
+                ours, theirs = (
+                    role(ours, use, launches[:index]),
+                    role(theirs, use, expected[:index]),
+                )
             assert ours == theirs, f"launch {index}, {pair[0]}, has {name} {ours}, not {theirs}"
 
 
