@@ -18,51 +18,80 @@ _CLASSES = (Tensor, torch.nn.Parameter)
 
 
 class _Launch(NamedTuple):
-    fits: Callable[..., bool]
-    misalignment: tuple[int, int]  # of the two addresses
-    source_span: int  # bytes
-    out_span: int
+    fits: Callable[..., bool]  # takes the source, and `out` unless that is new
+    misalignment: int  # of the source's address
     again: Callable[[Tensor, Tensor], None]
+    out: tuple[Any, ...]  # its size and dtype if it is new; or its misalignment and both spans
 
 
 _launches: dict[Hashable, list[_Launch]] = {}
 
 
-def run(op: ops.Op, source: Tensor, out: Tensor, *arguments: Any, name: Hashable = None) -> None:
-    """Call `op`. A `name` lets the caller `repeat` it, and with the tensors settles `arguments`."""
+def run(
+    op: ops.Op,
+    source: Tensor,
+    out: Tensor,
+    *arguments: Any,
+    name: Hashable = None,
+    is_new: bool = False,
+) -> None:
+    """Call `op`, and keep its launch.
+
+    Args:
+        name: for a caller that tries `repeat` before its own checks. With the tensors, it must
+            settle those checks and `arguments`.
+        is_new: `out` is flat, was made for this call, and follows from `name` and `source`.
+    """
     keeps = not any(isinstance(argument, Tensor) for argument in arguments)
-    name = name or (op.launch, *arguments)
-    if keeps and repeat(name, source, out):
-        return
+    if name is None:
+        name, is_new = (op.launch, *arguments), False
+        if keeps and repeat(name, source, out) is not None:
+            return
     if not ops.are_plain(source, out) or _torch.is_watched():
         op.dispatch(source, out, *arguments)
         return
     settings = backends.settings()
     again = op.launch(source, out, *arguments)
-    if keeps and again and settings and source is not out:
-        _keep((name, settings, source.numel()), source, out, again)
+    if keeps and again and settings:
+        _keep((name, is_new, settings, source.numel()), source, out, is_new, again)
 
 
-def repeat(name: Hashable, source: Any, out: Any) -> bool:
-    """Launch the kernel of an earlier call of that name, if one fits. Arguments may be anything."""
+def repeat(name: Hashable, source: Any, out: Any) -> Tensor | None:
+    """If an earlier call of that name fits, launch its kernel into `out` or else a new tensor.
+
+    Returns that tensor. The arguments may be anything.
+    """
     if torch.compiler.is_compiling() or _torch.is_watched() or type(source) not in _CLASSES:
-        return False
-    launches = _launches.get((name, backends.settings(), source.numel()), ())
-    for fits, misalignment, source_span, out_span, again in launches:
-        if fits(source, out):
+        return None
+    is_new = out is None
+    launches = _launches.get((name, is_new, backends.settings(), source.numel()), ())
+    for fits, misalignment, again, kept in launches:
+        if is_new:
+            if fits(source) and source.data_ptr() & 15 == misalignment:
+                out = source.new_empty(kept[0], dtype=kept[1])
+                again(source, out)
+                return out
+        elif fits(source, out):
             start, out_start = source.data_ptr(), out.data_ptr()
-            apart = not -out_span < out_start - start < source_span
-            if apart and (start & 15, out_start & 15) == misalignment:
+            out_misalignment, span, out_span = kept
+            apart = not -out_span < out_start - start < span
+            if apart and start & 15 == misalignment and out_start & 15 == out_misalignment:
                 again(source, out)
                 _torch.mark_written((out,))
-                return True
-    return False
+                return out
+    return None
 
 
-def _keep(key: Hashable, source: Tensor, out: Tensor, again: Callable[..., None]) -> None:
+def _keep(
+    key: Hashable, source: Tensor, out: Tensor, is_new: bool, again: Callable[..., None]
+) -> None:
     if len(_launches) >= _MOST_KEYS:
         _launches.clear()
-    misalignment = source.data_ptr() & 15, out.data_ptr() & 15
-    spans = checks.span(source), checks.span(out)
-    launch = _Launch(_torch.likeness(source, out), misalignment, *spans, again)
+    kept: tuple[Any, ...]
+    if is_new:
+        fits, kept = _torch.likeness(source), (out.numel(), out.dtype)
+    else:
+        fits = _torch.likeness(source, out)
+        kept = out.data_ptr() & 15, checks.span(source), checks.span(out)
+    launch = _Launch(fits, source.data_ptr() & 15, again, kept)
     _launches[key] = [launch, *_launches.get(key, ())][:_MOST_ALIKE]

@@ -33,14 +33,18 @@ def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor
         TypeError: `x` is not a dense float tensor, or `out` is not uint8.
         ValueError: `out` has the wrong size, strides or device, or overlaps `x`.
     """
-    if out is not None and type(format) is str and eager.repeat(("encode", format), x, out):
-        return out
-    fmt = get_format(format)
-    x = readable("x", x)
+    name = "encode", (format if type(format) is str else get_format(format).spec)
+    if (payload := eager.repeat(name, x, out)) is not None:
+        return payload
+
+    fmt, values, is_new = get_format(format), readable("x", x), out is None
     if out is None:
-        return encode_flat(x, fmt)
+        out = values.new_empty(fmt.nbytes(values.numel()), dtype=torch.uint8)
     checks.payload("out", out)
-    return encode_into(out, x, fmt)
+    if fmt.is_stochastic or values is not x:
+        return encode_into(out, values, fmt, values.numel())
+    eager.run(ops.ENCODE, x, out, fmt.spec, x.numel(), name=name, is_new=is_new)
+    return out
 
 
 def decode(
@@ -66,10 +70,13 @@ def decode(
         ValueError: the payload's size does not fit the format or `numel`; or `out` requires grad,
             is on another device, or overlaps itself or `payload`.
     """
-    is_simple = numel is dtype is None and type(format) is str
-    if out is not None and is_simple and eager.repeat(("decode", format), payload, out):
-        return out
-    fmt = get_format(format)
+    name = None
+    if (numel is None or type(numel) is int) and (dtype is None or type(dtype) is torch.dtype):
+        name = "decode", (format if type(format) is str else get_format(format).spec), numel, dtype
+        if (values := eager.repeat(name, payload, out)) is not None:
+            return values
+
+    fmt, is_new = get_format(format), out is None
     checks.payload("payload", payload)
     if numel is not None:
         checks.count("numel", numel)
@@ -81,13 +88,11 @@ def decode(
         _check_out(out, numel, dtype)
         if not torch.compiler.is_compiling() and out.is_neg():  # its memory holds the negatives
             return out.copy_(decode(payload, fmt, out.numel(), out.dtype).view(out.shape))
-    return decode_into(out, payload, fmt)
-
-
-def encode_flat(x: Tensor, fmt: Format) -> Tensor:
-    """`encode`, for a tensor that has been through `readable`."""
-    out = x.new_empty(fmt.nbytes(x.numel()), dtype=torch.uint8)
-    return out if eager.repeat(("encode", fmt.spec), x, out) else encode_into(out, x, fmt)
+    flat = flat_bytes(payload)
+    if flat is not payload or out.requires_grad:  # whether it may goes by the grad mode
+        name = None
+    eager.run(ops.DECODE, flat, out, fmt.spec, out.numel(), name=name, is_new=is_new)
+    return out
 
 
 def capacity(name: str, nbytes: int, fmt: Format) -> int:
@@ -112,22 +117,17 @@ def readable(name: str, x: Tensor) -> Tensor:
     return x.float()
 
 
-def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int | None = None) -> Tensor:
-    """Encode rows of `row_length` values, or else one row, with a seed if the format needs one."""
-    name = ("encode", fmt.spec) if row_length is None else None
-    row_length = x.numel() if row_length is None else row_length
+def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
+    """Encode rows of `row_length` values, with a seed if the format needs one."""
     if fmt.is_stochastic:
         ops.encode(x, out, fmt.spec, row_length, seed=ops.draw_seed(fmt, x.device))
     else:
-        eager.run(ops.ENCODE, x, out, fmt.spec, row_length, name=name)
+        eager.run(ops.ENCODE, x, out, fmt.spec, row_length)
     return out
 
 
 def decode_into(out: Tensor, payload: Tensor, fmt: Format) -> Tensor:
-    # Whether `out` may require grad goes by the grad mode, which `repeat` does not look at.
-    name = None if out.requires_grad else ("decode", fmt.spec)
-    if not eager.repeat(name, payload, out):
-        eager.run(ops.DECODE, flat_bytes(payload), out, fmt.spec, out.numel(), name=name)
+    eager.run(ops.DECODE, flat_bytes(payload), out, fmt.spec, out.numel())
     return out
 
 

@@ -112,7 +112,7 @@ class Tape:
         self.erase()
 
     def erase(self) -> None:
-        self._key: Hashable = None
+        self._case: object = None
         self._fits: Callable[..., bool] | None = None
         self._recording: Recording | None = None
 
@@ -123,8 +123,8 @@ class Tape:
         Any other tensor that it uses must stay the same one.
         """
         settings = backends.settings()
-        key = key, settings, _placement(tensors)
-        alike = self._fits is not None and key == self._key and self._fits(*tensors)
+        case = key, settings, _placement(tensors)
+        alike = self._fits is not None and case == self._case and self._fits(*tensors)
         if alike and self._recording:
             self._recording.play(tensors)
         elif settings is None or any(_torch.is_wrapped(t) or t.is_neg() for t in tensors):
@@ -139,7 +139,7 @@ class Tape:
                 recording.release()
             self._recording = recording
         else:
-            self._key, self._fits, self._recording = key, _torch.likeness(*tensors), None
+            self._case, self._fits, self._recording = case, _torch.likeness(*tensors), None
             function(*tensors)
 
 

@@ -89,7 +89,7 @@ class Rowwise(Scheme):
         x = functional.readable(INPUT, x)
         check_whole_groups("input_tensor.numel()", x.numel(), fmt)
         ctx.row_dim_quant = fmt.group_bytes
-        return functional.encode_flat(x, fmt)
+        return functional.encode(x, fmt)
 
     def decode(self, payload: Tensor, ctx: QuantizationContext) -> Tensor:
         fmt = self.format(ctx)

@@ -78,9 +78,10 @@ class Parameters:
 
         A bucket keeps each parameter's own strides, unless it is `packed` in row-major order.
         """
-        key, names = tuple(map(id, parameters)), {}
+        key = tuple(map(id, parameters))
         if key in self._buckets:
-            return self._buckets[key], names
+            return self._buckets[key], {}
+        names = {}
         for parameter in parameters:
             if parameter not in self._segments:
                 number = f"#{len(self._segments)}"
