@@ -1,5 +1,6 @@
 """Once a few sizes have been seen, no other size compiles or loads a kernel."""
 
+import functools
 import random
 
 import pytest
@@ -18,22 +19,29 @@ from tests.streams.workloads import (
     values,
 )
 
-WARM_UP, CALLS = 10, 150
+# Kernels may differ by alignment, for wide accesses. So warming up takes odd multiples of these.
+UNITS = [1, 16, 256]
+WARM_UP, CALLS = 9, 150
 
 
 def assert_settles(call, warm_up=WARM_UP, calls=CALLS):
-    """`call` takes a function that draws sizes. Warming up, half of them are round numbers."""
+    """`call` takes a function that draws sizes."""
     rng = random.Random(0)
+
+    def draw_multiple(unit, least, most):
+        return (rng.randint(least, most) | 1) * unit
 
     def made():
         return len(triton_kernels.compiled), log.integer("module_loads").value
 
     for index in range(warm_up):
-        call(lambda least, most, unit=256 ** (index % 2): rng.randint(least, most) * unit)
+        call(functools.partial(draw_multiple, UNITS[index % len(UNITS)]))
     settled, launched = made(), log.integer("driver_launches").value
     for index in range(calls):
         call(rng.randint)
-        assert made() == settled, f"call {index} compiled or loaded {triton_kernels.compiled[settled[0]:]}"
+        assert made() == settled, (
+            f"call {index} compiled or loaded {triton_kernels.compiled[settled[0] :]}"
+        )
     assert log.integer("driver_launches").value >= launched + calls, "kernels did not launch"
 
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 
 import qcomm
-from tests.streams import memory, triton_kernels
-from tests.streams.log import Kind
-from tests.streams.trace import watch
+from tests.streams import memory
+from tests.streams.arguments import assert_same, run
 from tests.streams.workloads import (
     COLLECTIVES,
     FORMAT,
@@ -25,9 +24,6 @@ from tests.streams.workloads import (
     values,
 )
 
-READ, WRITTEN = "read", "written"
-HEADER_BYTES = 1024  # the most that ranks exchange to check that they agree
-
 
 def forget_launches():
     """Empty the caches of launches and plans: those of `functools`, and private dictionaries."""
@@ -40,70 +36,48 @@ def forget_launches():
                     value.clear()
 
 
-def arguments(launch):
-    """By name, with whether each is an address that is read, one that is written, or neither."""
-    yield "stream", launch.stream, None
-    if launch.kind is Kind.NCCL:
-        yield "communicator", launch.communicator, None
-        yield "bytes", [span.nbytes for span in launch.payloads], None
-        yield from (("source", span.start, READ) for span in launch.reads)
-        yield from (("target", span.start, WRITTEN) for span in launch.writes)
-        return
-    yield "function", launch.call.function, None
-    yield "dimensions", launch.call.dimensions, None
-    for each, value in launch.call.values:
-        is_address = each.is_pointer and value
-        yield each.name, value, (WRITTEN if each.is_written else READ) if is_address else None
+def run_on(stream, call, tensors):
+    with torch.cuda.stream(stream):
+        return run(call, *tensors)
 
 
-def role(address, use, earlier):
-    """What stands for a temporary's address: its alignment, and which launch wrote what is read."""
-    writers = [i for i, each in enumerate(earlier) if address in (s.start for s in each.writes)]
-    return {"modulo 16": address % 16, "written by": writers[-1:] if use is READ else []}
-
-
-def assert_same(launches, expected, lasting):
-    """Arguments must be equal, but for addresses outside the `lasting` memory."""
-    assert repr(launches) == repr(expected), f"{launches} are not {expected}"
-    for index, pair in enumerate(zip(launches, expected, strict=True)):
-        for (name, ours, use), (_, theirs, _) in zip(*map(arguments, pair), strict=True):
-            if use and not memory.find(ours, lasting):
-                ours, theirs = role(ours, use, launches[:index]), role(theirs, use, expected[:index])
-            assert ours == theirs, f"launch {index}, {pair[0]}, has {name} {ours}, not {theirs}"
-
-
-def storages(tensors):
-    return list(map(memory.storage_of, tensors))
-
-
-def run(call, tensors, stream):
-    """The launches of a call, and how many took Triton's ordinary path."""
-    before = triton_kernels.counts["ordinary"]
-    with torch.cuda.stream(stream), watch(torch_too=False) as trace:
-        call(*tensors)
-    assert not trace.dangling, trace.dangling
-    return trace.of(Kind.TRITON_KERNEL), triton_kernels.counts["ordinary"] - before
+def assert_same_on(tensors, ours, expected):
+    lasting = list(map(memory.storage_of, tensors))
+    assert_same(ours, expected, lasting)
+    assert_same(expected, ours, lasting)
 
 
 def assert_repeats_as_triton_would(call, make_tensors, offsets):
-    """`offsets` has each tensor's offset, for each call. The first are aligned."""
+    """`offsets` has each tensor's offset, for each call. Launches are kept for the first."""
     streams = [torch.cuda.default_stream(), torch.cuda.Stream()]
-    calls = [(make_tensors(*each), stream) for stream in streams for each in offsets]
+    calls = [(stream, call, make_tensors(*each)) for stream in streams for each in offsets]
     expected = []
-    for tensors, stream in calls:
+    for each in calls:
         forget_launches()
-        launches, ordinary = run(call, tensors, stream)
-        assert ordinary == len(launches), "a launch was kept where `forget_launches` does not look"
-        expected.append(launches)
+        expected.append(first := run_on(*each))
+        assert first.ordinary == len(first.names), "`forget_launches` misses a cache"
 
     forget_launches()
     for _ in range(SETTLING):
         call(*make_tensors(*offsets[0]))
-    for index, (tensors, stream) in enumerate(calls):
-        launches, ordinary = run(call, tensors, stream)
-        assert_same(launches, expected[index], storages(tensors))
-        assert_same(expected[index], launches, storages(tensors))
-        assert index or not ordinary, "a call just like the last took the ordinary path"
+    repeated = [run_on(*each) for each in calls]
+    for (_, _, tensors), ours, theirs in zip(calls, repeated, expected, strict=True):
+        assert_same_on(tensors, ours, theirs)
+    assert not repeated[0].ordinary, "a call just like the last took the ordinary path"
+
+
+def check_a_stale_argument_is_noticed():
+    stream, x, y = torch.cuda.default_stream(), values(SMALL), values(SMALL)
+    encode = functools.partial(qcomm.encode, format=FORMAT)
+    right = run_on(stream, encode, [x])
+    for name, wrong in (
+        ("%input", run_on(stream, encode, [y])),
+        ("stream", run_on(torch.cuda.Stream(), encode, [x])),
+        ("dimensions", run_on(stream, encode, [x[: SMALL // 2]])),
+        ("function", run_on(stream, encode, [values(SMALL, offset=1)])),
+    ):
+        with pytest.raises(AssertionError, match=f"has {name}"):
+            assert_same_on([x, y], wrong, right)
 
 
 @cases({"int8": FORMAT, "mx4": "mx4"})
@@ -142,64 +116,31 @@ def check_norm_repeats_as_triton_would(case):
     assert_repeats_as_triton_would(call, make_tensors, offsets)
 
 
-def work_of(step):
-    """A step's kernels and NCCL calls, less the checks that only early steps make."""
-    with watch(torch_too=False) as trace:
-        step()
-    assert not trace.dangling, trace.dangling
-    return [
-        launch
-        for launch in trace.of(Kind.TRITON_KERNEL, Kind.NCCL)
-        if launch.call or max(span.nbytes for span in launch.payloads) > HEADER_BYTES
-    ]
-
-
-def check_a_stale_argument_is_noticed():
-    stream = torch.cuda.default_stream()
-    x, y = values(SMALL), values(SMALL)
-    encode = functools.partial(qcomm.encode, format=FORMAT)
-    right, _ = run(encode, [x], stream)
-    for name, tensor, wrong_stream in (
-        ("%input", y, stream),
-        ("stream", x, torch.cuda.Stream()),
-        ("dimensions", x[: SMALL // 2], stream),
-    ):
-        wrong, _ = run(encode, [tensor], wrong_stream)
-        with pytest.raises(AssertionError, match=f"has ({name}|function)"):
-            assert_same(wrong, right, storages([x, y]))
-
-
 @cases(COLLECTIVES)
 def check_collective_repeats_its_first_call(case):
     """No other check has this size, so the first call has no plan."""
-    collective, parts = case
+    function, parts = case
+    call, stream = functools.partial(function, format=FORMAT), torch.cuda.Stream()
     tensors = [values((SMALL // RANKS + 64) * count) for count in parts]
     others = [values(len(tensor)) for tensor in tensors]
-    collective(*(values(64 * count) for count in parts), format=FORMAT)  # finds the nodes
-
-    stream = torch.cuda.Stream()
-
-    def launches():
-        with torch.cuda.stream(stream):
-            return work_of(lambda: collective(*tensors, format=FORMAT))
-
-    first = launches()
+    first = run_on(stream, call, tensors)
+    assert first.ordinary, "the first call had a plan"
     for _ in range(SETTLING):
-        collective(*others, format=FORMAT)
-    later = launches()
-    assert_same(later, first, storages(tensors + others))
-    assert_same(first, later, storages(tensors + others))
+        call(*others)
+    assert_same_on(tensors + others, run_on(stream, call, tensors), first)
 
 
 @cases({**HOOKS, "ddp-stochastic": functools.partial(ddp_step, format=STOCHASTIC)})
 def check_hook_repeats_its_first_settled_step(make_step):
     step = make_step()
     step()  # DDP rebuilds its buckets after this one
-    first = work_of(step)
-    assert {launch.kind for launch in first} == {Kind.NCCL, Kind.TRITON_KERNEL}
+    first = run(step)
+    if "ncclSend" in first.names:  # residuals went to their ranks in the new buckets
+        first = run(step)
+    assert first.ordinary, "the first settled step had a plan"
     lasting, later = set(memory.allocations()), []
     for _ in range(SETTLING + 1):
-        later.append(work_of(step))
+        later.append(run(step))
         lasting &= set(memory.allocations())
-    for launches in later:
-        assert_same(launches, first, lasting)
+    for each in later:
+        assert_same(each, first, lasting)
