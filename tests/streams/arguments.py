@@ -24,13 +24,15 @@ class Run(NamedTuple):
 def run(call, *args):
     """Its Triton kernels and NCCL calls, less the checks that only early calls make."""
     before = triton_kernels.counts["ordinary"]
-    with watch(torch_too=False) as trace:
+    with watch() as trace:
         call(*args)
     assert not trace.dangling, trace.dangling
     names, arguments, writers = [], [], {}
     for launch in trace.launches:
         if launch.kind is Kind.COPY:
             _follow(launch, writers)
+        elif launch.kind is Kind.TORCH_KERNEL:
+            writers = {at: by for at, by in writers.items() if not memory.find(at, launch.writes)}
         elif launch.call or max(span.nbytes for span in launch.payloads) > HEADER_BYTES:
             arguments.append(list(_arguments(launch, writers)))
             writers |= {span.start: len(names) for span in launch.writes}

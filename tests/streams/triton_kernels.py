@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tests.streams import log, memory
 
-counts = collections.Counter()  # of "ordinary" launches, which search for their compiled code
-compiled = []  # the head of each kernel's IR
+counts = collections.Counter()  # of "compiled" kernels, and of Triton's "ordinary" launches
+heads = []  # of the IR of each kernel that was loaded
 _loaded = {}  # by the driver's handle: a kernel's name and parameters
 
 
@@ -72,6 +72,7 @@ def install():
     def load_and_describe(kernel):
         if kernel.module is None:
             load(kernel)
+            heads.append(re.sub(r' loc\(".*?\)\)', "", _header(kernel.asm["ttir"])))
             _loaded[kernel.function] = kernel.name, parameters_in(kernel.asm["ttir"])
 
     def count_and_run(kernel, *args, **options):
@@ -87,7 +88,7 @@ def install():
 
 def _no_machine_code(module, metadata):
     """The stubs would not run it, and making it takes most of the compiler's time."""
-    compiled.append(re.sub(r' loc\(".*?\)\)', "", _header(str(module))))
+    counts["compiled"] += 1
     metadata.update(name=module.get_entry_func_name(), shared=0, tensordesc_meta=[])
     for scratch in ("global_scratch", "profile_scratch"):
         metadata.update({f"{scratch}_size": 0, f"{scratch}_align": 1})

@@ -8,6 +8,7 @@ import torch
 
 import qcomm
 from tests.streams import log, triton_kernels
+from tests.streams.caches import forget_kernels
 from tests.streams.workloads import (
     COLLECTIVES,
     FORMAT,
@@ -26,13 +27,18 @@ WARM_UP, CALLS = 9, 150
 
 def assert_settles(call, warm_up=WARM_UP, calls=CALLS):
     """`call` takes a function that draws sizes."""
+    forget_kernels()  # or an earlier check could have loaded the one that is missing
     rng = random.Random(0)
 
     def draw_multiple(unit, least, most):
-        return (rng.randint(least, most) | 1) * unit
+        return (rng.randint(least, most) // 32 * 32 + 3) * unit  # never 1 off a round number
 
     def made():
-        return len(triton_kernels.compiled), log.integer("module_loads").value
+        return (
+            len(triton_kernels.heads),
+            triton_kernels.counts["compiled"],
+            log.integer("module_loads").value,
+        )
 
     for index in range(warm_up):
         call(functools.partial(draw_multiple, UNITS[index % len(UNITS)]))
@@ -40,7 +46,7 @@ def assert_settles(call, warm_up=WARM_UP, calls=CALLS):
     for index in range(calls):
         call(rng.randint)
         assert made() == settled, (
-            f"call {index} compiled or loaded {triton_kernels.compiled[settled[0] :]}"
+            f"call {index} compiled or loaded {triton_kernels.heads[settled[0] :]}"
         )
     assert log.integer("driver_launches").value >= launched + calls, "kernels did not launch"
 

@@ -1,7 +1,6 @@
 """A kept launch or plan gives the driver and NCCL just what the ordinary path would."""
 
 import functools
-import sys
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch
 import qcomm
 from tests.streams import memory
 from tests.streams.arguments import assert_same, run
+from tests.streams.caches import forget_launches
 from tests.streams.workloads import (
     COLLECTIVES,
     FORMAT,
@@ -23,17 +23,6 @@ from tests.streams.workloads import (
     forward_and_backward,
     values,
 )
-
-
-def forget_launches():
-    """Empty the caches of launches and plans: those of `functools`, and private dictionaries."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("qcomm.eager", "qcomm.functional", "qcomm.norm", "qcomm.triton")):
-            for key, value in vars(module).items():
-                if isinstance(value, functools._lru_cache_wrapper):
-                    value.cache_clear()
-                elif isinstance(value, dict) and key[0] == "_" and key[1:2].islower():
-                    value.clear()
 
 
 def run_on(stream, call, tensors):
@@ -59,7 +48,7 @@ def assert_repeats_as_triton_would(call, make_tensors, offsets):
 
     forget_launches()
     for _ in range(SETTLING):
-        call(*make_tensors(*offsets[0]))
+        run(call, *make_tensors(*offsets[0]))
     repeated = [run_on(*each) for each in calls]
     for (_, _, tensors), ours, theirs in zip(calls, repeated, expected, strict=True):
         assert_same_on(tensors, ours, theirs)
@@ -126,7 +115,7 @@ def check_collective_repeats_its_first_call(case):
     first = run_on(stream, call, tensors)
     assert first.ordinary, "the first call had a plan"
     for _ in range(SETTLING):
-        call(*others)
+        run(call, *others)
     assert_same_on(tensors + others, run_on(stream, call, tensors), first)
 
 
