@@ -49,8 +49,9 @@ def environment(*, real_gpu: bool = False) -> Iterator[dict[str, str]]:
             library = _build(Path(folder, "libstub_nccl.so"), _ONLY_NCCL, [])
         else:  # one library stands in for all, under the name that Triton asks for
             library = _build(Path(folder, "libcuda.so.1"), _EVERYTHING, _headers())
-            variables.pop("CUDA_VISIBLE_DEVICES", None)
+            variables.pop("PYTORCH_ALLOC_CONF", None)
             variables |= {
+                "CUDA_VISIBLE_DEVICES": "0",  # torch may count a machine's real GPUs through NVML
                 "TRITON_LIBCUDA_PATH": folder,
                 "PYTORCH_NVML_BASED_CUDA_CHECK": "0",
                 "PYTORCH_CUDA_ALLOC_CONF": "backend:native",
