@@ -20,6 +20,7 @@ from qcomm.triton.codec.payloads import (
     store_scales,
 )
 from qcomm.triton.codec.strides import Bounds, Strided, load_tile, store_tile
+from qcomm.triton.codec.words import load_staged, store_staged
 from qcomm.triton.floats import NEGATIVE_ZERO, from_bits, narrow, to_bits, widen
 
 # Triton evaluates annotations in its own dialect of Python, so kernels quote these records.
@@ -27,6 +28,7 @@ from qcomm.triton.floats import NEGATIVE_ZERO, from_bits, narrow, to_bits, widen
 
 class Tile(NamedTuple):
     start: tl.tensor  # the number of its first group
+    count: tl.tensor  # how many of its groups exist
     first: tl.tensor  # a column: the index of each group's first value
     bounds: Bounds
 
@@ -83,13 +85,16 @@ def _sum_payloads(
 ) -> tl.tensor:
     """Sum k payloads in F, in order, and divide. The tile's groups have SIZE values."""
     payload, stride, k, factor, divisor = source
-    start, first, bounds = tile
+    start, count, first, bounds = tile
     exists, length = bounds
     GROUPS: tl.constexpr = first.shape[0]
     total = from_bits(tl.full((GROUPS, LANES), NEGATIVE_ZERO, tl.int32))  # -0.0 + x is always x
     tl.assume(k > 0)
     while k > 0:
-        if F.group_size == SIZE:
+        if F.group_size == SIZE and F.staged and SIZE <= LANES:
+            codes, scales = load_staged(payload + start * F.group_bytes, count, GROUPS, LANES, F)
+            total += elements.decode(codes, scales, F)
+        elif F.group_size == SIZE:
             at = find_groups(payload, start, F, GROUPS)
             codes, scales = load_groups(at, bounds, base, LANES, F)
             total += elements.decode(codes, scales, F)
@@ -148,8 +153,6 @@ def encode_tile(
     LANES: tl.constexpr,
 ) -> None:
     """Encode the values of a tensor, or else the sum of payloads in the format SOURCE."""
-    start, first, bounds = tile
-    at = find_groups(out, start, F, first.shape[0])
     if seed is not None and not F.numbered:
         seed = tl.load(seed)
     x, extent, filler = _read(source, tile, 0, feedback, SOURCE, F, LANES)
@@ -160,10 +163,8 @@ def encode_tile(
             filler |= piece.filler
         for base in range(LANES, F.group_size, LANES):
             rest = _read(source, tile, base, feedback, SOURCE, F, LANES).x
-            _write(rest, extent, filler, tile, base, at, feedback, seed, F)
-    scales = _write(x, extent, filler, tile, 0, at, feedback, seed, F)
-    if F.scale_bytes > 0:
-        store_scales(at, bounds, scales, F)
+            _write(rest, extent, filler, tile, base, out, feedback, seed, F)
+    _write(x, extent, filler, tile, 0, out, feedback, seed, F)
 
 
 @triton.jit
@@ -176,7 +177,7 @@ def _read(
     F: tl.constexpr,
     LANES: tl.constexpr,
 ) -> "Piece":
-    _, first, bounds = tile
+    _, _, first, bounds = tile
     if SOURCE is None:
         input, factor = source
         x = widen(load_tile(input, first, bounds, base, LANES, F.per_thread))
@@ -209,13 +210,13 @@ def _write(
     filler: tl.tensor,
     tile: "Tile",
     base: tl.tensor,
-    at: tl.tensor,
+    out: tl.tensor,
     feedback: "Scaled",
     seed: "tl.tensor | None",
     F: tl.constexpr,
-) -> tl.tensor:
-    """Pad and encode values, store their codes and their new residual, and return the scales."""
-    start, first, bounds = tile
+) -> None:
+    """Pad and encode values, and store them and their new residual. The first piece has the scale."""
+    start, count, first, bounds = tile
     group = start + tl.arange(0, x.shape[0])[:, None]
     if F.numbered:
         group, seed = tl.load(seed + group, bounds.exists), tl.zeros((), tl.int64)
@@ -224,8 +225,14 @@ def _write(
     codes, scales, finite = elements.encode(x, extent, group, lane, seed, F)
     if F.scale_bytes > 0:
         scales = tl.where(finite, scales, F.poison)
-        codes = tl.where(finite & (lane < F.group_size), codes, 0)
-    store_codes(at, bounds, base, codes, F)
+        codes = tl.where(lane < F.group_size, codes, 0)
+    if F.staged and F.group_size <= x.shape[1]:
+        store_staged(out + start * F.group_bytes, count, codes, scales, finite, F)
+    else:
+        at = find_groups(out, start, F, x.shape[0])
+        store_codes(at, bounds, base, tl.where(finite, codes, 0), F)
+        if F.scale_bytes > 0 and base == 0:
+            store_scales(at, bounds, scales, F)
 
     residual, residual_scale = feedback
     if residual.tensor is not None:
@@ -235,4 +242,3 @@ def _write(
         error = tl.where(tl.abs(error) < float("inf"), error, 0.0)
         tl.debug_barrier()  # Triton may have had several warps read the residual that one writes
         store_tile(residual, first, bounds, base, error, F.per_thread)
-    return scales

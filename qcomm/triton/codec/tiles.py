@@ -147,5 +147,5 @@ def _locate(
         row = divide(group, row_divider)
         first -= row * row_padding
         length -= tl.where(group + 1 == (row + 1) * row_groups, row_padding, 0)
-    exists = place < tl.minimum(groups - start, GROUPS).to(tl.int32)
-    return Tile(start, first, Bounds(exists, length))
+    count = tl.minimum(groups - start, GROUPS).to(tl.int32)
+    return Tile(start, count, first, Bounds(place < count, length))

@@ -24,9 +24,8 @@ class Wire(NamedTuple):
     group_bytes: int
     code_alignment: int  # divides the address of every group
     scale_alignment: int  # divides the address of every scale
-    per_thread: (
-        int  # values of a group that one thread should hold, where Triton would give it fewer
-    )
+    staged: bool  # whether `words.py` can move whole groups
+    per_thread: int  # values of a group that a thread should hold, if Triton would give it fewer
     poison: int  # like every scale, its bytes as one little-endian integer
     pads_with_last: bool
     rotates: bool  # so that every value depends on all the codes of its group
@@ -54,8 +53,12 @@ def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = F
     word = math.gcd(best, max(fmt.code_alignment, fmt.code_bits // 8))
     alignment = next(size for size in (best, word, 1) if misalignment % size == 0)
     rotates = fmt.rotation is not None
+    scale_bytes = len(fmt.poison)
+    staged = (
+        scale_bytes > 0 and group_size >= 8 and code_bytes % 4 == 0 and alignment >= min(scale_bytes, 4)
+    )
     # Every thread of a group works out its scale, and rotating across threads takes shuffles.
-    per_thread = 16 if rotates else 8 if fmt.scale and alignment < 4 else 1
+    per_thread = 16 if rotates else 8 if staged or (fmt.scale and alignment < 4) else 1
     return Wire(
         codec=fmt.codec,
         group_size=group_size,
@@ -67,6 +70,7 @@ def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = F
         group_bytes=group_bytes,
         code_alignment=alignment,
         scale_alignment=math.gcd(alignment, code_bytes),
+        staged=staged,
         per_thread=per_thread,
         poison=int.from_bytes(fmt.poison, "little"),
         pads_with_last=fmt.pads_with_last,
