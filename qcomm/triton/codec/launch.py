@@ -20,7 +20,7 @@ MAX_LANES = 2048  # a larger group is read twice: once for its scale, and once f
 MAX_PROGRAMS = 2**23  # in one launch: AMD's limit is under 2**32 threads
 
 # Values to a program. A larger tile spreads its fixed costs, until it runs out of registers.
-_LARGE_TILE = 4096  # for a plain encode
+_LARGE_TILE = 4096  # for a plain encode or recode
 _TILE = 2048
 _SMALL_TILE = 1024  # where each value has an address of its own, or _TILE would spill
 _INTERPRETED_TILE = 2**16  # its time goes by the number of programs
@@ -121,11 +121,14 @@ def recode(
     wire = describe(out_fmt, _group_size(out_fmt, fmt), out.data_ptr() % 16, _is_numbered(seed))
     source_wire, source = _source(payload, fmt, _group_size(fmt, out_fmt), divisor)
     cut, _ = _cut(numel, numel, wire)
+    same_groups = source_wire.group_size == wire.group_size
     if source_wire.rotates and wire.group_size % fmt.group_size:
         # Each row decodes two whole groups, and picks its values from them.
         height, lanes = _TILE // (2 * fmt.group_size), min(_lanes(wire), fmt.group_size)
+    elif source_wire.staged and wire.staged and same_groups and not cut.short and residual is None:
+        height, lanes = _tile(wire, cut.groups, _LARGE_TILE)
     else:
-        by_groups = source_wire.rotates or source_wire.group_size == wire.group_size
+        by_groups = source_wire.rotates or same_groups
         crowded = residual is not None and wire.dividing
         height, lanes = _tile(wire, cut.groups, _TILE if by_groups and not crowded else _SMALL_TILE)
     return _launch(

@@ -19,7 +19,7 @@ from qcomm.triton.codec.payloads import (
     store_codes,
     store_scales,
 )
-from qcomm.triton.codec.strides import Bounds, Strided, load_tile, store_tile
+from qcomm.triton.codec.strides import Bounds, Firsts, Strided, load_tile, store_tile
 from qcomm.triton.codec.words import load_staged, store_staged
 from qcomm.triton.floats import NEGATIVE_ZERO, from_bits, narrow, to_bits, widen
 
@@ -29,7 +29,7 @@ from qcomm.triton.floats import NEGATIVE_ZERO, from_bits, narrow, to_bits, widen
 class Tile(NamedTuple):
     start: tl.tensor  # the number of its first group
     count: tl.tensor  # how many of its groups exist
-    first: tl.tensor  # a column: the index of each group's first value
+    firsts: Firsts
     bounds: Bounds
 
 
@@ -71,7 +71,7 @@ def decode_tile(
     LANES: tl.constexpr,
 ) -> None:
     total = _sum_payloads(source, tile, base, F, F.group_size, LANES)
-    store_tile(out, tile.first, tile.bounds, base, narrow(total, out.tensor.dtype.element_ty), 1)
+    store_tile(out, tile.firsts, tile.bounds, base, narrow(total, out.tensor.dtype.element_ty), 1)
 
 
 @triton.jit
@@ -85,8 +85,9 @@ def _sum_payloads(
 ) -> tl.tensor:
     """Sum k payloads in F, in order, and divide. The tile's groups have SIZE values."""
     payload, stride, k, factor, divisor = source
-    start, count, first, bounds = tile
+    start, count, firsts, bounds = tile
     exists, length = bounds
+    first = firsts.origin + firsts.offset
     GROUPS: tl.constexpr = first.shape[0]
     total = from_bits(tl.full((GROUPS, LANES), NEGATIVE_ZERO, tl.int32))  # -0.0 + x is always x
     tl.assume(k > 0)
@@ -177,10 +178,10 @@ def _read(
     F: tl.constexpr,
     LANES: tl.constexpr,
 ) -> "Piece":
-    _, _, first, bounds = tile
+    _, _, firsts, bounds = tile
     if SOURCE is None:
         input, factor = source
-        x = widen(load_tile(input, first, bounds, base, LANES, F.per_thread))
+        x = widen(load_tile(input, firsts, bounds, base, LANES, F.per_thread))
         if factor is not None:
             x *= from_bits(factor)
     else:
@@ -188,7 +189,7 @@ def _read(
 
     residual, residual_scale = feedback
     if residual.tensor is not None:
-        carried = load_tile(residual, first, bounds, base, LANES, F.per_thread)
+        carried = load_tile(residual, firsts, bounds, base, LANES, F.per_thread)
         x += carried if residual_scale is None else carried * tl.load(residual_scale)
 
     lane = base + tl.arange(0, LANES)[None, :]
@@ -197,7 +198,7 @@ def _read(
     if PADDED and F.pads_with_last:
         filler = tl.sum(tl.where(lane == length - 1, to_bits(x), 0), 1)[:, None]
     else:
-        filler = tl.full(first.shape, 0, tl.int32)
+        filler = tl.full(firsts.offset.shape, 0, tl.int32)
     # Neither kind of padding would change the part of the extent that its formats use.
     extent = elements.measure(x, lane < length if PADDED or F.group_size % LANES else None)
     return Piece(x, extent, filler)
@@ -215,8 +216,8 @@ def _write(
     seed: "tl.tensor | None",
     F: tl.constexpr,
 ) -> None:
-    """Pad and encode values, and store them and their new residual. The first piece has the scale."""
-    start, count, first, bounds = tile
+    """Pad and encode values, and store their codes, their scales and their new residual."""
+    start, count, firsts, bounds = tile
     group = start + tl.arange(0, x.shape[0])[:, None]
     if F.numbered:
         group, seed = tl.load(seed + group, bounds.exists), tl.zeros((), tl.int64)
@@ -241,4 +242,4 @@ def _write(
             error = tl.div_rn(error, tl.load(residual_scale))
         error = tl.where(tl.abs(error) < float("inf"), error, 0.0)
         tl.debug_barrier()  # Triton may have had several warps read the residual that one writes
-        store_tile(residual, first, bounds, base, error, F.per_thread)
+        store_tile(residual, firsts, bounds, base, error, F.per_thread)

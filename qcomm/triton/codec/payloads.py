@@ -105,14 +105,14 @@ def _find_units(
     SIZE: tl.constexpr = F.unit_bytes
     mask = bounds.exists & (unit < (F.code_bytes // SIZE if F.scale_bytes > 0 else bounds.length))
     if F.code_alignment >= SIZE:  # typed, so that Triton sees neighbours and loads them together
-        at = start.to(tl.pointer_type(_unsigned(SIZE))) + unit
+        at = start.to(tl.pointer_type(unsigned(SIZE))) + unit
     else:
         at = start + unit * SIZE
     return at, mask
 
 
 @triton.constexpr_function
-def _unsigned(size: int) -> tl.dtype:
+def unsigned(size: int) -> tl.dtype:
     return getattr(tl, f"uint{8 * size}")
 
 
@@ -121,7 +121,7 @@ def _load(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.cons
     """Little-endian integers of SIZE bytes, in pieces as wide as their alignment allows."""
     PIECE: tl.constexpr = min(SIZE, ALIGNMENT)
     integer: tl.constexpr = tl.int64 if SIZE == 8 else tl.int32
-    at = at.to(tl.pointer_type(_unsigned(PIECE)))
+    at = at.to(tl.pointer_type(unsigned(PIECE)))
     value = tl.load(at, mask).to(integer)
     for piece in tl.static_range(1, SIZE // PIECE):
         value |= tl.load(at + piece, mask).to(integer) << (8 * PIECE * piece)
@@ -134,6 +134,6 @@ def _store(
 ) -> None:
     """The low SIZE bytes of each integer, likewise."""
     PIECE: tl.constexpr = min(SIZE, ALIGNMENT)
-    at = at.to(tl.pointer_type(_unsigned(PIECE)))
+    at = at.to(tl.pointer_type(unsigned(PIECE)))
     for piece in tl.static_range(SIZE // PIECE):
-        tl.store(at + piece, (value >> (8 * PIECE * piece)).to(_unsigned(PIECE)), mask)
+        tl.store(at + piece, (value >> (8 * PIECE * piece)).to(unsigned(PIECE)), mask)

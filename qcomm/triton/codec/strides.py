@@ -23,6 +23,13 @@ class Strided(NamedTuple):
     within: Wraps  # those that may fall within one, which are worked out for each value
 
 
+class Firsts(NamedTuple):
+    """The index of each group's first value, as a sum: then a thread's accesses share an address."""
+
+    origin: tl.tensor  # a scalar
+    offset: tl.tensor  # a column
+
+
 class Bounds(NamedTuple):
     """What masks a tile's accesses."""
 
@@ -71,30 +78,30 @@ def strided(tensor: Tensor | None, run: int) -> Strided:
 @triton.jit
 def load_tile(
     strided: "Strided",
-    first: tl.tensor,
+    firsts: "Firsts",
     bounds: "Bounds",
     base: tl.tensor,
     LANES: tl.constexpr,
     PER_THREAD: tl.constexpr,
 ) -> tl.tensor:
-    """Values `base` to `base + LANES` of the groups that start at the indices `first`."""
-    at, mask = _address(strided, first, bounds, base, LANES, PER_THREAD)
+    """Values `base` to `base + LANES` of the groups that start at `firsts`."""
+    at, mask = _address(strided, firsts, bounds, base, LANES, PER_THREAD)
     x = tl.load(at, mask)
     if len(at.shape) == 3:
-        x = tl.reshape(tl.permute(x, (1, 0, 2)), (first.shape[0], LANES))
+        x = tl.reshape(tl.permute(x, (1, 0, 2)), (x.shape[1], LANES))
     return x
 
 
 @triton.jit
 def store_tile(
     strided: "Strided",
-    first: tl.tensor,
+    firsts: "Firsts",
     bounds: "Bounds",
     base: tl.tensor,
     x: tl.tensor,
     PER_THREAD: tl.constexpr,
 ) -> None:
-    at, mask = _address(strided, first, bounds, base, x.shape[1], PER_THREAD)
+    at, mask = _address(strided, firsts, bounds, base, x.shape[1], PER_THREAD)
     if len(at.shape) == 3:
         x = tl.permute(tl.reshape(x, (x.shape[0], at.shape[0], at.shape[2])), (1, 0, 2))
     tl.store(at, x, mask)
@@ -103,7 +110,7 @@ def store_tile(
 @triton.jit
 def _address(
     strided: "Strided",
-    first: tl.tensor,
+    firsts: "Firsts",
     bounds: "Bounds",
     base: tl.tensor,
     LANES: tl.constexpr,
@@ -121,7 +128,8 @@ def _address(
     if PARTS > 1:
         lane = lane[None, :, :] + tl.arange(0, PARTS)[:, None, None] * (LANES // PARTS)
 
-    at = tensor + first * step
+    first = firsts.origin + firsts.offset
+    at = tensor + firsts.origin * step + firsts.offset * step
     for wrap in tl.static_range(0, len(between), 2):
         at += divide(first, between[wrap]) * between[wrap + 1]
     at += lane.to(tl.int64) * step

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from qcomm.triton.codec.loops import Payloads, Scaled, Tile, decode_tile, encode_tile
-from qcomm.triton.codec.strides import Bounds, Strided, Wraps, divide
+from qcomm.triton.codec.strides import Bounds, Firsts, Strided, Wraps, divide
 
 _SIZES = ["first_program", "groups", "short", "row_groups", "payload_stride", "k"]
 _SCALARS = ["factor", "divisor", "residual_scale", "seed"]
@@ -139,13 +139,14 @@ def _locate(
     """
     place = tl.arange(0, GROUPS)[:, None]
     group = start + place
-    first = group * F.group_size
+    offset = place.to(tl.int64) * F.group_size
     length = F.group_size
     if short is not None:
         length -= tl.where(group == groups - 1, short, 0)
     if row_padding is not None:
         row = divide(group, row_divider)
-        first -= row * row_padding
-        length -= tl.where(group + 1 == (row + 1) * row_groups, row_padding, 0)
+        offset -= row * row_padding
+        # A product, since through a `tl.where` Triton 3.8 forgets what divides the padding.
+        length -= (group + 1 == (row + 1) * row_groups).to(tl.int32) * row_padding
     count = tl.minimum(groups - start, GROUPS).to(tl.int32)
-    return Tile(start, count, first, Bounds(place < count, length))
+    return Tile(start, count, Firsts(start * F.group_size, offset), Bounds(place < count, length))

@@ -47,16 +47,16 @@ class Wire(NamedTuple):
 def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = False) -> Wire:
     """`misalignment` is the low four bits of the payloads' addresses, or-ed together."""
     code_bytes = fmt.code_bytes * (group_size // fmt.group_size)
-    group_bytes = code_bytes + len(fmt.poison)
+    scale_bytes = len(fmt.poison)
+    group_bytes = code_bytes + scale_bytes
     # Each alignment is a kernel to compile, so there are three: the best, one word and one byte.
     best = math.gcd(group_bytes, 16)
     word = math.gcd(best, max(fmt.code_alignment, fmt.code_bits // 8))
     alignment = next(size for size in (best, word, 1) if misalignment % size == 0)
     rotates = fmt.rotation is not None
-    scale_bytes = len(fmt.poison)
-    staged = (
-        scale_bytes > 0 and group_size >= 8 and code_bytes % 4 == 0 and alignment >= min(scale_bytes, 4)
-    )
+    # Staging takes two or more whole words of codes, and a scale that starts as its size needs.
+    in_words = code_bytes % 4 == 0 and group_size * fmt.code_bits >= 64
+    staged = scale_bytes > 0 and in_words and alignment >= min(scale_bytes, 4)
     # Every thread of a group works out its scale, and rotating across threads takes shuffles.
     per_thread = 16 if rotates else 8 if staged or (fmt.scale and alignment < 4) else 1
     return Wire(
@@ -66,7 +66,7 @@ def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = F
         unit_values=max(8 // fmt.code_bits, 1),
         unit_bytes=max(fmt.code_bits // 8, 1),
         code_bytes=code_bytes,
-        scale_bytes=len(fmt.poison),
+        scale_bytes=scale_bytes,
         group_bytes=group_bytes,
         code_alignment=alignment,
         scale_alignment=math.gcd(alignment, code_bytes),

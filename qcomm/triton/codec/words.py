@@ -2,43 +2,43 @@
 
 A tile's groups are one run of bytes. The aligned 16-byte chunks inside it move whole, and only the
 bytes around them in narrower pieces, so nothing outside the run is touched. Between the chunks and
-the groups lies one `tl.gather` of 32-bit words, which for a flat tensor goes through shared memory.
+the groups lies a `tl.gather` of 32-bit words, which for a flat tensor goes through shared memory.
 
 `payload` points to the first of `count` groups, and `F` is a `wire.Wire` that is `staged`.
 """
 
 import triton
 import triton.language as tl
-import os
-PT = tl.constexpr(int(os.environ.get('PT', 16)))
+
+from qcomm.triton.codec.payloads import unsigned
+
+_THREADS = tl.constexpr(256)  # the most in a program: four of AMD's warps
 
 
 @triton.jit
 def load_staged(
     payload: tl.tensor, count: tl.tensor, GROUPS: tl.constexpr, LANES: tl.constexpr, F: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """The code and the scale of each value in a tile."""
-    RUN: tl.constexpr = min(PT, LANES) * F.code_bits // 32  # a thread's words in a group
-    RUNS: tl.constexpr = LANES * F.code_bits // 32 // RUN
-    skew = payload.to(tl.int64).to(tl.int32) & 15
-    # The last read starts before this many bytes, and may take in the word after.
-    REACH: tl.constexpr = 15 + GROUPS * F.group_bytes + LANES * F.code_bits // 8 - F.code_bytes
-    words = _load_chunks(payload, skew, count * F.group_bytes, _power_of_two(REACH + 12) // 16)
+    """The code and the scale of each value in a tile. A thread gets a SHARE of a group's words."""
+    WORDS: tl.constexpr = LANES * F.code_bits // 32
+    VALUES: tl.constexpr = min(max(GROUPS * LANES // _THREADS, F.per_thread), LANES, 16)
+    SHARE: tl.constexpr = VALUES * F.code_bits // 32
+    # No read passes this: 15 bytes of skew, the groups, the spare lanes, and two more words.
+    REACH: tl.constexpr = 15 + GROUPS * F.group_bytes + max(4 * WORDS - F.code_bytes, 0) + 8
+    skew = _low_bits(payload, F)
+    words = _load_chunks(payload - skew, skew, skew + count * F.group_bytes, REACH)
 
-    start = skew + tl.arange(0, GROUPS)[:, None] * F.group_bytes + _one_for_each_thread(GROUPS, RUNS)
-    code = (start >> 2) + RUN * tl.arange(0, RUNS)[None, :]
-    scale = start + F.code_bytes >> 2
-    shift = (start & 3) * 8 if F.code_alignment < 4 else tl.zeros_like(start)
-    for level in tl.static_range(_log2(RUN)):
-        code = tl.interleave(code, code + (RUN >> level + 1))
-        scale, shift = tl.interleave(scale, scale), tl.interleave(shift, shift)
-    low, high = _gather_pairs(words, tl.join(code, scale), tl.join(code + 1, scale + 1))
-    codes, scales = tl.split((_pair(low, high) >> shift.to(tl.uint64)[:, :, None]))
+    start = skew + tl.arange(0, GROUPS)[:, None] * F.group_bytes + _spread(GROUPS, WORDS // SHARE)
+    code = (start >> 2) + SHARE * tl.arange(0, WORDS // SHARE)[None, :]
+    for level in tl.static_range(_log2(SHARE)):
+        code = tl.interleave(code, code + (SHARE >> (level + 1)))
+        start = tl.interleave(start, start)
+    index = tl.join(code, (start + F.code_bytes) >> 2)
+    low, high = tl.split(_gather(words, tl.join(index, index + 1)))
+    codes, scales = tl.split(_skip(low, high, tl.join(start, start) & 3))
     codes = codes.to(tl.int32)
-    if F.scale_bytes < 4:
-        scales = scales.to(tl.int32) & 256**F.scale_bytes - 1
-    else:
-        scales = scales.to(tl.int64)
+    if F.scale_bytes < 8:
+        scales = (scales & (256**F.scale_bytes - 1)).to(tl.int32)
     for level in tl.static_range(_log2(32 // F.code_bits)):
         codes, scales = tl.interleave(codes, codes >> (16 >> level)), tl.interleave(scales, scales)
     return codes, scales
@@ -46,55 +46,67 @@ def load_staged(
 
 @triton.jit
 def store_staged(
-    payload: tl.tensor, count: tl.tensor, codes: tl.tensor, scales: tl.tensor, finite: tl.tensor, F: tl.constexpr
+    payload: tl.tensor,
+    count: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    finite: tl.tensor,
+    F: tl.constexpr,
 ) -> None:
-    """Store a tile of codes, and its column of scales."""
+    """Store a tile of codes, as zeros where a group is not finite, and its column of scales."""
     SIZE: tl.constexpr = codes.shape[0] * F.group_bytes
-    CHUNKS: tl.constexpr = _chunks(SIZE)
-    PIECE: tl.constexpr = min(F.code_alignment, 4)
-    table = _table(tl.where(finite, _pack(codes, F), 0), scales, F)
+    # A whole tile is a little over a power of two, and twice the chunks would be twice the work.
+    CHUNKS: tl.constexpr = _power_of_two((SIZE * 4 // 5 + 15) // 16)
+    table = _tabulate(tl.where(finite, _pack(codes, F), 0), scales, F)
 
     nbytes = count * F.group_bytes
-    head = tl.minimum(-payload.to(tl.int64).to(tl.int32) & 15, nbytes)
-    chunks = tl.minimum((nbytes - head) >> 4, CHUNKS)
+    head = -_low_bits(payload, F) & 15
+    chunks = tl.minimum(tl.maximum(nbytes - head, 0) >> 4, CHUNKS)
     chunk = tl.arange(0, CHUNKS)[:, None]
     word = 4 * chunk + tl.arange(0, 4)[None, :]
     at = tl.multiple_of((payload + head).to(tl.pointer_type(tl.uint32)), 16) + word
-    tl.store(at, _read(table, head + 4 * word, 0, F), chunk < chunks)
+    tl.store(at, _look_up(table, head + 4 * word, F), chunk < chunks)
 
-    rest = PIECE * tl.arange(0, _power_of_two(max(SIZE - 16 * CHUNKS, 32)) // PIECE)
-    rest += tl.where(rest < head, 0, 16 * chunks)
-    piece: tl.constexpr = unsigned(PIECE)
-    at = (payload + rest).to(tl.pointer_type(piece))
-    tl.store(at, _read(table, rest, 0, F).to(piece), rest < nbytes)
+    # Consecutive threads store the rest: before the chunks, and after. Each end may have 15 bytes.
+    PIECE: tl.constexpr = min(F.code_alignment, 4)
+    byte = PIECE * tl.arange(0, _power_of_two(max(SIZE - 16 * CHUNKS, 30)) // PIECE)
+    byte += tl.where(byte < head, 0, 16 * chunks)
+    at = (payload + byte).to(tl.pointer_type(unsigned(PIECE)))
+    tl.store(at, _look_up(table, byte, F).to(unsigned(PIECE)), byte < nbytes)
+
+
+@triton.jit
+def _low_bits(payload: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """An address modulo 16, such that the compiler knows which of its bits are zero."""
+    return payload.to(tl.int64).to(tl.int32) & (16 - F.code_alignment)
 
 
 @triton.jit
 def _load_chunks(
-    payload: tl.tensor, skew: tl.tensor, nbytes: tl.tensor, CHUNKS: tl.constexpr
+    origin: tl.tensor, start: tl.tensor, stop: tl.tensor, REACH: tl.constexpr
 ) -> tl.tensor:
-    """The words from `skew` bytes before the run on. Those outside it are undefined."""
-    origin, end = payload - skew, skew + nbytes
-    chunk, column = tl.arange(0, CHUNKS)[:, None], tl.arange(0, 4)[None, :]
-    at = tl.multiple_of(origin.to(tl.pointer_type(tl.uint32)), 16) + (4 * chunk + column)
-    words = tl.load(at, (16 * chunk >= skew) & (chunk < end >> 4))
-    if (skew | end) & 15 != 0:
+    """The words of at least REACH bytes from an aligned `origin`, read from `start` to `stop`."""
+    chunk = tl.arange(0, _power_of_two(REACH) // 16)[:, None]
+    word = 4 * chunk + tl.arange(0, 4)[None, :]
+    at = tl.multiple_of(origin.to(tl.pointer_type(tl.uint32)), 16) + word
+    words = tl.load(at, (16 * chunk >= start) & (chunk < stop >> 4))
+    if (start | stop) & 15 != 0:  # in an aligned payload, for the last tile at most
         byte = tl.arange(0, 32)
-        byte += tl.where(byte < 16, 0, (end & -16) - 16)
-        edges = tl.load(origin + byte, (byte >= skew) & (byte < end), 0).to(tl.uint32)
-        edges = tl.sum(tl.reshape(edges << ((byte & 3) * 8).to(tl.uint32), (2, 4, 4)), 2)
-        first, last = tl.split(tl.permute(edges, (1, 0)))
+        byte += tl.where(byte < 16, 0, (stop & -16) - 16)
+        ends = tl.load(origin + byte, (byte >= start) & (byte < stop), 0).to(tl.uint32)
+        ends = tl.sum(tl.reshape(ends << (8 * (byte & 3)).to(tl.uint32), (2, 4, 4)), 2)
+        first, last = tl.split(tl.permute(ends, (1, 0)))
         words = tl.where(chunk == 0, first[None, :], words)
-        words = tl.where(chunk == end >> 4, last[None, :], words)
+        words = tl.where(chunk == stop >> 4, last[None, :], words)
     return words
 
 
 @triton.jit
-def _one_for_each_thread(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
-    """Zeros that make Triton deal whatever is computed from them to consecutive threads.
+def _spread(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """Zeros, one to a thread, that keep on each thread whatever it computes from them.
 
-    Triton carries a layout forward only from a load or from a reshape that may reorder. Without
-    one it would give each value of a group to another thread. A constant would be folded too soon.
+    Triton carries a layout forward from a load or from a reshape that may reorder, but not from a
+    gather: it would give each value of a group to another thread. It would fold plain zeros away.
     """
     zeros = tl.arange(0, ROWS * COLUMNS) // (ROWS * COLUMNS)
     return tl.reshape(zeros, (ROWS, COLUMNS), can_reorder=True)
@@ -103,65 +115,68 @@ def _one_for_each_thread(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor
 @triton.jit
 def _pack(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """Codes as words. Joining them two at a time keeps the shifts within a thread constant."""
-    words = (codes & 2**F.code_bits - 1).to(tl.uint32)
+    words = (codes & (2**F.code_bits - 1)).to(tl.uint32)
     for level in tl.static_range(_log2(32 // F.code_bits)):
         pairs = tl.reshape(words, (words.shape[0], words.shape[1] // 2, 2))
-        words = tl.sum(pairs << (F.code_bits << level) * tl.arange(0, 2)[None, None, :], 2)
+        words = tl.sum(pairs << ((F.code_bits << level) * tl.arange(0, 2)[None, None, :]), 2)
     return words
 
 
 @triton.jit
-def _table(words: tl.tensor, scales: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """[words, groups, 2]: each word of codes, and beside it one that holds scale bytes.
+def _tabulate(words: tl.tensor, scales: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """[words, groups, 2]: each word of codes, and beside it one with bytes of the group's scale.
 
-    For a scale under 4 bytes, that is the group's last word, if the codes are its last.
+    A scale of whole words lies beside the first codes. Of a smaller one, the group's last four
+    bytes lie beside the last codes. Groups come second so that threads read from different banks.
     """
     if F.scale_bytes < 4:
-        ends = _pair(words, scales.to(tl.uint32)) >> 8 * F.scale_bytes
+        others = _skip(words, scales.to(tl.uint32), tl.full((), F.scale_bytes, tl.int32))
     else:
-        ends = scales >> 32 * (tl.arange(0, words.shape[1])[None, :] & 1)
-    return tl.permute(tl.join(words, ends.to(tl.uint32)), (1, 0, 2))
+        others = scales >> (32 * (tl.arange(0, words.shape[1])[None, :] & 1))
+    return tl.permute(tl.join(words, others.to(tl.uint32)), (1, 0, 2))
 
 
 @triton.jit
-def _read(table: tl.tensor, byte: tl.tensor, LIMIT: tl.constexpr, F: tl.constexpr) -> tl.tensor:
-    """The four bytes of the run from each `byte` on, which is under LIMIT."""
-    GROUPS: tl.constexpr = table.shape[1]
-    ROW: tl.constexpr = 2 * GROUPS
+def _look_up(table: tl.tensor, byte: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """The run's four bytes from each `byte` on. Past its end, the indices wrap around."""
+    ROW: tl.constexpr = 2 * table.shape[1]
     WORDS: tl.constexpr = F.code_bytes // 4
-    byte = byte.to(tl.uint32) + (4 if F.scale_bytes < 4 else 0)
-    group = tl.umulhi(byte, tl.full((), 2**32 // F.group_bytes + 1, tl.uint32))
-    place = byte - group * F.group_bytes
-    index = (place >> 2) * ROW + 2 * group
     if F.scale_bytes < 4:
-        low = index + tl.where(place < 4, (WORDS - 1) * ROW - 1, -ROW).to(tl.uint32)
-        low, high = _gather_pairs(table, low % table.numel, index % table.numel)
-        word = (_pair(low, high) >> ((place & 3) * 8).to(tl.uint64)).to(tl.uint32)
+        # They end in one word of codes, and start in the one before or in the last group's end.
+        group, place = _find(byte + 4, F)
+        high = (place >> 2) * ROW + 2 * group
+        low = high + tl.where(place < 4, (WORDS - 1) * ROW - 1, -ROW)
+        low, high = tl.split(_gather(table, tl.join(low, high) & (table.numel - 1)))
+        words = _skip(low, high, place & 3).to(tl.uint32)
     else:
-        index -= tl.where(place < F.code_bytes, 0, WORDS * ROW - 1).to(tl.uint32)
-        word = _gather(table, index % table.numel)
-    return word
+        UNIT: tl.constexpr = min(F.scale_alignment, 8)  # the words of one are found together
+        group, place = _find(byte & -UNIT, F)
+        index = (place >> 2) * ROW + 2 * group - tl.where(place < F.code_bytes, 0, WORDS * ROW - 1)
+        index &= table.numel - 1 - (UNIT // 4 - 1) * ROW
+        words = _gather(table, index + ((byte & (UNIT - 1)) >> 2) * ROW)
+    return words
+
+
+@triton.jit
+def _find(byte: tl.tensor, F: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
+    """A byte's group, and its place there. The reciprocal is exact under 2**32 / group_bytes."""
+    reciprocal = tl.full((), 2**32 // F.group_bytes + 1, tl.uint32)
+    group = tl.umulhi(byte.to(tl.uint32), reciprocal).to(tl.int32)
+    return group, byte - group * F.group_bytes
 
 
 @triton.jit
 def _gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
-    flat = tl.reshape(index.to(tl.int32), (index.numel,))
-    return tl.reshape(tl.gather(tl.reshape(words, (words.numel,)), flat, 0), index.shape)
+    """`words.flatten()[index]`"""
+    flat = tl.gather(tl.reshape(words, (words.numel,)), tl.reshape(index, (index.numel,)), 0)
+    return tl.reshape(flat, index.shape)
 
 
 @triton.jit
-def _gather_pairs(words: tl.tensor, low: tl.tensor, high: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
-    return tl.split(_gather(words, tl.join(low, high)))
-
-
-@triton.jit
-def _pair(low: tl.tensor, high: tl.tensor) -> tl.tensor:
-    return high.to(tl.uint64) << 32 | low.to(tl.uint64)
-
-
-@triton.constexpr_function
-def unsigned(size: int) -> tl.dtype:
-    return getattr(tl, f"uint{8 * size}")
+def _skip(low: tl.tensor, high: tl.tensor, nbytes: tl.tensor) -> tl.tensor:
+    """Two words as an int64, without their first `nbytes`."""
+    both = high.to(tl.uint64) << 32 | low.to(tl.uint64)
+    return (both >> (8 * nbytes).to(tl.uint64)).to(tl.int64)
 
 
 @triton.constexpr_function
@@ -172,9 +187,3 @@ def _log2(power: int) -> int:
 @triton.constexpr_function
 def _power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
-
-
-@triton.constexpr_function
-def _chunks(size: int) -> int:
-    """The power of two of chunks that leaves at most a fifth of `size` bytes."""
-    return 1 << max((size * 4 // 5 - 1) // 16, 0).bit_length()
