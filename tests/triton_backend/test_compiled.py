@@ -1,15 +1,19 @@
 """What can be read from the machine code, on a machine with no GPU."""
 
+import random
 import re
+from unittest import mock
 
 import pytest
 import torch
 
 from qcomm.formats import format_names, get_format
+from qcomm.harness import gpu_compiler
 from qcomm.harness import gpu_launches as launches
 from qcomm.harness.gpu_compiler import TARGETS
 from qcomm.harness.gpu_launches import NUMEL
 from qcomm.segment_table import FILL_IDLE, MARK, PAD, UNPAD
+from qcomm.triton import codec
 
 NAMES = list(format_names())
 SCALED = [name for name in NAMES if get_format(name).poison]
@@ -101,20 +105,29 @@ def test_decode_writes_in_128_bit_stores(build, format):
     assert kernel.registers <= 64
 
 
-@pytest.mark.parametrize("format", SCALED)
-def test_neighbouring_threads_store_neighbouring_codes(build, format):
+@pytest.mark.parametrize("format", NAMES)
+def test_payloads_are_stored_in_128_bits_but_for_the_end_of_a_tile(build, format):
     kernel = build(launches.encode, format)
-    ((units, name),) = re.findall(r"tt\.store .*<\d+x(16|32)x!tt\.ptr<i8>, (#\w+)>", kernel.ttgir)
-    layout = rf"{name} = .*sizePerThread = \[1, (\d+)\], threadsPerWarp = \[\d+, (\d+)\].*\[1, 0\]"
-    own, threads = map(int, re.search(layout, kernel.ttgir).groups())
-    assert own * threads == int(units)  # one instruction covers all of a group's codes
-    assert 8 * own in kernel.store_bits
+    code_bits = get_format(format).code_bits * values_per_thread(kernel)
+    wide, narrow = kernel.store_bits.count(128), [b for b in kernel.store_bits if b < 128]
+    assert 128 * wide == code_bits
+    assert sum(narrow) == 8 * len(get_format(format).poison)  # a thread's share is one scale
+    assert len(narrow) <= 2
 
 
-@pytest.mark.parametrize(("format", "bits"), [("bf16", 128), ("int8", 64)])
-def test_aligned_payloads_move_in_wide_words(build, format, bits):
-    kernel = build(launches.recode, format)
-    assert set(kernel.load_bits + kernel.store_bits) == {bits}
+@pytest.mark.parametrize("format", NAMES)
+def test_payloads_are_loaded_in_128_bits_but_for_a_ragged_end(build, format):
+    kernel = build(launches.decode, format)
+    narrow = [bits for bits in kernel.load_bits if bits < 128]
+    assert narrow == [8] * (format in SCALED)
+    assert 128 in kernel.load_bits
+
+
+def test_recode_keeps_the_values_of_a_group_on_few_threads(build):
+    # With each value on another thread, finding a scale would take five shuffles a value.
+    kernel = build(launches.recode, "mx4")
+    assert kernel.count("SHFL") <= values_per_thread(kernel) // 4
+    assert len(kernel.instructions) <= 35 * values_per_thread(kernel)
 
 
 @pytest.mark.parametrize("format", ["bf16", "mx4"])
@@ -156,6 +169,26 @@ def test_new_sizes_need_no_new_kernel(build):
     assert count(launches.recode, *({"k": k, "divisor": k} for k in (2, 8, 16))) == 1
     slices = [{"rows": r, "numel": r * n, "layout": "columns"} for r, n in [(2, 64), (16, 4128)]]
     assert count(launches.decode, *slices) == 1
+
+
+def kernels_for_ragged_splits(splits):
+    """The kernels that each split needs, cut from one tensor and into one payload."""
+    fmt, draw = get_format("mx4"), random.Random(0)
+    x, payload = launches.empty(2**36), launches.empty(2**36, dtype=torch.uint8)
+
+    def split():
+        numel, start, at = (draw.randrange(1, 2 ** draw.randint(1, 34)) for _ in range(3))
+        values, out = x[start : start + numel], payload[at : at + fmt.nbytes(numel)]
+        codec.encode(values, out, fmt, numel, 1.0, None, None, None)
+        codec.decode(out, values, fmt, numel, 1.0)
+
+    with mock.patch.object(gpu_compiler, "_describe", lambda compiled, *_: compiled.hash):
+        return [set(gpu_compiler.compile_launches("sm_90", split)) for _ in range(splits)]
+
+
+def test_ragged_splits_need_four_kernels_each_way(compiler):
+    # Whether the last group is short, and whether the tensor's address is a multiple of 16.
+    assert len(set().union(*compiler.call(kernels_for_ragged_splits, 500))) <= 2 * 4
 
 
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])

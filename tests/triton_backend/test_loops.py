@@ -5,7 +5,7 @@ import mmap
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from triton.runtime.interpreter import InterpreterBuilder
 
@@ -127,6 +127,32 @@ def test_recode_stays_within_its_tensors(device, format, out_format):
     for kernels, out in zip((codec, ref), outs, strict=True):
         kernels.recode(payloads, out, fmt, out_fmt, numel, 3.0, None, None, seed)
     assert_same_bytes(outs[0], outs[1], out_format)
+
+
+@pytest.mark.usefixtures("watched")
+@pytest.mark.parametrize(
+    "format",
+    ["mx4", "mxfp8", "int4", "int8", "mx4:group_size=24", "fp8:group_size=8", "int8:group_size=20"],
+)
+@settings(max_examples=8, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(groups=st.integers(1, 4) | st.integers(63, 131), offset=st.integers(0, 15))
+@example(groups=129, offset=8)  # a whole tile with two ragged ends, and then one group
+@example(groups=1, offset=2)  # no aligned chunk at all
+def test_a_payload_at_any_address_leaves_its_neighbours_alone(device, format, groups, offset):
+    fmt = qcomm.get_format(format)
+    numel = groups * fmt.group_size
+    x = torch.randn(numel, generator=torch.Generator().manual_seed(groups)).to(device)
+    results = []
+    for kernels in (codec, ref):
+        buffer = torch.full((2, fmt.nbytes(numel) + 32), 0xA5, dtype=torch.uint8, device=device)
+        payload, again = buffer[:, offset : offset - 32]
+        kernels.encode(x, payload, fmt, numel, 1.0, None, None, None)
+        kernels.recode(payload, again, fmt, fmt, numel, 3.0, None, None, None)
+        out = torch.empty_like(x)
+        kernels.decode(buffer[:, offset : offset - 32], out, fmt, numel, 1.0)
+        results.append((buffer, out))
+    for actual, expected in zip(*results, strict=True):
+        assert_same_values(actual, expected)
 
 
 def unbacked(count, dtype):

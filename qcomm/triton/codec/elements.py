@@ -331,7 +331,7 @@ def _encode_int4(x: tl.tensor, lane: tl.tensor, F: tl.constexpr) -> "Encoded":
     step = tl.abs(widen(scale))
     y *= tl.where(peak < 0, -1.0, 1.0)
     nearest = y * tl.div_rn(1.0, step) + _ROUNDER
-    excess = tl.fma(_ROUNDER - nearest, step, y)  # never -0.0
+    excess = tl.fma(tl.full((), _ROUNDER, tl.float32) - nearest, step, y)  # never -0.0
     floor = to_bits(nearest) - _ROUNDER_BITS + (to_bits(excess) >> 31)
     # Three lines, in 1024ths, step up at the lowest 4, middle 7 and highest 4 INT4_THRESHOLDS, and
     # count from 9, as nibbles do. They were fitted; test_shortcuts.py tries every `floor`.

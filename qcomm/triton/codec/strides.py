@@ -24,7 +24,7 @@ class Strided(NamedTuple):
 
 
 class Firsts(NamedTuple):
-    """The index of each group's first value, as a sum: then a thread's accesses share an address."""
+    """The index of each group's first value, as a sum, so that accesses share an address."""
 
     origin: tl.tensor  # a scalar
     offset: tl.tensor  # a column
