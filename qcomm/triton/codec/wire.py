@@ -24,9 +24,8 @@ class Wire(NamedTuple):
     group_bytes: int
     code_alignment: int  # divides the address of every group
     scale_alignment: int  # divides the address of every scale
-    per_thread: (
-        int  # values of a group that one thread should hold, where Triton would give it fewer
-    )
+    staged: bool  # whether `words.py` can move whole groups
+    per_thread: int  # values of a group that a thread should hold, if Triton would give it fewer
     poison: int  # like every scale, its bytes as one little-endian integer
     pads_with_last: bool
     rotates: bool  # so that every value depends on all the codes of its group
@@ -48,14 +47,18 @@ class Wire(NamedTuple):
 def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = False) -> Wire:
     """`misalignment` is the low four bits of the payloads' addresses, or-ed together."""
     code_bytes = fmt.code_bytes * (group_size // fmt.group_size)
-    group_bytes = code_bytes + len(fmt.poison)
+    scale_bytes = len(fmt.poison)
+    group_bytes = code_bytes + scale_bytes
     # Each alignment is a kernel to compile, so there are three: the best, one word and one byte.
     best = math.gcd(group_bytes, 16)
     word = math.gcd(best, max(fmt.code_alignment, fmt.code_bits // 8))
     alignment = next(size for size in (best, word, 1) if misalignment % size == 0)
     rotates = fmt.rotation is not None
+    # Staging takes two or more whole words of codes, and a scale that starts as its size needs.
+    in_words = code_bytes % 4 == 0 and group_size * fmt.code_bits >= 64
+    staged = scale_bytes > 0 and in_words and alignment >= min(scale_bytes, 4)
     # Every thread of a group works out its scale, and rotating across threads takes shuffles.
-    per_thread = 16 if rotates else 8 if fmt.scale and alignment < 4 else 1
+    per_thread = 16 if rotates else 8 if staged or (fmt.scale and alignment < 4) else 1
     return Wire(
         codec=fmt.codec,
         group_size=group_size,
@@ -63,10 +66,11 @@ def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = F
         unit_values=max(8 // fmt.code_bits, 1),
         unit_bytes=max(fmt.code_bits // 8, 1),
         code_bytes=code_bytes,
-        scale_bytes=len(fmt.poison),
+        scale_bytes=scale_bytes,
         group_bytes=group_bytes,
         code_alignment=alignment,
         scale_alignment=math.gcd(alignment, code_bytes),
+        staged=staged,
         per_thread=per_thread,
         poison=int.from_bytes(fmt.poison, "little"),
         pads_with_last=fmt.pads_with_last,
