@@ -9,14 +9,16 @@
 
 A process that has no TRITON_INTERPRET itself can call `compile_launches` directly. Triton's own
 launch path binds and specialises the arguments, so the code is what that GPU would be given.
+`divert_launches` hands over each launch with its arguments, for `tests/ptx` to execute.
 """
 
+import contextlib
 import multiprocessing
 import os
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -74,23 +76,42 @@ class Kernel:
         return [_width(opcode) for opcode in opcodes]
 
 
+class Launch(NamedTuple):
+    """What Triton would hand to the GPU's driver."""
+
+    compiled: Any  # Triton's CompiledKernel
+    grid: tuple[int, ...]
+    arguments: list[tuple[str, Any]]  # those that are not compiled in, as ("*fp32", tensor)
+
+
 def compile_launches(target: str, launcher: Launcher, *args: Any, **kwargs: Any) -> list[Kernel]:
     """Call `launcher`, and return a `Kernel` for each launch that it makes. None of them runs."""
+    launches: list[Launch] = []
+    with divert_launches(target, launches.append):
+        launcher(*args, **kwargs)
+    return [_describe(launch.compiled, target, launch.grid) for launch in launches]
+
+
+@contextlib.contextmanager
+def divert_launches(target: str, receive: Callable[[Launch], object]) -> Iterator[None]:
+    """Compile every Triton launch for `target`, and pass it to `receive` in place of a GPU."""
     import triton
     from triton.backends.compiler import GPUTarget
 
     if triton.knobs.runtime.interpret:
         raise RuntimeError("TRITON_INTERPRET is set, so nothing compiles here; use a Compiler")
     run = triton.JITFunction.run
-    kernels = []
 
-    def compile_only(
-        function: Any, *arguments: Any, grid: Any, warmup: bool, **options: Any
-    ) -> Any:
-        compiled = run(function, *arguments, grid=grid, warmup=True, **options)
-        if callable(grid):
-            grid = grid(dict(zip(function.arg_names, arguments, strict=False)) | options)
-        kernels.append(_describe(compiled, target, tuple(grid)))
+    def divert(function: Any, *args: Any, grid: Any, warmup: bool, **options: Any) -> Any:
+        compiled = run(function, *args, grid=grid, warmup=True, **options)
+        if not warmup:
+            named = {name: options[name] for name in function.arg_names if name in options}
+            bound = function.signature.bind(*args, **named)
+            bound.apply_defaults()
+            types = tuple(compiled.src.signature[name] for name in bound.arguments)
+            arguments = list(_flatten(types, tuple(bound.arguments.values())))
+            sizes = grid(bound.arguments) if callable(grid) else grid
+            receive(Launch(compiled, tuple(sizes), arguments))
         return compiled
 
     driver = mock.Mock()
@@ -98,10 +119,9 @@ def compile_launches(target: str, launcher: Launcher, *args: Any, **kwargs: Any)
     driver.get_current_target.return_value = GPUTarget(*TARGETS[target])
     with (
         mock.patch.object(triton.runtime.driver, "_active", driver),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(triton.JITFunction, "run", divert),
     ):
-        launcher(*args, **kwargs)
-    return kernels
+        yield
 
 
 class Compiler:
@@ -135,6 +155,14 @@ def _report_as_text(function: Callable[..., Any], *args: Any, **kwargs: Any) -> 
         return function(*args, **kwargs)
     except Exception as error:  # Triton's errors do not all survive pickling
         raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+def _flatten(kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(kind, tuple):
+        for pair in zip(kind, value, strict=True):
+            yield from _flatten(*pair)
+    elif kind != "constexpr":
+        yield kind, value
 
 
 def _describe(compiled: Any, target: str, grid: tuple[int, ...]) -> Kernel:
