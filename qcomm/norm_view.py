@@ -1,4 +1,4 @@
-"""How every back end's norm kernels see their input. `norm/views.py` makes one for each call."""
+"""How every back end's norm kernels see their input. `norm/views.py` makes one for each plan."""
 
 from typing import Literal, NamedTuple
 

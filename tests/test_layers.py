@@ -26,7 +26,16 @@ LAYERS = [
     {"ops"},
     {"backends"},
     {"ref", "cpu", "triton"},
-    {"formats", "norm_view", "segment_table", "checks", "_torch", "_torch_ddp", "_torch_fsdp"},
+    {
+        "formats",
+        "norm_view",
+        "segment_table",
+        "checks",
+        "_torch",
+        "_torch_ddp",
+        "_torch_fsdp",
+        "_torch_norm",
+    },
 ]
 DEPTH = {place: depth for depth, layer in enumerate(LAYERS) for place in layer}
 PACKAGE = ROOT / "qcomm"

@@ -1,25 +1,27 @@
-"""Allocate a norm's results and call its back end, for tensors that `views.py` has checked.
+"""Plan a norm's allocations and kernels, for tensors that `views.py` has checked.
 
-Without `run`, only the allocation happens, which makes each function its own fake.
+Each `plan_` function logs the call that it is given, and returns a function that makes that call,
+or any that `plans.py` finds alike. So what it returns must not refer to the tensors it was given.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from qcomm import backends
+from qcomm import _torch, backends
 from qcomm.norm import views
 from qcomm.norm_view import NormView
 from qcomm.ref import norm as ref
 
 Gradients = tuple[Tensor, Tensor, Tensor]
+Like = tuple[Sequence[int], torch.dtype]  # a parameter's shape and dtype
 
 
-def forward(
-    run: bool,
+def plan_forward(
     view: NormView,
     input: Tensor,
     weight: Tensor | None,
@@ -27,62 +29,99 @@ def forward(
     eps: float,
     mean: Tensor | None = None,
     variance: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The output and the statistics, which are measured unless a mean and a variance are given."""
-    x, dtype = views.dense(input, view), views.precision(input, weight, bias)
-    out = torch.empty_like(x)
-    if mean is None or variance is None:
-        statistics = x.new_empty((3, view.sets), dtype=dtype)
-    else:
-        statistics = _given_statistics(mean, variance, dtype)
-    if run:
-        name = label(view.kind, "forward", weight, bias, variance)
-        kernels, measure = _kernels(name, input, dtype), mean is None
-        if x.numel():
-            kernels.forward(x, view, _packed(weight), _packed(bias), eps, statistics, measure, out)
-        elif measure:
-            statistics.zero_()
-    return out, statistics
+    momentum: float | Tensor | None = None,
+) -> Callable[..., tuple[Tensor, Tensor]]:
+    """A function of the arguments but `view` and `eps`, which gives the output and the statistics.
+
+    A mean and a variance are used in place of the input's, unless there is a `momentum` by which
+    to move them towards the input's.
+    """
+    dtype, measure = views.precision(input, weight, bias), mean is None or momentum is not None
+    name = label(view.kind, "forward", weight, bias, None if measure else variance)
+    kernels = _kernels(name, input, dtype)
+    gather = track = None
+    if mean is not None and variance is not None and input.numel():
+        updater = kernels if _are_simple(input, mean, variance, momentum) else ref
+        if momentum is None:
+            gather = updater.plan_gather(mean, variance)
+        else:
+            track = updater.plan_track(view, mean, variance, momentum)
+    launch = kernels.plan_forward(input, view, eps, measure) if input.numel() else None
+    copies = not (views.is_dense(input, view) and _are_packed(weight, bias))
+    new_statistics = _maker((3, view.sets), dtype, input.device)
+
+    def forward(x: Tensor, weight: Any, bias: Any, *running: Any) -> tuple[Tensor, Tensor]:
+        if copies:
+            x, weight, bias = views.dense(x, view), _packed(weight), _packed(bias)
+        out, statistics = torch.empty_like(x), new_statistics()
+        if launch is None:
+            return out, statistics.zero_() if measure else ref.given(*running[:2], dtype)
+        if gather:
+            gather(running[0], running[1], statistics)
+        launch(x, weight, bias, statistics, out)
+        if track:
+            track(statistics, *running)
+            _torch.mark_written(running[:2])
+        return out, statistics
+
+    return forward
 
 
-def moments(run: bool, view: NormView, input: Tensor) -> Tensor:
-    statistics = input.new_zeros((3, view.sets), dtype=views.precision(input))
-    if run:
-        kernels = _kernels(label(view.kind, "moments"), input, statistics.dtype)
-        if input.numel():
-            kernels.forward(views.dense(input, view), view, None, None, 0.0, statistics, True, None)
-    return statistics
+def plan_moments(view: NormView, input: Tensor) -> Callable[[Tensor], Tensor]:
+    dtype = views.precision(input)
+    kernels = _kernels(label(view.kind, "moments"), input, dtype)
+    launch = kernels.plan_forward(input, view, 0.0, True) if input.numel() else None
+    new_statistics = _maker((3, view.sets), dtype, input.device)
+
+    def moments(x: Tensor) -> Tensor:
+        statistics = new_statistics()
+        if launch is None:
+            return statistics.zero_()
+        launch(views.dense(x, view), None, None, statistics, None)
+        return statistics
+
+    return moments
 
 
-def backward(
-    run: bool,
+def plan_backward(
     view: NormView,
     grad: Tensor,
     input: Tensor,
     weight: Tensor | None,
     statistics: Tensor,
-    output_mask: Sequence[bool],
     eps: float,
-    means: Tensor | None = None,
-) -> Gradients:
-    for_input, for_parameters = output_mask
-    x = views.dense(input, view)
-    grad_input = torch.empty_like(x) if for_input else x.new_empty(0)
-    grad_weight = statistics.new_empty(view.channels if for_parameters else 0)
-    grad_bias = statistics.new_empty(view.channels if for_parameters and view.kind != "rms" else 0)
-    if run:
-        kernels = _kernels(label(view.kind, "backward", weight), input, statistics.dtype)
-        if x.numel() and (for_input or for_parameters):
-            outputs = (
-                grad_input if for_input else None,
-                (grad_weight, grad_bias) if for_parameters else None,
-            )
-            dy = views.dense(grad, view)
-            kernels.backward(dy, x, view, _packed(weight), eps, statistics, means, *outputs)
-        else:
-            grad_weight.zero_()
-            grad_bias.zero_()
-    return grad_input, grad_weight, grad_bias
+    for_input: bool,
+    like_weight: Like | None,
+    like_bias: Like | None,
+) -> Callable[..., tuple[Any, Any, Any]]:
+    """A function of these four tensors and `means`, which gives the three gradients.
+
+    One that is not asked for is None. The bias's comes only with the weight's.
+    """
+    kernels = _kernels(label(view.kind, "backward", weight), input, statistics.dtype)
+    runs = input.numel() and (for_input or like_weight)
+    launch = kernels.plan_backward(input, view, eps) if runs else None
+    copies = not (
+        views.is_dense(grad, view) and views.is_dense(input, view) and _are_packed(weight)
+    )
+    new_grad_weight, new_grad_bias = (
+        like and _maker(*like, input.device) for like in (like_weight, like_bias)
+    )
+
+    def backward(
+        dy: Tensor, x: Tensor, weight: Any, statistics: Tensor, means: Tensor | None
+    ) -> tuple[Any, Any, Any]:
+        if copies:
+            dy, x, weight = views.dense(dy, view), views.dense(x, view), _packed(weight)
+        grad_input = torch.empty_like(x) if for_input else None
+        grad_weight = new_grad_weight() if new_grad_weight else None
+        grad_bias = new_grad_bias() if new_grad_bias else None
+        if launch is None:
+            return grad_input, _zeroed(grad_weight), _zeroed(grad_bias)
+        launch(dy, x, weight, statistics, means, grad_input, grad_weight, grad_bias)
+        return grad_input, grad_weight, grad_bias
+
+    return backward
 
 
 def differentiable_forward(
@@ -94,14 +133,14 @@ def differentiable_forward(
     mean: Tensor | None,
     variance: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
-    """`forward` as the reference's torch operations, which transforms can see through."""
+    """A forward call as the reference's torch operations, which transforms can see through."""
     if not torch.compiler.is_compiling():
         backends.log(label(view.kind, "forward", weight, bias, variance), "ref", input)
     dtype = views.precision(input, weight, bias)
     if mean is None or variance is None:
         statistics = ref.moments(input, view, dtype)
     else:
-        statistics = _given_statistics(mean, variance, dtype)
+        statistics = ref.given(mean, variance, dtype)
     return ref.normalize(input, view, weight, bias, eps, statistics), statistics.detach()
 
 
@@ -114,7 +153,7 @@ def differentiable_backward(
     eps: float,
     means: Tensor | None,
 ) -> Gradients:
-    """Likewise for `backward`. Measured statistics are measured again, to depend on the input."""
+    """Likewise a backward call. Measured statistics are measured again, to depend on the input."""
     backends.log(label(view.kind, "backward", weight), "ref", input)
     if means is None:
         statistics = ref.moments(input, view, statistics.dtype)
@@ -133,16 +172,36 @@ def _label(kind: str, direction: str, *dtypes: torch.dtype | None) -> str:
     return " ".join([f"{kind}_norm", direction, *words])
 
 
-def _given_statistics(mean: Tensor, variance: Tensor, dtype: torch.dtype) -> Tensor:
-    rounded = mean.to(dtype)
-    wider = mean.dtype.itemsize > dtype.itemsize
-    remainder = (mean - rounded).to(dtype) if wider else torch.zeros_like(rounded)
-    return torch.stack([row.flatten() for row in (rounded, remainder, variance.to(dtype))])
-
-
 def _kernels(name: str, input: Tensor, dtype: torch.dtype) -> ModuleType:
     return backends.kernels("norm", name, input, "ref" if dtype is torch.float64 else None)
 
 
+def _are_simple(input: Tensor, mean: Tensor, variance: Tensor, momentum: Any) -> bool:
+    """Whether compiled kernels take these running statistics, and torch would not refuse them."""
+    if not _are_packed(mean, variance) or views.precision(mean, variance) is torch.float64:
+        return False
+    if momentum is None:
+        return True
+    if mean.is_inference() or variance.is_inference():
+        return False
+    if isinstance(momentum, Tensor):
+        traits = (momentum.shape, momentum.dtype, momentum.device)
+        return traits == ((), torch.float32, input.device)
+    return isinstance(momentum, (int, float))
+
+
+def _maker(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    sizes = shape or [()]  # torch parses separate sizes sooner than a tuple
+    return functools.partial(torch.empty, *sizes, dtype=dtype, device=device)
+
+
+def _are_packed(*tensors: Tensor | None) -> bool:
+    return all(tensor is None or tensor.is_contiguous() for tensor in tensors)
+
+
 def _packed(parameter: Tensor | None) -> Tensor | None:
     return None if parameter is None else parameter.contiguous()
+
+
+def _zeroed(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.zero_()

@@ -5,13 +5,14 @@ input's dtype. Any pairing of fp32, fp16, bf16 and float64 works, and autocast c
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.norm import encoder, native, ops, views
+from qcomm.norm import encoder, native, ops, plans, views
 
 
 def batch_norm(
@@ -38,6 +39,10 @@ def batch_norm(
         RuntimeError: each of those is also this, where torch raises it.
     """
     check_batch_options(running_mean, running_var, training, momentum, eps)
+    state = (running_mean, running_var, momentum if training else None)
+    key, plan = plans.look_up(("batch", eps), input, weight, bias, *state)
+    if plan and not native.takes_nhwc(plan.norm.view):
+        return ops.run(plan, input, weight, bias, *state)
     running = {"running_mean": running_mean, "running_var": running_var}
     parameters = {"weight": weight, "bias": bias, **running}
     try:
@@ -53,11 +58,7 @@ def batch_norm(
         written = tuple(running) if training else ()
         return native.call("batch", F.batch_norm, input, parameters, written, **options)
     given = (None, None) if training else (running_mean, running_var)
-    out, statistics = ops.normalize(view, given, input, weight, bias, eps)
-    if training and running_mean is not None and running_var is not None and view.set_size:
-        mean, _, variance = statistics.unbind()
-        track(running_mean, running_var, mean, variance, view.set_size, momentum)
-    return out
+    return ops.normalize(key, view, given, input, weight, bias, eps, *state)
 
 
 def layer_norm(
@@ -74,6 +75,9 @@ def layer_norm(
         ValueError: shapes or devices do not fit each other.
         RuntimeError: each of those is also this, where torch raises it.
     """
+    key, plan = plans.look_up(("layer", _fixed(normalized_shape), eps), input, weight, bias)
+    if plan:
+        return ops.run(plan, input, weight, bias)
     if native.wanted(input):
         parameters = {"weight": weight, "bias": bias}
         shape = normalized_shape
@@ -82,7 +86,7 @@ def layer_norm(
         return native.call(
             "layer", F.layer_norm, input, parameters, normalized_shape=shape, eps=eps
         )
-    return _row_norm(input, normalized_shape, weight, bias, eps, centered=True)
+    return _row_norm(key, input, normalized_shape, weight, bias, eps, centered=True)
 
 
 def rms_norm(
@@ -100,6 +104,9 @@ def rms_norm(
         ValueError: shapes or devices do not fit each other.
         RuntimeError: each of those is also this, where torch raises it.
     """
+    key, plan = plans.look_up(("rms", _fixed(normalized_shape), eps), input, weight)
+    if plan:
+        return ops.run(plan, input, weight, None)
     if isinstance(input, Tensor) and input.is_complex():
         return F.rms_norm(input, list(normalized_shape), weight, eps)
     if native.wanted(input):
@@ -108,7 +115,7 @@ def rms_norm(
     if eps is None:
         checks.floating("input", input)
         eps = torch.finfo(views.precision(input)).eps
-    return _row_norm(input, normalized_shape, weight, None, eps, centered=False)
+    return _row_norm(key, input, normalized_shape, weight, None, eps, centered=False)
 
 
 def group_norm(
@@ -129,13 +136,16 @@ def group_norm(
     if not hasattr(num_groups, "__index__") or isinstance(num_groups, bool):
         raise TypeError(f"num_groups must be an integer, not {num_groups!r}")
     num_groups = int(num_groups)
+    key, plan = plans.look_up(("group", num_groups, eps), input, weight, bias)
+    if plan:
+        return ops.run(plan, input, weight, bias)
     parameters = {"weight": weight, "bias": bias}
     view = views.of_channels(input, num_groups, **parameters)
     if view.outer * view.set_size == 1:  # torch refuses this too
         views.check_enough_values(1, input)
     if native.wanted(input):
         return native.call("group", F.group_norm, input, parameters, num_groups=num_groups, eps=eps)
-    return ops.normalize(view, (num_groups,), input, weight, bias, eps)[0]
+    return ops.normalize(key, view, (num_groups,), input, weight, bias, eps)
 
 
 def check_batch_options(
@@ -165,40 +175,18 @@ def check_batch_options(
         raise ValueError(f"batch_norm eps must be {needed}, but got {eps}")
 
 
-def track(
-    running_mean: Tensor,
-    running_var: Tensor,
-    mean: Tensor,
-    variance: Tensor,
-    count: int | Tensor,
-    momentum: float | Tensor,
-) -> None:
-    """Move the running statistics towards a batch's, rounding each to its own dtype once."""
-    if (
-        running_mean.dtype is running_var.dtype is mean.dtype
-        and running_mean.dim() == running_var.dim() == 1
-        and not (isinstance(momentum, Tensor) or isinstance(count, Tensor))
-        and not torch.compiler.is_compiling()  # where `alpha` would fix the batch size
-    ):
-        running_mean.lerp_(mean, momentum)  # the usual case, in the fewest calls
-        running_var.lerp_(variance, momentum).add_(variance, alpha=momentum / (count - 1))
-        return
-    for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
-        dtype = views.precision(running, batch)
-        step = momentum.to(dtype) if isinstance(momentum, Tensor) else momentum
-        moved = running.to(dtype).lerp(batch.to(dtype).view_as(running), step)
-        if isinstance(count, Tensor):  # which is zero if every rank's batch is empty
-            moved = moved.where(count.view_as(running) > 0, running)
-        running.copy_(moved)
-
-
 def _empty(input: Tensor, *parameters: Tensor | None) -> Tensor:
     """torch's batch norm takes an empty input of any shape, and gives zero gradients."""
     zeros = (parameter.flatten()[:0].sum() for parameter in parameters if parameter is not None)
     return sum(zeros, input.clone()).to(input.dtype)
 
 
+def _fixed(shape: Any) -> Any:
+    return tuple(shape) if isinstance(shape, list) else shape
+
+
 def _row_norm(
+    key: plans.Key,
     input: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -209,4 +197,4 @@ def _row_norm(
     if not isinstance(shape, (tuple, list)):
         raise TypeError(f"normalized_shape={shape!r} is not a sequence; pass one such as (768,)")
     view = views.of_rows(input, weight, bias, shape, centered)
-    return ops.normalize(view, (shape, centered), input, weight, bias, eps)[0]
+    return ops.normalize(key, view, (shape, centered), input, weight, bias, eps)

@@ -26,9 +26,13 @@ def _exporting() -> bool:
     return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
-def wanted_for_batch_norm(input: Tensor, view: NormView) -> bool:
+def takes_nhwc(view: NormView) -> bool:
     is_nhwc = view.channels_last and view.inner != 1
-    return (is_nhwc and os.environ.get("QCOMM_NHWC_BATCHNORM") == "0") or wanted(input)
+    return is_nhwc and os.environ.get("QCOMM_NHWC_BATCHNORM") == "0"
+
+
+def wanted_for_batch_norm(input: Tensor, view: NormView) -> bool:
+    return takes_nhwc(view) or wanted(input)
 
 
 def call(

@@ -13,98 +13,146 @@ batch_norm_moments(input) -> statistics
     unless it is given `means`.
 
 `ref/norm.py` defines `statistics` and `means`. Compiled kernels trust their arguments, so
-everything that bounds an access is checked here. The functions come in through `normalize`.
+everything that bounds an access is checked before it is planned. The functions come in through
+`normalize`, or through `run` once they have a plan.
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qcomm import _torch, checks, ops
-from qcomm.norm import calls, views
+from qcomm import _torch, _torch_norm, ops
+from qcomm.norm import calls, plans, views
 from qcomm.norm_view import NormView
+from qcomm.ref import norm as ref
+
+
+class _Norm(NamedTuple):
+    """What backward needs of a forward call, beside its saved tensors."""
+
+    view: NormView
+    eps: float
+    options: tuple[Any, ...]  # layer or group norm's, after `eps`
+    in_inference: bool
+    like_weight: calls.Like | None
+    like_bias: calls.Like | None
+
+
+class Plan(NamedTuple):
+    norm: _Norm
+    forward: Callable[..., tuple[Tensor, Tensor]]
 
 
 def normalize(
+    key: plans.Key,
     view: NormView,
     options: tuple[Any, ...],
     input: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-) -> tuple[Tensor, Tensor]:
-    """Run the forward op for checked tensors. `options` are its arguments after `eps`.
+    *running: Any,
+) -> Tensor:
+    """Run a norm of checked tensors. `options` are its op's arguments after `eps`.
+
+    `running` is batch norm's mean, variance and momentum, as `calls.plan_forward` takes them.
 
     Two trips through the dispatcher cost more than a small norm, so plain tensors in eager mode
     go round it. `torch.func` and forward-mode AD get the reference: an op would drop tangents.
     """
-    given = options if view.kind == "batch" else (None, None)
     if _torch.under_transform():
-        return calls.differentiable_forward(view, input, weight, bias, eps, *given)
-    if not ops.are_plain(input, weight, bias, *given):
+        given = options if view.kind == "batch" else (None, None)
+        out, statistics = calls.differentiable_forward(view, input, weight, bias, eps, *given)
+    elif not ops.are_plain(input, weight, bias, *[t for t in running if isinstance(t, Tensor)]):
         op = {"batch": batch_norm, "group": group_norm}.get(view.kind, layer_norm)
-        return op(input, weight, bias, eps, *options)
-    if not hasattr(eps, "__float__"):
-        raise TypeError(f"eps={eps!r} is not a number; pass a float")
-    eps = float(eps)
+        out, statistics = op(input, weight, bias, eps, *options)
+    else:
+        if not hasattr(eps, "__float__"):
+            raise TypeError(f"eps={eps!r} is not a number; pass a float")
+        norm = _describe(view, weight, bias, float(eps), options)
+        plan = Plan(norm, calls.plan_forward(view, input, weight, bias, norm.eps, *running))
+        return run(plans.keep(key, plan), input, weight, bias, *running)
+    if running and running[0] is not None and running[2] is not None and view.set_size:
+        running_mean, running_var, momentum = running
+        mean, _, variance = statistics.unbind()
+        ref.track(running_mean, running_var, mean, variance, view.set_size, momentum)
+    return out
+
+
+def run(plan: Plan, input: Tensor, weight: Any, bias: Any, *running: Any) -> Tensor:
     if torch.is_grad_enabled():
-        return QcommNorm.apply(input, weight, bias, eps, view, options, given)
-    return calls.forward(True, view, input, weight, bias, eps, *given)
+        return _apply(input, weight, bias, (plan, running))
+    return plan.forward(input, weight, bias, *running)[0]
 
 
 class QcommNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
-        input, weight, bias, eps, view, options, given = arguments
-        output = calls.forward(True, view, input, weight, bias, eps, *given)
-        _save(ctx, view, (input, weight, bias, eps, *options), output)
-        return output
+    def forward(ctx: Any, input: Tensor, weight: Any, bias: Any, rest: Any) -> Tensor:
+        (ctx.norm, forward), running = rest
+        out, statistics = forward(input, weight, bias, *running)
+        ctx.save_for_backward(input, weight, statistics)
+        ctx.set_materialize_grads(False)
+        return out
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _gradients(ctx, *grads)
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return _gradients(ctx, grad)
 
 
-def _save(ctx: Any, view: NormView, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    input, weight, bias, ctx.eps, *options = inputs
-    _, statistics = output
-    ctx.save_for_backward(input, weight, statistics)
-    ctx.mark_non_differentiable(statistics)
-    ctx.set_materialize_grads(False)
-    ctx.view, ctx.bias_shape = view, None if bias is None else bias.shape
-    ctx.in_inference = view.kind == "batch" and options[0] is not None
-    ctx.options = None if view.kind == "batch" else options
+_apply = _torch_norm.bare_apply(QcommNorm)
+
+
+def _describe(view: NormView, weight: Any, bias: Any, eps: float, options: Any) -> _Norm:
+    likes = [None if each is None else (each.shape, each.dtype) for each in (weight, bias)]
+    if view.kind == "batch":
+        return _Norm(view, eps, (), options[0] is not None, *likes)
+    fixed = tuple(options) if view.kind == "group" else (tuple(options[0]), options[1])
+    return _Norm(view, eps, fixed, False, *likes)
 
 
 def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | None, ...]:
-    """Gradients for the input, weight and bias. Autograd narrows each to its tensor's dtype."""
-    for_input, for_weight, for_bias, *others = ctx.needs_input_grad
+    """Gradients for the input, weight and bias. Autograd narrows any that is too wide."""
+    norm, needs = ctx.norm, ctx.needs_input_grad
+    others = (None,) * (len(needs) - 3)
     if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
-    view = ctx.view
+        return None, None, None, *others
     input, weight, statistics = ctx.saved_tensors
-    tensors, mask = (grad, input, weight, statistics), (for_input, for_weight or for_bias)
-    means = statistics.new_zeros((2, view.sets)) if ctx.in_inference else None
+    tensors = (grad, input, weight, statistics)
+    means = statistics.new_zeros((2, norm.view.sets)) if norm.in_inference else None
     if torch.is_grad_enabled():  # create_graph=True
-        grads = calls.differentiable_backward(view, *tensors, ctx.eps, means)
-    elif ops.are_plain(*tensors):
-        _check_backward(view, *tensors)  # a saved tensor's data can be swapped
-        grads = calls.backward(True, view, *tensors, mask, ctx.eps, means)
-    elif view.kind == "batch":
-        grads = batch_norm_backward(*tensors, mask, ctx.eps, means)
+        flat = calls.differentiable_backward(norm.view, *tensors, norm.eps, means)
     else:
-        op = group_norm_backward if view.kind == "group" else layer_norm_backward
-        grads = op(*tensors, mask, ctx.eps, *ctx.options)
-    grad_input, grad_weight, grad_bias = grads
+        key, backward = plans.look_up((norm, needs), *tensors)
+        if backward is None and ops.are_plain(*tensors):
+            backward = plans.keep(key, _plan_gradients(norm, needs, *tensors))
+        if backward:
+            grad_input, grad_weight, grad_bias = backward(*tensors, means)
+            return grad_input, grad_weight if needs[1] else None, grad_bias, *others
+        arguments = (*tensors, (needs[0], needs[1] or needs[2]), norm.eps)
+        if norm.view.kind == "batch":
+            flat = batch_norm_backward(*arguments, means)
+        else:
+            op = group_norm_backward if norm.view.kind == "group" else layer_norm_backward
+            flat = op(*arguments, *norm.options)
     return (
-        grad_input if for_input else None,
-        _shaped(grad_weight, weight.shape) if for_weight else None,
-        _shaped(grad_bias, ctx.bias_shape) if for_bias else None,
-        *(None,) * len(others),
+        flat[0] if needs[0] else None,
+        _shaped(flat[1], weight.shape) if needs[1] else None,
+        _shaped(flat[2], norm.like_bias[0]) if needs[2] else None,
+        *others,
     )
+
+
+def _plan_gradients(
+    norm: _Norm, needs: Any, grad: Tensor, input: Tensor, weight: Any, statistics: Tensor
+) -> Callable[..., Any]:
+    tensors = (grad, input, weight, statistics)
+    views.check_backward(norm.view, *tensors)
+    like_bias = norm.like_bias if needs[2] else None
+    like_weight = norm.like_weight if needs[1] else like_bias
+    return calls.plan_backward(norm.view, *tensors, norm.eps, needs[0], like_weight, like_bias)
 
 
 def _shaped(flat: Tensor, shape: torch.Size) -> Tensor:
@@ -126,23 +174,6 @@ def _batch_view(input: Tensor, weight: Tensor | None, bias: Tensor | None, *give
     return view
 
 
-def _check_backward(
-    view: NormView, grad: Tensor, input: Tensor, weight: Tensor | None, statistics: Tensor
-) -> None:
-    if weight is not None and (weight.numel() != view.channels or weight.device != input.device):
-        raise ValueError(
-            f"weight now has {weight.numel()} values on {weight.device}; leave it unchanged "
-            "between forward and backward"
-        )
-    checks.same_device("grad", grad, "input", input)
-    if grad.shape != input.shape or grad.dtype is not input.dtype:
-        raise ValueError(
-            f"grad is {grad.dtype} of shape {tuple(grad.shape)}; pass one like input, which is "
-            f"{input.dtype} of shape {tuple(input.shape)}"
-        )
-    views.check_table("statistics", statistics, (3, view.sets), input)
-
-
 def _no_gradient(ctx: Any, *grads: Tensor) -> None:
     raise RuntimeError(
         "this qcomm op has no derivative; differentiate the functions of qcomm.norm instead"
@@ -162,6 +193,23 @@ def register(
     return overload
 
 
+def _tensors_and_options(name: str, rest: list[Any]) -> tuple[Any, Any]:
+    """An op's arguments after `eps`, as `plans.look_up` takes them."""
+    if name == "batch_norm":
+        return rest, ()
+    return (), (tuple(rest[0]), rest[1]) if name == "layer_norm" else rest
+
+
+def _moments(run: bool, input: Tensor) -> Tensor:
+    key, plan = plans.look_up(("moments",), input) if run else (None, None)
+    if plan is None:
+        view = views.of_channels(input, None)
+        if not run:
+            return input.new_empty((3, view.sets), dtype=views.precision(input))
+        plan = plans.keep(key, calls.plan_moments(view, input))
+    return plan(input)
+
+
 def _register_pair(
     name: str, view_of: Callable[..., NormView], options: str, backward_options: str = ""
 ) -> tuple[Any, Any]:
@@ -169,24 +217,48 @@ def _register_pair(
 
     def forward(run: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
         input, weight, bias, eps, *rest = arguments
-        view = view_of(input, weight, bias, *rest)
-        given = rest if view.kind == "batch" else ()
-        return calls.forward(run, view, input, weight, bias, eps, *given)
+        given, fixed = _tensors_and_options(name, rest)
+        tensors = (input, weight, bias, *given)
+        key, plan = plans.look_up(("op", name, eps, *fixed), *tensors) if run else (None, None)
+        if plan is None:
+            view = view_of(input, weight, bias, *rest)
+            if not run:
+                dtype = views.precision(input, weight, bias)
+                x = views.dense(input, view)
+                return torch.empty_like(x), x.new_empty((3, view.sets), dtype=dtype)
+            plan = plans.keep(key, calls.plan_forward(view, input, weight, bias, eps, *given))
+        return plan(*tensors)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
         if any(ctx.needs_input_grad[4:]):
             raise ValueError("mean or variance requires grad, but batch norm gives none; detach it")
-        _save(ctx, view_of(*inputs[:3], *inputs[4:]), inputs, output)
+        input, weight, bias, eps, *rest = inputs
+        ctx.norm = _describe(view_of(input, weight, bias, *rest), weight, bias, eps, rest)
+        ctx.save_for_backward(input, weight, output[1])
+        ctx.mark_non_differentiable(output[1])
+        ctx.set_materialize_grads(False)
 
-    def backward(run: bool, *arguments: Any) -> Sequence[Tensor]:
-        grad, input, weight, statistics, mask, eps, *rest = arguments
-        view = view_of(input, weight, None, *rest)
-        _check_backward(view, grad, input, weight, statistics)
-        means = rest[0] if view.kind == "batch" else None
-        if means is not None:
-            views.check_table("means", means, (2, view.sets), input)
-            means = means.to(statistics.dtype)
-        return calls.backward(run, view, grad, input, weight, statistics, mask, eps, means)
+    def backward(run: bool, *arguments: Any) -> tuple[Tensor, ...]:
+        grad, input, weight, statistics, (for_input, for_parameters), eps, *rest = arguments
+        given, fixed = _tensors_and_options(name, rest)
+        tensors, means = (grad, input, weight, statistics), given[0] if given else None
+        options = ("backward op", name, for_input, for_parameters, eps, *fixed)
+        key, plan = plans.look_up(options, *tensors, means) if run else (None, None)
+        if plan is None:
+            view = view_of(input, weight, None, *rest)
+            views.check_backward(view, *tensors)
+            if means is not None:
+                views.check_table("means", means, (2, view.sets), input)
+            flat = ((view.channels,), statistics.dtype) if for_parameters else None
+            likes = (flat, None if view.kind == "rms" else flat)
+            if not run:
+                x = views.dense(input, view)
+                grads = [statistics.new_empty(like[0] if like else 0) for like in likes]
+                return torch.empty_like(x) if for_input else x.new_empty(0), *grads
+            plan = plans.keep(key, calls.plan_backward(view, *tensors, eps, for_input, *likes))
+        grad_input, *grads = plan(*tensors, None if means is None else means.to(statistics.dtype))
+        grads = [statistics.new_empty(0) if each is None else each for each in grads]
+        return input.new_empty(0) if grad_input is None else grad_input, *grads
 
     forward_schema = (
         f"{name}(Tensor input, Tensor? weight, Tensor? bias, float eps, {options})"
@@ -207,7 +279,4 @@ group_norm, group_norm_backward = _register_pair("group_norm", _group_view, "Sym
 batch_norm, batch_norm_backward = _register_pair(
     "batch_norm", _batch_view, "Tensor? mean, Tensor? variance", "Tensor? means"
 )
-batch_norm_moments = register(
-    "batch_norm_moments(Tensor input) -> Tensor",
-    lambda run, input: calls.moments(run, views.of_channels(input, None), input),
-)
+batch_norm_moments = register("batch_norm_moments(Tensor input) -> Tensor", _moments)

@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm.norm import functional, ops, views
+from qcomm.ref import norm as ref
 
 
 def is_needed(module: Any) -> bool:
@@ -38,7 +39,7 @@ def batch_norm(
     mean, variance, count = _merge_op(torch.stack(gathered), x)
     out = _Normalize.apply(input, weight, bias, eps, mean, variance, count, group)
     if running_mean is not None and running_var is not None:
-        functional.track(running_mean, running_var, mean, variance, count, momentum)
+        ref.track(running_mean, running_var, mean, variance, count, momentum)
     return out
 
 

@@ -71,6 +71,24 @@ def check_enough_values(count: int, input: Tensor, where: str = "") -> None:
         )
 
 
+def check_backward(
+    view: NormView, grad: Tensor, input: Tensor, weight: Tensor | None, statistics: Tensor
+) -> None:
+    """A saved tensor's data can be swapped, so it may not be what the forward call checked."""
+    if weight is not None and (weight.numel() != view.channels or weight.device != input.device):
+        raise ValueError(
+            f"weight now has {weight.numel()} values on {weight.device}; leave it unchanged "
+            "between forward and backward"
+        )
+    checks.same_device("grad", grad, "input", input)
+    if grad.shape != input.shape or grad.dtype is not input.dtype:
+        raise ValueError(
+            f"grad is {grad.dtype} of shape {tuple(grad.shape)}; pass one like input, which is "
+            f"{input.dtype} of shape {tuple(input.shape)}"
+        )
+    check_table("statistics", statistics, (3, view.sets), input)
+
+
 def check_table(name: str, value: Tensor, shape: tuple[int, int], input: Tensor) -> None:
     """Require statistics or means as the kernels read them."""
     checks.same_device(name, value, "input", input)
@@ -90,8 +108,14 @@ def precision(*tensors: Tensor | None) -> torch.dtype:
     return torch.float32
 
 
+def is_dense(tensor: Tensor, view: NormView) -> bool:
+    """Whether `tensor` is in the view's order in memory."""
+    moves = view.channels_last and view.inner != 1
+    return (tensor.movedim(1, -1) if moves else tensor).is_contiguous()
+
+
 def dense(tensor: Tensor, view: NormView) -> Tensor:
-    """`tensor` in the view's order in memory, copied only if it is not in that order already."""
+    """`tensor` in that order, copied only if it is not in it already."""
     if not view.channels_last or view.inner == 1:
         return tensor.contiguous()
     moved = tensor.movedim(1, -1)

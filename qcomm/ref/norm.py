@@ -15,13 +15,22 @@ variance makes its set NaN, where the formula would give plausible zeros.
 
 Every back end has `forward` and `backward`. They write into the caller's buffers, which are not
 empty. `out`, `grad` and `grad_input` have the dtype and the dense layout of `x`, and the rest are
-contiguous. `statistics`, `means` and the parameters' gradients are fp32, or float64 here alone.
+contiguous. `statistics` and `means` are fp32, or float64 here alone, as any other tensor may be.
+
+Every back end also has the four `plan_` functions, which choose kernels and sizes once, and keep
+no tensor. What they return may be called again and again, if each argument stays None, or keeps
+the shape, strides, dtype, device and address modulo 16 that it had at first.
 """
+
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from qcomm.norm_view import NormView
+
+Planned = Callable[..., None]
 
 
 def forward(
@@ -60,14 +69,83 @@ def backward(
     For batch norm, `means` may supply mean(dy * x_hat) and mean(dy) as [2, channels]: they are
     zeros in inference, and span all ranks in a synced norm. RMS norm leaves the bias's unwritten.
     """
-    dx, grad_weight, grad_bias = gradients(grad, x, view, weight, eps, statistics, means)
-    if grad_input is not None:
-        grad_input.copy_(dx)
-    if grad_parameters is not None:
-        for_weight, for_bias = grad_parameters
-        for_weight.copy_(grad_weight)
-        if view.kind != "rms":
-            for_bias.copy_(grad_bias)
+    grad_weight, grad_bias = grad_parameters or (None, None)
+    outputs = (grad_input, grad_weight, None if view.kind == "rms" else grad_bias)
+    plan_backward(x, view, eps)(grad, x, weight, statistics, means, *outputs)
+
+
+def plan_forward(x: Tensor, view: NormView, eps: float, measure: bool) -> Planned:
+    """`forward`, as a function of (x, weight, bias, statistics, out)."""
+
+    def run(x: Tensor, weight: Any, bias: Any, statistics: Tensor, out: Tensor | None) -> None:
+        forward(x, view, weight, bias, eps, statistics, measure, out)
+
+    return run
+
+
+def plan_backward(x: Tensor, view: NormView, eps: float) -> Planned:
+    """`backward`, of (grad, x, weight, statistics, means, grad_input, grad_weight, grad_bias).
+
+    `grad_bias` may be None by itself, and must be for RMS norm or without `grad_weight`.
+    """
+
+    def run(
+        grad: Tensor, x: Tensor, weight: Any, statistics: Tensor, means: Any, *outputs: Any
+    ) -> None:
+        results = gradients(grad, x, view, weight, eps, statistics, means)
+        for output, result in zip(outputs, results, strict=True):
+            if output is not None:
+                output.copy_(result.view_as(output))
+
+    return run
+
+
+def plan_gather(mean: Tensor, variance: Tensor) -> Planned:
+    """`given`, as a function of (mean, variance, statistics), which writes the last."""
+
+    def run(mean: Tensor, variance: Tensor, statistics: Tensor) -> None:
+        statistics.copy_(given(mean, variance, statistics.dtype))
+
+    return run
+
+
+def plan_track(view: NormView, mean: Tensor, variance: Tensor, momentum: float | Tensor) -> Planned:
+    """`track`, as a function of (statistics, running_mean, running_var, momentum).
+
+    A `momentum` that is a number stays the same. In other back ends a tensor is one fp32 value.
+    """
+
+    def run(statistics: Tensor, running_mean: Tensor, running_var: Tensor, momentum: Any) -> None:
+        mean, _, variance = statistics.unbind()
+        track(running_mean, running_var, mean, variance, view.set_size, momentum)
+
+    return run
+
+
+def given(mean: Tensor, variance: Tensor, dtype: torch.dtype) -> Tensor:
+    """The statistics that stand for a mean and a variance."""
+    rounded = mean.to(dtype)
+    wider = mean.dtype.itemsize > dtype.itemsize
+    remainder = (mean - rounded).to(dtype) if wider else torch.zeros_like(rounded)
+    return torch.stack([row.flatten() for row in (rounded, remainder, variance.to(dtype))])
+
+
+def track(
+    running_mean: Tensor,
+    running_var: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    count: int | Tensor,
+    momentum: float | Tensor,
+) -> None:
+    """Move the running statistics towards a batch's, rounding each to its own dtype once."""
+    for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
+        dtype = torch.promote_types(running.dtype, batch.dtype)
+        step = momentum.to(dtype) if isinstance(momentum, Tensor) else momentum
+        moved = running.to(dtype).lerp(batch.to(dtype).view_as(running), step)
+        if isinstance(count, Tensor):  # which is zero if every rank's batch is empty
+            moved = moved.where(count.view_as(running) > 0, running)
+        running.copy_(moved)
 
 
 def moments(x: Tensor, view: NormView, dtype: torch.dtype) -> Tensor:

@@ -2,3 +2,7 @@
 
 from qcomm.cpu.norm.launch import backward as backward
 from qcomm.cpu.norm.launch import forward as forward
+from qcomm.cpu.norm.launch import plan_backward as plan_backward
+from qcomm.cpu.norm.launch import plan_forward as plan_forward
+from qcomm.cpu.norm.launch import plan_gather as plan_gather
+from qcomm.cpu.norm.launch import plan_track as plan_track

@@ -14,6 +14,7 @@ from torch import Tensor
 from qcomm.cpu import jit, threads
 from qcomm.cpu.norm import channels_first, channels_last, rows
 from qcomm.cpu.norm.blocks import WIDEST, Blocks, table_size
+from qcomm.cpu.norm.running import convert, gather, track
 from qcomm.cpu.norm.statistics import add_parts
 from qcomm.cpu.simd.vector import F64, I64
 from qcomm.norm_view import NormView
@@ -22,6 +23,10 @@ _SLAB_VALUES = 1 << 18  # a slab is worth a thread and a row of sums only if it 
 _SLAB_ROWS = 64  # in this many rows
 _SLABS = 64  # in all, at most
 _STREAMED_BYTES = 8 << 20  # an output this large would not stay in cache beside its inputs
+_FLOATS = ("eps", "momentum", "correction")
+_FP32, _CPU = torch.float32, torch.device("cpu")
+
+_Job = Callable[[tuple[Any, ...], int], None]  # of the arguments that change, and `out`'s address
 
 
 class _Phase(NamedTuple):
@@ -44,15 +49,7 @@ def forward(
     measure: bool,
     out: Tensor | None,
 ) -> None:
-    tensors = (x, out, _fp32(weight, 1.0, x, view), _fp32(bias, 0.0, x, view), statistics)
-    blocks, arguments = _blocks(x, view, out), (eps, *_addresses(*tensors))
-    if view.kind in ("layer", "rms"):
-        _by_rows(rows.forward, blocks, x, view, (*arguments, view.outer, view.channels), view.outer)
-    elif view.channels_last:
-        parts = _parts(x, view, _column_slabs(view)) if measure else None
-        _channels_last(channels_last.forward, blocks, x, view, arguments, parts)
-    else:
-        _channels_first(channels_first.forward, blocks, x, view, (*arguments, int(measure)))
+    plan_forward(x, view, eps, measure)(x, weight, bias, statistics, out)
 
 
 def backward(
@@ -66,84 +63,156 @@ def backward(
     grad_input: Tensor | None,
     grad_parameters: tuple[Tensor, Tensor] | None,
 ) -> None:
-    tensors = (grad, x, grad_input, _fp32(weight, 1.0, x, view), statistics)
-    blocks, arguments = _blocks(x, view, grad_input), (eps, *_addresses(*tensors))
-    summing = means is None or grad_parameters is not None
-    parts: Tensor | None
+    grad_weight, grad_bias = grad_parameters or (None, None)
+    outputs = (grad_input, grad_weight, None if view.kind == "rms" else grad_bias)
+    plan_backward(x, view, eps)(grad, x, weight, statistics, means, *outputs)
+
+
+def plan_forward(x: Tensor, view: NormView, eps: float, measure: bool) -> Callable[..., None]:
+    channels, new_parts = view.channels, None
     if view.kind in ("layer", "rms"):
-        count = _slabs(view.outer, view.channels, _SLABS)
-        parts = _parts(x, view, count)
-        sizes = (parts.data_ptr(), view.outer, view.channels, count)
-        _by_rows(rows.backward, blocks, x, view, arguments + sizes, count)
+        job = _by_rows(rows.forward, x, view, (view.outer, channels), view.outer)
     elif view.channels_last:
-        count = _column_slabs(view)
-        parts = _parts(x, view, count) if summing else None
-        _channels_last(
-            channels_last.backward, blocks, x, view, (*arguments, *_addresses(means)), parts
-        )
+        job = _channels_last(channels_last.forward, x, view)
+        new_parts = _parts(view, _column_slabs(view)) if measure else None
     else:
-        count = view.sets // view.groups
-        parts = _parts(x, view, count) if summing else None
-        _channels_first(
-            channels_first.backward, blocks, x, view, (*arguments, *_addresses(means, parts))
-        )
-    if grad_parameters is not None:
-        grad_weight, grad_bias = grad_parameters
-        targets = _addresses(grad_weight, None if view.kind == "rms" else grad_bias)
-        _kernel(add_parts)((*_addresses(parts), count, view.channels, *targets))
+        job = _channels_first(channels_first.forward, x, view, int(measure))
+    has_parts, has_bias = view.channels_last and view.kind in ("batch", "group"), view.kind != "rms"
+
+    def run(x: Tensor, weight: Any, bias: Any, statistics: Tensor, out: Tensor | None) -> None:
+        weight = _fp32(weight, 1.0, channels)
+        bias = _fp32(bias, 0.0, channels) if has_bias else weight  # and goes unread
+        target = 0 if out is None else out.data_ptr()
+        tables = (weight.data_ptr(), bias.data_ptr(), statistics.data_ptr())
+        arguments: tuple[Any, ...] = (eps, x.data_ptr(), target, *tables)
+        if has_parts:
+            parts = new_parts() if new_parts else None
+            arguments += (_address(parts),)
+        job(arguments, target)
+
+    return run
 
 
-def _by_rows(
-    body: Any, blocks: Blocks, x: Tensor, view: NormView, arguments: tuple[Any, ...], items: int
-) -> None:
-    kernel = _kernel(body, blocks, view.kind == "layer")
-    _run(kernel, x, arguments, items, scratch=3 * table_size(view.channels))
+def plan_backward(x: Tensor, view: NormView, eps: float) -> Callable[..., None]:
+    channels, by_rows = view.channels, view.kind in ("layer", "rms")
+    if by_rows:
+        count = _slabs(view.outer, channels, _SLABS)
+        job = _by_rows(rows.backward, x, view, (view.outer, channels, count), count)
+    elif view.channels_last:
+        count, job = _column_slabs(view), _channels_last(channels_last.backward, x, view)
+    else:
+        count, job = view.sets // view.groups, _channels_first(channels_first.backward, x, view)
+    new_parts = _parts(view, count)
+
+    def run(grad: Tensor, x: Tensor, weight: Any, statistics: Tensor, *rest: Any) -> None:
+        means, grad_input, grad_weight, grad_bias = rest
+        weight = _fp32(weight, 1.0, channels)
+        parts = new_parts() if means is None or grad_weight is not None else None
+        target, sums = _address(grad_input), _address(parts)
+        tables = (weight.data_ptr(), statistics.data_ptr())
+        last = (sums,) if by_rows else (_address(means), sums)
+        job((eps, grad.data_ptr(), x.data_ptr(), target, *tables, *last), target)
+        if grad_weight is not None:
+            _add_parts(sums, count, channels, grad_weight, grad_bias)
+
+    return run
 
 
-def _channels_first(
-    body: Any, blocks: Blocks, x: Tensor, view: NormView, arguments: tuple[Any, ...]
-) -> None:
-    kernel = _kernel(body, blocks)
+def plan_gather(mean: Tensor, variance: Tensor) -> Callable[..., None]:
+    compiled, channels = _kernel(gather, mean.dtype, variance.dtype), mean.numel()
+
+    def run(mean: Tensor, variance: Tensor, statistics: Tensor) -> None:
+        compiled((mean.data_ptr(), variance.data_ptr(), statistics.data_ptr(), channels))
+
+    return run
+
+
+def plan_track(
+    view: NormView, mean: Tensor, variance: Tensor, momentum: float | Tensor
+) -> Callable[..., None]:
+    compiled = _kernel(track, mean.dtype, variance.dtype)
+    channels, correction = view.channels, 1 / (view.set_size - 1)
+
+    def run(statistics: Tensor, mean: Tensor, variance: Tensor, momentum: Any) -> None:
+        addresses = (statistics.data_ptr(), mean.data_ptr(), variance.data_ptr())
+        compiled((*addresses, channels, float(momentum), correction))
+
+    return run
+
+
+def _add_parts(parts: int, count: int, channels: int, grad_weight: Tensor, grad_bias: Any) -> None:
+    add = _kernel(add_parts)
+    if grad_weight.dtype is _FP32 and (grad_bias is None or grad_bias.dtype is _FP32):
+        add((parts, count, channels, grad_weight.data_ptr(), _address(grad_bias)))
+        return
+    sums = torch.empty(2, channels, dtype=_FP32, device=_CPU)
+    first = sums.data_ptr()
+    second = first + channels * _FP32.itemsize
+    add((parts, count, channels, first, second))
+    for source, target in ((first, grad_weight), (second, grad_bias)):
+        if target is not None:
+            _kernel(convert, _FP32, target.dtype)((source, target.data_ptr(), channels))
+
+
+def _by_rows(body: Any, x: Tensor, view: NormView, sizes: tuple[int, ...], items: int) -> _Job:
+    scratch = 3 * table_size(view.channels)
+    return _job(body, x, view, (view.kind == "layer",), sizes, items, scratch)
+
+
+def _channels_first(body: Any, x: Tensor, view: NormView, *flags: int) -> _Job:
     runs = view.outer if view.kind == "batch" else 1
-    width = view.channels // view.groups
-    sizes = (view.sets, view.groups, width, runs, view.inner)
-    threads.run(lambda *span: kernel(arguments + sizes + span), view.sets, x.numel())
+    sizes = (view.sets, view.groups, view.channels // view.groups, runs, view.inner)
+    return _job(body, x, view, (), flags + sizes, view.sets, scratch=0)
 
 
-def _channels_last(
-    body: Any,
-    blocks: Blocks,
-    x: Tensor,
-    view: NormView,
-    arguments: tuple[Any, ...],
-    parts: Tensor | None,
-) -> None:
-    """Sum into `parts`, if there are any, and then apply."""
-    kernel = _kernel(body, blocks)
+def _channels_last(body: Any, x: Tensor, view: NormView) -> _Job:
+    """Sum into the last argument, `parts`, unless it is null, and then apply."""
     items, samples = _column_slabs(view), view.sets // view.groups
     width, slabs = view.channels // view.groups, items // samples
-    arguments += (*_addresses(parts), view.sets, view.groups, width, view.set_size // width, slabs)
-    phases = [_APPLY] if parts is None else [_BOTH] if slabs == 1 else [_SUM, _APPLY]
-    for phase in phases:
-        _run(kernel, x, arguments + phase, items, scratch=channels_last.scratch_size(view.channels))
+    sizes = (view.sets, view.groups, width, view.set_size // width, slabs)
+    scratch = channels_last.scratch_size(view.channels)
+    add_up, apply = (
+        _job(body, x, view, (), sizes + phase, items, scratch)
+        for phase in (_BOTH if slabs == 1 else _SUM, _APPLY)
+    )
+
+    def run(arguments: tuple[Any, ...], target: int) -> None:
+        if arguments[-1]:
+            add_up(arguments, target)
+        if slabs > 1 or not arguments[-1]:
+            apply(arguments, target)
+
+    return run
 
 
-def _blocks(x: Tensor, view: NormView, out: Tensor | None) -> Blocks:
-    length = view.channels if view.channels_last else view.inner
-    target = 0 if out is None else out.data_ptr()
-    lanes = WIDEST if length >= WIDEST else 4 if length >= 4 else 1
-    streams = x.nbytes >= _STREAMED_BYTES and length % WIDEST == 0 and target % 64 == 0
-    return Blocks(x.dtype, lanes, streams)
-
-
-def _run(kernel: Any, x: Tensor, arguments: tuple[Any, ...], items: int, scratch: int) -> None:
+def _job(
+    body: Any,
+    x: Tensor,
+    view: NormView,
+    variant: tuple[Any, ...],
+    sizes: tuple[int, ...],
+    items: int,
+    scratch: int,
+) -> _Job:
     """Share out a kernel that needs `scratch` fp32 values for each thread."""
+    length, values = view.channels if view.channels_last else view.inner, x.numel()
+    blocks = Blocks(x.dtype, WIDEST if length >= WIDEST else 4 if length >= 4 else 1, False)
+    may_stream = x.nbytes >= _STREAMED_BYTES and length % WIDEST == 0
+    streaming = Blocks(x.dtype, blocks.lanes, True)
+    usual = _kernel(body, streaming if may_stream else blocks, *variant)
 
-    def task(start: int, stop: int) -> None:
-        tables = x.new_empty(scratch, dtype=torch.float32)
-        kernel((*arguments, tables.data_ptr(), start, stop))
+    def task(compiled: Any, arguments: tuple[Any, ...], start: int, stop: int) -> None:
+        if scratch:
+            tables = torch.empty(scratch, dtype=_FP32, device=_CPU)
+            compiled((*arguments, *sizes, tables.data_ptr(), start, stop))
+        else:
+            compiled((*arguments, *sizes, start, stop))
 
-    threads.run(task, items, x.numel())
+    def run(arguments: tuple[Any, ...], target: int) -> None:
+        compiled = _kernel(body, blocks, *variant) if may_stream and target % 64 else usual
+        threads.run(functools.partial(task, compiled, arguments), items, values)
+
+    return run
 
 
 def _slabs(height: int, width: int, most: int) -> int:
@@ -157,23 +226,23 @@ def _column_slabs(view: NormView) -> int:
     return view.outer * _slabs(view.inner, view.channels, _SLABS // view.outer)
 
 
-def _parts(x: Tensor, view: NormView, count: int) -> Tensor:
-    return x.new_empty((count, 2, view.channels), dtype=torch.float64)
+def _parts(view: NormView, count: int) -> Callable[[], Tensor]:
+    return functools.partial(torch.empty, count, 2, view.channels, dtype=torch.float64, device=_CPU)
 
 
-def _fp32(parameter: Tensor | None, default: float, x: Tensor, view: NormView) -> Tensor:
+def _fp32(parameter: Tensor | None, default: float, channels: int) -> Tensor:
     if parameter is None:
-        return x.new_full((view.channels,), default, dtype=torch.float32)
-    return parameter.float()
+        return torch.full((channels,), default, dtype=_FP32, device=_CPU)
+    return parameter if parameter.dtype is _FP32 else parameter.float()
 
 
-def _addresses(*tensors: Tensor | None) -> list[int]:
-    return [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 @functools.cache
 def _kernel(body: Callable[..., None], *variant: Any) -> Callable[[tuple[Any, ...]], None]:
-    """Compile `body` for its leading arguments. Of the rest, all but `eps` are integers."""
+    """Compile `body` for its leading arguments. The rest are integers, but for `_FLOATS`."""
     staged = functools.partial(body, *variant)
-    lanes = [F64 if name == "eps" else I64 for name in inspect.signature(staged).parameters]
+    lanes = [F64 if name in _FLOATS else I64 for name in inspect.signature(staged).parameters]
     return jit.kernel(f"{body.__module__}.{body.__name__}{variant}", staged, lanes)

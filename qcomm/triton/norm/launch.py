@@ -5,6 +5,7 @@ its runs are aligned to 16 bytes. Batch, sequence and image sizes are run-time v
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +15,8 @@ from qcomm.norm_view import NormView
 from qcomm.triton.norm import channels as channel_kernels
 from qcomm.triton.norm import rows as row_kernels
 from qcomm.triton.norm.statistics import CHANNELS_TO_ADD, add_parts, merge_moments, weigh_parts
-from qcomm.triton.runtime import launch, power_of_two
+from qcomm.triton.norm.step import Step
+from qcomm.triton.runtime import power_of_two
 
 _TILE = 2048  # values in a tile of channels: 16 for each thread of 4 warps, or 8 on AMD
 _FORWARD_TILE = 512  # of rows, unless one needs more. Small programs wait on no other warp,
@@ -24,7 +26,8 @@ _ROW_SLABS = (256, 1024)  # enough to fill a GPU, and few enough that their part
 _PROGRAMS = 1024  # slabs grow, within the next bounds, to leave about this many
 _FEWEST_TILES, _MOST_TILES = 4, 64  # in a slab: to repay a program's set-up, yet sum in fp32
 _MOST_CHANNELS = 2**30  # channels alone are counted in 32 bits
-_ON_AMD = torch.version.hip is not None  # whose limit on a grid counts threads, not programs
+
+Planned = Callable[..., None]
 
 
 def forward(
@@ -37,22 +40,7 @@ def forward(
     measure: bool,
     out: Tensor | None,
 ) -> None:
-    if view.kind in ("layer", "rms"):
-        rows = _rows(view, x.itemsize, _FORWARD_TILE)
-        tensors = (x, out, weight, bias, statistics)
-        sizes = (view.outer, rows.vectors, 1 / view.channels, eps)
-        options = {"WIDE": rows.chunks > 1, **rows.options}
-        _launch(row_kernels.forward, rows.tiles, x, *tensors, *sizes, **options)
-        return
-    slabs = _slabs(view, x.itemsize)
-    if measure:
-        parts = _empty(x, slabs.parts, 4, view.channels)
-        slabs.launch(channel_kernels.add_up, None, x, None, parts, eps)
-        arguments = (parts, statistics, view.sets, *slabs.set_sizes)
-        _launch(merge_moments, view.sets, x, *arguments, num_warps=1)
-    if out is not None:
-        unused = _SetSums()
-        slabs.launch(channel_kernels.apply, None, x, out, weight, bias, statistics, *unused, eps)
+    plan_forward(x, view, eps, measure)(x, weight, bias, statistics, out)
 
 
 def backward(
@@ -66,53 +54,97 @@ def backward(
     grad_input: Tensor | None,
     grad_parameters: tuple[Tensor, Tensor] | None,
 ) -> None:
+    grad_weight, grad_bias = grad_parameters or (None, None)
+    outputs = (grad_input, grad_weight, None if view.kind == "rms" else grad_bias)
+    plan_backward(x, view, eps)(grad, x, weight, statistics, means, *outputs)
+
+
+def plan_forward(x: Tensor, view: NormView, eps: float, measure: bool) -> Planned:
     if view.kind in ("layer", "rms"):
-        _backward_rows(grad, x, view, weight, eps, statistics, grad_input, grad_parameters)
-        return
+        return _forward_rows(x, view, eps)
     slabs = _slabs(view, x.itemsize)
-    if view.kind == "batch" and means is None and grad_parameters is None:
-        grad_parameters = (_empty(x, view.sets), _empty(x, view.sets))  # they are its two sums
-    if means is None or grad_parameters is not None:
-        parts = _empty(x, slabs.parts, 2, view.channels)
-        slabs.launch(channel_kernels.add_up, grad, x, statistics, parts, eps)
-    if grad_parameters is not None:
-        _add_parts(parts, *grad_parameters)
-    if grad_input is None:
-        return
-    pair: Any = grad_parameters if means is None else means.unbind()
-    if view.kind == "group":
-        pair = (_empty(x, view.sets), _empty(x, view.sets))
-        _launch(weigh_parts, view.sets, x, parts, weight, *pair, *slabs.set_sizes, num_warps=1)
-    slopes, levels = pair
-    sums = _SetSums(slopes, levels, inverse_count=1 / view.set_size if means is None else 1.0)
-    slabs.launch(channel_kernels.apply, grad, x, grad_input, weight, None, statistics, *sums, eps)
+    new_parts = _maker(x, slabs.parts, 4, view.channels)
+    add_up = slabs.step(channel_kernels.add_up, eps)
+    merge = Step(merge_moments, view.sets, view.sets, *slabs.set_sizes, num_warps=1)
+    apply = slabs.step(channel_kernels.apply, 1.0, eps)
+
+    def run(x: Tensor, weight: Any, bias: Any, statistics: Tensor, out: Tensor | None) -> None:
+        if measure:
+            parts = new_parts()
+            add_up.run(None, x, None, parts)
+            merge.run(parts, statistics)
+        if out is not None:
+            apply.run(None, x, out, weight, bias, statistics, None, None)
+
+    return run
 
 
-def _backward_rows(
-    grad: Tensor,
-    x: Tensor,
-    view: NormView,
-    weight: Tensor | None,
-    eps: float,
-    statistics: Tensor,
-    grad_input: Tensor | None,
-    grad_parameters: tuple[Tensor, Tensor] | None,
-) -> None:
-    rows, sums = _rows(view, x.itemsize, _BACKWARD_TILE), None
-    if rows.chunks > 1 and grad_input is not None:
-        sums = _empty(x, 2, view.outer)
-        arguments = (grad, x, weight, statistics, sums, view.outer, rows.vectors, eps)
+def plan_backward(x: Tensor, view: NormView, eps: float) -> Planned:
+    if view.kind in ("layer", "rms"):
+        return _backward_rows(x, view, eps)
+    slabs, is_batch = _slabs(view, x.itemsize), view.kind == "batch"
+    new_parts, new_sums = _maker(x, slabs.parts, 2, view.channels), _maker(x, view.sets)
+    add_up = slabs.step(channel_kernels.add_up, eps)
+    add_parameters, add_channels = (_adding(slabs.parts, view.channels) for _ in range(2))
+    weigh = Step(weigh_parts, view.sets, *slabs.set_sizes, num_warps=1)
+    apply_sums = slabs.step(channel_kernels.apply, 1 / view.set_size, eps)
+    apply_means = slabs.step(channel_kernels.apply, 1.0, eps)
+
+    def run(
+        grad: Tensor, x: Tensor, weight: Any, statistics: Tensor, means: Any, *outputs: Any
+    ) -> None:
+        grad_input, slopes, levels = outputs  # the parameters' gradients are batch norm's sums
+        if means is None or slopes is not None:
+            parts = new_parts()
+            add_up.run(grad, x, statistics, parts)
+        if slopes is not None:
+            add_parameters.run(parts, slopes, levels)
+        if grad_input is None:
+            return
+        if means is not None:
+            apply_means.run(grad, x, grad_input, weight, None, statistics, means, means[1])
+            return
+        if not is_batch:
+            slopes, levels = new_sums(), new_sums()
+            weigh.run(parts, weight, slopes, levels)
+        elif levels is None or not slopes.dtype is levels.dtype is torch.float32:
+            slopes, levels = new_sums(), new_sums()
+            add_channels.run(parts, slopes, levels)
+        apply_sums.run(grad, x, grad_input, weight, None, statistics, slopes, levels)
+
+    return run
+
+
+def _forward_rows(x: Tensor, view: NormView, eps: float) -> Planned:
+    rows = _rows(view, x.itemsize, _FORWARD_TILE)
+    sizes = (view.outer, rows.vectors, 1 / view.channels, eps)
+    step = Step(row_kernels.forward, rows.tiles, *sizes, WIDE=rows.chunks > 1, **rows.options)
+    return lambda x, weight, bias, statistics, out: step.run(x, out, weight, bias, statistics)
+
+
+def _backward_rows(x: Tensor, view: NormView, eps: float) -> Planned:
+    rows, add_up = _rows(view, x.itemsize, _BACKWARD_TILE), None
+    if rows.chunks > 1:
         options = {name: rows.options[name] for name in ("COLUMNS", "VECTOR", "num_warps")}
-        _launch(row_kernels.add_up, view.outer, x, *arguments, **options)
+        add_up = Step(row_kernels.add_up, view.outer, view.outer, rows.vectors, eps, **options)
     fewest, most = (-(-bound // rows.chunks) for bound in _ROW_SLABS)
     slabs = min(rows.tiles, max(fewest, view.outer // 32), most)  # 32 rows each, within bounds
-    parts = None if grad_parameters is None else _empty(x, slabs, 2, view.channels)
-    tensors = (grad, x, grad_input, weight, statistics, sums, parts)
     sizes = (view.outer, rows.vectors, slabs, 1 / view.channels, eps)
-    _launch(row_kernels.backward, slabs * rows.chunks, x, *tensors, *sizes, **rows.options)
-    if parts is not None and grad_parameters is not None:
-        grad_weight, grad_bias = grad_parameters
-        _add_parts(parts, grad_weight, grad_bias if view.kind == "layer" else None)
+    apply = Step(row_kernels.backward, slabs * rows.chunks, *sizes, **rows.options)
+    add_parameters = _adding(slabs, view.channels)
+    new_sums, new_parts = _maker(x, 2, view.outer), _maker(x, slabs, 2, view.channels)
+
+    def run(grad: Tensor, x: Tensor, weight: Any, statistics: Tensor, *rest: Any) -> None:
+        _, grad_input, grad_weight, grad_bias = rest
+        sums, parts = None, None if grad_weight is None else new_parts()
+        if add_up and grad_input is not None:
+            sums = new_sums()
+            add_up.run(grad, x, weight, statistics, sums)
+        apply.run(grad, x, grad_input, weight, statistics, sums, parts)
+        if parts is not None:
+            add_parameters.run(parts, grad_weight, grad_bias)
+
+    return run
 
 
 class _Rows(NamedTuple):
@@ -133,14 +165,6 @@ def _rows(view: NormView, itemsize: int, tile: int) -> _Rows:
     options["num_warps"] = rows * columns // 512  # 16 values for each thread
     tiles, chunks = -(-view.outer // rows), -(-view.channels // columns)
     return _Rows(tiles, chunks, view.channels // vector, options)
-
-
-class _SetSums(NamedTuple):
-    """What `channels.apply` needs for the input's gradient alone."""
-
-    slopes: Tensor | None = None
-    levels: Tensor | None = None
-    inverse_count: float = 1.0
 
 
 class _Sizes(NamedTuple):
@@ -171,8 +195,8 @@ class _Slabs(NamedTuple):
     set_sizes: _SetSizes
     options: dict[str, Any]
 
-    def launch(self, kernel: Any, grad: Tensor | None, x: Tensor, *rest: Any) -> None:
-        _launch(kernel, self.programs, x, grad, x, *rest, *self.sizes, **self.options)
+    def step(self, kernel: Any, *numbers: float) -> Step:
+        return Step(kernel, self.programs, *numbers, *self.sizes, **self.options)
 
 
 @functools.lru_cache(maxsize=256)
@@ -199,21 +223,8 @@ def _slabs(view: NormView, itemsize: int) -> _Slabs:
     return _Slabs(count, count * across, sizes, set_sizes, options)
 
 
-def _add_parts(parts: Tensor, grad_weight: Tensor, grad_bias: Tensor | None) -> None:
-    count, _, channels = parts.shape
-    programs = -(-channels // CHANNELS_TO_ADD.value)
-    arguments = (parts, grad_weight, grad_bias, count, channels)
-    _launch(add_parts, programs, parts, *arguments, num_warps=8)
-
-
-def _launch(kernel: Any, programs: int, beside: Tensor, *arguments: Any, **options: Any) -> None:
-    # A warp has 64 threads on AMD.
-    most = (2**32 - 1) // (64 * options["num_warps"]) if _ON_AMD else 2**31 - 1
-    if programs > most:
-        raise ValueError(
-            f"this norm needs {programs} programs, and the GPU takes {most}; split the batch"
-        )
-    launch(kernel, (programs,), beside.get_device(), *arguments, **options)
+def _adding(count: int, channels: int) -> Step:
+    return Step(add_parts, -(-channels // CHANNELS_TO_ADD.value), count, channels, num_warps=8)
 
 
 def _check_channels(view: NormView) -> None:
@@ -229,5 +240,6 @@ def _vector(length: int, itemsize: int) -> int:
     return 1 if length * itemsize % 16 else 16 // itemsize
 
 
-def _empty(x: Tensor, *shape: int) -> Tensor:
-    return x.new_empty(shape, dtype=torch.float32)
+def _maker(x: Tensor, *shape: int) -> Callable[[], Tensor]:
+    """Scratch lasts one call, so streams, threads and captured graphs never share any."""
+    return functools.partial(torch.empty, *shape, dtype=torch.float32, device=x.device)

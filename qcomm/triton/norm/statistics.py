@@ -11,7 +11,7 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from qcomm.triton.floats import widen
+from qcomm.triton.floats import narrow, widen
 
 CHANNELS_TO_ADD = tl.constexpr(32)  # in one program of `add_parts`
 _PARTS_AT_ONCE = tl.constexpr(64)
@@ -27,6 +27,11 @@ def kernel(function: Callable[..., None]) -> Any:
 @triton.jit
 def load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return widen(tl.load(pointers, mask, other=0.0))
+
+
+@triton.jit
+def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(pointers, narrow(values, pointers.dtype.element_ty), mask)
 
 
 @triton.jit
@@ -161,6 +166,7 @@ def add_parts(
         weights += load(entry, mask)
         if grad_bias is not None:
             biases += load(entry + channels, mask)
-    tl.store(grad_weight + channel, tl.sum(weights, 0), channel < channels)
+    exists = channel < channels
+    store(grad_weight + channel, tl.sum(weights, 0), exists)
     if grad_bias is not None:
-        tl.store(grad_bias + channel, tl.sum(biases, 0), channel < channels)
+        store(grad_bias + channel, tl.sum(biases, 0), exists)

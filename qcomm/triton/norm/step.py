@@ -1,0 +1,40 @@
+"""One launch of a norm's plan."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from qcomm.triton.runtime import launch
+
+_ON_AMD = torch.version.hip is not None  # whose limit on a grid counts threads, not programs
+
+
+class Step:
+    """A kernel with its last arguments. `run` takes the first ones: tensors, or None.
+
+    The first run goes through Triton, which finds or compiles the code. Later ones repeat it.
+    """
+
+    def __init__(self, kernel: Any, programs: int, *numbers: float, **options: Any) -> None:
+        self._kernel, self._programs = kernel, programs
+        self._numbers, self._options = numbers, options
+        self._repeat: tuple[Callable[..., None], Callable[..., Any]] | None = None
+
+    def run(self, *tensors: Any) -> None:
+        if self._repeat:
+            again, present = self._repeat
+            again(*present(tensors))
+            return
+        # A warp has 64 threads on AMD.
+        most = (2**32 - 1) // (64 * self._options["num_warps"]) if _ON_AMD else 2**31 - 1
+        if self._programs > most:
+            raise ValueError(
+                f"this norm needs {self._programs} programs, and the GPU takes {most}; "
+                "split the batch"
+            )
+        places = [place for place, tensor in enumerate(tensors) if tensor is not None]
+        grid, device = (self._programs,), tensors[places[0]].get_device()
+        again = launch(self._kernel, grid, device, *tensors, *self._numbers, **self._options)
+        self._repeat = again, operator.itemgetter(*places)  # every kernel has two or more
