@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import qcomm
 from qcomm import norm
 from qcomm.harness.gpu_compiler import Compiler
-from qcomm.norm import views
+from qcomm.norm import plans, views
 from tests.norm.truth import KINDS, apply, channels_last, check, name, parameters, run
 
 
@@ -76,6 +76,7 @@ def test_cpu_threads_and_streamed_stores_change_no_bit(kind, shape, last, monkey
         alone = check(kind, x, tensors, grad)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
         monkeypatch.setattr(cpu, "_STREAMED_BYTES", 0)
+        monkeypatch.setattr(plans, "kept", {})
         shared = run(functools.partial(apply, norm, kind), x, grad, tensors)
     for one, other in zip(alone, shared, strict=True):
         assert one is other or torch.equal(one, other)
@@ -136,6 +137,7 @@ def test_triton_tilings(kind, shape, last, monkeypatch):
     from qcomm.triton.norm import launch as triton_norm
 
     monkeypatch.setattr(triton_norm, "_ROW_SLABS", (2, 2))
+    monkeypatch.setattr(plans, "kept", {})
     x = torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu") + 5
     with qcomm.use_backend("triton"):
         check(kind, channels_last(x) if last else x)
