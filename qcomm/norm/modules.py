@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from qcomm import _torch, checks
-from qcomm.norm import casting, encoder, functional, native, synced, synced_subclass, views
+from qcomm.norm import casting, encoder, functional, synced, synced_subclass, views
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -97,8 +97,8 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         if synced.is_needed(self):
-            view = views.of_channels(input, None)
-            if input.is_cuda and native.wanted_for_batch_norm(input, view):
+            checks.tensor("input", input)
+            if input.is_cuda and synced.goes_to_torch(input, self.process_group):
                 return nn.SyncBatchNorm.forward(self, input)
         return super().forward(input)
 

@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm.norm import functional, ops, views
+from qcomm.norm import functional, native, ops, views
 from qcomm.ref import norm as ref
 
 
@@ -14,6 +14,22 @@ def is_needed(module: Any) -> bool:
     """Whether this call of a batch norm that has a `process_group` spans several ranks."""
     started = module.training and dist.is_available() and dist.is_initialized()
     return started and dist.get_world_size(module.process_group) > 1
+
+
+def goes_to_torch(input: Tensor, group: Any) -> bool:
+    """Whether torch's module is to sync this CUDA input. If so, refuse what it would let through.
+
+    Every rank must choose alike. An empty batch is contiguous in any layout, so its strides tell.
+    """
+    view = views.of_channels(input, None)
+    if native.takes_nhwc(view._replace(channels_last=True)) and not input.numel():
+        view = view._replace(channels_last=input.stride(1) == 1 and view.channels > 1)
+    if not native.wanted_for_batch_norm(input, view):
+        return False
+    count = torch.full((1,), view.set_size, device=input.device)
+    dist.all_reduce(count, group=group)
+    _check_count(count, input)
+    return True
 
 
 def batch_norm(
@@ -47,12 +63,17 @@ def _merge(run: bool, gathered: Tensor, input: Tensor) -> tuple[Tensor, Tensor, 
     """Mean, variance and count by channel, from [ranks, 4, channels] of statistics and counts."""
     rounded, remainders, variances, counts = gathered.unbind(1)
     count, means = counts.sum(0), rounded + remainders
-    # Reading the count waits for the device. Only a rank that is short itself needs to know.
-    if run and input.shape[1] and input.numel() <= input.shape[1]:
-        views.check_enough_values(int(count[0]), input, " and only 1 on all ranks together")
+    if run:
+        _check_count(count, input)
     fractions = counts / count.clamp_min(1)
     mean = (fractions * means).sum(0)
     return mean, (fractions * (variances + (means - mean).square())).sum(0), count
+
+
+def _check_count(count: Tensor, input: Tensor) -> None:
+    """Reading all ranks' count waits for the device. Only a rank that is short needs to know."""
+    if input.shape[1] and input.numel() <= input.shape[1]:
+        views.check_enough_values(int(count[0]), input, " and only 1 on all ranks together")
 
 
 _merge_op = ops.register(

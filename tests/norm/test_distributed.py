@@ -1,8 +1,10 @@
 """SyncBatchNorm, DDP and FSDP2 on real gloo processes."""
 
 import copy
+import os
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from qcomm import norm
+from qcomm.norm import synced
 from tests.norm import truth
 
 LIBRARIES = {"ours": norm, "torch": nn}
@@ -84,6 +87,23 @@ def _too_few(rank, world, sizes):
 
 def test_values_are_counted_across_ranks(ranks):
     assert ranks(3).run(_too_few, (0, 1, 0)) == [-4, 4, 0]
+
+
+def _handed_to_torch(rank, world):
+    """torch's own module needs a GPU, so this stops where it would begin."""
+    with qcomm.use_backend("torch"):
+        with pytest.raises(ValueError, match="only 1 on all ranks together"):
+            synced.goes_to_torch(torch.ones(int(rank == 1), 4), None)
+        answers = [synced.goes_to_torch(torch.ones(int(rank < most), 4), None) for most in (0, 2)]
+    with mock.patch.dict(os.environ, QCOMM_NHWC_BATCHNORM="0"):
+        for layout in (torch.channels_last, torch.contiguous_format):
+            x = torch.empty(rank, 4, 3, 3, memory_format=layout)
+            answers.append(synced.goes_to_torch(x, None))
+    return answers
+
+
+def test_ranks_go_to_torch_together_and_still_count_their_values(ranks):
+    assert ranks(3).run(_handed_to_torch) == [[True, True, True, False]] * 3
 
 
 def _empty_step(rank, world, library):
