@@ -55,7 +55,7 @@ def plan_forward(
             x, weight, bias = views.dense(x, view), _packed(weight), _packed(bias)
         out, statistics = torch.empty_like(x), new_statistics()
         if launch is None:
-            return out, statistics.zero_() if measure else ref.given(*running[:2], dtype)
+            return out, statistics.zero_() if measure else ref.given(running[0], running[1], dtype)
         if gather:
             gather(running[0], running[1], statistics)
         launch(x, weight, bias, statistics, out)
@@ -191,7 +191,7 @@ def _are_simple(input: Tensor, mean: Tensor, variance: Tensor, momentum: Any) ->
 
 
 def _maker(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
-    sizes = shape or [()]  # torch parses separate sizes sooner than a tuple
+    sizes: Any = shape or [()]  # torch parses separate sizes sooner than a tuple
     return functools.partial(torch.empty, *sizes, dtype=dtype, device=device)
 
 

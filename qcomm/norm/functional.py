@@ -38,11 +38,13 @@ def batch_norm(
             training.
         RuntimeError: each of those is also this, where torch raises it.
     """
-    check_batch_options(running_mean, running_var, training, momentum, eps)
     state = (running_mean, running_var, momentum if training else None)
-    key, plan = plans.look_up(("batch", eps), input, weight, bias, *state)
+    fixed, stored = ("stored", momentum) if isinstance(momentum, Tensor) else (momentum, None)
+    settings = ("batch", training, fixed, eps, torch.is_grad_enabled())
+    plan, call = plans.look_up(settings, input, weight, bias, running_mean, running_var, stored)
     if plan and not native.takes_nhwc(plan.norm.view):
         return ops.run(plan, input, weight, bias, *state)
+    check_batch_options(running_mean, running_var, training, momentum, eps)
     running = {"running_mean": running_mean, "running_var": running_var}
     parameters = {"weight": weight, "bias": bias, **running}
     try:
@@ -58,7 +60,7 @@ def batch_norm(
         written = tuple(running) if training else ()
         return native.call("batch", F.batch_norm, input, parameters, written, **options)
     given = (None, None) if training else (running_mean, running_var)
-    return ops.normalize(key, view, given, input, weight, bias, eps, *state)
+    return ops.normalize(call, view, given, input, weight, bias, eps, *state)
 
 
 def layer_norm(
@@ -75,7 +77,7 @@ def layer_norm(
         ValueError: shapes or devices do not fit each other.
         RuntimeError: each of those is also this, where torch raises it.
     """
-    key, plan = plans.look_up(("layer", _fixed(normalized_shape), eps), input, weight, bias)
+    plan, call = plans.look_up(("layer", _fixed(normalized_shape), eps), input, weight, bias)
     if plan:
         return ops.run(plan, input, weight, bias)
     if native.wanted(input):
@@ -86,7 +88,7 @@ def layer_norm(
         return native.call(
             "layer", F.layer_norm, input, parameters, normalized_shape=shape, eps=eps
         )
-    return _row_norm(key, input, normalized_shape, weight, bias, eps, centered=True)
+    return _row_norm(call, input, normalized_shape, weight, bias, eps, centered=True)
 
 
 def rms_norm(
@@ -104,7 +106,7 @@ def rms_norm(
         ValueError: shapes or devices do not fit each other.
         RuntimeError: each of those is also this, where torch raises it.
     """
-    key, plan = plans.look_up(("rms", _fixed(normalized_shape), eps), input, weight)
+    plan, call = plans.look_up(("rms", _fixed(normalized_shape), eps), input, weight)
     if plan:
         return ops.run(plan, input, weight, None)
     if isinstance(input, Tensor) and input.is_complex():
@@ -115,7 +117,7 @@ def rms_norm(
     if eps is None:
         checks.floating("input", input)
         eps = torch.finfo(views.precision(input)).eps
-    return _row_norm(key, input, normalized_shape, weight, None, eps, centered=False)
+    return _row_norm(call, input, normalized_shape, weight, None, eps, centered=False)
 
 
 def group_norm(
@@ -136,7 +138,7 @@ def group_norm(
     if not hasattr(num_groups, "__index__") or isinstance(num_groups, bool):
         raise TypeError(f"num_groups must be an integer, not {num_groups!r}")
     num_groups = int(num_groups)
-    key, plan = plans.look_up(("group", num_groups, eps), input, weight, bias)
+    plan, call = plans.look_up(("group", num_groups, eps), input, weight, bias)
     if plan:
         return ops.run(plan, input, weight, bias)
     parameters = {"weight": weight, "bias": bias}
@@ -145,7 +147,7 @@ def group_norm(
         views.check_enough_values(1, input)
     if native.wanted(input):
         return native.call("group", F.group_norm, input, parameters, num_groups=num_groups, eps=eps)
-    return ops.normalize(key, view, (num_groups,), input, weight, bias, eps)
+    return ops.normalize(call, view, (num_groups,), input, weight, bias, eps)
 
 
 def check_batch_options(
@@ -186,7 +188,7 @@ def _fixed(shape: Any) -> Any:
 
 
 def _row_norm(
-    key: plans.Key,
+    call: plans.Call,
     input: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -197,4 +199,4 @@ def _row_norm(
     if not isinstance(shape, (tuple, list)):
         raise TypeError(f"normalized_shape={shape!r} is not a sequence; pass one such as (768,)")
     view = views.of_rows(input, weight, bias, shape, centered)
-    return ops.normalize(key, view, (shape, centered), input, weight, bias, eps)
+    return ops.normalize(call, view, (shape, centered), input, weight, bias, eps)

@@ -47,7 +47,7 @@ class Plan(NamedTuple):
 
 
 def normalize(
-    key: plans.Key,
+    call: plans.Call,
     view: NormView,
     options: tuple[Any, ...],
     input: Tensor,
@@ -74,7 +74,7 @@ def normalize(
             raise TypeError(f"eps={eps!r} is not a number; pass a float")
         norm = _describe(view, weight, bias, float(eps), options)
         plan = Plan(norm, calls.plan_forward(view, input, weight, bias, norm.eps, *running))
-        return run(plans.keep(key, plan), input, weight, bias, *running)
+        return run(plans.keep(call, plan), input, weight, bias, *running)
     if running and running[0] is not None and running[2] is not None and view.set_size:
         running_mean, running_var, momentum = running
         mean, _, variance = statistics.unbind()
@@ -125,9 +125,9 @@ def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | N
     if torch.is_grad_enabled():  # create_graph=True
         flat = calls.differentiable_backward(norm.view, *tensors, norm.eps, means)
     else:
-        key, backward = plans.look_up((norm, needs), *tensors)
+        backward, call = plans.look_up((norm, needs), *tensors)
         if backward is None and ops.are_plain(*tensors):
-            backward = plans.keep(key, _plan_gradients(norm, needs, *tensors))
+            backward = plans.keep(call, _plan_gradients(norm, needs, *tensors))
         if backward:
             grad_input, grad_weight, grad_bias = backward(*tensors, means)
             return grad_input, grad_weight if needs[1] else None, grad_bias, *others
@@ -201,12 +201,12 @@ def _tensors_and_options(name: str, rest: list[Any]) -> tuple[Any, Any]:
 
 
 def _moments(run: bool, input: Tensor) -> Tensor:
-    key, plan = plans.look_up(("moments",), input) if run else (None, None)
+    plan, call = plans.look_up(("moments",), input) if run else (None, None)
     if plan is None:
         view = views.of_channels(input, None)
         if not run:
             return input.new_empty((3, view.sets), dtype=views.precision(input))
-        plan = plans.keep(key, calls.plan_moments(view, input))
+        plan = plans.keep(call, calls.plan_moments(view, input))
     return plan(input)
 
 
@@ -219,14 +219,14 @@ def _register_pair(
         input, weight, bias, eps, *rest = arguments
         given, fixed = _tensors_and_options(name, rest)
         tensors = (input, weight, bias, *given)
-        key, plan = plans.look_up(("op", name, eps, *fixed), *tensors) if run else (None, None)
+        plan, call = plans.look_up(("op", name, eps, *fixed), *tensors) if run else (None, None)
         if plan is None:
             view = view_of(input, weight, bias, *rest)
             if not run:
                 dtype = views.precision(input, weight, bias)
                 x = views.dense(input, view)
                 return torch.empty_like(x), x.new_empty((3, view.sets), dtype=dtype)
-            plan = plans.keep(key, calls.plan_forward(view, input, weight, bias, eps, *given))
+            plan = plans.keep(call, calls.plan_forward(view, input, weight, bias, eps, *given))
         return plan(*tensors)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -243,7 +243,7 @@ def _register_pair(
         given, fixed = _tensors_and_options(name, rest)
         tensors, means = (grad, input, weight, statistics), given[0] if given else None
         options = ("backward op", name, for_input, for_parameters, eps, *fixed)
-        key, plan = plans.look_up(options, *tensors, means) if run else (None, None)
+        plan, call = plans.look_up(options, *tensors, means) if run else (None, None)
         if plan is None:
             view = view_of(input, weight, None, *rest)
             views.check_backward(view, *tensors)
@@ -255,7 +255,7 @@ def _register_pair(
                 x = views.dense(input, view)
                 grads = [statistics.new_empty(like[0] if like else 0) for like in likes]
                 return torch.empty_like(x) if for_input else x.new_empty(0), *grads
-            plan = plans.keep(key, calls.plan_backward(view, *tensors, eps, for_input, *likes))
+            plan = plans.keep(call, calls.plan_backward(view, *tensors, eps, for_input, *likes))
         grad_input, *grads = plan(*tensors, None if means is None else means.to(statistics.dtype))
         grads = [statistics.new_empty(0) if each is None else each for each in grads]
         return input.new_empty(0) if grad_input is None else grad_input, *grads

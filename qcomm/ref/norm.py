@@ -139,6 +139,15 @@ def track(
     momentum: float | Tensor,
 ) -> None:
     """Move the running statistics towards a batch's, rounding each to its own dtype once."""
+    if (
+        running_mean.dtype is running_var.dtype is mean.dtype
+        and running_mean.dim() == running_var.dim() == 1
+        and not (isinstance(momentum, Tensor) or isinstance(count, Tensor))
+        and not torch.compiler.is_compiling()  # where `alpha` would fix the batch size
+    ):
+        running_mean.lerp_(mean, momentum)  # the usual case, in the fewest calls
+        running_var.lerp_(variance, momentum).add_(variance, alpha=momentum / (count - 1))
+        return
     for running, batch in ((running_mean, mean), (running_var, variance * (count / (count - 1)))):
         dtype = torch.promote_types(running.dtype, batch.dtype)
         step = momentum.to(dtype) if isinstance(momentum, Tensor) else momentum

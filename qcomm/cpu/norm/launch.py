@@ -151,7 +151,7 @@ def _add_parts(parts: int, count: int, channels: int, grad_weight: Tensor, grad_
     add((parts, count, channels, first, second))
     for source, target in ((first, grad_weight), (second, grad_bias)):
         if target is not None:
-            _kernel(convert, _FP32, target.dtype)((source, target.data_ptr(), channels))
+            _kernel(convert, target.dtype)((source, target.data_ptr(), channels))
 
 
 def _by_rows(body: Any, x: Tensor, view: NormView, sizes: tuple[int, ...], items: int) -> _Job:

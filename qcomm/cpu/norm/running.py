@@ -49,12 +49,10 @@ def track(
             _store(address, dtype, channel, (running + (batch - running) * momentum).to(F32))
 
 
-def convert(
-    dtype: torch.dtype, target_dtype: torch.dtype, source: Vector, target: Vector, channels: Vector
-) -> None:
-    """target = source, rounded by way of fp32."""
+def convert(dtype: torch.dtype, source: Vector, target: Vector, channels: Vector) -> None:
+    """target = source, from fp32 to `dtype`."""
     for channel in loop(0, channels):
-        _store(target, target_dtype, channel, _load(source, dtype, channel))
+        _store(target, dtype, channel, Pointer(source, F32).load(channel))
 
 
 def _load(address: Vector, dtype: torch.dtype, channel: Vector) -> Vector:

@@ -87,8 +87,7 @@ def apply(
     weight: tl.tensor,
     bias: tl.tensor,
     statistics: tl.tensor,
-    slopes: tl.tensor,
-    levels: tl.tensor,
+    sums: tl.tensor,
     inverse_count: tl.float32,
     eps: tl.float32,
     sets: tl.int64,
@@ -110,7 +109,7 @@ def apply(
         forward, if `grad` is None:   y  = x_hat * weight + bias
         backward:                     dx = (g - mean(g) - x_hat * mean(g * x_hat)) * scale
 
-    Both are (x - mean) * a + b, and backward adds dy * gain. `slopes` and `levels`, times
+    Both are (x - mean) * a + b, and backward adds dy * gain. The two rows of `sums`, times
     `inverse_count`, are each set's mean(g * x_hat) and mean(g). Batch norm's leave out the weight.
     """
     channels, inner = _sizes(channels, inner, LAST, VECTOR)
@@ -124,7 +123,8 @@ def apply(
         a, b = gain, load_or(bias, channel, exists, 0.0)
     else:
         factor = -inverse_count * (gain if BATCH else scale)
-        a, b = load(slopes + index, exists) * factor * scale, load(levels + index, exists) * factor
+        slope, level = load(sums + index, exists), load(sums + sets + index, exists)
+        a, b = slope * factor * scale, level * factor
     b -= remainder * a
     for sample in range(first_sample, last_sample):
         for position in range(start, stop, POSITIONS):

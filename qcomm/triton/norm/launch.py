@@ -74,7 +74,7 @@ def plan_forward(x: Tensor, view: NormView, eps: float, measure: bool) -> Planne
             add_up.run(None, x, None, parts)
             merge.run(parts, statistics)
         if out is not None:
-            apply.run(None, x, out, weight, bias, statistics, None, None)
+            apply.run(None, x, out, weight, bias, statistics, None)
 
     return run
 
@@ -83,34 +83,29 @@ def plan_backward(x: Tensor, view: NormView, eps: float) -> Planned:
     if view.kind in ("layer", "rms"):
         return _backward_rows(x, view, eps)
     slabs, is_batch = _slabs(view, x.itemsize), view.kind == "batch"
-    new_parts, new_sums = _maker(x, slabs.parts, 2, view.channels), _maker(x, view.sets)
+    new_parts, new_sums = _maker(x, slabs.parts, 2, view.channels), _maker(x, 2, view.sets)
     add_up = slabs.step(channel_kernels.add_up, eps)
-    add_parameters, add_channels = (_adding(slabs.parts, view.channels) for _ in range(2))
-    weigh = Step(weigh_parts, view.sets, *slabs.set_sizes, num_warps=1)
+    add_channels = _adding(slabs.parts, view.channels)
+    weigh = Step(weigh_parts, view.sets, view.sets, *slabs.set_sizes, num_warps=1)
     apply_sums = slabs.step(channel_kernels.apply, 1 / view.set_size, eps)
     apply_means = slabs.step(channel_kernels.apply, 1.0, eps)
 
     def run(
         grad: Tensor, x: Tensor, weight: Any, statistics: Tensor, means: Any, *outputs: Any
     ) -> None:
-        grad_input, slopes, levels = outputs  # the parameters' gradients are batch norm's sums
-        if means is None or slopes is not None:
+        grad_input, grad_weight, grad_bias = outputs
+        sums = new_sums() if grad_input is not None and means is None else None
+        if sums is not None or grad_weight is not None:
             parts = new_parts()
             add_up.run(grad, x, statistics, parts)
-        if slopes is not None:
-            add_parameters.run(parts, slopes, levels)
-        if grad_input is None:
-            return
-        if means is not None:
-            apply_means.run(grad, x, grad_input, weight, None, statistics, means, means[1])
-            return
-        if not is_batch:
-            slopes, levels = new_sums(), new_sums()
-            weigh.run(parts, weight, slopes, levels)
-        elif levels is None or not slopes.dtype is levels.dtype is torch.float32:
-            slopes, levels = new_sums(), new_sums()
-            add_channels.run(parts, slopes, levels)
-        apply_sums.run(grad, x, grad_input, weight, None, statistics, slopes, levels)
+            if is_batch or grad_weight is not None:
+                add_channels.run(parts, grad_weight, grad_bias, sums if is_batch else None)
+        if sums is not None:
+            if not is_batch:
+                weigh.run(parts, weight, sums)
+            apply_sums.run(grad, x, grad_input, weight, None, statistics, sums)
+        elif grad_input is not None:
+            apply_means.run(grad, x, grad_input, weight, None, statistics, means)
 
     return run
 
@@ -131,7 +126,7 @@ def _backward_rows(x: Tensor, view: NormView, eps: float) -> Planned:
     slabs = min(rows.tiles, max(fewest, view.outer // 32), most)  # 32 rows each, within bounds
     sizes = (view.outer, rows.vectors, slabs, 1 / view.channels, eps)
     apply = Step(row_kernels.backward, slabs * rows.chunks, *sizes, **rows.options)
-    add_parameters = _adding(slabs, view.channels)
+    add_channels = _adding(slabs, view.channels)
     new_sums, new_parts = _maker(x, 2, view.outer), _maker(x, slabs, 2, view.channels)
 
     def run(grad: Tensor, x: Tensor, weight: Any, statistics: Tensor, *rest: Any) -> None:
@@ -142,7 +137,7 @@ def _backward_rows(x: Tensor, view: NormView, eps: float) -> Planned:
             add_up.run(grad, x, weight, statistics, sums)
         apply.run(grad, x, grad_input, weight, statistics, sums, parts)
         if parts is not None:
-            add_parameters.run(parts, grad_weight, grad_bias)
+            add_channels.run(parts, grad_weight, grad_bias, None)
 
     return run
 

@@ -115,15 +115,16 @@ def merge_moments(
 def weigh_parts(
     parts: tl.tensor,
     weight: tl.tensor,
-    slopes: tl.tensor,
-    levels: tl.tensor,
+    sums: tl.tensor,
+    sets: tl.int64,
     groups: tl.int32,
     width: tl.int32,
     slabs: tl.int32,
 ) -> None:
     """slope = sum(weight * sum(dy * x_hat)) and level = sum(weight * sum(dy)), over a set.
 
-    Each program takes one set, and finds the inner sums in the two rows of each part.
+    Each program takes one set, and finds the inner sums in the two rows of each part. `sums` is
+    [2, sets].
     """
     channels = (groups * width).to(tl.int64)
     first = parts + _first_entry(2, groups, width, slabs)
@@ -135,8 +136,8 @@ def weigh_parts(
         gain = load_or(weight, tl.program_id(0) % groups * width + index % width, mask, 1.0)
         slope += gain * load(entry, mask)
         level += gain * load(entry + channels, mask)
-    tl.store(slopes + tl.program_id(0), tl.sum(slope))
-    tl.store(levels + tl.program_id(0), tl.sum(level))
+    tl.store(sums + tl.program_id(0), tl.sum(slope))
+    tl.store(sums + sets + tl.program_id(0), tl.sum(level))
 
 
 @triton.jit
@@ -152,10 +153,14 @@ def add_parts(
     parts: tl.tensor,
     grad_weight: tl.tensor,
     grad_bias: tl.tensor,
+    sums: tl.tensor,
     count: tl.int32,
     channels: tl.int64,
 ) -> None:
-    """grad_weight, grad_bias = sum(parts), of [count, 2, channels]. `grad_bias` may be None."""
+    """grad_weight, grad_bias = sum(parts), of [count, 2, channels]. `sums` gets both, in fp32.
+
+    Any of the three may be None.
+    """
     channel = tl.program_id(0).to(tl.int64) * CHANNELS_TO_ADD + tl.arange(0, CHANNELS_TO_ADD)
     weights = tl.zeros([_PARTS_AT_ONCE, CHANNELS_TO_ADD], tl.float32)
     biases = weights
@@ -164,9 +169,13 @@ def add_parts(
         entry = parts + part * (2 * channels) + channel[None, :]
         mask = (part < count) & (channel[None, :] < channels)
         weights += load(entry, mask)
-        if grad_bias is not None:
+        if grad_bias is not None or sums is not None:
             biases += load(entry + channels, mask)
-    exists = channel < channels
-    store(grad_weight + channel, tl.sum(weights, 0), exists)
+    exists, product, total = channel < channels, tl.sum(weights, 0), tl.sum(biases, 0)
+    if grad_weight is not None:
+        store(grad_weight + channel, product, exists)
     if grad_bias is not None:
-        store(grad_bias + channel, tl.sum(biases, 0), exists)
+        store(grad_bias + channel, total, exists)
+    if sums is not None:
+        tl.store(sums + channel, product, exists)
+        tl.store(sums + channels + channel, total, exists)
