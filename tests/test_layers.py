@@ -31,6 +31,7 @@ LAYERS = [
         "norm_view",
         "segment_table",
         "checks",
+        "environment",
         "_torch",
         "_torch_ddp",
         "_torch_fsdp",
