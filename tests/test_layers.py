@@ -35,6 +35,7 @@ LAYERS = [
         "_torch",
         "_torch_ddp",
         "_torch_fsdp",
+        "_torch_norm",
     },
 ]
 DEPTH = {place: depth for depth, layer in enumerate(LAYERS) for place in layer}
