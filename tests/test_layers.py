@@ -10,6 +10,7 @@ import qcomm
 from tests.programs import ROOT
 
 RE_EXPORTS = {"quantize_comm", "quantize_utils", "quantize", "split_embedding_configs", "mx"}
+PRIVATE_TORCH = {"_torch", "_torch_cuda", "_torch_ddp", "_torch_fsdp"}
 LAYERS = [
     {"__main__"},
     {"cli"},
@@ -25,7 +26,7 @@ LAYERS = [
     {"ops"},
     {"backends"},
     {"ref", "cpu", "triton"},
-    {"formats", "norm_view", "segment_table", "checks", "_torch", "_torch_ddp", "_torch_fsdp"},
+    {"formats", "norm_view", "segment_table", "checks", *PRIVATE_TORCH},
 ]
 DEPTH = {place: depth for depth, layer in enumerate(LAYERS) for place in layer}
 PACKAGE = ROOT / "qcomm"

@@ -84,6 +84,8 @@ def _compare(
         f"Training {size:,} parameters on {len(text):,} bytes of text: {steps} steps, "
         f"{launch.describe_ranks(nodes)}, {dist.get_backend()} on {device.type}."
     )
+    if unused := launch.unused_gpus(device):
+        launch.say(unused)
     senders = len(nodes) if len(nodes) > 1 else dist.get_world_size()
     results = [_train(device, corpus, fmt, steps, feedback, senders) for fmt in (None, *formats)]
     launch.say(f"\n{_table(results)}\n")

@@ -111,6 +111,19 @@ def describe_ranks(nodes: list[list[int]]) -> str:
     return f"{ranks} on {len(nodes)} nodes" if len(nodes) > 1 else ranks
 
 
+def unused_gpus(device: torch.device) -> str:
+    """What to tell the user if this machine's ranks, one of them on `device`, leave a GPU idle."""
+    gpus, ranks = torch.cuda.device_count(), _local_ranks()
+    if device.type == "cpu" and gpus:
+        return (
+            f"No GPU is used: each of {ranks} ranks would need NCCL and a GPU of its own, and this "
+            f"machine has {gpus}. `qcomm check` lets ranks share one."
+        )
+    if gpus > ranks:
+        return f"Only {ranks} of {gpus} GPUs are used; `torchrun --nproc-per-node {gpus}` uses all."
+    return ""
+
+
 def join_torchrun(main: Main, *args: Any) -> Any:
     """Be one of torchrun's ranks, with NCCL if each has a GPU and on the CPU if not."""
     return _be_rank(join(_unshared(_local_ranks()), _local_rank()), main, args)

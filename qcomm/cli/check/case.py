@@ -1,0 +1,95 @@
+"""What a case of `qcomm check` is, how it compares values, and how it is counted."""
+
+import collections
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qcomm.harness import launch
+
+Run = Callable[[torch.device], None]  # raises if the case fails. It is pickled, to reach the ranks
+
+
+class Case(NamedTuple):
+    name: str
+    run: Run
+    skip: str = ""  # why it cannot run here
+
+
+class Mismatch(Exception):
+    """A result that differs from the reference. Ranks raise it after their last collective."""
+
+
+class Tally:
+    """Prints a line for each case."""
+
+    def __init__(self) -> None:
+        self.counts = collections.Counter[str]()
+
+    def add(self, status: str, name: str, note: str = "") -> None:
+        self.counts[status] += 1
+        note = " ".join(note.split())[:400]
+        launch.say(f"{status}  {name}: {note}" if note else f"{status}  {name}")
+
+    def run(self, cases: Sequence[Case], fault_of: Callable[[Run], str]) -> None:
+        for case in cases:
+            if case.skip:
+                self.add("skip", case.name, case.skip)
+            else:
+                fault = fault_of(case.run)
+                self.add("FAIL" if fault else "pass", case.name, fault)
+
+    def __str__(self) -> str:
+        return "{pass} passed, {FAIL} failed, {skip} skipped".format_map(self.counts)
+
+
+def mismatch(run: Run, device: torch.device) -> str:
+    """What `run` found wrong, if anything."""
+    try:
+        run(device)
+    except Mismatch as error:
+        return str(error)
+    return ""
+
+
+def fault(run: Run, device: torch.device) -> str:
+    """Likewise, or what else it raised."""
+    try:
+        return mismatch(run, device)
+    except Exception as error:
+        sys.stderr.write(traceback.format_exc())
+        return f"{type(error).__name__}: {error}"
+
+
+def first_of_ranks(faults: Sequence[str]) -> str:
+    """A case passes only if it does on every rank."""
+    return next((f"rank {rank}: {fault}" for rank, fault in enumerate(faults) if fault), "")
+
+
+def needs_gpu(device: torch.device) -> str:
+    return "" if device.type == "cuda" else "it needs a GPU"
+
+
+def random(seed: int, *shape: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def same(what: str, actual: Tensor, expected: Tensor) -> None:
+    """Equal to the bit, but for the bits of a NaN."""
+    actual = actual.cpu()
+    equal = (actual == expected) & (actual.signbit() == expected.signbit())
+    require(what, equal | (actual.isnan() & expected.isnan()), actual, expected)
+
+
+def require(what: str, right: Tensor, actual: Tensor, expected: Tensor) -> None:
+    wrong = (~right).flatten().nonzero()
+    if len(wrong):
+        at = int(wrong[0])
+        raise Mismatch(
+            f"{len(wrong)} of {right.numel()} {what} are wrong, the first at {at}: "
+            f"{actual.flatten()[at].item()} for {expected.flatten()[at].item()}"
+        )

@@ -1,0 +1,117 @@
+"""The collectives, beside the reference's roundings of every rank's values."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import qcomm
+from qcomm.cli.check import ways
+from qcomm.cli.check.case import Case, same
+from qcomm.cli.check.ranks import (
+    FORMAT,
+    Nodes,
+    Ranks,
+    every_ranks_values,
+    group_on,
+    in_order,
+    node_sums,
+    rounded,
+)
+
+NAMES = (
+    "all_reduce",
+    "reduce_scatter_tensor",
+    "all_gather_into_tensor",
+    "all_to_all_single",
+    "all_to_all_single with splits",
+)
+
+
+class Call(NamedTuple):
+    function: Callable[..., Any]  # of an output, an input and options
+    input: Tensor
+    expected: Tensor
+
+
+def collectives(ranks: Ranks) -> Iterator[Case]:
+    for layout, nodes in ranks.layouts().items():
+        for name in NAMES:
+            yield Case(f"collective {name}, {layout}", partial(_sync_and_async, name, nodes))
+
+
+def graphs(ranks: Ranks) -> Iterator[Case]:
+    skip = ranks.needs_nccl("gloo works on the host, which a graph cannot replay")
+    for name in NAMES[:4]:  # splits are numbers on the host
+        yield Case(f"CUDA graph of {name}", partial(_replayed, name, ranks.nodes), skip)
+
+
+def calls(name: str, nodes: Nodes) -> list[Call]:
+    """One that a single message carries, and one that is cut among the ranks. Both end ragged."""
+    lengths = (1001, 300_000 // dist.get_world_size() | 1)
+    return [_call(name, nodes, every_ranks_values(length)) for length in lengths]
+
+
+def _call(name: str, nodes: Nodes, values: list[Tensor]) -> Call:
+    world, rank = dist.get_world_size(), dist.get_rank()
+    ours, sums = values[rank], node_sums(values, nodes)
+    if name == "all_reduce":
+        mean = in_order([rounded(total) for total in sums]) / torch.tensor(float(world))
+        return Call(_average, ours, rounded(mean))
+    if name == "reduce_scatter_tensor":
+        return Call(qcomm.reduce_scatter_tensor, ours, in_order([rounded(s[rank]) for s in sums]))
+    if name == "all_gather_into_tensor":
+        gathered = torch.stack([rounded(each[0]) for each in values])
+        return Call(qcomm.all_gather_into_tensor, ours[0], gathered)
+    if name == "all_to_all_single":
+        return Call(qcomm.all_to_all_single, ours, torch.stack([rounded(v[rank]) for v in values]))
+
+    def split(sender: int, receiver: int) -> Tensor:
+        row = values[sender][receiver]
+        return row[: len(row) * ((2 * sender + receiver + 1) % 4) // 3]  # from none of it to all
+
+    sent = [split(rank, peer) for peer in range(world)]
+    received = [split(peer, rank) for peer in range(world)]
+    exchange = partial(
+        qcomm.all_to_all_single,
+        output_split_sizes=list(map(len, received)),
+        input_split_sizes=list(map(len, sent)),
+    )
+    return Call(exchange, torch.cat(sent), torch.cat(list(map(rounded, received))))
+
+
+def _average(out: Tensor, x: Tensor, **options: Any) -> Any:
+    return qcomm.all_reduce(out.copy_(x), dist.ReduceOp.AVG, **options)
+
+
+def run(call: Call, group: dist.ProcessGroup, async_op: bool, x: Tensor) -> list[Tensor]:
+    """The collective, between a kernel that feeds it and one that reads it."""
+    out = x.new_full(call.expected.shape, torch.nan)
+    work = call.function(out, x * 1, group=group, async_op=async_op, format=FORMAT)
+    if async_op:
+        work.wait()
+    return [out * 1]
+
+
+def _sync_and_async(name: str, nodes: Nodes, device: torch.device) -> None:
+    with group_on(nodes) as group:
+        results = [
+            (call, async_op, *run(call, group, async_op, call.input.to(device)))
+            for call in calls(name, nodes)
+            for async_op in (False, True)
+        ]
+    for call, async_op, actual in results:
+        same("values" + " with async_op" * async_op, actual, call.expected)
+
+
+def _replayed(name: str, nodes: Nodes, device: torch.device) -> None:
+    with group_on(nodes) as group:
+        results = [
+            (call, *ways.replayed(partial(run, call, group, False), call.input.to(device)))
+            for call in calls(name, nodes)
+        ]
+    for call, actual in results:
+        same("values", actual, call.expected)
