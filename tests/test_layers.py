@@ -10,7 +10,6 @@ import qcomm
 from tests.programs import ROOT
 
 RE_EXPORTS = {"quantize_comm", "quantize_utils", "quantize", "split_embedding_configs", "mx"}
-PRIVATE_TORCH = {"_torch", "_torch_cuda", "_torch_ddp", "_torch_fsdp"}
 LAYERS = [
     {"__main__"},
     {"cli"},
@@ -23,10 +22,21 @@ LAYERS = [
     {"fbgemm"},
     {"metrics"},
     {"functional", "norm"},
+    {"eager"},
     {"ops"},
     {"backends"},
     {"ref", "cpu", "triton"},
-    {"formats", "norm_view", "segment_table", "checks", *PRIVATE_TORCH},
+    {
+        "formats",
+        "norm_view",
+        "segment_table",
+        "checks",
+        "environment",
+        "_torch",
+        "_torch_cuda",
+        "_torch_ddp",
+        "_torch_fsdp",
+    },
 ]
 DEPTH = {place: depth for depth, layer in enumerate(LAYERS) for place in layer}
 PACKAGE = ROOT / "qcomm"

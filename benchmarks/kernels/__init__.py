@@ -1,0 +1,1 @@
+"""The kernels beside a copy, torch's cast and `torch.compile`."""
