@@ -9,6 +9,7 @@ a sum of two bf16 tensors. Codecs are set beside their compiled reference, and n
 """
 
 import argparse
+import math
 import os
 import sys
 
@@ -54,7 +55,7 @@ def norm_rows(task, timings, setting):
     backward = {"copy": timings["copy"]}
     for name in timings.keys() & {"qcomm", "eager", "compiled"}:
         first, both = timings[name], timings[f"{name}+"]
-        seconds = max(both.seconds - first.seconds, 1e-9)
+        seconds = both.seconds - first.seconds if both.seconds > first.seconds else math.nan
         backward[name] = Timing(seconds, both.includes_host or first.includes_host)
     for direction, taken, copies in (("forward", timings, 1), ("backward", backward, 1.5)):
         met = "compiled" in taken and taken["qcomm"].seconds <= taken["compiled"].seconds

@@ -49,10 +49,10 @@ def graphs(ranks: Ranks) -> Iterator[Case]:
         yield Case(f"CUDA graph of {name}", partial(_replayed, name, ranks.nodes), skip)
 
 
-def calls(name: str, nodes: Nodes) -> list[Call]:
+def calls(name: str, nodes: Nodes, step: int = 0) -> list[Call]:
     """One that a single message carries, and one that is cut among the ranks. Both end ragged."""
     lengths = (1001, 300_000 // dist.get_world_size() | 1)
-    return [_call(name, nodes, every_ranks_values(length)) for length in lengths]
+    return [_call(name, nodes, every_ranks_values(length, step)) for length in lengths]
 
 
 def _call(name: str, nodes: Nodes, values: list[Tensor]) -> Call:
@@ -97,11 +97,12 @@ def run(call: Call, group: dist.ProcessGroup, async_op: bool, x: Tensor) -> list
 
 
 def _sync_and_async(name: str, nodes: Nodes, device: torch.device) -> None:
+    """Each twice and on new values, since a later call repeats what an earlier one planned."""
     with group_on(nodes) as group:
         results = [
             (call, async_op, *run(call, group, async_op, call.input.to(device)))
-            for call in calls(name, nodes)
-            for async_op in (False, True)
+            for step, async_op in enumerate((False, True, True, False))
+            for call in calls(name, nodes, step)
         ]
     for call, async_op, actual in results:
         same("values" + " with async_op" * async_op, actual, call.expected)

@@ -25,7 +25,7 @@ from qcomm.cli.check.ranks import (
 )
 
 LENGTHS = (1001, 64, 20_000)  # of each parameter's rows, of which there is one for each rank
-_STEPS = 3  # DDP changes its buckets after the first, and hands the residuals over
+_STEPS = 5  # DDP changes its buckets after the first, and the last ones repeat a recorded step
 
 Step = Callable[[list[Tensor]], list[Tensor]]  # this rank's gradients -> those that it is left with
 

@@ -1,7 +1,7 @@
 """The cases for one device. The expected results come from the reference, on the CPU."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -30,6 +30,7 @@ def formats(device: torch.device) -> Iterator[Case]:
     skip = "ref would be compared with itself" * trivial
     for name in (*format_names(), *_VARIANTS):
         yield Case(f"format {name}", partial(_format, name), skip)
+    yield Case("every format, repeating a launch", _repeated_formats, skip)
 
 
 def norms(device: torch.device) -> Iterator[Case]:
@@ -48,7 +49,7 @@ def graphs(device: torch.device) -> Iterator[Case]:
     skip = needs_gpu(device)
     yield Case("CUDA graph of every format", _replayed_formats, skip)
     for name in _NORM_CASES:
-        run = partial(_norm, name, graph=True)
+        run = partial(_norm, name, way=ways.replayed)
         yield Case(f"CUDA graph of {name}", run, skip or _handed_to_torch(name))
 
 
@@ -69,7 +70,7 @@ def _awkward() -> Tensor:
     return torch.cat([scaled, special, normal * 0, (normal * 16).round() / 8, normal]).view(-1)[:-3]
 
 
-def _format(name: str, device: torch.device, graph: bool = False) -> None:
+def _format(name: str, device: torch.device, way: ways.Way = ways.called) -> None:
     fmt, x = qcomm.get_format(name), _awkward()
     narrow, numel = x.flip(0).bfloat16(), len(x)
     # The CPU's cast may give a NaN a sign, which hfp8 would store and a GPU need not keep.
@@ -84,7 +85,7 @@ def _format(name: str, device: torch.device, graph: bool = False) -> None:
         ops.recode(pair, again, name, name, numel, 3.0, residual, None, seed)
         return [pair.view(fmt.dtype), total, again.view(fmt.dtype), residual]
 
-    actual = ways.results(all_kernels, inputs, device, graph)
+    actual = way(all_kernels, *(each.to(device) for each in inputs))
     with qcomm.use_backend("ref"):
         expected = all_kernels(*inputs)
     names = ("encoded values", "decoded values", "recoded values", "residuals")
@@ -92,16 +93,20 @@ def _format(name: str, device: torch.device, graph: bool = False) -> None:
         same(what, ours, truth)
 
 
-def _round_trips(x: Tensor, names: tuple[str, ...] = format_names()) -> list[Tensor]:
+def _round_trips(x: Tensor) -> list[Tensor]:
     """Through the public functions, whose eager calls skip the dispatcher."""
-    return [qcomm.decode(qcomm.encode(x, name), name, x.numel()) for name in names]
+    return [qcomm.decode(qcomm.encode(x, name), name, x.numel()) for name in format_names()]
 
 
-def _compare_round_trips(actual: list[Tensor]) -> None:
+def _compare_round_trips(actual: Sequence[Tensor]) -> None:
     with qcomm.use_backend("ref"):
         expected = _round_trips(_awkward())
     for name, ours, truth in zip(format_names(), actual, expected, strict=True):
         same(f"{name} values", ours, truth)
+
+
+def _repeated_formats(device: torch.device) -> None:
+    _compare_round_trips(ways.repeated(_round_trips, _awkward().to(device)))
 
 
 def _compiled_formats(device: torch.device) -> None:
@@ -110,10 +115,10 @@ def _compiled_formats(device: torch.device) -> None:
 
 def _replayed_formats(device: torch.device) -> None:
     _compare_round_trips(ways.replayed(_round_trips, _awkward().to(device)))
-    _format(_VARIANTS[-1], device, graph=True)  # recode, a residual, and a seed that changes
+    _format(_VARIANTS[-1], device, ways.replayed)  # recode, a residual, and a seed that changes
 
 
-def _norm(name: str, device: torch.device, compile: bool = False, graph: bool = False) -> None:
+def _norm(name: str, device: torch.device, compile: bool = False, way: ways.Way = ways.repeated) -> None:
     """Forward and backward of bf16 values with fp32 parameters, beside the same in float64."""
     function = _NORMS[name.removesuffix(_CHANNELS_LAST)]
     layout = torch.channels_last if name.endswith(_CHANNELS_LAST) else torch.contiguous_format
@@ -129,7 +134,7 @@ def _norm(name: str, device: torch.device, compile: bool = False, graph: bool = 
         return [output.detach(), *gradients]
 
     ours = ways.compiled(function, device) if compile else function
-    actual = ways.results(partial(step, ours), inputs, device, graph)
+    actual = way(partial(step, ours), *(each.to(device) for each in inputs))
     with qcomm.use_backend("ref"):
         expected = step(function, *(each.double() for each in inputs))
     names = ("outputs", "input gradients", "weight gradients", "bias gradients")

@@ -1,4 +1,4 @@
-"""Ways to run a function of tensors, other than calling it."""
+"""Ways to run a function of tensors."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 Work = Callable[..., Sequence[Tensor]]  # it leaves its arguments alone
+Way = Callable[..., Sequence[Tensor]]  # takes a `Work` and its arguments
 
 
 def compiler(device: torch.device) -> str:
@@ -17,6 +18,16 @@ def compiler(device: torch.device) -> str:
 def compiled(function: Any, device: torch.device) -> Any:
     torch.compiler.reset()
     return torch.compile(function, fullgraph=True, dynamic=False, backend=compiler(device))
+
+
+def called(work: Work, *inputs: Tensor) -> Sequence[Tensor]:
+    return work(*inputs)
+
+
+def repeated(work: Work, *inputs: Tensor) -> Sequence[Tensor]:
+    """The results of a second call, which reuses what the first planned for other values."""
+    work(*map(torch.ones_like, inputs))
+    return work(*inputs)
 
 
 def replayed(work: Work, *inputs: Tensor) -> list[Tensor]:
@@ -34,8 +45,3 @@ def replayed(work: Work, *inputs: Tensor) -> list[Tensor]:
             target.copy_(source)
         graph.replay()
         return [output.cpu() for output in outputs]
-
-
-def results(work: Work, inputs: Sequence[Tensor], device: torch.device, graph: bool) -> list[Any]:
-    on_device = [each.to(device) for each in inputs]
-    return list(replayed(work, *on_device) if graph else work(*on_device))
