@@ -15,7 +15,7 @@ import torch
 
 import qcomm
 from benchmarks.dropin import drop_in
-from benchmarks.timing import best_seconds, print_table, verdict
+from benchmarks.timing import kernel_timings, print_table, verdict
 from qcomm import ops
 from qcomm.formats import format_names
 from qcomm.harness.memory import peak_bytes
@@ -30,9 +30,10 @@ def target_copies(format, device):
     return 2 if format == "int4" else 1.2
 
 
-def in_copies(rivals, x, **options):
+def in_copies(rivals, x, rounds=40):
     twin = torch.empty_like(x)
-    seconds = best_seconds({"copy": lambda: twin.copy_(x), **rivals}, x.device, **options)
+    timings = kernel_timings({"copy": lambda: twin.copy_(x), **rivals}, x.device, rounds)
+    seconds = {name: timing.seconds for name, timing in timings.items()}
     copy = seconds.pop("copy")
     return {name: taken / copy for name, taken in seconds.items()}, copy
 

@@ -33,6 +33,7 @@ LAYERS = [
         "checks",
         "environment",
         "_torch",
+        "_torch_cuda",
         "_torch_ddp",
         "_torch_fsdp",
         "_torch_norm",
