@@ -33,7 +33,11 @@ def narrow(x: Tensor, fmt: Format, scale: float = 1.0, name: str = "x") -> Tenso
     narrowed = scaled.to(fmt.dtype, memory_format=torch.contiguous_format)
     if fmt.clamp:  # rounding keeps order, so clamping after it gives the same on half the bytes
         limit = torch.finfo(fmt.dtype).max
-        narrowed = narrowed.clamp(-limit, limit)
+        clamped = narrowed.clamp(-limit, limit)
+        if not narrowed.requires_grad:
+            return clamped
+        # A value that rounds to the limit keeps its gradient, which torch 2.14's clamp drops.
+        return narrowed.where(narrowed.isfinite(), clamped.detach())
     return narrowed
 
 
