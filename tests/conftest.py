@@ -1,38 +1,29 @@
+import contextlib
 import os
-import sys
+from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import pytest
 import torch
 
 import qcomm
+import tests.properties  # noqa: F401
 from qcomm.harness.launch import use_loopback
-from tests.ranks import Ranks
+from tests.ranks import HAS_GPU, Pools
+
+# The folders in which a test that has ranks is `on_device`, unless it is marked `on_cpu`.
+ON_DEVICE = [Path(__file__).parent / name for name in ("collectives", "integrations")]
 
 use_loopback()
+
+# Gloo's thread spins for a lock, so with few cores it must not displace the thread that holds it.
+# Threads and processes inherit this policy, under which one that wakes waits its turn.
+with contextlib.suppress(AttributeError, OSError):  # only Linux has it
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 # Triton reads this when a kernel is defined, so it must be set before the back end loads.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
-
-try:
-    from hypothesis import HealthCheck, settings
-except ImportError:  # `make gpu-report` runs without it, and skips the property tests
-    sys.modules["hypothesis"] = absent = mock.MagicMock()
-    absent.given.return_value = pytest.mark.skip(reason="needs hypothesis")
-    absent.settings.return_value = absent.example.return_value = lambda test: test
-    HealthCheck, settings = absent.HealthCheck, absent.settings
-
-settings.register_profile(
-    "quick",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=30,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
-settings.load_profile("quick")
 
 
 class Backend(NamedTuple):
@@ -63,22 +54,23 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        has_ranks = item.path.parent in ON_DEVICE and "ranks" in item.fixturenames
+        if has_ranks and not item.get_closest_marker("on_cpu"):
+            item.add_marker("on_device")
+
+
 @pytest.fixture(scope="module")
 def ranks():
-    """`ranks(n)` gives n gloo processes, and `ranks("aabb")` two nodes of two; see tests/ranks.py.
+    """`ranks(n)` gives n processes, and `ranks("aabb")` two nodes of two; see tests/ranks.py."""
+    with contextlib.closing(Pools()) as pools:
+        yield pools
 
-    A failure replaces them.
-    """
-    pools = {}
 
-    def get(layout, backend="gloo"):
-        key = (layout, backend)
-        if key in pools and not pools[key].usable:
-            pools.pop(key).close()
-        if key not in pools:
-            pools[key] = Ranks(layout, backend)
-        return pools[key]
-
-    yield get
-    for pool in pools.values():
-        pool.close()
+@pytest.fixture(autouse=True)
+def _place_ranks(request):
+    if "ranks" in request.fixturenames:
+        on_device = request.node.get_closest_marker("on_device") is not None
+        request.getfixturevalue("ranks").on_gpu = on_device and HAS_GPU

@@ -17,6 +17,7 @@ from tests.collectives.truth import (
     relative_error,
     rounded,
 )
+from tests.ranks import device
 
 AVG, SUM = dist.ReduceOp.AVG, dist.ReduceOp.SUM
 
@@ -119,15 +120,17 @@ def _lazy_views(rank, world):
         assert torch.equal(x, all_reduced(parts, "int8"))
 
     expected = torch.stack([rounded(part, "int8") for part in parts])
-    out = negated(torch.zeros(world, 1000))
+    out = negated(torch.zeros(world, 1000, device=device()))
     qcomm.all_gather_into_tensor(out, negated(parts[rank]), async_op=True, format="int8").wait()
     assert torch.equal(out, expected)
-    out = negated(torch.zeros(1000))
+    out = negated(torch.zeros(1000, device=device()))
     assert torch.equal(qcomm.decode(qcomm.encode(parts[0], "int8"), "int8", out=out), expected[0])
 
     # Neither of these has memory of its own.
-    out = torch.ones(world, 1000)
-    qcomm.all_gather_into_tensor(out, torch._efficientzerotensor(1000), format="int8")
+    out = torch.ones(world, 1000, device=device())
+    qcomm.all_gather_into_tensor(
+        out, torch._efficientzerotensor(1000, device=device()), format="int8"
+    )
     assert not out.any()
     pending = funcol.all_reduce(parts[rank], "sum", dist.group.WORLD)
     qcomm.all_gather_into_tensor(out, pending, format="int8")
@@ -161,10 +164,10 @@ def _waiting_in_any_order(rank, world):
         assert isinstance(work, dist.Work)
         assert work.wait(timedelta(seconds=60))
     for work, x, parts in zip(works, tensors, inputs, strict=True):
+        assert torch.equal(x, all_reduced(parts, "int8"))  # for which the host waits for a GPU
         assert work.is_completed()
         assert work.is_success()
         assert work.get_future().value()[0] is work.result()[0] is x
-        assert torch.equal(x, all_reduced(parts, "int8"))
 
 
 def test_ranks_may_wait_in_different_orders(ranks):
@@ -172,7 +175,7 @@ def test_ranks_may_wait_in_different_orders(ranks):
 
 
 def _never_waiting(rank, world):
-    x = torch.ones(1000)
+    x = torch.ones(1000, device=device())
     work = qcomm.all_reduce(x, async_op=True, format="bf16")
     future = work.get_future().then(lambda done: float(done.value()[0].sum()))
     while not future.done():
@@ -201,7 +204,7 @@ def test_inside_a_compiled_function(ranks):
 
 def _noise_averages_out(rank, world):
     torch.manual_seed(0)
-    x = torch.tensor([6.0] + [1.25] * 31).repeat(200)
+    x = torch.tensor([6.0] + [1.25] * 31, device=device()).repeat(200)
     qcomm.all_reduce(x, format="mx4:stochastic_casting=true", gather_format="fp32")
     return float((x.view(-1, 32)[:, 1:] == 2.5).float().mean())
 
@@ -212,7 +215,7 @@ def test_ranks_with_one_seed_draw_different_noise(ranks):
 
 
 def _two_levels(rank, world, shape):
-    mesh = init_device_mesh("cpu", shape)
+    mesh = init_device_mesh(device().type, shape)
     for numel, dtype in [(1, torch.float32), (1001, torch.bfloat16), (3_000_001, torch.float32)]:
         parts = data(world, numel, dtype=dtype)
         nodes = [sum(node.float()) for node in torch.stack(parts).view(*shape, -1)]
@@ -240,11 +243,13 @@ def _on_the_wire(rank, world, format):
 
 
 @pytest.mark.parametrize(("format", "bits"), [("fp16", 16), ("int8", 10), ("mx4", 4.25)])
+@pytest.mark.on_cpu
 def test_the_backend_is_given_only_the_encoded_bytes(ranks, format, bits):
     assert ranks(2).run(_on_the_wire, format)[0][0] == pytest.approx(bits, abs=0.01)
 
 
 @pytest.mark.parametrize("world", [2, 4, 8])
+@pytest.mark.on_cpu
 def test_bytes_and_error_do_not_grow_with_the_ranks(ranks, world):
     bits, result = ranks(world).run(_on_the_wire, "mx4")[0]
     assert bits == pytest.approx(4.25, abs=0.01)

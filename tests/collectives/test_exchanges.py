@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import qcomm
 from qcomm.collectives import slicing
 from tests.collectives.truth import WIRE_FORMATS, data, rounded, total
+from tests.ranks import device
 
 transports = pytest.mark.parametrize("transport", ["gloo", "native"])
 
@@ -25,7 +26,7 @@ def _reduce_scatter(rank, world, format, lengths):
     for case, length in enumerate(lengths):
         average, async_op = case % 2 == 1, case % 3 == 1
         parts = data(world, world, length)
-        x, out = parts[rank].clone(), torch.empty(length)
+        x, out = parts[rank].clone(), torch.empty(length, device=device())
         op = dist.ReduceOp.AVG if average else dist.ReduceOp.SUM
         _finish(qcomm.reduce_scatter_tensor(out, x, op, None, async_op, format=format), async_op)
         assert torch.equal(out, total([part[rank] for part in parts], format, average))
@@ -35,7 +36,7 @@ def _reduce_scatter(rank, world, format, lengths):
 def _all_gather(rank, world, format, lengths):
     for case, length in enumerate(lengths):
         parts, async_op = data(world, length), case % 2 == 1
-        x, out = parts[rank].clone(), torch.empty(world, length)
+        x, out = parts[rank].clone(), torch.empty(world, length, device=device())
         _finish(qcomm.all_gather_into_tensor(out, x, None, async_op, format=format), async_op)
         assert torch.equal(out, torch.stack([rounded(part, format) for part in parts]))
         assert torch.equal(x, parts[rank])
@@ -44,7 +45,7 @@ def _all_gather(rank, world, format, lengths):
 def _even_all_to_all(rank, world, format, lengths):
     for case, length in enumerate(lengths):
         parts, async_op = data(world, world, length), case % 2 == 1
-        out = torch.empty(world, length)
+        out = torch.empty(world, length, device=device())
         # One rank spells out what the others leave implicit.
         sizes = [[1] * world] * 2 if rank == 0 else [None, []]
         work = qcomm.all_to_all_single(out, parts[rank], *sizes, None, async_op, format=format)
@@ -116,7 +117,7 @@ def _sharing_memory_and_strided(rank, world):
     qcomm.all_gather_into_tensor(x, x[rank], format="int8")
     assert torch.equal(x, torch.stack([rounded(p[r], "int8") for r, p in enumerate(parts)]))
 
-    out = torch.empty(300_000, world, dtype=torch.bfloat16).t()
+    out = torch.empty(300_000, world, dtype=torch.bfloat16, device=device()).t()
     qcomm.all_to_all_single(out, parts[rank].t().contiguous().t(), format="int8")
     assert torch.equal(out, torch.stack([rounded(p[rank], "int8") for p in parts]).bfloat16())
 
@@ -143,9 +144,13 @@ def test_an_output_that_overlaps_its_input_anywhere(ranks):
 
 
 def _non_finite(rank, world):
-    x = torch.ones(world, 64)
+    x = torch.ones(world, 64, device=device())
     x[:, 3] = float("inf") if rank == 1 else 1
-    summed, moved, gathered = torch.empty(64), torch.empty_like(x), torch.empty_like(x)
+    summed, moved, gathered = (
+        torch.empty(64, device=device()),
+        torch.empty_like(x),
+        torch.empty_like(x),
+    )
     qcomm.reduce_scatter_tensor(summed, x, format="mx4")
     qcomm.all_to_all_single(moved, x, format="mx4")
     qcomm.all_gather_into_tensor(gathered, x[0], format="mx4")
@@ -171,9 +176,11 @@ def _autograd(rank, world):
     assert torch.equal(y, torch.cat(forward))
     assert torch.equal(x.grad, torch.cat(back))
 
-    x = torch.randn(4, 3, requires_grad=True)  # even splits, and a gradient with strides of 0
+    x = torch.randn(
+        4, 3, requires_grad=True, device=device()
+    )  # even splits, and a gradient with strides of 0
     qcomm.all_to_all(x, format="int8").sum().backward()
-    assert torch.equal(x.grad, torch.ones(4, 3))
+    assert torch.equal(x.grad, torch.ones(4, 3, device=device()))
 
 
 def test_gradients_go_back_in_their_own_format(ranks):
@@ -181,13 +188,13 @@ def test_gradients_go_back_in_their_own_format(ranks):
 
 
 def _alone(rank, world):
-    x = torch.randn(5, 7)
+    x = torch.randn(5, 7, device=device())
     for exchange in (
         qcomm.reduce_scatter_tensor,
         qcomm.all_gather_into_tensor,
         qcomm.all_to_all_single,
     ):
-        out = torch.empty(5, 7)
+        out = torch.empty(5, 7, device=device())
         exchange(out, x, async_op=True, format="mx4").wait()
         assert torch.equal(out, x)
 

@@ -16,7 +16,7 @@ import qcomm
 from qcomm.collectives import agreement, slicing
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.scratch import Scratch
-from tests.ranks import DEAD, Ranks
+from tests.ranks import DEAD, Ranks, checking_every_call, device
 
 
 def test_no_process_group():
@@ -27,13 +27,13 @@ def test_no_process_group():
 
 
 def _still_works(world):
-    x = torch.ones(40)
+    x = torch.ones(40, device=device())
     qcomm.all_reduce(x, format="int8")
     assert x.tolist() == [world] * 40
 
 
 def _bad_arguments(rank, world):
-    x, half = torch.ones(6, 2), torch.ones(3, 2)
+    x, half = torch.ones(6, 2, device=device()), torch.ones(3, 2, device=device())
     reduce, to_all = qcomm.all_reduce, qcomm.all_to_all_single
     cases = [
         (ValueError, "unknown format 'int7'.*int8", reduce, [x], {"format": "int7"}),
@@ -51,7 +51,7 @@ def _bad_arguments(rank, world):
         (TypeError, "complex64.*view_as_real", reduce, [x.cfloat()], {}),
         (TypeError, "sparse", reduce, [x.to_sparse()], {}),
         (TypeError, "tensor must be a tensor, not list", reduce, [[x]], {}),
-        (ValueError, "share memory", reduce, [torch.ones(1).expand(4)], {}),
+        (ValueError, "share memory", reduce, [torch.ones(1, device=device()).expand(4)], {}),
         (TypeError, "group must be.*'gloo'", reduce, [x], {"group": "gloo"}),
         (ValueError, "input has 12 values.*24", qcomm.reduce_scatter_tensor, [x.clone(), x], {}),
         (ValueError, "output_tensor has 6", qcomm.all_gather_into_tensor, [half, x], {}),
@@ -77,9 +77,10 @@ def test_bad_arguments_are_refused_before_anything_is_sent(ranks):
     ranks(2).run(_bad_arguments)
 
 
+@checking_every_call()
 def _disagree(rank, world, about, async_op):
     odd = rank == 1
-    x = torch.ones(96 if odd and about == "length" else 192)
+    x = torch.ones(96 if odd and about == "length" else 192, device=device())
     x = x.double() if odd and about in ("dtype", "exchanged dtype") else x
     formats = {"format": "mx4", "group size": "int8:group_size=64"}
     format = formats.get(about, "int8") if odd else "int8"
@@ -135,8 +136,9 @@ def test_every_rank_learns_who_holds_what(ranks, about, shown, transport, async_
     assert shown in messages[0]
 
 
+@checking_every_call()
 def _small_beside_large(rank, world, lengths):
-    x = torch.ones(lengths[rank])
+    x = torch.ones(lengths[rank], device=device())
     with pytest.raises(ValueError, match=f"length: {lengths[0]} on rank 0; {lengths[1]} on rank 1"):
         qcomm.all_reduce(x, format="int8")
     assert x.eq(1).all()
@@ -148,8 +150,13 @@ def test_a_payload_that_travels_with_the_check_is_safe(ranks, lengths):
     ranks(2).run(_small_beside_large, lengths)
 
 
+@checking_every_call()
 def _no_rows(rank, world):
-    x, out = (torch.ones(3, 4), torch.empty(0)) if rank else (torch.empty(0), torch.empty(3, 4))
+    x, out = (
+        (torch.ones(3, 4, device=device()), torch.empty(0, device=device()))
+        if rank
+        else (torch.empty(0, device=device()), torch.empty(3, 4, device=device()))
+    )
     qcomm.all_to_all_single(out, x, [0, len(out)], [len(x), 0], format="int8")
     assert out.eq(1).all()
 
@@ -165,13 +172,16 @@ def test_a_gpu_checks_only_on_request(monkeypatch, setting, on_gpu):
     assert agreement.wanted(torch.device("cpu"))
 
 
+@checking_every_call()
 def _disagree_on_a_mesh(rank, world):
-    mesh = init_device_mesh("cpu", (2, 2))
+    mesh = init_device_mesh(device().type, (2, 2))
     for odd in ([3], [2, 3], [1, 3]):
         with pytest.raises(ValueError, match=r"format: int8 on rank \d; mx4 on rank \d"):
-            qcomm.all_reduce(torch.ones(9), group=mesh, format="mx4" if rank in odd else "int8")
+            qcomm.all_reduce(
+                torch.ones(9, device=device()), group=mesh, format="mx4" if rank in odd else "int8"
+            )
     with pytest.raises(ValueError, match="mesh of 2 dimensions"):
-        qcomm.all_to_all(torch.ones(4), group=mesh, format="mx4")
+        qcomm.all_to_all(torch.ones(4, device=device()), group=mesh, format="mx4")
     _still_works(world)
 
 
@@ -183,10 +193,11 @@ def _fail_midway(rank, world, async_op, fault):
     """The last rank is killed, or stalls, between the two halves of an all-reduce."""
 
     def die(*args):
-        time.sleep(6 if fault == "stall" else 0)
+        while fault == "stall" and store.add("given up", 0) < world - 1:
+            time.sleep(0.05)
         os.kill(os.getpid(), signal.SIGKILL)
 
-    x = torch.ones(1_000_000)
+    x, store = torch.ones(1_000_000), dist.group.WORLD.get_group_store()
     qcomm.all_reduce(x, format="int8")
     dist.barrier()
     dist.group.WORLD.set_timeout(timedelta(seconds=2))
@@ -204,6 +215,7 @@ def _fail_midway(rank, world, async_op, fault):
             qcomm.all_reduce(x, format="int8")
     with pytest.raises(RuntimeError, match="an earlier collective on this group failed"):
         qcomm.all_reduce(x, format="int8")
+    store.add("given up", 1)
     return time.monotonic() - start
 
 
@@ -215,11 +227,11 @@ def test_a_dead_or_stalled_rank_gives_the_others_an_exception(layout, async_op, 
     with contextlib.closing(Ranks(layout)) as pool:
         *seconds, last = pool.run(_fail_midway, async_op, fault, may_die=True)
     assert last == DEAD
-    assert max(seconds) < 5.5  # one timeout and room for a busy machine, but before the death
+    assert max(seconds) < 5.5  # one timeout and room for a busy machine
 
 
 def _never_joins(rank, world):
-    group = dist.new_group(timeout=timedelta(seconds=3))
+    group = dist.new_group(timeout=timedelta(seconds=1))
     if rank == 0:
         work = qcomm.all_reduce(torch.ones(4), group=group, async_op=True, format="int8")
         with pytest.raises(RuntimeError, match="did not finish within timeout"):
@@ -229,6 +241,7 @@ def _never_joins(rank, world):
     dist.barrier()
 
 
+@pytest.mark.on_cpu
 def test_a_rank_that_never_makes_its_first_call(ranks):
     ranks(2).run(_never_joins, timeout=60)
 
@@ -264,5 +277,6 @@ def _kept_bytes(rank, world):
     assert nbytes <= 3 * qcomm.encoded_size(2**16, "int8")
 
 
+@pytest.mark.on_cpu
 def test_scratch_is_reused_and_bounded(ranks):
     ranks(2).run(_kept_bytes)

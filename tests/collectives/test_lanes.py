@@ -11,12 +11,13 @@ import torch.distributed as dist
 import qcomm
 from tests.collectives.truth import all_reduced, data, rounded
 from tests.programs import torchrun
+from tests.ranks import device
 
 
 def _opposite_orders(rank, world):
     """The groups are new, so their lanes connect in opposite orders too."""
     groups, parts = [dist.new_group() for _ in range(2)], data(world, 2, 1000)
-    outputs = torch.empty(2, world, 1000)
+    outputs = torch.empty(2, world, 1000, device=device())
     works = [
         qcomm.all_gather_into_tensor(outputs[k], parts[rank][k], groups[k], True, format="int8")
         for k in ([0, 1], [1, 0])[rank % 2]
@@ -29,7 +30,7 @@ def _opposite_orders(rank, world):
 
 @pytest.mark.parametrize("layout", [2, "aabb"])
 def test_two_groups_in_opposite_orders(ranks, layout):
-    ranks(layout).run(_opposite_orders, timeout=60)
+    ranks(layout, "gloo").run(_opposite_orders, timeout=120)  # NCCL needs one order
 
 
 def _send_in_between(rank, world, numel):
@@ -46,6 +47,7 @@ def _send_in_between(rank, world, numel):
 
 
 @pytest.mark.parametrize("numel", [10, 1_000_000])
+@pytest.mark.on_cpu
 def test_a_rank_may_send_before_its_peer_has_called(ranks, numel):
     ranks(2).run(_send_in_between, numel, timeout=60)
 
@@ -53,7 +55,7 @@ def test_a_rank_may_send_before_its_peer_has_called(ranks, numel):
 def _mixed(rank, world):
     """Each call takes the result of the one before, between calls of torch's on the same group."""
     parts = data(world, 200_000)
-    x, count = parts[rank].clone(), torch.ones(1)
+    x, count = parts[rank].clone(), torch.ones(1, device=device())
     for step in range(12):
         time.sleep(0.002 * ((rank + step) % 3))
         qcomm.all_reduce(x, dist.ReduceOp.AVG, async_op=step % 4 != 3, format="int8")
@@ -75,12 +77,12 @@ def _from_a_callback(rank, world):
 
     if rank == 1:
         time.sleep(0.2)  # so that rank 0's callback runs on its lane's thread
-    work = qcomm.all_reduce(torch.ones(5), async_op=True, format="bf16")
+    work = qcomm.all_reduce(torch.ones(5, device=device()), async_op=True, format="bf16")
     return work.get_future().then(again).wait().tolist()
 
 
 def test_a_callback_may_call_and_wait(ranks):
-    assert ranks(2).run(_from_a_callback, timeout=60) == [[8] * 5] * 2
+    assert ranks(2).run(_from_a_callback, timeout=120) == [[8] * 5] * 2
 
 
 def _destroyed(rank, world):
@@ -97,6 +99,7 @@ def _destroyed(rank, world):
         time.sleep(0.01)
 
 
+@pytest.mark.on_cpu
 def test_a_lane_finishes_its_work_and_goes_with_its_group(ranks):
     ranks(2).run(_destroyed, timeout=60)
 

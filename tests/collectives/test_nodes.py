@@ -18,8 +18,17 @@ from qcomm.collectives import slicing
 from qcomm.collectives.lane import lane_of
 from qcomm.collectives.layout import Segment
 from qcomm.collectives.reducer import Reducer, Reduction
-from tests.collectives.truth import WIRE_FORMATS, all_reduced, data, node_sums, rounded, total
+from tests.collectives.truth import (
+    WIRE_FORMATS,
+    all_reduced,
+    data,
+    divided,
+    node_sums,
+    rounded,
+    total,
+)
 from tests.integrations.models import Given
+from tests.ranks import device
 
 AVG = dist.ReduceOp.AVG
 
@@ -33,7 +42,7 @@ def _against_truth(
         node_sums(parts, layout),
         {"group": group, "format": format, "async_op": async_op},
     )
-    reduced, scattered = parts[rank].clone(), torch.empty(width, dtype=dtype)
+    reduced, scattered = parts[rank].clone(), torch.empty(width, dtype=dtype, device=device())
     gathered, x = torch.empty_like(reduced), parts[rank].clone()
     works = [
         qcomm.all_reduce(reduced, AVG, gather_format=gather, **options),
@@ -42,9 +51,12 @@ def _against_truth(
     ]
     for work in filter(None, works):
         work.wait()
-    ranks = torch.tensor(float(world))
-    assert torch.equal(reduced, rounded(total(sums, format) / ranks, gather or format).to(dtype))
-    assert torch.equal(scattered, (total([node[rank] for node in sums], format) / ranks).to(dtype))
+    assert torch.equal(
+        reduced, rounded(divided(total(sums, format), world), gather or format).to(dtype)
+    )
+    assert torch.equal(
+        scattered, divided(total([node[rank] for node in sums], format), world).to(dtype)
+    )
     assert torch.equal(
         gathered, torch.stack([rounded(part[0], format) for part in parts]).to(dtype)
     )
@@ -52,7 +64,7 @@ def _against_truth(
 
 
 # With two ranks in a node, the order of a native sum cannot matter.
-LAYOUTS = [("aabb", "gloo"), ("abba", "gloo"), ("aaabbb", "gloo"), ("abcabc", "native")]
+LAYOUTS = [("aabb", None), ("abba", "gloo"), ("aaabbb", None), ("abcabc", "native")]
 layouts = pytest.mark.parametrize(("layout", "transport"), LAYOUTS)
 
 
@@ -86,8 +98,8 @@ def test_any_size_window_and_dtype(ranks, layout, transport, window, formats, wi
 
 
 def _reduce(rank, world, values, dtype, format):
-    x = torch.tensor([values[rank]], dtype=dtype).repeat(world)
-    out = torch.empty(1, dtype=dtype)
+    x = torch.tensor([values[rank]], dtype=dtype, device=device()).repeat(world)
+    out = torch.empty(1, dtype=dtype, device=device())
     qcomm.reduce_scatter_tensor(out, x, AVG, format=format)
     qcomm.all_reduce(x, AVG, format=format)
     return x[0].item(), out.item()
@@ -116,25 +128,24 @@ def test_a_non_finite_value_reaches_every_node(ranks, format, bad):
 
 def _in_subgroups(rank, world):
     """Only a group's members take part in finding its nodes, and no other rank is asked."""
+    before = _count_groups()
     for members, layout in [([0, 1, 3, 5], "aabb"), ([0, 1, 2], "abc"), ([2, 4], "ab")]:
         group = dist.new_group(members)
         if rank in members:
             _against_truth(members.index(rank), len(members), layout, "mx4", 999, group=group)
     # A mesh decides, whatever the nodes.
     x, parts = data(world, 999)[rank], data(world, 999)
-    qcomm.all_reduce(x, group=init_device_mesh("cpu", (3, 2)), format="mx4")
+    qcomm.all_reduce(x, group=init_device_mesh(device().type, (3, 2)), format="mx4")
     assert torch.equal(x, all_reduced(node_sums(parts, "aabbcc"), "mx4"))
     # torch names such a group by how many each rank has, which qcomm's own must not change.
-    return _count_groups(rank, world)
+    return _count_groups() - before
 
 
 def test_subgroups_and_meshes(ranks):
-    before = ranks("aaabbb").run(_count_groups)
-    after = ranks("aaabbb").run(_in_subgroups)
-    assert [b - a for a, b in zip(before, after, strict=True)] == [4, 4, 4, 3, 3, 3]
+    assert ranks("aaabbb").run(_in_subgroups) == [4, 4, 4, 3, 3, 3]
 
 
-def _count_groups(rank, world):
+def _count_groups():
     return len(dist.distributed_c10d._world.pg_names)
 
 
@@ -147,7 +158,7 @@ def _uneven(rank, world):
             _against_truth(rank, 3, "abc", "int8", width, group=group)
         model = DDP(Given(3072), process_group=group)
         state = qcomm.compress_ddp(model, "int8")
-        model(torch.ones(3072)).backward()
+        model(torch.ones(3072, device=device())).backward()
     (warning,) = [str(each.message) for each in caught if "qcomm" in str(each.message)]
     assert "nodes hold from 1 to 2 of its ranks" in warning
     return state.bytes_sent, state.bytes_sent + state.bytes_saved
@@ -197,9 +208,9 @@ def _segments(rank, world, layout):
         (slice(77, 82), "fp32", "fp32"),
         (slice(82, None), "mx4", "bf16"),
     ]
-    parts, lane = data(world, world, 1082), lane_of([dist.group.WORLD], torch.device("cpu"))
+    parts, lane = data(world, world, 1082), lane_of([dist.group.WORLD], device())
     sums, reducer = node_sums(parts, layout), Reducer(error_feedback=True)
-    reduced, scattered = parts[rank][0].clone(), torch.empty(1082)
+    reduced, scattered = parts[rank][0].clone(), torch.empty(1082, device=device())
     reduction, rows = Reduction(segments, 1.0, {}), parts[rank].view(-1)
     lane.run(lambda network: reducer.all_reduce(network.route, reduced, reduction))
     lane.run(lambda network: reducer.reduce_scatter(network.route, scattered, rows, reduction))

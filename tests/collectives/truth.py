@@ -6,19 +6,27 @@ import torch
 
 import qcomm
 from qcomm.formats import format_names
+from tests.ranks import device
 
 WIRE_FORMATS = [name for name in format_names() if name != "hfp8"]
 
 
 def rounded(x, format):
+    """Worked out on the CPU, wherever `x` is."""
     with qcomm.use_backend("ref"):
-        return qcomm.decode(qcomm.encode(x, format), format, x.numel()).view(x.shape)
+        decoded = qcomm.decode(qcomm.encode(x.cpu(), format), format, x.numel())
+    return decoded.view(x.shape).to(x.device)
+
+
+def divided(x, divisor):
+    """A GPU would multiply by the reciprocal of a number, or of a tensor on the CPU."""
+    return x / x.new_full((), divisor)
 
 
 def total(parts, format, average=False):
     """The fp32 sum, in rank order, of what each rank's part decodes to."""
     added = functools.reduce(torch.add, [rounded(part, format) for part in parts])
-    return added / torch.tensor(float(len(parts))) if average else added
+    return divided(added, len(parts)) if average else added
 
 
 def all_reduced(parts, format, average=False, gather_format=None):
@@ -35,9 +43,16 @@ def node_sums(parts, layout):
 
 
 def data(world, *shape, dtype=torch.float32):
-    """A tensor for each rank. Every rank can make them all."""
+    """A tensor for each rank. Every rank can make them all, on its device.
+
+    On a GPU the back end sums a node's values in an order of its own. So there they are multiples
+    of 2**-16, whose sums are exact in fp32 up to 256.
+    """
     generator = torch.Generator().manual_seed(sum(shape))
-    return [torch.randn(shape, generator=generator).to(dtype) for _ in range(world)]
+    parts = [torch.randn(shape, generator=generator) for _ in range(world)]
+    if device().type != "cpu":
+        parts = [(part * 2**16).round() / 2**16 for part in parts]
+    return [part.to(dtype).to(device()) for part in parts]
 
 
 def assert_identical(results):

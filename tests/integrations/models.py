@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
+from tests.ranks import device
 
 
 class Given(nn.Module):
@@ -18,7 +19,7 @@ class Given(nn.Module):
 
     def __init__(self, *shape):
         super().__init__()
-        self.weight = nn.Parameter(torch.zeros(shape))
+        self.weight = nn.Parameter(torch.zeros(shape, device=device()))
 
     def forward(self, gradient):
         return (self.weight * gradient).sum()
@@ -39,17 +40,24 @@ def mlp(layers=6, width=33):
     torch.manual_seed(0)
     return nn.Sequential(
         *(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(layers))
-    )
+    ).to(device())
+
+
+def normal(shape, seed):
+    """The same values on any device."""
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(device())
 
 
 def batch(rank, step, width=33):
-    return torch.randn(8, width, generator=torch.Generator().manual_seed(100 * step + rank))
+    return normal((8, width), 100 * step + rank)
 
 
 @functools.cache
 def fsdp_mesh(*shape):
     """Of [shards], or for HSDP of [replicas, shards]."""
-    return init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+    return init_device_mesh(
+        device().type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :]
+    )
 
 
 def flat_gradients(model):
@@ -93,7 +101,9 @@ class Table(nn.Module):
     def __init__(self, shapes, dtype=torch.float32):
         super().__init__()
         for name, shape in shapes.items():
-            self.register_parameter(name, nn.Parameter(torch.zeros(shape, dtype=dtype)))
+            self.register_parameter(
+                name, nn.Parameter(torch.zeros(shape, dtype=dtype, device=device()))
+            )
 
     def forward(self, gradients):
         return sum((getattr(self, name) * each).sum() for name, each in gradients.items())
@@ -101,7 +111,7 @@ class Table(nn.Module):
 
 def wrap(module, kind, bucket_cap_mb=25, **options):
     """Under "ddp", "fsdp" or "hsdp", which has two replicas."""
-    world = dist.get_world_size()
+    world, module = dist.get_world_size(), module.to(device())
     if kind == "ddp":
         return DistributedDataParallel(module, bucket_cap_mb=bucket_cap_mb, **options)
     mesh = fsdp_mesh(world) if kind == "fsdp" else fsdp_mesh(2, world // 2)
@@ -114,6 +124,7 @@ def compress(model, format, **options):
 
 
 def whole(tensor):
+    tensor = tensor.to(device())  # FSDP may have offloaded it
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor.to_dense().clone()
 
 
@@ -136,9 +147,7 @@ def arriving(model, given, scale=lambda loss: loss):
 def drawn(shapes, rank, step=0):
     """Gradients for a `Table`. Each depends on its name, and not on the others."""
     return {
-        name: torch.randn(
-            shape, generator=torch.Generator().manual_seed(crc32(f"{name} {rank} {step}".encode()))
-        )
+        name: normal(shape, crc32(f"{name} {rank} {step}".encode()))
         for name, shape in shapes.items()
     }
 

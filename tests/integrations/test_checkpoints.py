@@ -27,6 +27,7 @@ from tests.integrations.models import (
     still_owed,
     wrap,
 )
+from tests.ranks import checking_every_call, device
 
 SHAPES = {"a": (7,), "table": (9, 60), "scale": (1,), "b": (12, 128), "c": (2001,)}
 STOCHASTIC = "mx4:stochastic_casting=true"
@@ -56,7 +57,9 @@ def _save(state, way, folder):
     if way == "dcp":
         dcp.save({"qcomm": state}, checkpoint_id=folder)
     elif way == "async":
-        dcp.async_save({"trainer": {"qcomm": state.state_dict()}}, checkpoint_id=folder).result()
+        group = None if device().type == "cpu" else dist.new_group(backend="gloo")  # as it needs
+        nested = {"trainer": {"qcomm": state.state_dict()}}
+        dcp.async_save(nested, checkpoint_id=folder, process_group=group).result()
     elif way == "own":
         torch.save(state.state_dict(), folder / f"{dist.get_rank()}.pt")
     else:
@@ -113,7 +116,7 @@ def _second_process(rank, world, kind, format, way, folder, steps, used):
 )
 def test_new_processes_resume_bit_for_bit(ranks, tmp_path, kind, layout, format, way, steps, used):
     settings = kind, format, way, tmp_path, steps
-    expected = ranks(layout).run(_first_process, *settings)
+    expected = ranks(layout, "gloo").run(_first_process, *settings)
     assert_equal(ranks(layout, "native").run(_second_process, *settings, used), expected)
 
 
@@ -129,7 +132,10 @@ def _leave_a_debt(rank, world, kind, way, folder):
 def _pay_it(rank, world, kind, way, folder):
     model, state = _new(kind, "fp32")
     _load(state, way, folder)
-    sent, zeros = state.bytes_sent, {name: torch.zeros(shape) for name, shape in SHAPES.items()}
+    sent, zeros = (
+        state.bytes_sent,
+        {name: torch.zeros(shape, device=device()) for name, shape in SHAPES.items()},
+    )
     assert state.state_dict()["step"] == 3
     paid = arriving(model, zeros)
     assert_equal(arriving(model, zeros), zeros)
@@ -161,9 +167,9 @@ def test_other_ranks_pay_what_the_gradients_were_owed(ranks, tmp_path, saved, lo
 
 
 def _tensor_parallel(rank, world, shape, folder, saves):
-    mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device().type, shape, mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
-    model = parallelize_module(nn.Linear(50, 12), mesh["tp"], ColwiseParallel())
+    model = parallelize_module(nn.Linear(50, 12).to(device()), mesh["tp"], ColwiseParallel())
     fully_shard(model, mesh=mesh["dp"])
     state = qcomm.compress_fsdp(model, "int4", error_feedback=True)
     if saves:
@@ -249,7 +255,8 @@ def _refused(rank, world, kind):
 
     if rank == 0:
         state.load_state_dict(saved)
-    with pytest.raises(ValueError, match="residuals: new or just loaded on rank 0; in use on"):
+    message = "residuals: new or just loaded on rank 0; in use on"
+    with checking_every_call(), pytest.raises(ValueError, match=message):
         _run(model, rank, [3])
 
 
@@ -283,7 +290,7 @@ def _version_1(rank, world, change):
     state.load_state_dict(saved)
     state.load_state_dict(state.state_dict())
     model.register_comm_hook(state, qcomm.allreduce_hook)
-    model({name: torch.zeros(shape) for name, shape in shapes.items()}).backward()
+    model({name: torch.zeros(shape, device=device()) for name, shape in shapes.items()}).backward()
     return {name: each.tolist() for name, each in gradients_of(model).items()}
 
 

@@ -7,6 +7,7 @@ import os
 import random
 import signal
 import time
+from datetime import timedelta
 
 import pytest
 import torch
@@ -28,7 +29,7 @@ from tests.collectives.truth import (
     total,
 )
 from tests.integrations.models import INT8_ERROR, Given, batch, flat_gradients, mlp
-from tests.ranks import DEAD, Ranks
+from tests.ranks import DEAD, Ranks, device
 
 TINY_BUCKETS = {"bucket_cap_mb": 0.002}  # about a layer each
 
@@ -49,7 +50,7 @@ class Net(nn.Module):
     def __init__(self, layers=6, skip=(), between=None, reentrant=None, sparse=False):
         super().__init__()
         self.layers = mlp(layers)
-        self.table = nn.Embedding(20, 33, sparse=True) if sparse else None
+        self.table = nn.Embedding(20, 33, sparse=True).to(device()) if sparse else None
         self.skip, self.between, self.reentrant = skip, between, reentrant
 
     def forward(self, x):
@@ -72,7 +73,7 @@ def _dawdle(rank):
 
 
 def _blocking_all_reduce():
-    x = torch.ones(3)
+    x = torch.ones(3, device=device())
     dist.all_reduce(x)
     assert x[0] == dist.get_world_size()
 
@@ -136,7 +137,8 @@ def _scenario(rank, world, name, by_hand):
 @pytest.mark.parametrize("by_hand", [False, True], ids=["compress_ddp", "by-hand-with-feedback"])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_gradients_match_stock_ddp_and_replicas_stay_identical(ranks, name, by_hand, world):
-    assert_identical(ranks(world).run(_scenario, name, by_hand))
+    backend = "gloo" if name == "sparse" else None  # NCCL takes no sparse tensors
+    assert_identical(ranks(world, backend).run(_scenario, name, by_hand))
 
 
 def _exactly(rank, world, format, gather_format, dtype):
@@ -200,7 +202,7 @@ def _blocking_on_another_group(rank, world, by_hand):
 
     def maybe_block():
         if next(layers) == 5 * rank:
-            qcomm.all_reduce(torch.ones(3), group=other, format="bf16")
+            qcomm.all_reduce(torch.ones(3, device=device()), group=other, format="bf16")
             dist.barrier(other)
 
     expected = list(_gradients(DDP(Net()), rank))
@@ -213,7 +215,7 @@ def _blocking_on_another_group(rank, world, by_hand):
 
 @pytest.mark.parametrize("by_hand", [False, True])
 def test_backward_may_block_on_another_group_anywhere(ranks, by_hand):
-    ranks(2).run(_blocking_on_another_group, by_hand, timeout=60)
+    ranks(2, "gloo").run(_blocking_on_another_group, by_hand, timeout=120)  # NCCL needs one order
 
 
 def _compiled(rank, world, optimize_ddp):
@@ -256,9 +258,9 @@ def test_join_with_uneven_batches(ranks, world, reentrant):
 
 
 def _overflow(rank, world, format, bad):
-    model, scaler = DDP(Given(100)), torch.amp.GradScaler("cpu", init_scale=4.0)
+    model, scaler = DDP(Given(100)), torch.amp.GradScaler(device().type, init_scale=4.0)
     qcomm.compress_ddp(model, format)
-    optimizer, gradient = torch.optim.SGD(model.parameters(), 1.0), torch.ones(100)
+    optimizer, gradient = torch.optim.SGD(model.parameters(), 1.0), torch.ones(100, device=device())
     gradient[50] = bad if rank == 1 else 1
     scaler.scale(model(gradient)).backward()
     scaler.step(optimizer)
@@ -277,7 +279,7 @@ def _accumulate(rank, world):
     model = DDP(Given(5))
     qcomm.compress_ddp(model, "int4", error_feedback=True)
     for _ in range(4):
-        model(torch.ones(5)).backward()
+        model(torch.ones(5, device=device())).backward()
     return model.module.weight.grad.tolist()
 
 
@@ -286,7 +288,7 @@ def test_one_rank_adds_up_microbatches(ranks):
 
 
 def _on_groups(rank, world):
-    mesh = init_device_mesh("cpu", (2, 2))
+    mesh = init_device_mesh(device().type, (2, 2))
     expected = list(_gradients(DDP(Net(sparse=True)), rank))
     model = DDP(Net(sparse=True), **TINY_BUCKETS)
     state = qcomm.compress_ddp(model, "int8", group=mesh)
@@ -305,7 +307,7 @@ def _on_groups(rank, world):
 
 
 def test_two_levels_and_subgroups(ranks):
-    assert_identical(ranks(4).run(_on_groups))
+    assert_identical(ranks(4, "gloo").run(_on_groups))  # NCCL takes no sparse tensors
 
 
 def _misuse(rank, world):
@@ -321,13 +323,13 @@ def _misuse(rank, world):
         qcomm.compress_ddp(model, ["int8", "mx4"][rank])
 
     qcomm.compress_ddp(model, "int8")
-    model(torch.ones(64)).backward()
+    model(torch.ones(64, device=device())).backward()
     assert copy.deepcopy(model).module.weight.shape == (64,)
 
     model = DDP(Given(64))
     _hook(model, ["int8", "mx4"][rank], by_hand=True)
     with pytest.raises(ValueError, match="format: int8 on rank 0; mx4 on rank 1"):
-        model(torch.ones(64)).backward()
+        model(torch.ones(64, device=device())).backward()
 
 
 def test_mistakes_are_refused_at_set_up(ranks):
@@ -345,6 +347,8 @@ def _die_in_backward(rank, world):
     qcomm.compress_ddp(model, "int8")
     steps = _gradients(model, rank)
     next(steps), next(steps)
+    dist.barrier()
+    dist.group.WORLD.set_timeout(timedelta(seconds=2))
     start = time.monotonic()
     with pytest.raises(RuntimeError, match=r"(?i)connection|timed out|timeout|broken pipe"):
         next(steps)
@@ -353,10 +357,7 @@ def _die_in_backward(rank, world):
 
 @pytest.mark.parametrize("world", [2, 3, "aabb"])
 def test_a_rank_killed_in_backward_gives_the_others_an_exception(world):
-    pool = Ranks(world, timeout=20)
-    try:
+    with contextlib.closing(Ranks(world)) as pool:
         *seconds, last = pool.run(_die_in_backward, may_die=True)
-    finally:
-        pool.close()
     assert last == DEAD
-    assert max(seconds) < 30  # the group's timeout, and room for a busy machine
+    assert max(seconds) < 12  # the group's timeout, and room for a busy machine

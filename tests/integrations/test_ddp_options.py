@@ -4,6 +4,7 @@ Each gives stock DDP's gradients, to within the format, or a clear refusal.
 """
 
 import copy
+import functools
 import gc
 import inspect
 import math
@@ -36,25 +37,27 @@ from tests.integrations.models import (
     still_owed,
 )
 from tests.programs import python
+from tests.ranks import device
 
 BOUND = INT8_ERROR * 2**0.5  # error feedback sends the last step's error beside this step's own
 SMALL = 0.002  # MiB: about a layer
 
 
+@functools.cache  # each group costs a GPU memory until the ranks end
 def _halves():
-    return init_device_mesh("cpu", (2, 2))
+    return init_device_mesh(device().type, (2, 2))
 
 
 # option: rank -> DDP's arguments
 OPTIONS = {
-    "device_ids": lambda rank: {"device_ids": []},  # the only value that a CPU model takes
-    "output_device": lambda rank: {"output_device": 0},
+    "device_ids": lambda rank: {"device_ids": [] if device().type == "cpu" else [device()]},
+    "output_device": lambda rank: {"output_device": device().index or 0},
     "dim": lambda rank: {"dim": 1},
     "broadcast_buffers": lambda rank: {"broadcast_buffers": False},
     "forward_sync_buffers": lambda rank: {"forward_sync_buffers": False},
     "init_sync": lambda rank: {"init_sync": False},
     "process_group": lambda rank: {"process_group": _halves().get_group(0)},
-    "device_mesh": lambda rank: {"device_mesh": init_device_mesh("cpu", (4,))},
+    "device_mesh": lambda rank: {"device_mesh": init_device_mesh(device().type, (4,))},
     "bucket_cap_mb": lambda rank: {"bucket_cap_mb": SMALL * (1 + rank)},  # rank 0's prevails
     "bucket_cap_mb_list": lambda rank: {"bucket_cap_mb_list": [SMALL, 3 * SMALL]},
     "find_unused_parameters": lambda rank: {"find_unused_parameters": True},
@@ -136,7 +139,7 @@ def _ignoring():
 
 def _with_an_empty_parameter():
     model = mlp(3)
-    model.nothing = nn.Parameter(torch.empty(0, 5), requires_grad=False)
+    model.nothing = nn.Parameter(torch.empty(0, 5, device=device()), requires_grad=False)
     return model
 
 
@@ -197,7 +200,10 @@ def _assign(model):
 
 UNFOLLOWED = {
     "unfrozen": (lambda model: model.module[1].requires_grad_(True), r"1\.0\.weight, 1\.0\.bias"),
-    "added": (lambda model: model.module.append(nn.Linear(33, 33, False)), r"\(3\.weight\)"),
+    "added": (
+        lambda model: model.module.append(nn.Linear(33, 33, False, device())),
+        r"\(3\.weight\)",
+    ),
     "cast": (lambda model: model.module[2].double().float(), r"\(2\.0\.weight, 2\.0\.bias\)"),
     "parametrised": (lambda model: parametrizations.spectral_norm(model.module[0][0]), "original"),
     "replaced": (_assign, r"0\.0\.weight, 0\.0\.bias, 2\.0\.weight"),
@@ -272,9 +278,9 @@ def test_what_cannot_be_compressed_is_refused(ranks):
 
 def _tensor_parallel(rank, world):
     """Only one tensor-parallel rank overflows, yet all drop their residuals."""
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
-    module = nn.Sequential(nn.LayerNorm(33), nn.Linear(33, 8))
+    module = nn.Sequential(nn.LayerNorm(33), nn.Linear(33, 8)).to(device())
     parallelize_module(module, mesh["tp"], {"1": ColwiseParallel()})
     model = DDP(module, device_mesh=mesh["dp"])
     state, spoilt = _hook(model, by_hand=False), module[1].weight
@@ -353,7 +359,7 @@ def test_two_models_can_share_a_state(ranks):
 
 def _wrapped_anew(rank, world):
     state, module = qcomm.HookState("int8", error_feedback=True), mlp(2)
-    narrower = nn.Sequential(nn.Sequential(nn.Linear(33, 5)))  # with the same names
+    narrower = nn.Sequential(nn.Sequential(nn.Linear(33, 5))).to(device())  # with the same names
     for each, group in ((module, None), (module, _halves().get_group(0)), (narrower, None)):
         stock, model = (DDP(m, process_group=group) for m in (copy.deepcopy(each), each))
         model.register_comm_hook(state, qcomm.allreduce_hook)

@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import qcomm
 from tests.collectives.truth import data, relative_error
 from tests.integrations.models import Several, flat_gradients, fsdp_mesh, own_record, still_owed
+from tests.ranks import device
 
 SIZE = 384  # whole groups on each of 2, 3 or 4 ranks
 WRAPPERS = [
@@ -41,7 +42,7 @@ def _wrap(kind, world, count=4, size=SIZE, format="mx4", error_feedback=True, **
         state = qcomm.HookState(format, **options)
         model.register_comm_hook(state, qcomm.allreduce_hook)
         return model, state
-    mesh = init_device_mesh("cpu", (2, 2)) if kind == "two-levels" else None
+    mesh = init_device_mesh(device().type, (2, 2)) if kind == "two-levels" else None
     return model, qcomm.compress_ddp(model, format, group=mesh, **options)
 
 
@@ -58,13 +59,13 @@ def _owed(state):
 
 def _conserve(rank, world, kind):
     model, state = _wrap(kind, world)
-    sizes = torch.tensor([1000, 0.001, 1000, 0.001])[:, None]
+    sizes = torch.tensor([1000, 0.001, 1000, 0.001], device=device())[:, None]
     given = arrived = 0
     for step in range(6):  # DDP rebuilds its buckets after the first
         parts = [sizes * (part + step) for part in data(world, 4, SIZE)]
         given = given + sum(part.double() for part in parts) / world
         arrived = arrived + _step(model, parts[rank]).double()
-    return (given - arrived) / sizes, _owed(state) / sizes
+    return (given - arrived) / sizes, _owed(state) / sizes.cpu()
 
 
 @wrappers
@@ -105,7 +106,7 @@ def test_an_overflow_spoils_one_step_only(ranks, kind, world):
 
 
 def _change_scale(rank, world, kind):
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**16)
+    scaler = torch.amp.GradScaler(device().type, init_scale=2.0**16)
     (scaled, _), (plain, _) = _wrap(kind, world, grad_scaler=scaler), _wrap(kind, world)
     rows = data(world, 4, SIZE)[rank]
     for step in range(5):
@@ -150,14 +151,19 @@ def test_resuming_is_exact(ranks, kind, world):
     ranks(world).run(_resume, kind)
 
 
+def _generators():
+    on_gpu = [] if device().type == "cpu" else [torch.cuda.get_rng_state()]
+    return torch.cat([torch.get_rng_state(), *on_gpu])
+
+
 def _noise(rank, world, kind):
     model, state = _wrap(kind, world, format="mx4:stochastic_casting=true", error_feedback=False)
-    rows, generator = data(world, 4, SIZE)[rank], torch.get_rng_state()
+    rows, generator = data(world, 4, SIZE)[rank], _generators()
     for _ in range(2):
         _step(model, rows)
     saved = _through_a_file(state)
     steps = [_step(model, rows) for _ in range(2)]
-    assert torch.equal(torch.get_rng_state(), generator)  # or dropout would shift
+    assert torch.equal(_generators(), generator)  # or dropout would shift
     assert not torch.equal(*steps)
 
     model, state = _wrap(kind, world, format="mx4:stochastic_casting=true", error_feedback=False)
@@ -207,7 +213,7 @@ def _version_1(rank, world, kind):
         }
     )
     assert (state.bytes_sent, state.bytes_saved) == (10, 30)
-    return _step(model, torch.zeros(1, 64), [0])[0].tolist()
+    return _step(model, torch.zeros(1, 64, device=device()), [0])[0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -219,7 +225,7 @@ def test_a_state_of_version_1_keeps_loading(ranks, kind, expected):
 
 def _come_and_go(rank, world):
     model, _ = _wrap("fsdp", world, count=2)
-    rows = torch.tensor([1000, 0.001])[:, None] * data(world, 2, SIZE)[0]
+    rows = torch.tensor([1000, 0.001], device=device())[:, None] * data(world, 2, SIZE)[0]
     for index in (0, 1, 0, 1):  # the same length goes each time
         assert (
             relative_error(_step(model, rows, [index])[0], rows[index]) < 0.25

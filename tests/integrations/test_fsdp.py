@@ -12,7 +12,16 @@ from tests.collectives.truth import (
     rounded,
     total,
 )
-from tests.integrations.models import INT8_ERROR, Given, batch, flat_gradients, fsdp_mesh, mlp
+from tests.integrations.models import (
+    INT8_ERROR,
+    Given,
+    batch,
+    flat_gradients,
+    fsdp_mesh,
+    mlp,
+    normal,
+)
+from tests.ranks import device
 
 
 def _sharded(shape, **options):
@@ -96,9 +105,7 @@ def _hsdp_exactly(rank, world, shape):
     seen = []
     state = qcomm.compress_fsdp(model, "mx4", param_format="mx4")
     model.set_all_reduce_hook(lambda shard: seen.append(shard.clone()))
-    model.weight.to_local().detach().normal_(
-        generator=torch.Generator().manual_seed(rank % shape[1])
-    )
+    model.weight.to_local().detach().copy_(normal((4 // shape[1], 1024), rank % shape[1]))
     exact = model.weight.full_tensor()
     model.unshard()
     assert torch.equal(model.weight, exact)  # the gather stays inside a node
@@ -135,13 +142,13 @@ def test_a_shard_gets_the_compressed_mean(ranks):
 
 def _weights_seen(rank, world, param_format, prefetch):
     torch.manual_seed(0)
-    model = nn.Linear(40, 12, bias=False)
+    model = nn.Linear(40, 12, bias=False).to(device())
     exact = model.weight.detach().clone()
     fully_shard(model, mesh=fsdp_mesh(world))
     qcomm.compress_fsdp(model, "int8", param_format=param_format)
     if prefetch:
         model.unshard(async_op=True).wait()
-    output = model(torch.eye(40))
+    output = model(torch.eye(40, device=device()))
     output.sum().backward()
     shards = [rounded(shard, param_format or "fp32") for shard in exact.chunk(world)]
     assert torch.equal(output.t(), torch.cat(shards))
@@ -161,8 +168,10 @@ def test_parameters_are_compressed_only_on_request_and_alike_on_all_ranks(
 class TwoDtypes(nn.Module):
     def __init__(self):
         super().__init__()
-        self.weight = nn.Parameter(torch.linspace(0, 1, 64))
-        self.frozen = nn.Parameter(torch.linspace(1, 2, 64).bfloat16(), requires_grad=False)
+        self.weight = nn.Parameter(torch.linspace(0, 1, 64, device=device()))
+        self.frozen = nn.Parameter(
+            torch.linspace(1, 2, 64, device=device()).bfloat16(), requires_grad=False
+        )
 
     def forward(self):
         return self.weight * self.frozen

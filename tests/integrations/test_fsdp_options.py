@@ -34,6 +34,7 @@ from tests.integrations.models import (
     mlp,
     still_owed,
 )
+from tests.ranks import device
 
 WIDTH = 36  # four ranks can cut either dimension, and no shard is whole groups
 BOUND = INT8_ERROR * 2**0.5  # error feedback sends the last step's error beside this step's own
@@ -60,12 +61,11 @@ def _on_named_dimensions():
 
 
 def _from_the_meta_device():
-    with torch.device("meta"):
-        return _sharded(mlp(4, WIDTH))
+    return _sharded(mlp(4, WIDTH).to("meta"))
 
 
 def _fill(model):
-    model.to_empty(device="cpu")
+    model.to_empty(device=device())
     model.load_state_dict(_sharded().state_dict())
 
 
@@ -144,7 +144,9 @@ CHANGES = {
     "set_modules_to_forward_prefetch": _prefetching("set_modules_to_forward_prefetch", 1),
     "set_modules_to_backward_prefetch": _prefetching("set_modules_to_backward_prefetch", -1),
     "set_all_reduce_hook": _each("set_all_reduce_hook", _halve),
-    "set_post_optim_event": lambda model: model.set_post_optim_event(torch.cpu.Event()),
+    "set_post_optim_event": lambda model: model.set_post_optim_event(
+        torch.get_device_module(device()).Event()
+    ),
     "set_force_sum_reduction_for_comms": _each("set_force_sum_reduction_for_comms", True),
     "set_gradient_divide_factor": _each("set_gradient_divide_factor", 2.0),
     "set_reduce_scatter_divide_factor": _each("set_reduce_scatter_divide_factor", 2.0),
@@ -286,7 +288,7 @@ def _pipeline(rank, world):
 
     def step(model, rank, number):
         if model not in schedules:
-            stage = PipelineStage(model, rank // 2, 2, torch.device("cpu"), group=mesh.get_group(0))
+            stage = PipelineStage(model, rank // 2, 2, device(), group=mesh.get_group(0))
             schedules[model] = ScheduleGPipe(stage, 2, nn.functional.mse_loss)
         model.zero_grad()
         x = batch(rank % 2, number, WIDTH)
@@ -297,6 +299,8 @@ def _pipeline(rank, world):
 
 
 def test_in_a_pipeline(ranks):
+    if ranks.on_gpu and ranks(4).placement.backend == "gloo":
+        pytest.skip("gloo cannot send a GPU's tensors from one stage to the next")
     ranks(4).run(_pipeline)
 
 

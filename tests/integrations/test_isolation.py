@@ -25,15 +25,16 @@ from tests.integrations.models import (
     still_owed,
     wrap,
 )
+from tests.ranks import device
 
 STOCHASTIC = "mx4:stochastic_casting=true:rounding=stochastic"
 wrappers = pytest.mark.parametrize(
     ("kind", "layout", "transport"),
     [
-        ("ddp", 3, "gloo"),
-        ("fsdp", 3, "gloo"),
-        ("ddp", "abab", "gloo"),
-        ("fsdp", "abab", "gloo"),
+        ("ddp", 3, None),
+        ("fsdp", 3, None),
+        ("ddp", "abab", None),
+        ("fsdp", "abab", None),
         ("hsdp", "aabb", "native"),
     ],
 )
@@ -89,7 +90,7 @@ TABLES |= {"bias": (2,), "positions": (1, 9, 5), "filters": (9, 3, 2, 2), "unuse
 
 def _only_rows(gradients, rows):
     """Zeros of either sign elsewhere."""
-    keep = torch.zeros(9).index_fill_(0, torch.tensor(rows), 1)
+    keep = torch.zeros(9, device=device()).index_fill_(0, torch.tensor(rows, device=device()), 1)
     factors = {"bias": 1, "unused": 0, "positions": keep[:, None], "filters": keep.view(9, 1, 1, 1)}
     return {name: each * factors.get(name, keep[:, None]) for name, each in gradients.items()}
 
@@ -120,13 +121,15 @@ def test_a_row_that_is_zero_on_every_rank_arrives_as_zeros(ranks, kind, layout, 
 
 def _train_embedding(rank, world, kind, format):
     torch.manual_seed(0)
-    table = nn.Embedding(8, 50, padding_idx=0)
+    table = nn.Embedding(8, 50, padding_idx=0).to(device())
     start, model = table.weight.detach().clone(), wrap(table, kind)
     compress(model, format)
     optimizer = torch.optim.Adam(model.parameters(), 1e-2)
     for step in range(50):
         optimizer.zero_grad()
-        (model(torch.arange(3)) * drawn({"x": (3, 50)}, rank, step)["x"]).sum().backward()
+        (
+            model(torch.arange(3, device=device())) * drawn({"x": (3, 50)}, rank, step)["x"]
+        ).sum().backward()
         optimizer.step()
     end = table.weight.full_tensor() if kind == "fsdp" else table.weight
     return (end != start).any(1).tolist()
@@ -139,11 +142,11 @@ def test_adam_leaves_untouched_embedding_rows_alone(ranks, kind, format):
 
 def _after_overflow(rank, world, kind, where):
     """The steps after a skipped one are those of a run that starts there."""
-    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    scaler = torch.amp.GradScaler(device().type, init_scale=4.0)
     options = {"error_feedback": True, "grad_scaler": None if where == "no scaler" else scaler}
     model, twin = (wrap(Table(SHAPES), kind, bucket_cap_mb=1e-3) for _ in range(2))
     state, _ = compress(model, "mx4", **options), compress(twin, "mx4", **options)
-    other = nn.Parameter(torch.zeros(()))  # which qcomm never sees
+    other = nn.Parameter(torch.zeros((), device=device()))  # which qcomm never sees
     optimizers = [torch.optim.SGD(each, 0.1) for each in (model.parameters(), [other])]
 
     for step in range(3):
@@ -175,12 +178,12 @@ def _with_a_spike(rank, world):
     """It is large enough for some gradients to overflow, and not all."""
     torch.manual_seed(0)
     model = wrap(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), "ddp")
-    scaler = torch.amp.GradScaler("cpu", init_scale=1024)
+    scaler = torch.amp.GradScaler(device().type, init_scale=1024)
     compress(model, "mx4", error_feedback=True, grad_scaler=scaler)
     optimizer, losses = torch.optim.SGD(model.parameters(), 0.2), []
     for step in range(46):
         x = drawn({"x": (16, 64)}, rank, step)["x"] * (150 if (step, rank) == (40, 1) else 1)
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(device().type, torch.float16):
             loss = (model(x).float() - x / 2).square().mean()
         optimizer.zero_grad()
         scaler.scale(loss).backward()
@@ -195,10 +198,12 @@ def test_training_goes_on_after_one_rank_meets_a_spike(ranks):
 
 
 def _tensor_parallel(rank, world, format, options):
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    mesh = init_device_mesh(device().type, (2, 2), mesh_dim_names=("dp", "tp"))
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(80, 40), nn.Tanh(), nn.Linear(40, 80), nn.LayerNorm(80))
-    parallelize_module(model, mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()})
+    parallelize_module(
+        model.to(device()), mesh["tp"], {"0": ColwiseParallel(), "2": RowwiseParallel()}
+    )
     fully_shard(model, mesh=mesh["dp"])
     torch.manual_seed(rank)
     qcomm.compress_fsdp(model, format, **options)

@@ -8,6 +8,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
 from tests.integrations.models import Given, fsdp_mesh
+from tests.ranks import device
 
 SIZES = {"a": 101, "b": 7, "c": 900_002}  # uneven shards, and several slices
 
@@ -31,8 +32,10 @@ def _observed(rank, world, kind):
         qcomm.compress_fsdp(model, "fp32", monitor=monitor)
     else:
         model = DDP(Three())
-        qcomm.compress_ddp(model, "fp32", group=init_device_mesh("cpu", (2, 2)), monitor=monitor)
-    model(torch.ones(())).backward()
+        qcomm.compress_ddp(
+            model, "fp32", group=init_device_mesh(device().type, (2, 2)), monitor=monitor
+        )
+    model(torch.ones((), device=device())).backward()
     reports = monitor.latest.parameters.items()
     return {name[0]: (r.numel, r.min_value, r.max_value) for name, r in reports if r.numel}
 

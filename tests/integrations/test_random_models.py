@@ -19,6 +19,7 @@ from tests.integrations.models import (
     still_owed,
     wrap,
 )
+from tests.ranks import device
 
 # The most that one rounding moves a value, as a share of the largest magnitude in its group.
 # int8: half of a 255th of a range of 2. fp8, mxfp8 and bf16: half a step of 3 or 7 mantissa bits.
@@ -93,6 +94,7 @@ class Net(nn.Module):
         for index, parameter in enumerate(self.parameters()):
             parameter.requires_grad_(index != case.frozen)
         self.factors = [10.0**power for power in case.loudness]
+        self.to(device())
 
     def forward(self, tokens):
         x = self.table(tokens)
@@ -118,14 +120,17 @@ def _backward(model, case, rank, step):
         last = part == case.microbatches - 1
         model.require_backward_grad_sync = last
         getattr(model, "set_requires_gradient_sync", bool)(last)
-        loss = model(torch.randint(case.vocabulary, (2,), generator=generator))
+        loss = model(torch.randint(case.vocabulary, (2,), generator=generator).to(device()))
         (loss * (math.inf if (step, part, rank) == (case.overflow, 0, 1) else 1)).backward()
     return gradients_of(model)
 
 
-def _over_ranks(tensor, op):
-    dist.all_reduce(tensor := tensor.clone(), op)
-    return tensor
+def _over_ranks(tensors, op):
+    """All in one collective."""
+    flat = torch.cat([each.flatten() for each in tensors.values()]).to(device())
+    dist.all_reduce(flat, op)
+    parts = flat.split([each.numel() for each in tensors.values()])
+    return {name: part.view_as(tensors[name]) for name, part in zip(tensors, parts, strict=True)}
 
 
 def _train(rank, world, case):
@@ -145,9 +150,7 @@ def _train(rank, world, case):
         actual, expected, own = (_backward(m, case, rank, step) for m in (model, twin, alone))
         again = _backward(resumed, case, rank, step) if resumed else actual
         assert actual.keys() == expected.keys()
-        owed = {
-            n: _over_ranks(v, dist.ReduceOp.SUM) for n, v in still_owed(state.state_dict()).items()
-        }
+        owed = _over_ranks(still_owed(state.state_dict()), dist.ReduceOp.SUM)
 
         if step == case.overflow:
             assert not all(gradient.isfinite().all() for gradient in actual.values())
@@ -155,8 +158,9 @@ def _train(rank, world, case):
             debts = {}
             continue
         assert_equal(again, actual)
+        magnitudes = _over_ranks({name: own[name].abs() for name in actual}, dist.ReduceOp.MAX)
         for name, gradient in actual.items():
-            largest = _over_ranks(own[name].abs(), dist.ReduceOp.MAX)
+            largest = magnitudes[name]
             idle = ~largest.any(-1)
             assert not gradient[idle].any(), name
             peaks[name] = max(peaks.get(name, 0), float(largest.max()))

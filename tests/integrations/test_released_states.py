@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
 from tests.integrations.models import flat_gradients, fsdp_mesh, own_record, still_owed
+from tests.ranks import device
 
 GOLDEN = Path(__file__).parent / "golden"
 
@@ -39,8 +40,8 @@ def _owed_in_version_1(state_dict):
 
 def _paid_out(rank, world, kind, scale):
     """With no gradient and no rounding, all that arrives is what the residuals owed."""
-    module = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4))
-    scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+    module = nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4)).to(device())
+    scaler = torch.amp.GradScaler(device().type, init_scale=scale)
     options = {"error_feedback": True, "grad_scaler": scaler}
     grid = fsdp_mesh(2, 2)
     if kind in ("ddp", "mesh"):
@@ -56,7 +57,7 @@ def _paid_out(rank, world, kind, scale):
     steps = []
     for _ in range(2):
         model.zero_grad()
-        (model(torch.ones(1, 16)).sum() * 0).backward()
+        (model(torch.ones(1, 16, device=device())).sum() * 0).backward()
         steps.append(flat_gradients(model) / scale)
     return steps
 
@@ -83,6 +84,7 @@ def _unpickle(rank, world):
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="the pickle names classes of torch 2.13")
+@pytest.mark.on_cpu
 def test_a_pickled_ddp_model_opens_with_its_state(ranks):
     actual, saved = ranks(4).run(_unpickle)[0], _saved("ddp")[0]
     assert (actual["kind"], actual["world_size"]) == ("DDP", 4)
@@ -101,7 +103,7 @@ def _through_a_distributed_checkpoint(rank, world, folder):
     saved = _saved("ddp")[rank]
     dcp.save({f"qcomm-{rank}": saved}, checkpoint_id=folder / "old")
     dcp_to_torch_save(folder / "old", folder / f"{rank}.pt")
-    model = DDP(nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4)))
+    model = DDP(nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4)).to(device()))
     state = qcomm.compress_ddp(model, "mx4", error_feedback=True)
     state.load_state_dict(torch.load(folder / f"{rank}.pt")[f"qcomm-{rank}"])
     owed = {name: values.flatten() for name, values in still_owed(state.state_dict()).items()}

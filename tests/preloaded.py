@@ -1,0 +1,16 @@
+"""What the server that forks the ranks does once, so that each rank need not. Never with a GPU."""
+
+import gc
+
+import torch._dynamo
+import torch._inductor.compile_fx
+import torch.distributed.checkpoint
+import torch.distributed.optim  # noqa: F401
+
+import qcomm.cpu.codec
+import qcomm.cpu.segments  # noqa: F401
+import tests.ranks  # noqa: F401
+
+# Otherwise each full collection, and each search for a hook's model, walks half a million objects.
+gc.collect()
+gc.freeze()
