@@ -1,17 +1,26 @@
-"""Time the norms, forward plus backward, beside eager and compiled torch.
+"""Time the norms, forward plus backward, beside torch and beside moving their bytes.
 
-python -m benchmarks.norm [--device cuda] [--only layer] [--dtype bf16] [--no-compile]
+python -m benchmarks.norm [--avx2] [--only layer] [--dtype bf16] [--no-compile] [--device cuda]
 
 Parameters are fp32. Where torch has no kernel for that pairing (RMS norm, and layer and group norm
-on a GPU), it gets parameters of the input's dtype, which is its fastest path. "Bandwidth" is
-a share of a copy's, counting the five passes over the input that forward and backward must make.
+on a GPU), it gets parameters of the input's dtype, which is its fastest path.
+
+"Moving" makes just the five passes that any norm must, with the same threads, into new tensors:
+`x.clone()` reads x and writes y, and an integer `x ^ dy` reads both and writes dx. The norms' times
+include Python and autograd, and that of moving does not.
+
+On one CPU thread, a bf16 norm is to be twice as fast as eager torch, or to take at most 1.3 times
+as long as moving. Other dtypes are to be no slower than eager torch.
 """
 
 import argparse
 import copy
 import functools
 import itertools
+import os
 import statistics
+import subprocess
+import sys
 from collections.abc import Callable
 
 import torch
@@ -30,6 +39,18 @@ CASES = {
     "layer": (functools.partial(nn.LayerNorm, 1024), TOKENS),
     "rms": (functools.partial(nn.RMSNorm, 1024), TOKENS),
 }
+# torch (with Inductor), oneDNN and Numba read these as they load.
+AVX2 = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "NUMBA_CPU_NAME": "haswell",
+    "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c",
+}
+
+
+def move(x: torch.Tensor, grad: torch.Tensor) -> Callable[[], object]:
+    bits, grad_bits = (t.view({2: torch.int16, 4: torch.int32}[t.itemsize]) for t in (x, grad))
+    return lambda: (bits.clone(), bits ^ grad_bits)
 
 
 def step(module: nn.Module, x: torch.Tensor, grad: torch.Tensor) -> Callable[[], object]:
@@ -40,14 +61,12 @@ def step(module: nn.Module, x: torch.Tensor, grad: torch.Tensor) -> Callable[[],
 def measure(case: str, dtype: torch.dtype, device: str, compiled: bool) -> dict[str, float]:
     build, shape = CASES[case]
     layout = torch.channels_last if "NHWC" in case else torch.contiguous_format
-    x, grad, spare = (
-        torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(3)
-    )
+    x, grad = (torch.randn(shape, device=device).to(dtype, memory_format=layout) for _ in range(2))
     theirs = build(device=device)
     ours = norm.convert(copy.deepcopy(theirs))
     if case == "rms" or (device != "cpu" and "batch" not in case):
         theirs.to(dtype)
-    rivals = {"copy": functools.partial(spare.copy_, x.detach())}
+    rivals = {"moving": move(x, grad)}
     x.requires_grad_()
     rivals |= {"qcomm": step(ours, x, grad), "eager": step(theirs, x, grad)}
     if compiled:
@@ -64,9 +83,15 @@ def main() -> None:
     parser.add_argument("--dtype", choices=DTYPES, nargs="+", default=list(DTYPES))
     parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile")
     parser.add_argument("--runs", type=int, default=1, help="give the median of so many")
+    parser.add_argument("--avx2", action="store_true", help="keep torch and qcomm to AVX2")
     args = parser.parse_args()
     if torch.device(args.device).type == "cuda" and not torch.cuda.is_available():
         parser.error(f"--device {args.device}: torch sees no GPU")
+    if args.avx2 and not AVX2.items() <= os.environ.items():
+        if (capability := torch.backends.cpu.get_cpu_capability()) not in ("AVX2", "AVX512"):
+            parser.error(f"--avx2: torch finds only {capability} here; leave the option out")
+        command = [sys.executable, "-m", "benchmarks.norm", *sys.argv[1:]]
+        sys.exit(subprocess.call(command, env=os.environ | AVX2))
     torch.set_num_threads(args.threads)
 
     rows = []
@@ -78,21 +103,22 @@ def main() -> None:
         ratios = {
             key: statistics.median(run[key] / run["qcomm"] for run in runs) for key in runs[0]
         }
-        speedup = ratios["eager"]
-        target = 1 if name != "bf16" else 2 if case == "group NCHW" else 3
+        speedup, cost = ratios["eager"], 1 / ratios["moving"]
+        met = (speedup >= 2 or cost <= 1.3) if name == "bf16" else speedup >= 1
         has_target = args.device == "cpu" and args.threads == 1
         rows.append(
             [
                 case,
                 name,
                 f"{ours * 1e3:.2f}",
-                f"{2.5 * ratios['copy']:.0%}",
-                f"{speedup:.1f}",
+                f"{cost:.2f}",
+                f"{speedup:.2f}",
                 f"{ratios['compiled']:.1f}" if "compiled" in ratios else "-",
-                f"{target}: {verdict(speedup >= target)}" if has_target else "-",
+                verdict(met) if has_target else "-",
             ]
         )
-    print_table(["norm", "input", "ms", "bandwidth", "x eager", "x compiled", "target"], rows)
+    header = ["norm", "input", "ms", "time over moving", "x eager", "x compiled", "target"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -177,5 +177,20 @@ def add(total: Variable, x: Vector, factor: Vector | None = None) -> None:
     total.set(total.get() + x if factor is None else multiply_add(x, factor, total.get()))
 
 
+def assign(variables: list[Variable], *values: Vector) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.set(value)
+
+
+def float64_sums() -> list[Variable]:
+    """Two scalars that start at zero."""
+    return [Variable(constant(0.0, F64)) for _ in range(2)]
+
+
+def add_each(totals: list[Variable], *values: Vector) -> None:
+    for total, value in zip(totals, values, strict=True):
+        add(total, value)
+
+
 def add_at(table: Pointer, at: Operand, x: Vector) -> None:
     table.store(at, table.load(at, x.lanes) + x)

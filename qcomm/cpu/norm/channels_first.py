@@ -2,13 +2,75 @@
 
 A set is `width` neighbouring channels, each with `runs` runs of `inner` values: one channel with
 a run in every sample for batch norm, and a group with one run each for group norm. A set is read
-twice, the second time from cache and while the next one is fetched.
+twice: to sum it, and then from cache to write its result. One loop writes a set and sums the next,
+so that memory is never idle. Sums have the same bits whether or not they share a loop.
 """
 
-from qcomm.cpu.norm.blocks import Blocks, Total, add
-from qcomm.cpu.norm.statistics import Load, Standardizer, Statistics, measure, stretches
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from qcomm.cpu.norm.blocks import WIDEST, Blocks, Total, add, add_each, assign, float64_sums
+from qcomm.cpu.norm.statistics import Load, Standardizer, Statistics, centered_moments, stretches
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
-from qcomm.cpu.simd.vector import F32, F64, Vector, constant, multiply_add
+from qcomm.cpu.simd.vector import BOOL, F32, F64, Vector, constant, minimum, multiply_add, where
+
+_AHEAD = 3072  # values to fetch ahead, rounded up to whole runs
+_LONG_RUN = 16384  # unless they are longer than this
+
+
+class _Pass(NamedTuple):
+    """What to do with each block of a channel, given its run's offset and its place in the run."""
+
+    fetched: list[Pointer]
+    step: Callable[[Vector, Vector], Any]
+
+
+_Writer = Callable[[Vector], _Pass]  # for each channel of a set
+
+
+class _Layout:
+    def __init__(
+        self, blocks: Blocks, groups: Vector, width: Vector, runs: Vector, inner: Vector
+    ) -> None:
+        self._blocks, self._inner = blocks, inner
+        self.span = width * inner  # from one set to the next
+        self.inverse_count = 1.0 / (runs * self.span).to(F64)
+        self._stride = groups * self.span
+        self._end = runs * self._stride
+
+        # The run to fetch is `count` later in the walk: `_ahead` in memory, unless going `_skip`
+        # passes the end of the set, and so wraps round to the start of the next.
+        count, is_long = (inner + (_AHEAD - 1)) // inner, inner > _LONG_RUN
+        self._skip = where(is_long, 0, count % runs * self._stride)
+        self._ahead = where(is_long, _AHEAD, count // runs * inner + self._skip)
+
+    def sweep(self, member: Vector, summing: _Pass | None, writer: _Writer | None) -> list[Vector]:
+        """Go over one channel. Where a step of `summing` gives u and v, give sum(u), sum(u * v).
+
+        A set that is written may have outgrown the second-level cache, so it is fetched as well.
+        """
+        blocks, totals = self._blocks, [Total(self._blocks) for _ in range(2)]
+        writing = writer(member) if writer else None
+        fetched = [tensor for each in (summing, writing) if each for tensor in each.fetched]
+        for run in loop(member * self._inner, self._end, self._stride):
+            wraps = run + self._skip >= self._end
+            ahead = run + where(wraps, self._ahead + self.span - self._end, self._ahead)
+            for first, last in stretches(self._inner):
+                sums, products = blocks.sums(), blocks.sums()
+                for block in blocks.along(first, last):
+                    for tensor in fetched:
+                        blocks.prefetch(tensor + ahead, block.at, block.bank)
+                    if summing:
+                        u, v = summing.step(run, block.at)
+                        u = block.fresh(u)
+                        add(sums[block.bank], u)
+                        add(products[block.bank], u, v)
+                    if writing:
+                        writing.step(run, block.at)
+                for total, banks in zip(totals, (sums, products), strict=True):
+                    total.add(banks)
+        return [total.get() for total in totals]
 
 
 def forward(
@@ -32,24 +94,48 @@ def forward(
 
     It measures sets `start` to `stop` if `measuring`, and normalizes them unless `out` is null.
     """
+    layout = _Layout(blocks, groups, width, runs, inner)
     statistics = Statistics(statistics_address, sets, eps)
-    span = width * inner
-    stride = groups * span
+    x, out = blocks.pointer(x_address), blocks.pointer(out_address)
+
+    def writer(index: Vector, standardizer: Standardizer, load: Load, member: Vector) -> _Pass:
+        origin, channel = index * layout.span, index % groups * width + member
+        parameters = (Pointer(address, F32).load(channel) for address in (weight, bias))
+        a, b = map(blocks.operand, standardizer.affine(*parameters))
+
+        def write(run: Vector, at: Vector) -> None:
+            blocks.store(out + origin + run, at, multiply_add(load(x + origin + run, at), a, b))
+
+        return _Pass([x + origin], write)
+
+    def measure(index: Vector, load: Load, alongside: _Writer | None = None) -> list[Vector]:
+        """The means of what `load` gives and of its square."""
+        values, totals = x + index * layout.span, float64_sums()
+        summing = _Pass([values], lambda run, at: [load(values + run, at)] * 2)
+        for member in loop(0, width):
+            add_each(totals, *layout.sweep(member, summing, alongside))
+        return [total.get() * layout.inverse_count for total in totals]
+
+    means, is_summed = float64_sums(), Variable(constant(False, BOOL))
     for index in loop(start, stop):
-        x, out = (blocks.pointer(address) + index * span for address in (x_address, out_address))
         with when(measuring != 0):
-            statistics.store(index, *measure(blocks, x, span, runs, stride, centered=True))
+            with when(~is_summed.get()):
+                assign(means, *measure(index, blocks.load))
+            about_zero, again = [mean.get() for mean in means], functools.partial(measure, index)
+            statistics.store(index, *centered_moments(blocks, about_zero, again))
         with when(out_address != 0):
-            for standardizer, load in statistics.load(index).cases(blocks):
-                for member in loop(0, width):
-                    channel = index % groups * width + member
-                    parameters = (Pointer(address, F32).load(channel) for address in (weight, bias))
-                    a, b = map(blocks.operand, standardizer.affine(*parameters))
-                    for run in loop(member * inner, runs * stride, stride):
-                        for block in blocks.along(0, inner):
-                            blocks.prefetch(x + run + span, block.at, block.bank)
-                            y = multiply_add(load(x + run, block.at), a, b)
-                            blocks.store(out + run, block.at, y)
+            standardizer = statistics.load(index).folded(blocks)
+            if blocks.lanes == WIDEST:
+                is_usual, load = standardizer.usual_load(blocks)
+                is_summed.set((measuring != 0) & (index + 1 < stop) & is_usual)
+                with when(is_summed.get()):
+                    alongside = functools.partial(writer, index, standardizer, load)
+                    assign(means, *measure(index + 1, blocks.load, alongside))
+            with when(~is_summed.get()):
+                for load in standardizer.loads(blocks):
+                    alone = functools.partial(writer, index, standardizer, load)
+                    for member in loop(0, width):
+                        layout.sweep(member, None, alone)
     blocks.finish()
 
 
@@ -79,55 +165,67 @@ def backward(
     It covers sets `start` to `stop`. The two sums go to float64 `parts`, which is
     [sets / groups, 2, channels]. It may be null if `means` is not, and so may `grad_input`.
     """
+    layout, channels = _Layout(blocks, groups, width, runs, inner), groups * width
     statistics, weights = Statistics(statistics_address, sets, eps), Pointer(weight, F32)
-    span, channels = width * inner, groups * width
-    stride = groups * span
-    inverse_count = 1.0 / (runs * span).to(F64)
+    grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
 
-    def differentiate(index: Vector, standardizer: Standardizer, load: Load) -> None:
-        addresses = (grad_address, x_address, grad_input_address)
-        grad, x, grad_input = (blocks.pointer(address) + index * span for address in addresses)
+    def writer(
+        index: Vector, standardizer: Standardizer, load: Load, terms: list[Vector], member: Vector
+    ) -> _Pass:
+        origin, (a, b) = index * layout.span, terms
+        gain = weights.load(index % groups * width + member).to(F64)
+        gain = blocks.operand(gain * standardizer.scale)
+
+        def write(run: Vector, at: Vector) -> None:
+            rest = multiply_add(load(x + origin + run, at), a, b)
+            dx = multiply_add(blocks.load(grad + origin + run, at), gain, rest)
+            blocks.store(grad_input + origin + run, at, dx)
+
+        return _Pass([x + origin, grad + origin], write)
+
+    def add_up(
+        index: Vector, standardizer: Standardizer, load: Load, alongside: _Writer | None = None
+    ) -> list[Vector]:
+        """A set's slope and level."""
+        averages = float64_sums()
+        dy, values = grad + index * layout.span, x + index * layout.span
+        summing = _Pass(
+            [dy, values], lambda run, at: (blocks.load(dy + run, at), load(values + run, at))
+        )
+        part = Pointer(parts, F64) + index // groups * 2 * channels
         first_channel = index % groups * width
-        slope, level = Variable(constant(0.0, F64)), Variable(constant(0.0, F64))
-        with when(parts != 0):
-            for member in loop(0, width):
-                total_products, total = Total(blocks), Total(blocks)
-                for run in loop(member * inner, runs * stride, stride):
-                    for first, last in stretches(inner):
-                        products, sums = blocks.sums(), blocks.sums()
-                        for block in blocks.along(first, last):
-                            dy = block.fresh(blocks.load(grad + run, block.at))
-                            add(products[block.bank], dy, load(x + run, block.at))
-                            add(sums[block.bank], dy)
-                        total_products.add(products)
-                        total.add(sums)
-                grad_bias = total.get()
-                centered = total_products.get() - standardizer.remainder * grad_bias
-                grad_weight = centered * standardizer.scale
-                part = Pointer(parts, F64) + index // groups * 2 * channels + first_channel
-                part.store(member, grad_weight)
-                part.store(channels + member, grad_bias)
-                gain = weights.load(first_channel + member).to(F64) * inverse_count
-                slope.set(slope.get() + gain * grad_weight)
-                level.set(level.get() + gain * grad_bias)
-        with when(means != 0):
-            gain = weights.load(index).to(F64)
-            slope.set(gain * Pointer(means, F32).load(index).to(F64))
-            level.set(gain * Pointer(means, F32).load(sets + index).to(F64))
-        with when(grad_input_address != 0):
-            a, b = map(blocks.operand, standardizer.correction(slope.get(), level.get()))
-            for member in loop(0, width):
-                gain = weights.load(first_channel + member).to(F64)
-                gain = blocks.operand(gain * standardizer.scale)
-                for run in loop(member * inner, runs * stride, stride):
-                    for block in blocks.along(0, inner):
-                        blocks.prefetch(x + run + span, block.at, block.bank)
-                        blocks.prefetch(grad + run + span, block.at, block.bank)
-                        rest = multiply_add(load(x + run, block.at), a, b)
-                        dx = multiply_add(blocks.load(grad + run, block.at), gain, rest)
-                        blocks.store(grad_input + run, block.at, dx)
+        for member in loop(0, width):
+            grad_bias, product = layout.sweep(member, summing, alongside)
+            grad_weight = (product - standardizer.remainder * grad_bias) * standardizer.scale
+            part.store(first_channel + member, grad_weight)
+            part.store(channels + first_channel + member, grad_bias)
+            gain = weights.load(first_channel + member).to(F64) * layout.inverse_count
+            add_each(averages, gain * grad_weight, gain * grad_bias)
+        return [average.get() for average in averages]
 
+    averages, is_summed = float64_sums(), Variable(constant(False, BOOL))
     for index in loop(start, stop):
-        for case in statistics.load(index).cases(blocks):
-            differentiate(index, *case)
+        standardizer = statistics.load(index).folded(blocks)
+        with when((parts != 0) & ~is_summed.get()):
+            for load in standardizer.loads(blocks):
+                assign(averages, *add_up(index, standardizer, load))
+        with when(means != 0):
+            given = (Pointer(means, F32).load(index + sets * row).to(F64) for row in range(2))
+            assign(averages, *(weights.load(index).to(F64) * value for value in given))
+        with when(grad_input_address != 0):
+            correction = standardizer.correction(*(average.get() for average in averages))
+            terms = [blocks.operand(term) for term in correction]
+            if blocks.lanes == WIDEST:
+                following = statistics.load(minimum(index + 1, stop - 1)).folded(blocks)
+                is_usual, load = standardizer.usual_load(blocks)
+                next_is_usual, next_load = following.usual_load(blocks)
+                is_summed.set((parts != 0) & (index + 1 < stop) & is_usual & next_is_usual)
+                with when(is_summed.get()):
+                    alongside = functools.partial(writer, index, standardizer, load, terms)
+                    assign(averages, *add_up(index + 1, following, next_load, alongside))
+            with when(~is_summed.get()):
+                for load in standardizer.loads(blocks):
+                    alone = functools.partial(writer, index, standardizer, load, terms)
+                    for member in loop(0, width):
+                        layout.sweep(member, None, alone)
     blocks.finish()

@@ -4,15 +4,41 @@ A row is read twice, the second time from cache and while a later one is fetched
 `Blocks.tables` of one value for each column. `slope` is mean(g * x_hat), and `level` mean(g).
 """
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable, Iterator
 
 from qcomm.cpu.norm.blocks import Blocks, Total, add, add_at
-from qcomm.cpu.norm.statistics import Load, Standardizer, Statistics, measure, stretches
+from qcomm.cpu.norm.statistics import (
+    Load,
+    Standardizer,
+    Statistics,
+    centered_moments,
+    centerings,
+    stretches,
+)
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, stack, when
 from qcomm.cpu.simd.vector import F32, F64, I64, Vector, constant, maximum, minimum, multiply_add
 
 _BATCH_VALUES, _BATCH_ROWS = 2048, 16  # the most that a batch of several rows holds
 _ROWS_IN_FP32 = 64  # rows whose parameter gradients are summed before moving to float64
+
+
+class _Batch:
+    """Each row's mean and other terms, kept so that the second pass waits for no square root."""
+
+    def __init__(self, blocks: Blocks, centered: bool, terms: int) -> None:
+        self._blocks, self._centered, self._count = blocks, centered, 1 + terms
+        self._table = stack(F32, self._count * _BATCH_ROWS)
+
+    def store(self, place: Vector, *values: Vector) -> None:
+        for index, value in enumerate(values):
+            self._table.store(place * self._count + index, self._blocks.operand(value))
+
+    def load(self, place: Vector) -> list[Vector]:
+        return [self._table.load(place * self._count + index) for index in range(self._count)]
+
+    def centerings(self, mean: Vector) -> Iterable[Callable[[Vector, Vector], Vector]]:
+        return centerings(self._blocks, mean != 0.0) if self._centered else [lambda x, _: x]
 
 
 def forward(
@@ -40,17 +66,43 @@ def forward(
     if centered:
         blocks.arrange(Pointer(bias, F32), biases, width)
     x, out = blocks.pointer(x_address), blocks.pointer(out_address)
+    inverse_count, batch = 1.0 / width.to(F64), _Batch(blocks, centered, terms=2)
+
+    def measure(row: Vector, load: Load) -> list[Vector]:
+        """The means of what `load` gives and of its square."""
+        total, total_squares = Total(blocks), Total(blocks)
+        for first, last in stretches(width):
+            sums, squares = blocks.sums(), blocks.sums()
+            for block in blocks.along(first, last):
+                shifted = block.fresh(load(x + row * width, block.at))
+                add(sums[block.bank], shifted)
+                add(squares[block.bank], shifted, shifted)
+            total.add(sums)
+            total_squares.add(squares)
+        return [total.get() * inverse_count, total_squares.get() * inverse_count]
+
     for first, last, ahead in _batches(start, stop, width):
         for row in loop(first, last):
-            statistics.store(row, *measure(blocks, x + row * width, width, 1, 0, centered))
+            means, zero = measure(row, blocks.load), constant(0.0, F64)
+            if centered:
+                again = functools.partial(measure, row)
+                statistics.store(row, *centered_moments(blocks, means, again))
+            else:
+                statistics.store(row, zero, zero, means[1])
+            standardizer = statistics.load(row).folded(blocks)
+            batch.store(row - first, standardizer.mean, *_standardizing(standardizer))
         for row in loop(first, last):
-            for standardizer, load in _cases(blocks, statistics.load(row), centered):
-                standardize = _standardizing(blocks, standardizer, load, centered)
+            mean, a, b = batch.load(row - first)
+            for center in batch.centerings(mean):
                 for block in blocks.along(0, width):
                     blocks.prefetch(x + (row * width + ahead), block.at, block.bank)
-                    y = standardize(x + row * width, block.at)
+                    y = center(blocks.load(x + row * width, block.at), mean)
                     gain, shift = (table.load(block.slot, blocks.lanes) for table in tables)
-                    y = multiply_add(y, gain, shift) if centered else y * gain
+                    y = (
+                        multiply_add(multiply_add(y, a, b), gain, shift)
+                        if centered
+                        else y * a * gain
+                    )
                     blocks.store(out + row * width, block.at, y)
     blocks.finish()
 
@@ -87,12 +139,11 @@ def backward(
     inverse_count = 1.0 / width.to(F64)
 
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
-    means = stack(F64, 2 * _BATCH_ROWS)
+    batch = _Batch(blocks, centered, terms=3)
 
-    def add_up(
-        row: Vector, place: Vector, ahead: Vector, standardizer: Standardizer, load: Load
-    ) -> None:
-        standardize = _standardizing(blocks, standardizer, load, centered)
+    def add_up(row: Vector, ahead: Vector, standardizer: Standardizer, load: Load) -> list[Vector]:
+        """A row's slope and level."""
+        a, b = map(blocks.operand, _standardizing(standardizer))
         total_slope, total_level = Total(blocks), Total(blocks)
         for first, last in stretches(width):
             slope, level = Variable(blocks.zeros()), Variable(blocks.zeros())
@@ -100,29 +151,26 @@ def backward(
                 blocks.prefetch(x + (row * width + ahead), block.at, block.bank)
                 dy = block.fresh(blocks.load(grad + row * width, block.at))
                 gain = weights.load(block.slot, blocks.lanes)
+                values = load(x + row * width, block.at)
                 if centered:
                     add(level, dy, gain)
                     add_at(grad_biases, block.slot, dy)
-                product = dy * standardize(x + row * width, block.at)
+                product = dy * (multiply_add(values, a, b) if centered else values * a)
                 add(slope, product, gain)
                 add_at(grad_weights, block.slot, product)
             total_slope.add([slope])
             total_level.add([level])
-        means.store(place * 2, total_slope.get() * inverse_count)
-        means.store(place * 2 + 1, total_level.get() * inverse_count)
+        return [total_slope.get() * inverse_count, total_level.get() * inverse_count]
 
-    def apply(
-        row: Vector, place: Vector, ahead: Vector, standardizer: Standardizer, load: Load
-    ) -> None:
-        terms = standardizer.correction(means.load(place * 2), means.load(place * 2 + 1))
-        a, b, scale = map(blocks.operand, (*terms, standardizer.scale))
-        first = row * width
-        for block in blocks.along(0, width):
-            blocks.prefetch(grad + (first + ahead), block.at, block.bank)
-            values = load(x + first, block.at)
-            rest = multiply_add(values, a, b) if centered else values * a
-            g = blocks.load(grad + first, block.at) * weights.load(block.slot, blocks.lanes)
-            blocks.store(grad_input + first, block.at, multiply_add(g, scale, rest))
+    def apply(row: Vector, place: Vector, ahead: Vector) -> None:
+        (mean, a, b, scale), first = batch.load(place), row * width
+        for center in batch.centerings(mean):
+            for block in blocks.along(0, width):
+                blocks.prefetch(grad + (first + ahead), block.at, block.bank)
+                values = center(blocks.load(x + first, block.at), mean)
+                rest = multiply_add(values, a, b) if centered else values * a
+                g = blocks.load(grad + first, block.at) * weights.load(block.slot, blocks.lanes)
+                blocks.store(grad_input + first, block.at, multiply_add(g, scale, rest))
 
     for slab in loop(start, stop):
         part = Pointer(parts, F64) + slab * 2 * width
@@ -137,12 +185,13 @@ def backward(
                 first_row, minimum(first_row + _ROWS_IN_FP32, end), width
             ):
                 for row in loop(first, last):
-                    for case in _cases(blocks, statistics.load(row), centered):
-                        add_up(row, row - first, ahead, *case)
+                    standardizer = statistics.load(row).folded(blocks)
+                    for load in standardizer.loads(blocks) if centered else [blocks.load]:
+                        terms = standardizer.correction(*add_up(row, ahead, standardizer, load))
+                        batch.store(row - first, standardizer.mean, *terms, standardizer.scale)
                 with when(grad_input_address != 0):
                     for row in loop(first, last):
-                        for case in _cases(blocks, statistics.load(row), centered):
-                            apply(row, row - first, ahead, *case)
+                        apply(row, row - first, ahead)
             for block in blocks.covering(width):
                 for kind, table in enumerate(sums):
                     total = blocks.in_memory_order(table.load(block.slot, blocks.lanes))
@@ -160,14 +209,6 @@ def _batches(start: Vector, stop: Vector, width: Vector) -> Iterator[tuple[Vecto
         yield first, minimum(first + count, stop), count * width
 
 
-def _cases(
-    blocks: Blocks, standardizer: Standardizer, centered: bool
-) -> Iterable[tuple[Standardizer, Load]]:
-    return standardizer.cases(blocks) if centered else [(standardizer, blocks.load)]
-
-
-def _standardizing(blocks: Blocks, standardizer: Standardizer, load: Load, centered: bool) -> Load:
-    """A function that loads x_hat."""
-    remainder, scale = standardizer.remainder, standardizer.scale
-    a, b = blocks.operand(scale), blocks.operand(-remainder * scale)
-    return lambda x, at: multiply_add(load(x, at), a, b) if centered else load(x, at) * a
+def _standardizing(standardizer: Standardizer) -> tuple[Vector, Vector]:
+    """(a, b) such that x_hat = (x - mean) * a + b."""
+    return standardizer.scale, -standardizer.remainder * standardizer.scale

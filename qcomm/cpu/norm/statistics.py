@@ -4,20 +4,22 @@ Values are summed in fp32 only a short way, about a pivot near their mean. Those
 and everything that happens once for a set or a channel is done, in float64.
 """
 
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from qcomm.cpu.norm.blocks import WIDEST, Blocks, Total, add
+from qcomm.cpu.norm.blocks import WIDEST, Blocks, assign
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import (
+    BOOL,
     F32,
     F64,
-    Operand,
     Vector,
     constant,
     maximum,
     minimum,
     sqrt,
+    where,
 )
 
 _STRETCH = 4096  # values summed in fp32, across a block's lanes
@@ -25,9 +27,24 @@ _STRETCH = 4096  # values summed in fp32, across a block's lanes
 Load = Callable[[Pointer, Vector], Vector]
 
 
-def shifted_load(blocks: Blocks, pivot: Vector) -> Load:
+def _shifted_load(blocks: Blocks, pivot: Vector) -> Load:
     operand = blocks.operand(pivot)
     return lambda run, at: blocks.load(run, at) - operand
+
+
+def centerings(blocks: Blocks, shifts: Vector) -> Iterator[Callable[[Vector, Vector], Vector]]:
+    """Functions that give x - mean, of which just one runs. Unless it `shifts`, the mean is 0."""
+    if not _folds(blocks):
+        yield operator.sub
+        return
+    with when(~shifts):
+        yield lambda x, _: x
+    with when(shifts):
+        yield operator.sub
+
+
+def _folds(blocks: Blocks) -> bool:
+    return blocks.dtype.itemsize == 2 and blocks.lanes == WIDEST
 
 
 class Standardizer(NamedTuple):
@@ -37,24 +54,30 @@ class Standardizer(NamedTuple):
     remainder: Vector
     scale: Vector
 
-    def cases(self, blocks: Blocks) -> Iterator[tuple["Standardizer", Load]]:
-        """Each way to do it, with a function that loads x - mean. Just one runs.
+    def folded(self, blocks: Blocks) -> "Standardizer":
+        """The same x_hat, with a mean of 0 where that pays.
 
         16-bit kernels are short of arithmetic, not of bandwidth, so a mean near zero is left to
         the remainder, which costs 2 bits of fp32 and saves a subtraction for each value.
         """
-        if blocks.dtype.itemsize > 2 or blocks.lanes < WIDEST:
-            yield self, shifted_load(blocks, self.mean)
-            return
+        if not _folds(blocks):
+            return self
         distance = self.mean * self.scale
         is_near = distance * distance < 16.0  # within four deviations
-        with when(is_near):
-            yield (
-                Standardizer(constant(0.0, F64), self.mean + self.remainder, self.scale),
-                blocks.load,
-            )
-        with when(~is_near):
-            yield self, shifted_load(blocks, self.mean)
+        remainder = where(is_near, self.mean + self.remainder, self.remainder)
+        return Standardizer(where(is_near, 0.0, self.mean), remainder, self.scale)
+
+    def loads(self, blocks: Blocks) -> Iterator[Load]:
+        """Functions that load x - mean, of which just one runs."""
+        mean = blocks.operand(self.mean)
+        for center in centerings(blocks, self.mean != 0.0):
+            yield lambda run, at: center(blocks.load(run, at), mean)  # noqa: B023  # used at once
+
+    def usual_load(self, blocks: Blocks) -> tuple[Vector, Load]:
+        """Whether the first of `loads` is the one that runs, and that function."""
+        if _folds(blocks):
+            return self.mean == 0.0, blocks.load
+        return constant(True, BOOL), _shifted_load(blocks, self.mean)
 
     def affine(self, weight: Vector, bias: Vector) -> tuple[Vector, Vector]:
         """(a, b) such that x_hat * weight + bias = (x - mean) * a + b."""
@@ -93,42 +116,20 @@ def stretches(length: Vector) -> Iterator[tuple[Vector, Vector]]:
         yield start, minimum(start + _STRETCH, length)
 
 
-def measure(
-    blocks: Blocks, x: Pointer, length: Vector, runs: Operand, stride: Operand, centered: bool
-) -> tuple[Vector, Vector, Vector]:
-    """What `Statistics.store` takes, for a set that is `runs` runs of `length` values.
+def centered_moments(
+    blocks: Blocks, about_zero: Sequence[Vector], measure: Callable[[Load], Sequence[Vector]]
+) -> list[Vector]:
+    """What `Statistics.store` takes, from a set's mean and mean square.
 
-    The first pivot is zero. If that proves to be more than two deviations from the mean, the
-    variance has lost bits, so the set is summed again about its mean.
+    If zero proves to be more than two deviations from the mean, the variance has lost bits, so
+    `measure` takes the two again, about the mean.
     """
-    inverse_count = 1.0 / (length * runs).to(F64)
-    zero = constant(0.0, F64)
-
-    def means(load: Load) -> tuple[Vector, Vector]:
-        total, total_squares = Total(blocks), Total(blocks)
-        for run in loop(0, runs):
-            for start, stop in stretches(length):
-                sums, squares = blocks.sums(), blocks.sums()
-                for block in blocks.along(start, stop):
-                    shifted = block.fresh(load(x + run * stride, block.at))
-                    add(sums[block.bank], shifted)
-                    add(squares[block.bank], shifted, shifted)
-                total.add(sums)
-                total_squares.add(squares)
-        return total.get() * inverse_count, total_squares.get() * inverse_count
-
-    mean, mean_square = means(blocks.load)
-    if not centered:
-        return zero, zero, mean_square
-    results = [Variable(value) for value in (zero, mean, mean_square)]
-    with when(mean * mean * 1.25 > mean_square):  # mean**2 > 4 * variance
+    mean, mean_square = about_zero
+    results = [Variable(value) for value in (constant(0.0, F64), mean, mean_square)]
+    with when(mean * mean * 1.25 > mean_square, likely=False):  # mean**2 > 4 * variance
         pivot = mean.to(F32).to(F64)
-        for result, value in zip(
-            results, (pivot, *means(shifted_load(blocks, pivot))), strict=True
-        ):
-            result.set(value)
-    pivot, offset, square = (result.get() for result in results)
-    return pivot, offset, square
+        assign(results, pivot, *measure(_shifted_load(blocks, pivot)))
+    return [result.get() for result in results]
 
 
 def add_parts(
