@@ -55,7 +55,7 @@ def _kernel(
     column = first + tl.program_id(0).to(tl.int64) * TILE
     end = tl.minimum(column + TILE, stop)
     lane = tl.arange(0, TILE)
-    entry = table + _find(table, count, column) * _FIELDS
+    entry = table + find_entry(table, count, column) * _FIELDS
 
     while column < end:
         index, length = column - tl.load(entry + _START), tl.load(entry + _LENGTH)
@@ -93,7 +93,7 @@ def _kernel(
 
 
 @triton.jit
-def _find(table: tl.tensor, count: tl.tensor, column: tl.tensor) -> tl.tensor:
+def find_entry(table: tl.tensor, count: tl.tensor, column: tl.tensor) -> tl.tensor:
     """The last entry that starts at or before `column`."""
     low, high = count * 0, count
     while high - low > 1:
