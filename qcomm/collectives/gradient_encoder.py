@@ -1,8 +1,9 @@
 """Round a training run's gradients: with residuals, each parameter's own noise, and an observer."""
 
+import bisect
 import contextlib
 import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -12,6 +13,7 @@ from qcomm.collectives.encoder import Encoder, decode, encode, recode
 from qcomm.collectives.feedback import Feedback
 from qcomm.collectives.layout import Layout
 from qcomm.collectives.nodes import Route
+from qcomm.collectives.observer import Observer
 from qcomm.collectives.slicing import length
 from qcomm.formats import Format
 
@@ -26,7 +28,7 @@ class GradientEncoder(Encoder):
     flags: Tensor | None  # of the rows that this rank carries
     feedback: Feedback | None = None
     scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # of its two residuals
-    record: Callable[[str, Tensor, Tensor], None] | None = None  # (name, values, as decoded)
+    observer: Observer | None = None  # in a step that it samples
 
     def encode(
         self, values: Tensor, out: Tensor, fmt: Format, columns: slice | None = None
@@ -38,8 +40,8 @@ class GradientEncoder(Encoder):
         seed = self._numbers(fmt, columns, values.numel() // length(columns), f"node {node}")
         with self._keeping_idle(residual, columns):
             encode(values, out, fmt, residual, self.scales[0], seed)
-        if self.record:
-            self._show(self.record, torch.atleast_2d(values), out, fmt, columns)
+        if self.observer:
+            self._show(self.observer, torch.atleast_2d(values), out, fmt, columns)
 
     def recode(
         self,
@@ -76,18 +78,14 @@ class GradientEncoder(Encoder):
         return numbers + (rows * draw(32) + draw(32))
 
     def _show(
-        self,
-        record: Callable[[str, Tensor, Tensor], None],
-        values: Tensor,
-        payload: Tensor,
-        fmt: Format,
-        columns: slice,
+        self, observer: Observer, values: Tensor, payload: Tensor, fmt: Format, columns: slice
     ) -> None:
         decoded = torch.empty(values.shape, dtype=torch.float32, device=values.device)
         decode(payload, decoded, fmt)
         if self.flags is not None:
             self.layout.fill_idle(decoded, None, self.flags, columns.start)
-        for name, span in self.layout.spans.items():
-            if span.start < columns.stop and span.stop > columns.start:
-                part = slice(max(span.start - columns.start, 0), span.stop - columns.start)
-                record(name, values[:, part], decoded[:, part])
+        names, spans = list(self.layout.spans), list(self.layout.spans.values())
+        low = bisect.bisect_right(spans, columns.start, key=lambda span: span.start) - 1
+        high = bisect.bisect_left(spans, columns.stop, key=lambda span: span.start)
+        table = self.layout.table[low : high + 1]
+        observer.record(names[low:high], table, columns.start, values, decoded)

@@ -105,7 +105,7 @@ class Layout:
             self.flag_count += segment.rows * flagged
             packed += segment.width
         self.is_padded = self.width > packed
-        self._table = torch.tensor([*entries, Entry(self.width)], device=device)
+        self.table = torch.tensor([*entries, Entry(self.width)], device=device)
         self._keys = torch.tensor([zlib.crc32(s.name.encode()) for s in segments], device=device)
 
     def runs(self) -> Iterator[tuple[slice, Format, Format]]:
@@ -155,7 +155,7 @@ class Layout:
     def group_numbers(self, columns: slice, fmt: Format) -> Tensor:
         """A number for each group in `columns`, from its parameter's name and its place there."""
         firsts = torch.arange(columns.start, columns.stop, fmt.group_size, device=self._keys.device)
-        starts = self._table[:, COLUMNS.start].contiguous()
+        starts = self.table[:, COLUMNS.start].contiguous()
         segment = torch.bucketize(firsts, starts, right=True) - 1
         return self._keys[segment] + (firsts - starts[segment]) // fmt.group_size
 
@@ -168,6 +168,4 @@ class Layout:
         flags: Tensor | None = None,
         first: int = 0,
     ) -> None:
-        backends.kernels("segments", name, padded).run(
-            job, padded, other, flags, self._table, first
-        )
+        backends.kernels("segments", name, padded).run(job, padded, other, flags, self.table, first)

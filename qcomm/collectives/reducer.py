@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,21 +13,9 @@ from qcomm.collectives.gradient_encoder import GradientEncoder
 from qcomm.collectives.layout import Layout, Segment, parts
 from qcomm.collectives.link import Traffic
 from qcomm.collectives.nodes import Route
+from qcomm.collectives.observer import Observer
 from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
 from qcomm.collectives.slicing import length
-
-
-class Observer(Protocol):
-    """Sees what a rank sends, in the steps that it samples. `Monitor` is one."""
-
-    @property
-    def sampling(self) -> bool: ...
-
-    def record(self, name: str, values: Tensor, decoded: Tensor) -> None: ...
-
-    def count(self, name: str, sent: float, saved: float) -> None: ...
-
-    def end_step(self) -> None: ...
 
 
 class Reduction(NamedTuple):
@@ -137,17 +125,15 @@ class Reducer:
 
     @contextlib.contextmanager
     def counting(
-        self, route: Route, ring_bytes: int, sampled: Sequence[Segment] = ()
+        self, route: Route, ring_bytes: int, sampled: dict[str, int] | None = None
     ) -> Iterator[None]:
-        """Count the traffic caused inside. For the observer, divide it among segments by width."""
+        """Count the traffic caused inside. The observer divides it by the `sampled` widths."""
         before = route.sent
         yield
         sent, plain = route.sent - before, route.ring_bytes(ring_bytes)
         self.traffic.add(sent, plain)
-        if self.observer is not None:
-            total = sum(segment.width for segment in sampled)
-            for name, width, *_ in sampled:
-                self.observer.count(name, sent * width / total, (plain - sent) * width / total)
+        if self.observer is not None and sampled:
+            self.observer.count(sampled, sent, plain - sent)
 
     @contextlib.contextmanager
     def _reducing(
@@ -156,9 +142,9 @@ class Reducer:
         """Gives the padded values and their encoder, with the residuals in place."""
         layout, observer = part.layout, self.observer
         encoder = GradientEncoder(route, layout, f"{stage} {self.step} {reduction.noise_key}", None)
-        sampled = layout.segments if observer and observer.sampling else ()
-        if observer and sampled and reduction.observed:
-            encoder.record = observer.record
+        sampled = part.widths if observer and observer.sampling else None
+        if sampled and reduction.observed:
+            encoder.observer = observer
         with route.scratch:
             padded = layout.pad(packed, route)
             if self.residuals:

@@ -11,7 +11,8 @@ from qcomm import checks, ops
 from qcomm.formats import FLOAT32_MAX, Format, get_format
 from qcomm.metrics.reports import ErrorReport, from_tally
 from qcomm.metrics.slices import slices
-from qcomm.metrics.tally import Tally, reduce
+from qcomm.metrics.tally import Tally, fetch, reduce
+from qcomm.segment_table import Entry
 
 
 def measure_error(x: Tensor, format: str | Format) -> ErrorReport:
@@ -51,8 +52,12 @@ def _local(x: Any) -> Any:
 
 
 def round_trip(x: Tensor, fmt: Format) -> Tally:
-    rows = reduce(_decoded_slices(_local(x), fmt), _limit(fmt))
-    return sum((Tally.of(numel, sums.tolist()) for numel, sums in rows), Tally())
+    x, tally = _local(x), Tally()
+    whole = torch.tensor([Entry(0, x.numel()), Entry(x.numel())], device=x.device)
+    for values, decoded in _decoded_slices(x, fmt):
+        (more,) = fetch([reduce(values[None], decoded[None], whole, 0, _limit(fmt))])
+        tally += more
+    return tally
 
 
 def _decoded_slices(x: Tensor, fmt: Format) -> Iterator[tuple[Tensor, Tensor]]:

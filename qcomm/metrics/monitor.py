@@ -4,7 +4,7 @@ import logging
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,20 +14,20 @@ from torch import Tensor
 from qcomm import checks
 from qcomm.metrics.reports import GradientReport, Sample, decibels, from_tally
 from qcomm.metrics.sinks import as_sink
-from qcomm.metrics.tally import Tally, reduce
+from qcomm.metrics.tally import Sums, Tally, fetch, reduce
 from qcomm.metrics.text import percent
 
 _logger = logging.getLogger(__name__)
-_GPU_SLICE = 1 << 20  # values; each slice takes dozens of launches
+_NO_VALUES = Tally()
 
 
 @dataclass
 class _Seen:
-    """One parameter's part of a step. Its sums stay on the device until the step ends."""
+    """A step so far, by the bucket. Only its end does any work for each parameter."""
 
-    sums: list[tuple[int, Tensor]] = field(default_factory=list)  # with their counts of values
-    sent: float = 0
-    saved: float = 0
+    sums: list[Sums] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # one for each of their rows
+    traffic: list[tuple[Mapping[str, int], float, float]] = field(default_factory=list)
 
 
 class Monitor:
@@ -59,7 +59,7 @@ class Monitor:
         self._sinks = [as_sink(sink) for sink in sinks or [_logger]]
         self.step = 0
         self.latest: Sample | None = None
-        self._seen: defaultdict[str, _Seen] = defaultdict(_Seen)
+        self._seen = _Seen()
         self._events: dict[torch.Stream, torch.Event] = {}  # the end of our work on each stream
         self._warned: set[object] = set()
 
@@ -67,24 +67,32 @@ class Monitor:
         checks.settable(self, name, value, allowed=("step", "latest"))
         super().__setattr__(name, value)
 
-    # The hooks drive a monitor through these four, which are `collectives.reducer.Observer`.
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_seen": None, "_events": {}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy starts its step afresh. In release 4212b55, `_seen` was a dict."""
+        self.__dict__.update(state, _seen=_Seen())
+
+    # The hooks drive a monitor through these four, which are `collectives.observer.Observer`.
 
     @property
     def sampling(self) -> bool:
         """Whether the current step is sampled. The next two methods are called only then."""
         return self.step % self._every == 0
 
-    def record(self, name: str, values: Tensor, decoded: Tensor) -> None:
-        """Take in a piece of a parameter's gradient, and what the other ranks will decode."""
-        unit = 1 if values.is_cpu else _GPU_SLICE
-        self._seen[name].sums.extend(reduce([(values, decoded)], unit=unit))
+    def record(
+        self, names: Sequence[str], table: Tensor, first: int, values: Tensor, decoded: Tensor
+    ) -> None:
+        """Take in some columns of a buffer of gradients, and what the other ranks will decode."""
+        self._seen.sums.append(reduce(values, decoded, table, first))
+        self._seen.names += names
         if not values.is_cpu:
             stream = torch.accelerator.current_stream(values.device)
             self._events[stream] = stream.record_event()
 
-    def count(self, name: str, sent: float, saved: float) -> None:
-        self._seen[name].sent += sent
-        self._seen[name].saved += saved
+    def count(self, widths: Mapping[str, int], sent: float, saved: float) -> None:
+        self._seen.traffic.append((widths, sent, saved))
 
     def end_step(self) -> None:
         step, due = self.step, self.sampling
@@ -104,25 +112,28 @@ class Monitor:
                     )
 
     def _collect(self, step: int) -> Sample:
-        seen, self._seen = self._seen, defaultdict(_Seen)
-        rows = iter(self._fetch([sums for each in seen.values() for _, sums in each.sums]))
-        parameters, total = {}, Tally()
-        for name, each in seen.items():
-            tally = sum((Tally.of(numel, next(rows)) for numel, _ in each.sums), Tally())
-            parameters[name] = _report(tally, each.sent, each.saved)
-            total += tally
-        sent = sum(each.sent for each in seen.values())
-        saved = sum(each.saved for each in seen.values())
-        return Sample(step=step, total=_report(total, sent, saved), parameters=parameters)
-
-    def _fetch(self, sums: list[Tensor]) -> list[list[float]]:
         """Bring the step's sums to the host, which waits for a GPU just this once."""
+        seen, self._seen = self._seen, _Seen()
         events, self._events = self._events, {}
         for stream, event in events.items():
             torch.accelerator.current_stream(stream.device).wait_event(event)
-        if not sums:
-            return []
-        return torch.stack([row.to(sums[0].device) for row in sums]).tolist()
+        tallies: dict[str, Tally] = {}
+        for name, tally in zip(seen.names, fetch(seen.sums), strict=True):
+            tallies[name] = tallies[name] + tally if name in tallies else tally
+
+        sent, saved = defaultdict[str, float](float), defaultdict[str, float](float)
+        for widths, all_sent, all_saved in seen.traffic:
+            whole = sum(widths.values())
+            for name, width in widths.items():
+                sent[name] += all_sent * width / whole
+                saved[name] += all_saved * width / whole
+
+        parameters = {
+            name: _report(tallies.get(name, _NO_VALUES), sent[name], saved[name])
+            for name in {**sent, **tallies}
+        }
+        total = _report(sum(tallies.values(), _NO_VALUES), sum(sent.values()), sum(saved.values()))
+        return Sample(step=step, total=total, parameters=parameters)
 
     def _check(self, sample: Sample) -> None:
         overflowed, noisy = {}, {}

@@ -1,51 +1,18 @@
 """Reduce values, and what they decode to, to a few float64 sums that can be added up."""
 
-import functools
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from qcomm import backends, checks, ops
 from qcomm.formats import FLOAT32_MAX
-from qcomm.metrics.slices import slices
+from qcomm.segment_table import FIELDS, FOLDS, SPREAD_STARTS, SPREADS, Magnitudes, Totals
 
 _NAN, _INF = math.nan, math.inf
-_FAULTS = ("nans", "infs", "non_finite_outputs", "overflows", "lost")
-
-
-# A slice's sums leave its device as one row: its `_Totals`, then its `_Spreads`. Their fields are
-# tensors before that and floats after, and mean what `Tally`'s and `Spread`'s do.
-
-
-class _Totals(NamedTuple):
-    in_units: Any  # whether sums are already divided by the largest magnitude
-    low: Any
-    high: Any
-    drift: Any
-    nans: Any
-    infs: Any
-    non_finite_outputs: Any
-    overflows: Any
-    lost: Any
-
-
-class _Magnitudes(NamedTuple):
-    number: Any
-    least: Any
-    most: Any
-    total: Any
-    squares: Any
-
-
-class _Spreads(NamedTuple):
-    signal: _Magnitudes
-    error: _Magnitudes
-    relative: _Magnitudes
-    underflows: _Magnitudes
 
 
 @dataclass(frozen=True)
@@ -99,20 +66,16 @@ class Tally:
     underflows: Spread = Spread()
 
     @classmethod
-    def of(cls, numel: int, sums: Sequence[float]) -> "Tally":
-        """From what `reduce` gave for `numel` values."""
-        start, width = len(_Totals._fields), len(_Magnitudes._fields)
-        fields = _Totals(*sums[:start])._asdict()
-        in_units = fields.pop("in_units")
-        # Sums of float32 values fit in float64 as they are, and get their units only here.
-        for name in _Spreads._fields:
-            raw = _Magnitudes(*sums[start : start + width])
-            start += width
+    def of(cls, row: Sequence[float], in_units: bool) -> "Tally":
+        """From a kernel's tally, which `segment_table.py` describes."""
+        fields: dict[str, Any] = dict(zip(Totals._fields, row, strict=False))
+        for name, start in zip(SPREADS, SPREAD_STARTS, strict=True):
+            raw = Magnitudes(*row[start : start + SPREAD_STARTS.step])
             unit = 1.0 if in_units or not raw.most else raw.most
-            total, squares = raw.total / unit, raw.squares / unit**2
+            total, squares = raw.total / unit, raw.squares / unit / unit
             fields[name] = Spread(raw.number, raw.least, raw.most, total, squares)
         fields["drift"] /= 1.0 if in_units else fields["error"].most or 1.0
-        return cls(numel=numel, **fields)
+        return cls(**fields)
 
     def __add__(self, other: "Tally") -> "Tally":
         error = self.error + other.error
@@ -133,68 +96,72 @@ class Tally:
         )
 
 
+class Sums(NamedTuple):
+    """The tallies of some parameters, still on their device."""
+
+    rows: Tensor
+    in_units: bool
+
+
 def reduce(
-    pairs: Iterable[tuple[Tensor, Tensor]], limit: float = FLOAT32_MAX, unit: int = 1
-) -> Iterator[tuple[int, Tensor]]:
-    """What `Tally.of` takes for each slice of each (values, decoded). No GPU is waited for.
-
-    `limit` is the largest magnitude that the format does not clamp; `unit` is as in `slices`.
-    """
-    scratch = None  # fresh memory for each slice would cost more than the arithmetic
-    for values, decoded in pairs:
-        for before, after in zip(slices(values, unit), slices(decoded, unit), strict=True):
-            if scratch is None or scratch.shape[1] != len(before):
-                scratch = before.new_empty(5, len(before), dtype=torch.float64)
-            yield len(before), _sums(before, after, limit, scratch)
+    values: Tensor, decoded: Tensor, table: Tensor, first: int, limit: float = FLOAT32_MAX
+) -> Sums:
+    """Tally each parameter in `table`, as `segment_table.py` describes. No GPU is waited for."""
+    return Sums(_op(values.detach(), decoded, table, first, limit), _needs_units(values))
 
 
-def _sums(values: Tensor, decoded: Tensor, limit: float, scratch: Tensor) -> Tensor:
-    """A mask of ones and zeros says which values a statistic covers, and None stands for all.
-
-    Looking at a result is free only on the CPU, so only there are masks ever left out.
-    """
-    x, y, error, signs, spare = scratch.unbind()
-    torch.sub(y.copy_(decoded), x.copy_(values), out=error)
-    wide, kept = values.dtype is torch.float64, None
-    spread = functools.partial(_spread, wide=wide, spare=spare)
-    (low, high), drift = values.aminmax(), error.sum()
-    if x.is_cpu and not wide and max(-low.item(), high.item()) <= limit and math.isfinite(drift):
-        faults = dict.fromkeys(_FAULTS, x.new_zeros(()))
-    else:
-        finite, arrived = x.isfinite(), y.isfinite()
-        beyond, both = (x.abs() > limit) | y.isinf(), finite & arrived
-        overflows, lost = beyond & (finite | arrived), beyond & finite & ~arrived
-        masks = x.isnan(), x.isinf(), ~arrived, overflows, lost
-        faults = {
-            name: mask.sum(dtype=torch.float64) for name, mask in zip(_FAULTS, masks, strict=True)
-        }
-        low, high = x.where(finite, _INF).amin(), x.where(finite, -_INF).amax()
-        x, error, kept = x.where(both, 0.0), error.where(both, 0.0), both.double()
-        drift = (error / _unit(error.abs().amax()) if wide else error).sum()
-
-    signals, errors = spread(x.abs_(), kept), spread(error.abs_(), kept)
-    relative, underflows, nonzero = error.div_(x), y.eq_(0), None
-    if kept is not None or signals.least == 0:
-        nonzero = torch.sign(x, out=signs)
-        relative.nan_to_num_(0.0).mul_(nonzero)  # this also stops at the largest float64
-        underflows.mul_(nonzero)
-    relatives = spread(relative, nonzero)
-    spreads = _Spreads(signals, errors, relatives, spread(x.mul_(underflows), underflows))
-    totals = _Totals(x.new_full((), wide), low.double(), high.double(), drift, **faults)
-    return torch.stack([*totals, *itertools.chain(*spreads)])
+def fetch(sums: Sequence[Sums]) -> Iterator[Tally]:
+    """All their tallies in order, which reach the host in one transfer."""
+    if not sums:
+        return iter(())
+    rows = torch.cat([each.rows.to(sums[0].rows.device) for each in sums]).tolist()
+    return map(Tally.of, rows, [each.in_units for each in sums for _ in range(len(each.rows))])
 
 
-def _spread(magnitudes: Tensor, mask: Tensor | None, wide: bool, spare: Tensor) -> _Magnitudes:
-    """`magnitudes` are zero wherever `mask` is."""
-    if mask is None:
-        count, (least, most) = magnitudes.new_full((), magnitudes.numel()), magnitudes.aminmax()
-    else:
-        count, most = mask.sum(), magnitudes.amax()
-        least = torch.div(magnitudes, mask, out=spare).nan_to_num_(_INF).amin()
-    if wide:
-        magnitudes = torch.div(magnitudes, _unit(most), out=spare)
-    return _Magnitudes(count, least, most, magnitudes.sum(), magnitudes.dot(magnitudes))
+def _needs_units(values: Tensor) -> bool:
+    """Sums and squares of narrower values fit in float64, and get their units on the host."""
+    return values.dtype is torch.float64
 
 
-def _unit(most: Tensor) -> Tensor:
-    return most.where(most > 0, 1.0)
+def _tally(values: Tensor, decoded: Tensor, table: Tensor, first: int, limit: float) -> Tensor:
+    _check(values, decoded, table)
+    run = backends.kernels("tally", "tally", values).run
+    rows = run(values, decoded, table, first, limit, None)
+    return run(values, decoded, table, first, limit, rows) if _needs_units(values) else rows
+
+
+def _fake(values: Tensor, decoded: Tensor, table: Tensor, first: int, limit: float) -> Tensor:
+    _check(values, decoded, table)
+    return values.new_empty(len(table) - 1, len(FOLDS), dtype=torch.float64)
+
+
+def _check(values: Tensor, decoded: Tensor, table: Tensor) -> None:
+    """All that bounds an access, since compiled kernels trust their arguments."""
+    checks.floating("values", values)
+    for name, rows in (("values", values), ("decoded", decoded)):
+        if rows.dim() != 2 or not rows.numel() or (rows.stride(1) != 1 and rows.shape[1] > 1):
+            raise ValueError(
+                f"{name} has shape {tuple(rows.shape)} and strides {rows.stride()}; pass rows "
+                "that have values, and a last stride of 1"
+            )
+    if (decoded.dtype, decoded.shape) != (torch.float32, values.shape):
+        raise ValueError(
+            f"decoded is {decoded.dtype} of shape {tuple(decoded.shape)}; pass float32 of shape "
+            f"{tuple(values.shape)}"
+        )
+    is_table = (table.dtype, table.shape[1:]) == (torch.int64, (FIELDS,)) and len(table) > 1
+    if not is_table or not table.is_contiguous():
+        raise ValueError(
+            f"table is {table.dtype} of shape {tuple(table.shape)} and strides {table.stride()}; "
+            f"pass two or more contiguous rows of {FIELDS} torch.int64"
+        )
+    checks.same_device("decoded", decoded, "values", values)
+    checks.same_device("table", table, "values", values)
+
+
+# As an op, it is given plain memory whatever wraps or traces a tensor.
+_op = ops.register(
+    "tally(Tensor values, Tensor decoded, Tensor table, SymInt first, float limit) -> Tensor",
+    _tally,
+    _fake,
+)

@@ -1,15 +1,21 @@
-"""A monitor is shown each parameter's own values, however the buffer is cut."""
+"""A monitor is shown each parameter's own values, however the buffer is cut, by the bucket."""
 
+import collections
+import sys
+
+import pytest
 import torch
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
-from tests.integrations.models import Given, fsdp_mesh
+from tests.integrations.models import Given, Several, fsdp_mesh
 
 SIZES = {"a": 101, "b": 7, "c": 900_002}  # uneven shards, and several slices
+TRACED = ("qcomm.integrations", "qcomm.collectives", "qcomm.metrics", "qcomm.backends")
 
 
 class Three(nn.Module):
@@ -58,3 +64,72 @@ def test_the_ranks_of_a_node_see_its_sum_between_them(ranks):
         seen = [share[name] for share in node if name in share]
         assert sum(numel for numel, *_ in seen) == size
         assert {value for _, *values in seen for value in values} == {2 * size}
+
+
+class Work(TorchDispatchMode):
+    """Counts this thread's ops by name, and its lines of Python, which choose every kernel."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, op, types, args, kwargs=None):
+        self.counts[op.name()] += not op.is_view
+        return op(*args, **kwargs or {})
+
+    def trace(self, frame, event, argument):
+        module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+        if not module.startswith(TRACED):
+            return None
+        self.counts["lines"] += event == "line" and function != "<lambda>"  # a binary search's key
+        return self.trace
+
+
+class Postponing(qcomm.Monitor):
+    def end_step(self):
+        """Leave it to the test, which counts that work apart."""
+
+
+def _work(call):
+    with Work() as work:
+        earlier = sys.gettrace()
+        sys.settrace(work.trace)
+        try:
+            call()
+        finally:
+            sys.settrace(earlier)
+    return work.counts
+
+
+def _added_by_sampling(rank, world, kind, count, size):
+    """To the one buffer of a step, and to the step's end."""
+    monitor, model = Postponing(every=2), Several(count, size)
+    if kind == "fsdp":
+        model = fully_shard(model, mesh=fsdp_mesh(world))
+        qcomm.compress_fsdp(model, "int8", monitor=monitor)
+    else:
+        model = DDP(model, bucket_cap_mb=100)
+        qcomm.compress_ddp(model, "int8", monitor=monitor)
+
+    def backward():
+        model.zero_grad()
+        return _work(model(dict.fromkeys(range(count), torch.ones(size))).backward)
+
+    for _ in range(4):  # which compile, and let DDP rebuild its bucket and the scratch grow
+        backward()
+        qcomm.Monitor.end_step(monitor)
+    sampled, end = backward(), _work(lambda: qcomm.Monitor.end_step(monitor))
+    assert [each.numel for each in monitor.latest.parameters.values()] == [size] * count
+    del end["lines"]  # a report is made for each parameter
+    return sampled - backward(), end
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_a_buffer_takes_the_same_work_whatever_its_size_and_parameters(ranks, kind):
+    pool = ranks(2, "native")  # as on NCCL: one slice for each window, on the caller's thread
+    shapes = (1, 50), (60, 50), (1, 400_000), (9, 300_000)
+    (buffer, end), *others = (pool.run(_added_by_sampling, kind, *each)[0] for each in shapes)
+    assert others == [(buffer, end)] * 3
+    assert buffer["qcomm::tally"] == end["aten::cat"] == 1
+    assert buffer["lines"] > 0
+    assert not buffer["aten::_local_scalar_dense"]  # which would wait for a GPU

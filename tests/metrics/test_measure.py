@@ -16,8 +16,8 @@ from qcomm.harness.memory import peak_bytes
 from qcomm.metrics import slices
 from qcomm.metrics.measure import measure_error
 from qcomm.metrics.reports import ErrorStatistics, from_tally
-from qcomm.metrics.tally import Tally, reduce
-from tests.metrics.truth import assert_describes, decoded
+from qcomm.metrics.tally import Tally, fetch, reduce
+from tests.metrics.truth import assert_describes, decoded, table_of
 
 NAN, INF = math.nan, math.inf
 SEVERAL_SLICES = 270_001
@@ -104,16 +104,28 @@ def test_any_span_of_a_strided_tensor_is_copied_in_order(shape, data):
 @given(st.lists(st.floats(-(2.0**100), 2.0**100, width=32), max_size=40), st.integers(0, 40))
 def test_tallies_add_up_wherever_they_are_cut(values, cut):
     x = torch.tensor([1.1, *values])
-    y = x.bfloat16()
-    parts = reduce([(x[:cut], y[:cut]), (x[cut:], y[cut:])])
-    tally = sum((Tally.of(numel, sums.tolist()) for numel, sums in parts), Tally())
+    y, table = x.bfloat16().float(), table_of([len(x[:cut]), len(x[cut:])])
+    tally = sum(fetch([reduce(x[None], y[None], table, 0)]), Tally())
     assert_describes(from_tally(ErrorStatistics, tally), x, y)
 
 
-def test_reducing_never_reads_a_value_off_the_cpu():
-    x = torch.empty(2, 300_000, device="meta")  # reading one raises
-    for values in (x, x.double().t()):
-        assert sum(numel for numel, _ in reduce([(values, x)])) == x.numel()
+class Wrapper(torch.Tensor):
+    """Has no memory of its own, as quantised and asynchronous tensors have none."""
+
+    def __new__(cls, held):
+        self = cls._make_wrapper_subclass(cls, held.shape, dtype=held.dtype)
+        self.held = held
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args, kwargs=None):
+        result = op(*(getattr(each, "held", each) for each in args), **kwargs or {})
+        return cls(result) if op.is_view else result
+
+
+def test_a_tensor_that_wraps_another_is_measured():
+    x = torch.randn(5, 40)
+    assert measure_error(Wrapper(x), "mx4") == measure_error(x, "mx4")
 
 
 @pytest.mark.parametrize("x", [torch.zeros(70), torch.tensor(1.5), torch.randn(9).half()])

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import pickle
 import tracemalloc
 import warnings
 
@@ -9,16 +10,16 @@ import pytest
 import torch
 
 from qcomm import Monitor
-from tests.metrics.truth import assert_describes
+from tests.metrics.truth import assert_describes, table_of
 
-ONES = torch.ones(1, 4)
+ONES, TABLE = torch.ones(1, 4), table_of([4])
 
 
 def step(monitor, **pieces):
     if monitor.sampling:
         for name, (values, decoded) in pieces.items():
-            monitor.record(name, values, decoded)
-            monitor.count(name, 10, 30)
+            monitor.record([name], TABLE, 0, values, decoded)
+            monitor.count({name: 4}, 10, 30)
     monitor.end_step()
 
 
@@ -27,9 +28,11 @@ def test_pieces_add_up_by_parameter_and_in_total():
     y = x.float() + torch.randn(x.shape) / 10
     before = x.clone(), y.clone()
     monitor = Monitor()
-    for name, span in (("a", slice(7)), ("b", slice(7, 30_000)), ("b", slice(30_000, None))):
-        monitor.record(name, x[:, span], y[:, span])
-        monitor.count(name, 0.4, 1)
+    table = table_of([7, 49_993])
+    monitor.record(["a", "b"], table, 0, x[:, :30_000], y[:, :30_000])
+    monitor.record(["b"], table[1:], 30_000, x[:, 30_000:], y[:, 30_000:])
+    monitor.count({"a": 1, "b": 1}, 0.8, 2)
+    monitor.count({"b": 1, "unseen": 3}, 0.4, 4)
     monitor.end_step()
     sample = monitor.latest
     assert_describes(sample.parameters["a"], x[:, :7], y[:, :7])
@@ -37,7 +40,17 @@ def test_pieces_add_up_by_parameter_and_in_total():
     assert_describes(sample.total, x, y)
     assert (sample.snr_db, sample.total.bytes_sent) == (sample.total.snr_db, 1)
     assert sample.to_dict()["parameters"]["b"]["bytes_saved"] == 2
+    assert (sample.parameters["unseen"].numel, sample.parameters["unseen"].bytes_saved) == (0, 3)
     assert all(map(torch.equal, (x, y), before))
+
+
+def test_a_copy_made_during_a_step_starts_it_afresh():
+    monitor = Monitor()
+    monitor.record(["lost"], TABLE, 0, ONES, ONES)
+    copy = pickle.loads(pickle.dumps(monitor))
+    for each in (monitor, copy):
+        step(each, w=(ONES, ONES))
+    assert (set(monitor.latest.parameters), set(copy.latest.parameters)) == ({"lost", "w"}, {"w"})
 
 
 def test_every_nth_step_is_sampled_by_itself_also_after_resuming():
