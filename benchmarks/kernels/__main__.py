@@ -116,7 +116,7 @@ def main():
         flush=True,
     )
     # The slowest to compile go first: the norms, then the reference of the last formats.
-    order = norms + sorted(codecs[::-1], key=lambda task: not task.is_compiled)
+    order = norms + sorted(codecs, key=lambda task: task.is_compiled)[::-1]
     outcomes = workers.prepare_all(order, setting, count, args.compile_seconds)
 
     totals, faults = [], []

@@ -118,7 +118,9 @@ def _replayed_formats(device: torch.device) -> None:
     _format(_VARIANTS[-1], device, ways.replayed)  # recode, a residual, and a seed that changes
 
 
-def _norm(name: str, device: torch.device, compile: bool = False, way: ways.Way = ways.repeated) -> None:
+def _norm(
+    name: str, device: torch.device, compile: bool = False, way: ways.Way = ways.repeated
+) -> None:
     """Forward and backward of bf16 values with fp32 parameters, beside the same in float64."""
     function = _NORMS[name.removesuffix(_CHANNELS_LAST)]
     layout = torch.channels_last if name.endswith(_CHANNELS_LAST) else torch.contiguous_format
