@@ -57,12 +57,22 @@ def is_watched() -> bool:
     return is_profiling() or _dispatch_modes() > 0 or _has_function_mode()
 
 
+def is_intercepted() -> bool:
+    """Whether a dispatch mode or `torch.jit.trace` wants to see this thread's ops."""
+    return _dispatch_modes() > 0 or torch._C._is_tracing()
+
+
 is_profiling = torch.autograd._profiler_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_mode = torch._C._is_torch_function_mode_enabled
 
 
 mark_written = torch._C._increment_version  # takes a tuple, in half the public function's time
+
+
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply`, without the Python that prepares for `torch.func` and `setup_context`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def check_at_run_time(condition: bool) -> None:

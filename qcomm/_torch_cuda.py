@@ -1,4 +1,4 @@
-"""torch's private API for GPUs. tests/test_torch_cuda_private.py has a test for each name here."""
+"""torch's private API for GPUs. tests/streams/checks/sanitizer.py tests it."""
 
 import contextlib
 import functools

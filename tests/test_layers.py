@@ -36,7 +36,6 @@ LAYERS = [
         "_torch_cuda",
         "_torch_ddp",
         "_torch_fsdp",
-        "_torch_norm",
     },
 ]
 DEPTH = {place: depth for depth, layer in enumerate(LAYERS) for place in layer}

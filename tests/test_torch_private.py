@@ -20,6 +20,7 @@ from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.flop_counter import FlopCounterMode
 
 from qcomm import _torch
 
@@ -110,6 +111,40 @@ def test_is_watched():
         assert not _torch.is_watched()
         with watcher:
             assert _torch.is_watched()
+
+
+def test_is_intercepted():
+    seen = []
+
+    def note(x):
+        seen.append(_torch.is_intercepted())
+        return x + 1
+
+    x = torch.ones(2)
+    note(x)
+    with torch.profiler.profile():
+        note(x)
+    with FlopCounterMode(display=False):
+        note(x)
+    torch.jit.trace(note, x, check_trace=False)
+    assert seen == [False, False, True, True]
+
+
+def test_bare_apply():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.factor, None
+
+    x = torch.ones((), requires_grad=True)
+    out = _torch.bare_apply(Scale)(x, 3)
+    assert out.grad_fn.name() == "ScaleBackward"
+    assert out == torch.autograd.grad(out, x)[0] == 3
 
 
 def test_mark_written():

@@ -125,7 +125,7 @@ class Tape:
         settings = backends.settings()
         case = key, settings, _placement(tensors)
         alike = self._fits is not None and case == self._case and self._fits(*tensors)
-        if alike and self._recording:
+        if alike and self._recording and not _torch.is_intercepted():  # which would miss kernels
             self._recording.play(tensors)
         elif settings is None or any(_torch.is_wrapped(t) or t.is_neg() for t in tensors):
             self.erase()

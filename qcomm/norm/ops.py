@@ -24,7 +24,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm import _torch, _torch_norm, ops
+from qcomm import _torch, ops
 from qcomm.norm import calls, plans, views
 from qcomm.norm_view import NormView
 from qcomm.ref import norm as ref
@@ -102,7 +102,7 @@ class QcommNorm(torch.autograd.Function):
         return _gradients(ctx, grad)
 
 
-_apply = _torch_norm.bare_apply(QcommNorm)
+_apply = _torch.bare_apply(QcommNorm)
 
 
 def _describe(view: NormView, weight: Any, bias: Any, eps: float, options: Any) -> _Norm:

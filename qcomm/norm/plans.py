@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from qcomm import _torch, _torch_norm, backends
+from qcomm import _torch, backends
 
 MOST_KEYS = 2048  # and then all are forgotten, since sequence lengths may never stop coming
 MOST_ALIKE = 8  # plans for one key, which has only the first tensor's shape
@@ -39,7 +39,7 @@ def look_up(options: tuple[Any, ...], *tensors: Any) -> tuple[Any, Call]:
     if (
         torch.compiler.is_compiling()
         or has_torch_function(tensors)
-        or _torch_norm.is_intercepted()
+        or _torch.is_intercepted()
         or _torch.under_transform()
         or not isinstance(first, Tensor)
         or first.is_nested

@@ -4,17 +4,18 @@ import qcomm
 from qcomm import backends
 from qcomm.cli import main
 from qcomm.formats import format_names
-from tests.programs import on_two_nodes, python, torchrun
+from tests.programs import on_two_nodes, python
+from tests.ranks import HAS_GPU
 
 
-def check(capsys, device):
-    status = main(["check", "--device", device])
+def check(capsys, device, *parts):
+    status = main(["check", "--device", device, "--only", *parts])
     lines = capsys.readouterr().out.splitlines()
     return status, lines, [line for line in lines if line.startswith("FAIL")]
 
 
 def test_sound_kernels_pass(compiled_backend, capsys):
-    status, lines, failed = check(capsys, compiled_backend.device)
+    status, lines, failed = check(capsys, compiled_backend.device, "formats", "norms")
     assert (status, failed) == (0, [])
     assert lines[0].startswith(f"qcomm {qcomm.__version__}, Python")
     assert lines[2].startswith(f"pass  back end {compiled_backend.name}")
@@ -30,17 +31,17 @@ def test_a_kernel_that_is_one_bit_wrong_is_caught(monkeypatch, capsys):
         out[1000] ^= fmt.name == "int4"
 
     monkeypatch.setattr(codec, "encode", encode)
-    status, lines, (failure,) = check(capsys, "cpu")
+    status, lines, (failure, _) = check(capsys, "cpu", "formats")
     assert status == 1
     assert failure.startswith("FAIL  format int4: 2 of")
-    assert lines[-1].endswith(", 1 failed")
+    assert lines[-1].endswith(" passed, 2 failed, 0 skipped")
 
 
 def test_norm_kernels_that_crash_or_are_slightly_wrong_are_caught(monkeypatch, capsys):
     sound = qcomm.norm.layer_norm
     monkeypatch.setattr(qcomm.norm, "layer_norm", lambda x, *args: sound(x, *args) * _skew(x))
     monkeypatch.setattr(qcomm.norm, "rms_norm", lambda x, *args: x.no_such_thing)
-    status, _, failed = check(capsys, "cpu")
+    status, _, failed = check(capsys, "cpu", "norms")
     assert status == 1
     assert "layer_norm" in failed[0]
     assert "outputs are wrong" in failed[0]
@@ -52,7 +53,9 @@ def _skew(x):
 
 
 def test_a_back_end_that_cannot_load_fails():
-    output, _ = python("-m", "qcomm", "check", "--device=cpu", status=1, NUMBA_DISABLE_JIT="1")
+    command = ["-m", "qcomm", "check", "--device=cpu", "--only", "formats"]
+    output, _ = python(*command, status=1, NUMBA_DISABLE_JIT="1")
+    assert "skip  format int8: ref would be compared with itself" in output
     assert "FAIL  back end ref: qcomm cannot load its cpu back end" in output
 
 
@@ -61,13 +64,26 @@ def test_an_unknown_device(capsys):
     assert "cannot use --device 'abacus'" in capsys.readouterr().err
 
 
-def test_under_torchrun_it_checks_the_collectives():
-    output, _ = torchrun("-m", "qcomm", "check")
-    assert output.count("pass  collective") == 4
-    assert output.endswith("pass  DDP hook\n24 passed, 0 failed\n")
+def test_alone_it_starts_two_ranks_and_says_what_it_could_not_check(capsys):
+    status, lines, failed = check(capsys, "cpu", "collectives", "hooks", "graphs", "sanitizer")
+    assert (status, failed) == (0, [])
+    assert "2 ranks, gloo on cpu" in lines
+    for layout in ("one node", "each rank its own node"):
+        assert f"pass  collective all_reduce, {layout}" in lines
+        assert f"pass  FSDP2 hook with error feedback, {layout}" in lines
+    assert "skip  CUDA graph of all_reduce: it needs a GPU" in lines
+    assert "skip  stream sanitizer on the DDP hook: it needs a GPU" in lines
+    assert lines[-2].startswith("No GPU was checked: ")
+    assert lines[-1] == "20 passed, 0 failed, 17 skipped"
 
 
-def test_on_two_nodes_it_checks_both_levels(tmp_path):
-    output, _ = on_two_nodes(tmp_path, "check")
-    assert "4 ranks on 2 nodes, gloo" in output
-    assert output.endswith("pass  DDP hook\n24 passed, 0 failed\n")
+def test_under_torchrun_on_two_nodes_it_checks_both_levels(tmp_path):
+    output, _ = on_two_nodes(tmp_path, "check", "--only", "collectives")
+    assert "4 ranks on 2 nodes, " in output
+    assert output.count("pass  collective all_reduce") == 3
+    assert output.endswith("16 passed, 0 failed, 0 skipped\n")
+
+
+def test_compiled_kernels_pass(capsys):
+    status, lines, _ = check(capsys, "cuda" if HAS_GPU else "cpu", "compile")
+    assert (status, lines[-1]) == (0, "8 passed, 0 failed, 0 skipped")

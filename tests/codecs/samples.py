@@ -66,3 +66,10 @@ def assert_same_bytes(actual, expected, format):
     """Equal payloads. The float formats leave the bits of a NaN open."""
     dtype = qcomm.get_format(format).dtype
     assert_same_values(actual.flatten().clone().view(dtype), expected.flatten().clone().view(dtype))
+
+
+def without_signs_of_nan(payload, format, sent):
+    """hfp8 stores a NaN's sign, which a GPU drops in arithmetic and when it widens fp16."""
+    if qcomm.get_format(format).codec == "hfp8":
+        payload[sent.flatten().isnan().to(payload.device)] &= 0x7F
+    return payload

@@ -15,6 +15,7 @@ from tests.codecs.samples import (
     assert_same_values,
     awkward,
     on_ref,
+    without_signs_of_nan,
 )
 
 GUARD = 0xA5
@@ -193,6 +194,7 @@ def test_residual_is_what_was_not_sent(backend, format, loss_scale):
     memory = before.to(device)
     factor = loss_scale and torch.tensor(loss_scale, device=device)
     payload = encode(x, format, device, 2500, 0.3, memory[:, 50:2550], factor)
+    payload, expected = (without_signs_of_nan(each, format, sent) for each in (payload, expected))
     assert_same_bytes(payload, expected, format)
     assert_same_values(memory, after)
 

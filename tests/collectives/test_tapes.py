@@ -9,14 +9,23 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.flop_counter import FlopCounterMode
 
 import qcomm
 from qcomm.collectives import all_reduce, slicing, tape
 from qcomm.collectives.nodes import Route
 from tests.integrations import models
+from tests.ranks import device
 
 SHAPES = {"table": (40, 12), "odd": (37,), "wide": (3, 3000), "even": (64, 32)}
 STEPS = 9
+
+
+def taping(ranks, layout):
+    pool = ranks(layout, "native")
+    if pool.placement.backend == "gloo":
+        pytest.skip("gloo is never taped, and NCCL cannot share this GPU")
+    return pool
 
 
 def with_and_without_tapes(job, *args):
@@ -37,7 +46,7 @@ def with_and_without_tapes(job, *args):
 def _train(rank, kind, format, dtype, feedback):
     """Idle rows move, the loss scale grows and backs off, and a state is loaded midway."""
     model = models.wrap(models.Table(SHAPES, dtype), kind)
-    scaler = torch.amp.GradScaler("cpu", 4.0, growth_interval=2)
+    scaler = torch.amp.GradScaler(device().type, 4.0, growth_interval=2)
     options = {"error_feedback": True, "grad_scaler": scaler} if feedback else {}
     options |= {} if kind == "ddp" else {"param_format": format}
     state, results = models.compress(model, format, **options), []
@@ -78,7 +87,7 @@ def _hook(rank, world, *args):
     ids=str,
 )
 def test_hooks(ranks, layout, kind, format, dtype, feedback):
-    assert min(ranks(layout, "native").run(_hook, kind, format, dtype, feedback)) >= STEPS - 3
+    assert min(taping(ranks, layout).run(_hook, kind, format, dtype, feedback)) >= STEPS - 3
 
 
 def _collectives(rank, world, format, numel):
@@ -86,14 +95,14 @@ def _collectives(rank, world, format, numel):
     torch.manual_seed(rank)
     results = []
     for shift in (0, 4, 8, 12, 1, 5, 9):
-        x, whole = (torch.randn(world * numel + shift)[shift:] for _ in range(2))
-        part = torch.empty(numel)
+        x, whole = (torch.randn(world * numel + shift, device=device())[shift:] for _ in range(2))
+        part = x.new_empty(numel)
         qcomm.reduce_scatter_tensor(part, x, format=format)
         qcomm.all_gather_into_tensor(whole, part, format=format)
         qcomm.all_reduce(x, dist.ReduceOp.AVG, async_op=True, format=format).wait()
         results += [part, whole.clone(), x.clone()]
     for _ in range(3):
-        whole = torch.randn(world, numel)
+        whole = torch.randn(world, numel, device=device())
         qcomm.all_gather_into_tensor(whole, whole[rank], format=format)
         results.append(whole.clone())
         qcomm.reduce_scatter_tensor(whole[rank], whole.add_(rank), format=format)
@@ -109,13 +118,13 @@ def _standalone(rank, world, *args):
 @pytest.mark.parametrize("layout", ["ab", "abba"])
 @pytest.mark.parametrize(("format", "numel"), [("int8", 5), ("mx4", 5001)])
 def test_collectives(ranks, layout, format, numel):
-    assert min(ranks(layout, "native").run(_standalone, format, numel)) >= 11
+    assert min(taping(ranks, layout).run(_standalone, format, numel)) >= 11
 
 
 def test_noise_is_never_taped(ranks):
     format = "mx4:stochastic_casting=true"
-    assert ranks("ab", "native").run(_standalone, format, 999) == [0, 0]
-    assert ranks("ab", "native").run(_hook, "ddp", format, torch.float32, False) == [0, 0]
+    assert taping(ranks, "ab").run(_standalone, format, 999) == [0, 0]
+    assert taping(ranks, "ab").run(_hook, "ddp", format, torch.float32, False) == [0, 0]
 
 
 def _on_triton(rank, world):
@@ -125,13 +134,27 @@ def _on_triton(rank, world):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton's interpreter")
 def test_tritons_kept_launches(ranks):
-    assert min(ranks("ab", "native").run(_on_triton)) > 0
+    assert min(taping(ranks, "ab").run(_on_triton)) > 0
+
+
+def _seen_by_a_mode(rank, world):
+    x, out = (torch.ones(count * 999, device=device()) for count in (world, 1))
+    for _ in range(3):
+        qcomm.reduce_scatter_tensor(out, x, format="int8")
+    costs = {op: lambda *_, **__: 1 for op in (torch.ops.qcomm.encode, torch.ops.qcomm.decode)}
+    with FlopCounterMode(display=False, custom_mapping=costs) as mode:
+        qcomm.reduce_scatter_tensor(out, x, format="int8")
+    return mode.get_total_flops()
+
+
+def test_a_dispatch_mode_sees_the_kernels_of_a_call_that_has_a_tape(ranks):
+    assert taping(ranks, "ab").run(_seen_by_a_mode) == [2, 2]
 
 
 def _holds_nothing(rank, world):
     group, alive = dist.new_group(), []
     for _ in range(4):
-        x, out = torch.ones(world * 999), torch.empty(999)
+        x, out = (torch.ones(count * 999, device=device()) for count in (world, 1))
         qcomm.reduce_scatter_tensor(out, x, group=group, format="int8")
         alive += map(weakref.ref, (x.untyped_storage(), out.untyped_storage()))
     recordings = [each for each in gc.get_objects() if type(each) is tape.Recording]
@@ -146,4 +169,4 @@ def _holds_nothing(rank, world):
 
 
 def test_a_tape_holds_no_tensor_group_or_scratch_memory(ranks):
-    ranks("ab", "native").run(_holds_nothing)
+    taping(ranks, "ab").run(_holds_nothing)

@@ -127,6 +127,7 @@ def _added_by_sampling(rank, world, kind, count, size):
     return sampled - backward(), end
 
 
+@pytest.mark.on_cpu  # where backward runs on the thread that is traced
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_buffer_takes_the_same_work_whatever_its_size_and_parameters(ranks, kind):
     pool = ranks(2, "native")  # as on NCCL: one slice for each window, on the caller's thread

@@ -7,7 +7,12 @@ import torch
 from qcomm.formats import format_names, get_format
 from qcomm.ref import codec as ref
 from qcomm.triton import codec
-from tests.codecs.samples import assert_same_bytes, assert_same_values, awkward
+from tests.codecs.samples import (
+    assert_same_bytes,
+    assert_same_values,
+    awkward,
+    without_signs_of_nan,
+)
 from tests.ptx.launch import executing
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
@@ -57,7 +62,8 @@ def encode(
     carried, carried_scale = _feedback(residual, rows, length)
     seed = _numbers(rows, fmt.groups(length)) if numbered else SEED
     kernels.encode(x, out, fmt, length, scale, carried, carried_scale, seed)
-    return _without_signs_of_nan(out, fmt, x), carried, fmt
+    keeps_signs = dtype in (FP32, BF16) and scale == 1 and residual is None
+    return out if keeps_signs else without_signs_of_nan(out, fmt, x), carried, fmt
 
 
 def decode(kernels, format, length, k, rows=1, dtype=FP32, layout="dense", offset=0, divisor=1.0):
@@ -77,7 +83,7 @@ def recode(
     seed = _numbers(1, out_fmt.groups(length)) if numbered else SEED
     kernels.recode(source, out, fmt, out_fmt, length, divisor, carried, carried_scale, seed)
     ref.decode(source, total, fmt, length, 1.0)
-    return _without_signs_of_nan(out, out_fmt, total), carried, out_fmt
+    return without_signs_of_nan(out, out_fmt, total), carried, out_fmt
 
 
 def unit(format):
@@ -150,13 +156,6 @@ def _feedback(kind, rows, length):
     if kind == "plain":
         return residual, None
     return laid_out(residual, "sliced"), torch.tensor(3.0)
-
-
-def _without_signs_of_nan(payload, fmt, sent):
-    """hfp8 stores the sign of a NaN, which a GPU's arithmetic does not keep."""
-    if fmt.codec == "hfp8":
-        payload[sent.flatten().isnan()] &= 0x7F
-    return payload
 
 
 def _numbers(rows, groups):

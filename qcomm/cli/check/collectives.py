@@ -100,7 +100,7 @@ def _sync_and_async(name: str, nodes: Nodes, device: torch.device) -> None:
     """Each twice and on new values, since a later call repeats what an earlier one planned."""
     with group_on(nodes) as group:
         results = [
-            (call, async_op, *run(call, group, async_op, call.input.to(device)))
+            (call, async_op, run(call, group, async_op, call.input.to(device))[0])
             for step, async_op in enumerate((False, True, True, False))
             for call in calls(name, nodes, step)
         ]
@@ -111,7 +111,7 @@ def _sync_and_async(name: str, nodes: Nodes, device: torch.device) -> None:
 def _replayed(name: str, nodes: Nodes, device: torch.device) -> None:
     with group_on(nodes) as group:
         results = [
-            (call, *ways.replayed(partial(run, call, group, False), call.input.to(device)))
+            (call, ways.replayed(partial(run, call, group, False), call.input.to(device))[0])
             for call in calls(name, nodes)
         ]
     for call, actual in results:

@@ -42,12 +42,12 @@ class _Cut(NamedTuple):
     short: int | None  # the values that the very last group lacks; or else, with padded rows:
     row_groups: int = 0
     row_divider: int | None = None
-    row_padding: int | None = None
+    row_excess: int | None = None  # minus the padding, since Triton has a kernel apart for 1
 
     @property
     def is_unaligned(self) -> bool:
         """Whether padding puts rows where Triton cannot use wide accesses."""
-        return (self.row_padding or 0) % 16 != 0
+        return (self.row_excess or 0) % 16 != 0
 
 
 def encode(
@@ -67,7 +67,7 @@ def encode(
         values = _SMALL_TILE
     elif (
         cut.short
-        or cut.row_padding
+        or cut.row_excess
         or source.step != 1
         or residual is not None
         or wire.group_size % 16
@@ -169,7 +169,7 @@ def _cut(numel: int, row_length: int, wire: Wire) -> tuple[_Cut, int]:
     if padding and wire.scale_bytes and row_length < numel:
         row_groups = (row_length + padding) // size
         groups = numel // row_length * row_groups
-        return _Cut(groups, None, row_groups, divider(row_groups), padding), row_length
+        return _Cut(groups, None, row_groups, divider(row_groups), -padding), row_length
     return _Cut(-(-numel // size), -numel % size or None), size
 
 

@@ -22,7 +22,7 @@ def encode_kernel(
     short: "tl.tensor | None",
     row_groups: tl.int64,
     row_divider: "tl.tensor | None",
-    row_padding: "tl.tensor | None",
+    row_excess: "tl.tensor | None",
     input: tl.tensor,
     step: tl.tensor,
     between: "Wraps",
@@ -47,7 +47,7 @@ def encode_kernel(
         encode_tile(source, last, out_payload, feedback, seed, None, F, LANES)
         tl.debug_barrier()
     else:
-        tile = _locate(start, groups, None, row_groups, row_divider, row_padding, F, GROUPS)
+        tile = _locate(start, groups, None, row_groups, row_divider, row_excess, F, GROUPS)
         encode_tile(source, tile, out_payload, feedback, seed, None, F, LANES)
 
 
@@ -58,7 +58,7 @@ def decode_kernel(
     short: "tl.tensor | None",
     row_groups: tl.int64,
     row_divider: "tl.tensor | None",
-    row_padding: "tl.tensor | None",
+    row_excess: "tl.tensor | None",
     payload: tl.tensor,
     payload_stride: tl.int64,
     k: tl.int32,
@@ -83,7 +83,7 @@ def decode_kernel(
         decode_tile(source, last, base, Strided(out, step, between, within), F, LANES)
         tl.debug_barrier()
     else:
-        tile = _locate(start, groups, None, row_groups, row_divider, row_padding, F, GROUPS)
+        tile = _locate(start, groups, None, row_groups, row_divider, row_excess, F, GROUPS)
         decode_tile(source, tile, base, Strided(out, step, between, within), F, LANES)
 
 
@@ -126,7 +126,7 @@ def _locate(
     short: "tl.tensor | None",
     row_groups: "tl.tensor | None",
     row_divider: "tl.tensor | None",
-    row_padding: "tl.tensor | None",
+    row_excess: "tl.tensor | None",
     F: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> "Tile":
@@ -143,10 +143,10 @@ def _locate(
     length = F.group_size
     if short is not None:
         length -= tl.where(group == groups - 1, short, 0)
-    if row_padding is not None:
+    if row_excess is not None:
         row = divide(group, row_divider)
-        offset -= row * row_padding
+        offset += row * row_excess
         # A product, since through a `tl.where` Triton 3.8 forgets what divides the padding.
-        length -= (group + 1 == (row + 1) * row_groups).to(tl.int32) * row_padding
+        length += (group + 1 == (row + 1) * row_groups).to(tl.int32) * row_excess
     count = tl.minimum(groups - start, GROUPS).to(tl.int32)
     return Tile(start, count, Firsts(start * F.group_size, offset), Bounds(place < count, length))

@@ -66,9 +66,9 @@ def _bf16_magnitude(m, parts, d, a):
     m.put(d, _to_bf16(np.abs(_from_bf16(x.view(np.uint16)))).view(x.dtype))
 
 
-@handles(r"(min|max)(\.NaN)?(\.xorsign\.abs)?\.f32")
+@handles(r"(min|max)(\.NaN)?(\.xorsign\.abs)?\.f32|(min|max)\.f64")
 def _float_extreme(m, parts, d, first, second):
-    a, b = m.get(first, "f32"), m.get(second, "f32")
+    a, b = m.get(first, parts[-1]), m.get(second, parts[-1])
     negative = np.signbit(a) ^ np.signbit(b)
     if "abs" in parts:
         a, b = np.abs(a), np.abs(b)
@@ -79,7 +79,7 @@ def _float_extreme(m, parts, d, first, second):
     m.put(d, _canonical(np.where(negative, -result, result) if "abs" in parts else result))
 
 
-@handles(r"cvt\.[su](8|16|32|64)\.[su](8|16|32|64)|cvt\.rn\.f32\.[su](8|16|32|64)")
+@handles(r"cvt\.[su](8|16|32|64)\.[su](8|16|32|64)|cvt\.rn\.f(32|64)\.[su](8|16|32|64)")
 @handles(r"cvt\.(f32\.b?f16|f64\.f(16|32)|rn\.(b?f16\.f32|f32\.f64))")
 def _convert(m, parts, d, a):
     target, source = parts[-2:]
