@@ -105,8 +105,9 @@ def test_the_two_compiled_back_ends_have_matching_files():
     def names(folder):
         return {path.stem for path in (PACKAGE / folder).glob("*.py")}
 
-    assert names("cpu/codec") == names("triton/codec")
-    assert names("cpu/norm") > names("triton/norm") - {"channels"}  # which the CPU has by layout
+    assert names("cpu/codec") == names("triton/codec") - {"words"}  # a CPU needs no alignment
+    # The CPU has its channels by layout, and needs no wrapper for a launch.
+    assert names("cpu/norm") > names("triton/norm") - {"channels", "step"}
 
 
 def is_private(name):

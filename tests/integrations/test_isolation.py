@@ -2,6 +2,8 @@
 
 import contextlib
 import math
+import os
+from unittest import TestCase, mock
 
 import pytest
 import torch
@@ -11,7 +13,6 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import qcomm
-from qcomm import backends
 from qcomm.collectives import slicing
 from qcomm.collectives.layout import Layout, Segment
 from tests.collectives.truth import WIRE_FORMATS, assert_identical, relative_error, rounded
@@ -251,16 +252,12 @@ def test_gathered_parameters_are_rounded_each_by_itself(ranks, layout):
 
 def _launches(rank, world, kind, count):
     shapes = {f"p{index}": (5, 7) for index in range(count)}
-    model, calls, kernels = wrap(Table(shapes), kind), [], backends.kernels
+    model = wrap(Table(shapes), kind)
     compress(model, "int8", error_feedback=True)
     for step in range(3):
-        calls.clear()
-        backends.kernels = lambda *args: calls.append(args[1]) or kernels(*args)
-        try:
+        with mock.patch.dict(os.environ, QCOMM_LOG="1"), TestCase().assertLogs("qcomm") as log:
             model(drawn(shapes, rank, step)).backward()
-        finally:
-            backends.kernels = kernels
-    return calls
+    return [record.args[0] for record in log.records]
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
