@@ -66,6 +66,7 @@ WORKED = {
     "cvt.rn.bf16.f32 h, 0f3F818000": 0x3F82,
     "cvt.rn.f16.f32 h, 0f477FF000": 0x7C00,  # 65520 overflows
     "cvt.f32.f16 r, 0x0001": 0x33800000,
+    "cvt.f64.bf16 d, 0x3FC0": 0x3FF8000000000000,  # 1.5
     f"cvt.rn.bf16x2.f32 r, {ONE}, {TWO}": 0x3F804000,
     f"cvt.rn.f16x2.f32 r, {ONE}, {NAN}": 0x3C007FFF,
     "st.shared.v2.b16 [shared_word], {0x8001, 2}; ld.shared.s8 r, [shared_word+1]": -128,

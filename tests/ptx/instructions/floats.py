@@ -80,11 +80,13 @@ def _float_extreme(m, parts, d, first, second):
 
 
 @handles(r"cvt\.[su](8|16|32|64)\.[su](8|16|32|64)|cvt\.rn\.f(32|64)\.[su](8|16|32|64)")
-@handles(r"cvt\.(f32\.b?f16|f64\.f(16|32)|rn\.(b?f16\.f32|f32\.f64))")
+@handles(r"cvt\.(f32\.b?f16|f64\.(b?f16|f32)|rn\.(b?f16\.f32|f32\.f64))")
 def _convert(m, parts, d, a):
     target, source = parts[-2:]
     x = m.get(a, source)
-    if "bf16" in parts:  # widening is a shift, so it keeps a NaN's bits
+    if (target, source) == ("f64", "bf16"):
+        x, source = _from_bf16(x), "f32"
+    if "bf16" in (target, source):  # widening is a shift, so it keeps a NaN's bits
         m.put(d, _from_bf16(x) if source == "bf16" else _to_bf16(x))
     else:
         result = x.astype(TYPES[target])
