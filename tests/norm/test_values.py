@@ -79,6 +79,14 @@ def test_every_pairing_of_dtypes(backend, kind, dtype, parameter_dtype):
     check(kind, x, parameters(kind, x, parameter_dtype))
 
 
+@pytest.mark.parametrize("width", [3, 7, 101])  # one for each width of the CPU's vectors
+@pytest.mark.parametrize("bias_dtype", [torch.bfloat16, torch.float32, None], ids=str)
+def test_a_narrow_weight_beside_any_bias(quick_backend, bias_dtype, width):
+    x = torch.randn(2, 3, width).bfloat16()
+    weight, bias, *rest = parameters("layer", x)
+    check("layer", x, [weight.bfloat16(), bias_dtype and bias.to(bias_dtype), *rest])
+
+
 @each_kernel
 @pytest.mark.parametrize("dtype", DTYPES, ids=name)
 def test_ragged_sizes_keep_their_layout(backend, kind, layout, dtype):

@@ -14,8 +14,7 @@ from torch import Tensor
 from qcomm.cpu import jit, threads
 from qcomm.cpu.norm import channels_first, channels_last, rows
 from qcomm.cpu.norm.blocks import WIDEST, Blocks, table_size
-from qcomm.cpu.norm.running import convert, gather, track
-from qcomm.cpu.norm.statistics import add_parts
+from qcomm.cpu.norm.running import add_parts, gather, track
 from qcomm.cpu.simd.vector import F64, I64
 from qcomm.norm_view import NormView
 
@@ -69,23 +68,30 @@ def backward(
 
 
 def plan_forward(x: Tensor, view: NormView, eps: float, measure: bool) -> Callable[..., None]:
-    channels, new_parts = view.channels, None
-    if view.kind in ("layer", "rms"):
+    channels, by_rows, new_parts = view.channels, view.kind in ("layer", "rms"), None
+    if by_rows:
         job = _by_rows(rows.forward, x, view, (view.outer, channels), view.outer)
     elif view.channels_last:
         job = _channels_last(channels_last.forward, x, view)
         new_parts = _parts(view, _column_slabs(view)) if measure else None
     else:
         job = _channels_first(channels_first.forward, x, view, int(measure))
-    has_parts, has_bias = view.channels_last and view.kind in ("batch", "group"), view.kind != "rms"
+    narrow, has_bias = _narrow_dtype(x, view), view.kind != "rms"
 
     def run(x: Tensor, weight: Any, bias: Any, statistics: Tensor, out: Tensor | None) -> None:
-        weight = _fp32(weight, 1.0, channels)
-        bias = _fp32(bias, 0.0, channels) if has_bias else weight  # and goes unread
+        bias = bias if has_bias else weight  # and goes unread
+        are_narrow = (
+            weight is not None and bias is not None and weight.dtype is bias.dtype is narrow
+        )
+        if not are_narrow:
+            weight = _fp32(weight, 1.0, channels)
+            bias = _fp32(bias, 0.0, channels) if has_bias else weight
         target = 0 if out is None else out.data_ptr()
         tables = (weight.data_ptr(), bias.data_ptr(), statistics.data_ptr())
         arguments: tuple[Any, ...] = (eps, x.data_ptr(), target, *tables)
-        if has_parts:
+        if by_rows:
+            arguments += (int(are_narrow),)
+        elif view.channels_last:
             parts = new_parts() if new_parts else None
             arguments += (_address(parts),)
         job(arguments, target)
@@ -102,18 +108,21 @@ def plan_backward(x: Tensor, view: NormView, eps: float) -> Callable[..., None]:
         count, job = _column_slabs(view), _channels_last(channels_last.backward, x, view)
     else:
         count, job = view.sets // view.groups, _channels_first(channels_first.backward, x, view)
-    new_parts = _parts(view, count)
+    new_parts, narrow = _parts(view, count), _narrow_dtype(x, view)
 
     def run(grad: Tensor, x: Tensor, weight: Any, statistics: Tensor, *rest: Any) -> None:
         means, grad_input, grad_weight, grad_bias = rest
-        weight = _fp32(weight, 1.0, channels)
+        is_narrow = weight is not None and weight.dtype is narrow
+        weight = weight if is_narrow else _fp32(weight, 1.0, channels)
         parts = new_parts() if means is None or grad_weight is not None else None
         target, sums = _address(grad_input), _address(parts)
         tables = (weight.data_ptr(), statistics.data_ptr())
-        last = (sums,) if by_rows else (_address(means), sums)
+        last = (sums, int(is_narrow)) if by_rows else (_address(means), sums)
         job((eps, grad.data_ptr(), x.data_ptr(), target, *tables, *last), target)
         if grad_weight is not None:
-            _add_parts(sums, count, channels, grad_weight, grad_bias)
+            dtypes = grad_weight.dtype, None if grad_bias is None else grad_bias.dtype
+            add = _kernel(add_parts, *dtypes)
+            add((sums, count, channels, grad_weight.data_ptr(), _address(grad_bias)))
 
     return run
 
@@ -138,20 +147,6 @@ def plan_track(
         compiled((*addresses, channels, float(momentum), correction))
 
     return run
-
-
-def _add_parts(parts: int, count: int, channels: int, grad_weight: Tensor, grad_bias: Any) -> None:
-    add = _kernel(add_parts)
-    if grad_weight.dtype is _FP32 and (grad_bias is None or grad_bias.dtype is _FP32):
-        add((parts, count, channels, grad_weight.data_ptr(), _address(grad_bias)))
-        return
-    sums = torch.empty(2, channels, dtype=_FP32, device=_CPU)
-    first = sums.data_ptr()
-    second = first + channels * _FP32.itemsize
-    add((parts, count, channels, first, second))
-    for source, target in ((first, grad_weight), (second, grad_bias)):
-        if target is not None:
-            _kernel(convert, target.dtype)((source, target.data_ptr(), channels))
 
 
 def _by_rows(body: Any, x: Tensor, view: NormView, sizes: tuple[int, ...], items: int) -> _Job:
@@ -228,6 +223,11 @@ def _column_slabs(view: NormView) -> int:
 
 def _parts(view: NormView, count: int) -> Callable[[], Tensor]:
     return functools.partial(torch.empty, count, 2, view.channels, dtype=torch.float64, device=_CPU)
+
+
+def _narrow_dtype(x: Tensor, view: NormView) -> torch.dtype | None:
+    """The 16-bit dtype, if any, in which the kernel reads parameters with no fp32 copy."""
+    return x.dtype if view.kind in ("layer", "rms") and x.dtype is not _FP32 else None
 
 
 def _fp32(parameter: Tensor | None, default: float, channels: int) -> Tensor:

@@ -2,6 +2,7 @@
 
 A row is read twice, the second time from cache and while a later one is fetched. `scratch` holds
 `Blocks.tables` of one value for each column. `slope` is mean(g * x_hat), and `level` mean(g).
+The parameters have the input's dtype if `are_narrow`, and are otherwise fp32.
 """
 
 import functools
@@ -50,6 +51,7 @@ def forward(
     weight: Vector,
     bias: Vector,
     statistics_address: Vector,
+    are_narrow: Vector,
     rows: Vector,
     width: Vector,
     scratch: Vector,
@@ -62,9 +64,9 @@ def forward(
     """
     statistics = Statistics(statistics_address, rows, eps)
     weights, biases = tables = blocks.tables(scratch, width, 2)
-    blocks.arrange(Pointer(weight, F32), weights, width)
+    _arrange(blocks, weight, are_narrow, weights, width)
     if centered:
-        blocks.arrange(Pointer(bias, F32), biases, width)
+        _arrange(blocks, bias, are_narrow, biases, width)
     x, out = blocks.pointer(x_address), blocks.pointer(out_address)
     inverse_count, batch = 1.0 / width.to(F64), _Batch(blocks, centered, terms=2)
 
@@ -117,6 +119,7 @@ def backward(
     weight: Vector,
     statistics_address: Vector,
     parts: Vector,
+    are_narrow: Vector,
     rows: Vector,
     width: Vector,
     slabs: Vector,
@@ -135,7 +138,7 @@ def backward(
     statistics = Statistics(statistics_address, rows, eps)
     weights, grad_weights, grad_biases = blocks.tables(scratch, width, 3)
     sums = (grad_weights, grad_biases)
-    blocks.arrange(Pointer(weight, F32), weights, width)
+    _arrange(blocks, weight, are_narrow, weights, width)
     inverse_count = 1.0 / width.to(F64)
 
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
@@ -197,6 +200,16 @@ def backward(
                     total = blocks.in_memory_order(table.load(block.slot, blocks.lanes))
                     add_at(part + width * kind, block.at, total.to(F64))
     blocks.finish()
+
+
+def _arrange(
+    blocks: Blocks, parameter: Vector, is_narrow: Vector, table: Pointer, width: Vector
+) -> None:
+    with when(is_narrow == 0):
+        blocks.arrange(Pointer(parameter, F32), table, width)
+    with when(is_narrow != 0):
+        for block in blocks.covering(width):
+            table.store(block.slot, blocks.load(blocks.pointer(parameter), block.at))
 
 
 def _batches(start: Vector, stop: Vector, width: Vector) -> Iterator[tuple[Vector, Vector, Vector]]:

@@ -49,10 +49,27 @@ def track(
             _store(address, dtype, channel, (running + (batch - running) * momentum).to(F32))
 
 
-def convert(dtype: torch.dtype, source: Vector, target: Vector, channels: Vector) -> None:
-    """target = source, from fp32 to `dtype`."""
-    for channel in loop(0, channels):
-        _store(target, dtype, channel, Pointer(source, F32).load(channel))
+def add_parts(
+    weight_dtype: torch.dtype,
+    bias_dtype: torch.dtype | None,
+    parts: Vector,
+    count: Vector,
+    channels: Vector,
+    grad_weight: Vector,
+    grad_bias: Vector,
+) -> None:
+    """grad_weight, grad_bias = sum(parts), which is float64 [count, 2, channels].
+
+    The first part is overwritten. Without a `bias_dtype` there is no grad_bias.
+    """
+    sums = Pointer(parts, F64)
+    for part in loop(1, count):
+        for index in loop(0, 2 * channels):
+            sums.store(index, sums.load(index) + sums.load(part * 2 * channels + index))
+    for row, (address, dtype) in enumerate([(grad_weight, weight_dtype), (grad_bias, bias_dtype)]):
+        if dtype:
+            for channel in loop(0, channels):
+                _store(address, dtype, channel, sums.load(channels * row + channel).to(F32))
 
 
 def _load(address: Vector, dtype: torch.dtype, channel: Vector) -> Vector:

@@ -130,20 +130,3 @@ def centered_moments(
         pivot = mean.to(F32).to(F64)
         assign(results, pivot, *measure(_shifted_load(blocks, pivot)))
     return [result.get() for result in results]
-
-
-def add_parts(
-    parts: Vector, count: Vector, channels: Vector, grad_weight: Vector, grad_bias: Vector
-) -> None:
-    """grad_weight, grad_bias = sum(parts), from float64 [count, 2, channels] to fp32.
-
-    A null result is skipped, and the first part is overwritten.
-    """
-    sums = Pointer(parts, F64)
-    for part in loop(1, count):
-        for index in loop(0, 2 * channels):
-            sums.store(index, sums.load(index) + sums.load(part * 2 * channels + index))
-    for row, address in enumerate((grad_weight, grad_bias)):
-        with when(address != 0):
-            for channel in loop(0, channels):
-                Pointer(address, F32).store(channel, sums.load(channels * row + channel).to(F32))
