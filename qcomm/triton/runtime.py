@@ -38,7 +38,7 @@ def launch(
     head = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None]
     named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
     template, slots = head + kept + named, [len(head) + place for place in places]
-    start, current_stream = compiled.run, triton.runtime.driver.active.get_current_stream
+    start, current_stream = compiled.run.__call__, triton.runtime.driver.active.get_current_stream
     current_device = torch.accelerator.current_device_index
 
     def again(*tensors: Tensor) -> None:
@@ -47,7 +47,7 @@ def launch(
         values = template.copy()
         values[3] = current_stream(device)
         for index, slot in enumerate(slots):
-            values[slot] = tensors[index]
+            values[slot] = tensors[index].data_ptr()  # given a tensor, Triton asks the driver
         start(*values)
 
     return again
