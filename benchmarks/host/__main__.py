@@ -42,7 +42,8 @@ def main() -> int:
         print(f"Small CPU tensors, on one thread, with torch {torch.__version__}\n")
         report(kernels.rows("cpu"), "cpu", options.only)
     if options.device != "cpu":
-        worked.append(on_cuda("cuda", torch.cuda.is_available(), options.only))
+        if options.only != ["Monitor"]:
+            worked.append(on_cuda("cuda", torch.cuda.is_available(), options.only))
         if not options.only or "Monitor" in options.only:
             worked.append(on_cuda("monitor", False, []))
     return 0 if all(worked) else 1

@@ -11,7 +11,8 @@ from qcomm.harness import stub_cuda
 from qcomm.harness.stub_cuda import models
 
 BUCKETS = 2
-CASES = [(1, 1), (25, 1), (100, 1), (25, 10), (25, 100)]  # a bucket's MiB and parameters
+# A bucket's MiB and parameters. All hold matrices, whose idle rows take one of the kernels.
+CASES = [(1, 4), (25, 4), (100, 4), (25, 40), (25, 100)]
 
 
 def launched() -> int:

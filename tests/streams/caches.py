@@ -3,9 +3,12 @@
 import functools
 import sys
 
+from qcomm.norm import plans
+
 
 def forget_launches():
     """Empty the caches of launches and plans: those of `functools`, and private dictionaries."""
+    plans.kept.clear()
     for name, value in _globals("eager", "functional", "norm", "triton"):
         if isinstance(value, functools._lru_cache_wrapper):
             value.cache_clear()

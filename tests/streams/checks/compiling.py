@@ -31,7 +31,8 @@ def assert_settles(call, warm_up=WARM_UP, calls=CALLS):
     rng = random.Random(0)
 
     def draw_multiple(unit, least, most):
-        return (rng.randint(least, most) // 32 * 32 + 3) * unit  # never 1 off a round number
+        """Not far above `most`, where a collective would cut it up. Never 1 off a round number."""
+        return (rng.randint(least, most) // unit // 32 * 32 + 3) * unit
 
     def made():
         return (
