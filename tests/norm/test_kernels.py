@@ -180,6 +180,7 @@ IMAGES = (32, 64, 56, 56)
 def test_triton_kernels_move_128_bits_and_do_not_spill(compiler, target, kind, shape, last):
     for kernel in compiler.compile(target, launch, kind, shape, last):
         assert kernel.spill_bytes == 0, kernel.name
+        assert "fma.rn.f32" not in kernel.assembly, "threads would disagree on a sum"
         if kernel.name in ("forward", "backward", "add_up", "apply"):
             assert 128 in kernel.load_bits, kernel.name
             assert 16 not in kernel.load_bits + kernel.store_bits, kernel.name

@@ -36,6 +36,8 @@ WORKED = {
     "bfe.s32 r, 0x80000000, 28, 8": -8,
     "prmt.b32 r, 0x33221100, 0x77665544, 0x7531U": 0x77553311,
     "prmt.b32 r, 0x33228100, 0x77665544, 0x49A1U": 0x44FF0081,  # 8 + n spreads byte n's sign
+    "add.s16x2 r, 0x0001FFFF, 0x00020001": 0x00030000,  # no carry between the halves
+    "max.s16x2 r, 0xFFFF0005, 0x00010003": 0x00010005,
     "cvt.s32.s8 r, 0x0180": -128,
     "cvt.u64.u32 d, -1": 2**32 - 1,
     "mov.b32 r, {0x1122, 0x3344}": 0x33441122,

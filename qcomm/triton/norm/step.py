@@ -19,7 +19,9 @@ class Step:
 
     def __init__(self, kernel: Any, programs: int, *numbers: float, **options: Any) -> None:
         self._kernel, self._programs = kernel, programs
-        self._numbers, self._options = numbers, options
+        # A product that is fused into a sum across threads leaves them with different totals, and
+        # any one of them may be stored.
+        self._numbers, self._options = numbers, {**options, "enable_fp_fusion": False}
         self._repeat: tuple[Callable[..., None], Callable[..., Any]] | None = None
 
     def run(self, *tensors: Any) -> None:

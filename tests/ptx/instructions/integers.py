@@ -33,6 +33,12 @@ def _integer(m, parts, d, *sources):
     m.put(d, np.where(values[1] == 0, 0x5A5A, result) if parts[0] in ("div", "rem") else result)
 
 
+@handles(r"(add|min|max)\.[su]16x2")
+def _pairs(m, parts, d, *sources):
+    halves = (m.get(source, "b32").view(TYPES[parts[-1][:3]]) for source in sources)
+    m.put(d, OPERATIONS[parts[0]](*halves).view(np.uint32))
+
+
 @handles(rf"(mul|mad)\.wide\.[su](16|32)|mul\.hi{_INT}")
 def _long_product(m, parts, d, a, b, c="0"):
     kind, width = parts[-1], int(parts[-1][1:])
