@@ -56,6 +56,8 @@ def _seed():
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
+    # The files beside this one are short, so with them last, parallel workers end together.
+    items.sort(key=lambda item: item.path.parent == Path(__file__).parent)
     for item in items:
         has_ranks = item.path.parent in ON_DEVICE and "ranks" in item.fixturenames
         if has_ranks and not item.get_closest_marker("on_cpu"):

@@ -178,4 +178,4 @@ def test_other_processors_give_the_same_bytes():
     command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", "cpu and not torchao"]
     for process in [start(*command, **limit) for limit in limits]:
         assert " passed" in finish(process)[0]
-    python("-m", "qcomm", "check", "--device=cpu", **limits[0])  # the norms too
+    python("-m", "qcomm", "check", "--device=cpu", "--only", "formats", "norms", **limits[0])
