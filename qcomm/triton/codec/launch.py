@@ -63,7 +63,9 @@ def encode(
     wire = describe(fmt, _group_size(fmt), out.data_ptr() % 16, _is_numbered(seed))
     cut, run = _cut(input.numel(), row_length, wire)
     source, carried = strided(input, run), strided(residual, run)
-    if source.within or carried.within or cut.is_unaligned:
+    if source.within and residual is not None:
+        values = _SMALL_TILE // 2  # each value has two addresses, and more would spill
+    elif source.within or carried.within or cut.is_unaligned:
         values = _SMALL_TILE
     elif (
         cut.short
