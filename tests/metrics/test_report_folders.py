@@ -184,7 +184,8 @@ def test_other_entries_of_a_distributed_checkpoint(measures):
 
 
 def test_code_in_the_metadata_does_not_run(measures, refusal):
-    metadata = dcp.save(WEIGHTS, checkpoint_id="step")
+    dcp.save(WEIGHTS, checkpoint_id="step")
+    metadata = pickle.loads(Path("step/.metadata").read_bytes())
     metadata.planner_data = NeedsCode()
     Path("step/.metadata").write_bytes(pickle.dumps(metadata))
     measures(WEIGHTS, "step")

@@ -244,7 +244,7 @@ def test_settings_are_followed_from_call_to_call(log, monkeypatch):
     layer, x = norm.BatchNorm1d(4), channels_last(torch.randn(2, 4, 3))
 
     def is_ours():
-        return layer(x).grad_fn.name() == "QcommNormBackward"
+        return type(layer(x).grad_fn).__name__ == "QcommNormBackward"
 
     for variable, value in [("QCOMM_BACKEND", "torch"), ("QCOMM_NHWC_BATCHNORM", "0")]:
         monkeypatch.setenv("QCOMM_LOG", "0")
