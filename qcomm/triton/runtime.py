@@ -38,7 +38,8 @@ def launch(
     head = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None]
     named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
     template, slots = head + kept + named, [len(head) + place for place in places]
-    start, current_stream = compiled.run.__call__, triton.runtime.driver.active.get_current_stream
+    start = compiled.run.__call__  # a bound method is quicker to call than its object
+    current_stream = triton.runtime.driver.active.get_current_stream
     current_device = torch.accelerator.current_device_index
 
     def again(*tensors: Tensor) -> None:
