@@ -22,6 +22,8 @@ from qcomm.harness.memory import peak_bytes
 
 
 def target_copies(format, device):
+    if device.type == "cpu" and format.startswith("rot"):
+        return 1.3
     if device.type == "cpu":
         from qcomm.cpu.simd.vector import has_feature  # a GPU's report runs without Numba
 
@@ -87,6 +89,20 @@ def bandwidth(x, formats):
     target = "90%" if x.is_cuda else "77%, or 1.3 times the cost of the bytes"
     print(f"Share of a copy's bandwidth (and copies). The target is {target}.\n")
     print_table(["Format", *kernels], rows)
+
+
+def recoding(x, formats):
+    """The rot formats' recode of two payloads, beside int4's in the same rounds."""
+
+    def recode(format):
+        out = qcomm.encode(x, format)
+        pair = torch.stack([out, qcomm.encode(x.flip(0), format)])
+        return functools.partial(ops.recode, pair, out, format, format, x.numel(), 2.0)
+
+    names = ["int4", *(format for format in formats if format.startswith("rot"))]
+    cost, _ = in_copies({name: recode(name) for name in names}, x, rounds=20)
+    rows = [[name, f"{cost[name]:.2f}", verdict(cost[name] <= cost["int4"])] for name in names[1:]]
+    print_table(["Format", f"Recode; int4 takes {cost['int4']:.2f}", "No slower"], rows)
 
 
 def group_sizes(x, formats):
@@ -169,7 +185,10 @@ def start_up(x, formats):
     print_table(["Start-up", "Seconds", "Target"], rows)
 
 
-PARTS = {p.__name__: p for p in (speed, peers, drop_in, bandwidth, group_sizes, memory, start_up)}
+PARTS = {
+    p.__name__: p
+    for p in (speed, peers, drop_in, bandwidth, recoding, group_sizes, memory, start_up)
+}
 
 
 def main():

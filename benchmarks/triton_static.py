@@ -75,6 +75,9 @@ def main():
     mx4 = next(cells[1] for cells in rows if cells[0] == "encode mx4")
     wide = all(cells[4] == "128" for cells in rows if cells[0].startswith("encode"))
     print(f"MX4 encode within {MX4_ENCODE_LIMIT} instructions: {verdict(mx4 <= MX4_ENCODE_LIMIT)}")
+    costs = {tuple(cells[0].split()): cells[1] for cells in rows}
+    rot = [cost <= costs[key[0], "int4"] for key, cost in costs.items() if "rot" in key[1]]
+    print(f"rot within int4's instructions: {verdict(all(rot))}")
     print(f"no spills: {verdict(not any(cells[3] for cells in rows))}")
     print(f"128-bit loads of the input: {verdict(wide)}")
 

@@ -1,9 +1,9 @@
 """How kernels see a buffer whose rows hold several parameters side by side.
 
-The buffer comes *packed*. In its *padded* form, each parameter is filled up to whole groups. A
-table has an int64 `Entry` for each parameter, in order, and one more that starts where the last
-ends. `flags` are bytes, with a row for each row of the buffer. Tensors have two dimensions, and a
-last stride of 1.
+The buffer comes *packed*. In its *padded* form, each parameter is filled up to whole groups, and
+their order may differ. A table has an int64 `Entry` for each parameter, in the padded order, and
+one more that starts where the last ends. `flags` are bytes, with a row for each row of the buffer.
+Tensors have two dimensions, and a last stride of 1.
 
 Each back end has two kernels that walk a table. In `segments.run(job, padded, other, flags, table,
 first)`, `padded` holds the columns from `first` on. Its jobs:

@@ -113,3 +113,23 @@ class Codebook(Element):
     @property
     def top(self) -> float:
         return float(max(map(abs, self.levels)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Companded(Element):
+    """The middle of a cell. Cells are 1 step wide from zero out to `knee`, and 1.5 beyond it.
+
+    A block's step takes its largest magnitude to about `peak`.
+    """
+
+    knee: int
+    peak: float
+
+    @property
+    def top(self) -> float:
+        return (3 * (2 ** (self.bits - 1) - 0.5) - self.knee) / 2
+
+    @property
+    def planes(self) -> list[tuple[int, int]]:
+        """The lowest bit and the width of each part that a code is packed in: 7 is 4 + 2 + 1."""
+        return [(self.bits & -2 * width, width) for width in (8, 4, 2, 1) if self.bits & width]

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from qcomm.formats.elements import Element
+from qcomm.formats.elements import Companded, Element
 from qcomm.formats.rotations import Hadamard
-from qcomm.formats.scales import RoundingMode, Scale, StepAndMinimum, rounding_offset
+from qcomm.formats.scales import BlockSteps, RoundingMode, Scale, StepAndMinimum, rounding_offset
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -20,7 +20,7 @@ class Format:
 
     Attributes:
         name: such as "mx4", without its options.
-        group_size: the values that share a scale, or 1 if there is none.
+        group_size: the values that share a scale or its exponent, or 1 if there is none.
         bits_per_value: on the wire, for a whole group with its scale.
         rounding, clamp, stochastic_casting, ebits, mbits, bias: the options of `get_format`.
     """
@@ -86,7 +86,7 @@ class Format:
 
     def _check_packing(self) -> None:
         size, bits = self.group_size, self.code_bits
-        if bits not in (4, 8, 16, 32, 64):
+        if bits not in (4, 8, 16, 32, 64) and not isinstance(self.element, Companded):
             raise NotImplementedError(f"{self.name} has {bits}-bit codes, which no back end packs")
         if not 1 <= size <= 2**30:
             raise ValueError(f"group_size={size} is out of range; use 1 to 2**30, such as 32")
@@ -131,6 +131,11 @@ class Format:
     def keeps_zeros(self) -> bool:
         """Whether a zero decodes to zero beside any finite values. A group of zeros always does."""
         return self.rotation is None and not isinstance(self.scale, StepAndMinimum)
+
+    @property
+    def block_size(self) -> int:
+        """The fewest values that decode to zeros if they are zeros, whatever their neighbours."""
+        return 32 if isinstance(self.scale, BlockSteps) else self.group_size
 
     # The records' fields by their released names. Each has a value where its record lacks it.
 

@@ -75,8 +75,19 @@ _FORMATS = (
             bits=4, levels=tables.INT4_LEVELS, thresholds=tables.INT4_THRESHOLDS
         ),
         scale=scales.SignedPeak(),
-        rotation=Hadamard(flips=tables.INT4_FLIPS),
+        rotation=Hadamard(flips=tables.ROTATION_FLIPS),
         group_size=32,
+    ),
+    *(
+        Format(
+            name=f"rot{bits}",
+            codec="rot",
+            element=elements.Companded(bits=bits, knee=knee, peak=peak),
+            scale=scales.BlockSteps(),
+            rotation=Hadamard(flips=tables.ROTATION_FLIPS),
+            group_size=256,
+        )
+        for bits, (knee, peak) in tables.ROT_SHAPES.items()
     ),
 )
 _NAMED = {fmt.name: fmt for fmt in _FORMATS}

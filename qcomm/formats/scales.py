@@ -93,3 +93,10 @@ class SignedPeak(Scale):
     """A bf16 step: a 128th of the value of largest magnitude, with its sign."""
 
     poison: bytes = _NAN_FP32[2:]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockSteps(Scale):
+    """A step for each of the group's eight blocks, in 7 bits, and the exponent byte they share."""
+
+    poison: bytes = bytes(7) + _NAN_E8M0

@@ -12,10 +12,16 @@ MX4_THRESHOLDS = {
     (3, 0): (0.25, 0.375, 0.75, 1.5, 3, 6, 12),
 }
 
-# The level of each int4 nibble, the boundaries between levels, and the signs before the rotation.
+# The signs before the rotation of int4 and rot, and the least peak that is not sent as zeros.
+ROTATION_FLIPS = 0x5310D2A2
+LEAST_PEAK = 2.0**-110
+
+# The level of each int4 nibble, and the boundaries between levels.
 INT4_LEVELS = (0, 14, 28, 42, 56, 72, 90, 108, 126, -114, -96, -78, -60, -44, -28, -14)
 INT4_THRESHOLDS = (-105, -87, -69, -52, -36, -21, -7, 7, 21, 35, 49, 64, 81, 99, 117)
-INT4_FLIPS = 0x5310D2A2
+
+# By bits: rot's knee and peak, in steps. At this peak, Gaussian values neither shrink nor grow.
+ROT_SHAPES = {2: (1, 2.375), 3: (2, 4.625), **{b: (5 << b - 4, 9 << b - 4) for b in range(4, 9)}}
 
 # See ref/noise.py: 2**32 over the golden ratio, and the multipliers of MurmurHash3's mixer.
 NOISE_STEP = 0x9E3779B9

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from qcomm.formats import Format
+from qcomm.formats.elements import Companded
 from qcomm.ref.elements import CODECS, constant
 
 
@@ -66,7 +67,9 @@ def _pack(rows: Tensor, fmt: Format, seed: Tensor | None) -> Tensor:
         finite = groups.isfinite().all(dim=1, keepdim=True)
         codes = codes.where(finite, 0)
         scales = scales.where(finite, scales.new_tensor(list(fmt.poison)))
-    if fmt.code_bits == 4:
+    if isinstance(fmt.element, Companded):
+        codes = _to_planes(codes, fmt.element)
+    elif fmt.code_bits == 4:
         codes = codes[:, 0::2] | codes[:, 1::2] << 4
     gap = codes.new_zeros(len(codes), fmt.code_bytes - codes.shape[1])
     return torch.cat([codes, gap, scales], dim=1).view(-1)
@@ -76,7 +79,31 @@ def _unpack(payload: Tensor, fmt: Format, row_length: int) -> Tensor:
     """bytes -> fp32 [rows, row_length]."""
     groups = payload.view(-1, fmt.group_bytes)
     codes, scales = groups[:, : fmt.group_size * fmt.code_bits // 8], groups[:, fmt.code_bytes :]
-    if fmt.code_bits == 4:
+    if isinstance(fmt.element, Companded):
+        codes = _from_planes(codes, fmt.element)
+    elif fmt.code_bits == 4:
         codes = torch.stack([codes & 15, codes >> 4], dim=2).flatten(1)
     values = CODECS[fmt.codec].decode(codes, scales, fmt)
     return values.reshape(-1, fmt.groups(row_length) * fmt.group_size)[:, :row_length]
+
+
+def _to_planes(codes: Tensor, element: Companded) -> Tensor:
+    """Pack each block into 32-bit words, plane by plane, and interleave the blocks' words."""
+    planes = []
+    for low, width in element.planes:
+        parts = (codes >> low & 2**width - 1).view(len(codes), 8, width, 4, 8 // width)
+        planes.append((parts << _places(width, codes)).sum(dim=4, dtype=torch.uint8))
+    return torch.cat(planes, dim=2).transpose(1, 2).flatten(1)  # [group, word, block, byte]
+
+
+def _from_planes(packed: Tensor, element: Companded) -> Tensor:
+    words = packed.unflatten(1, (element.bits, 8, 4)).transpose(1, 2)
+    codes = packed.new_zeros(len(packed), 256)
+    for low, width in element.planes:
+        parts = words[:, :, low : low + width, :, None] >> _places(width, packed) & 2**width - 1
+        codes |= parts.flatten(1) << low
+    return codes
+
+
+def _places(width: int, like: Tensor) -> Tensor:
+    return torch.arange(0, 8, width, dtype=torch.uint8, device=like.device)

@@ -1,6 +1,6 @@
 """Each format's arithmetic, to be read beside docs/formats.md.
 
-An encoder takes fp32 [groups, group_size] and gives uint8 codes (one to a byte, even 4-bit ones)
+An encoder takes fp32 [groups, group_size] and gives uint8 codes (one to a byte, however narrow)
 and scale bytes; a decoder does the reverse. The caller packs, pads and poisons, so an encoder of a
 scaled format may give anything for a group that is not finite.
 """
@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from qcomm.formats import FLOAT32_MAX, Format, RoundingMode
-from qcomm.formats.elements import Codebook, Float4
+from qcomm.formats.elements import Codebook, Companded, Float4
 from qcomm.formats.rotations import Hadamard
-from qcomm.formats.tables import TINY_RANGE
+from qcomm.formats.tables import LEAST_PEAK, TINY_RANGE
 from qcomm.ref.noise import for_groups, for_values
 
 Encoded = tuple[Tensor, Tensor]
@@ -184,7 +184,7 @@ def _encode_int4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     scale = (peak * 2**-7).bfloat16()
     reached = _count_reached(y / scale.float(), cast(Codebook, fmt.element).thresholds)
     codes = ((reached + 9) % 16).byte()  # seven thresholds lie below zero, whose nibble is 0
-    visible = peak.abs() >= 2**-110
+    visible = peak.abs() >= LEAST_PEAK
     return codes.where(visible, 0), _reinterpret(scale, torch.uint8).where(visible, 0)
 
 
@@ -192,6 +192,44 @@ def _decode_int4(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
     scale = _reinterpret(scales, torch.bfloat16).float()
     levels = constant(cast(Codebook, fmt.element).levels, codes)[codes.long()]
     return _keep_finite(_butterflies(levels) * _signs(fmt, codes) * scale + 0.0, scale.isfinite())
+
+
+def _rot_steps(fields: Tensor, exponent: Tensor) -> Tensor:
+    """Each block's step. Down to 2**-8 of the group's, a field counts eighths of a binade, and
+    then halves."""
+    below = 127 - fields
+    eighths = 8 * exponent + 7 - torch.maximum(below, 4 * below - 192)
+    return (eighths.clamp(min=0).where(fields > 0, 0).int() << 20).view(torch.float32)
+
+
+def _encode_rot(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
+    element, middle = cast(Companded, fmt.element), 2 ** (fmt.code_bits - 1)
+    y = _butterflies(x.view(-1, 32) * _signs(fmt, x) * 2**-5).view(-1, 8, 32)
+    amax = y.abs().amax(dim=2)
+    visible = amax >= LEAST_PEAK
+    wanted = amax * (constant(1, x) / constant(element.peak, x))
+    eighths = (wanted.view(torch.int32).long() + 2**19 >> 20).where(visible, 0)  # 3 mantissa bits
+    exponent = eighths.amax(dim=1, keepdim=True) >> 3
+    below = 8 * exponent + 7 - eighths
+    fields = (127 - torch.minimum(below, (below >> 2) + 48)).clamp(min=0).where(visible, 0)
+
+    t = y * (constant(1, x) / _rot_steps(fields, exponent))[..., None]
+    thirds = t + t + t.clamp(-element.knee, element.knee)  # of a cell, in cells of either width
+    cells = _fma(thirds, constant(1 / 3, x), constant(middle, x)).clamp(0, 2 * middle - 1)
+    codes = cells.where(fields[..., None] > 0, 0).byte().flatten(1)
+    places = torch.arange(0, 63, 7, device=x.device)
+    scales = (torch.cat([fields, exponent], dim=1) << places).sum(dim=1, keepdim=True)
+    return codes, _reinterpret(scales, torch.uint8)
+
+
+def _decode_rot(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
+    knee, middle = cast(Companded, fmt.element).knee, 2 ** (fmt.code_bits - 1)
+    fields = _reinterpret(scales, torch.int64) >> torch.arange(0, 56, 7, device=codes.device) & 127
+    exponent = scales[:, 7:].long()
+    v = codes.float() - (middle - 0.5)
+    sums = _butterflies(3 * v - v.clamp(-knee, knee))  # twice the levels; every sum is exact
+    x = sums * (_rot_steps(fields, exponent).view(-1, 1) * 0.5) * _signs(fmt, codes) + 0.0
+    return x.clamp(-FLOAT32_MAX, FLOAT32_MAX).view(codes.shape).where(exponent < 255, torch.nan)
 
 
 class Codec(NamedTuple):
@@ -207,4 +245,5 @@ CODECS = {
     "mx4": Codec(_encode_mx4, _decode_mx4),
     "mxfp8": Codec(_encode_mxfp8, _decode_mxfp8),
     "int4": Codec(_encode_int4, _decode_int4),
+    "rot": Codec(_encode_rot, _decode_rot),
 }

@@ -5,7 +5,9 @@ import torch
 import qcomm
 from qcomm.formats import format_names
 
-NAMES = list(format_names())
+EVERY_NAME = list(format_names())
+# rot's widths differ only in their constants and their packing, and rot7 has three of four planes.
+NAMES = [name for name in EVERY_NAME if not name.startswith("rot") or name == "rot7"]
 SCALED = [name for name in NAMES if qcomm.get_format(name).group_size > 1]
 VARIANTS = [
     "fp16:clamp=true",

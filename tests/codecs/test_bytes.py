@@ -10,7 +10,7 @@ import torch
 
 import qcomm
 from qcomm import ops
-from tests.codecs.samples import FLT_MAX, INF, NAMES, NAN, assert_same_values, awkward
+from tests.codecs.samples import EVERY_NAME, FLT_MAX, INF, NAN, assert_same_values, awkward
 
 MX4 = "mx4:group_size=4"
 ZEROS = "00 " * 28
@@ -90,16 +90,18 @@ def test_worked_examples(backend, format, values, payload, decoded):
     assert_same_values(actual[: len(decoded)], torch.tensor(decoded, dtype=torch.float32))
 
 
-GOLDEN = json.loads(Path(__file__).with_name("golden_v1.json").read_text())
+FILES = [json.loads(path.read_text()) for path in sorted(Path(__file__).parent.glob("golden_*"))]
+GOLDEN = {name: (file["input"], each) for file in FILES for name, each in file["formats"].items()}
 
 
 def test_every_format_has_a_stored_sample():
-    assert set(NAMES) <= set(GOLDEN["formats"])
+    assert set(EVERY_NAME) <= set(GOLDEN)
 
 
-@pytest.mark.parametrize("format", GOLDEN["formats"])
+@pytest.mark.parametrize("format", GOLDEN)
 def test_stored_payloads_keep_their_meaning(backend, format):
-    x, sample = from_hex(GOLDEN["input"]).view(torch.float32), GOLDEN["formats"][format]
+    values, sample = GOLDEN[format]
+    x = from_hex(values).view(torch.float32)
     payload = from_hex(sample["payload"], backend.device)
     assert torch.equal(qcomm.encode(x.to(backend.device), format), payload)
     decoded = from_hex(sample["decoded"]).view(torch.float32)

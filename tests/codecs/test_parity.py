@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import qcomm
 from qcomm import ops
 from tests.codecs.samples import (
+    EVERY_NAME,
     NAMES,
     SCALED,
     VARIANTS,
@@ -57,12 +58,12 @@ def check_round_trip(x, format, device, row_length=None, dtype=torch.float32):
     )
 
 
-@pytest.mark.parametrize("format", NAMES + VARIANTS)
+@pytest.mark.parametrize("format", EVERY_NAME + VARIANTS)
 def test_awkward_values(compiled_backend, format):
     check_round_trip(awkward()[:-3], format, compiled_backend.device)
 
 
-@pytest.mark.parametrize("format", NAMES + VARIANTS[2:4] + ["mx4:ebits=3:mbits=0"])
+@pytest.mark.parametrize("format", EVERY_NAME + VARIANTS[2:4] + ["mx4:ebits=3:mbits=0"])
 def test_any_bytes_decode_alike(compiled_backend, format):
     fmt = qcomm.get_format(format)
     numel = 2048 * 32
@@ -149,6 +150,15 @@ PAIRS = [(name, name) for name in NAMES] + [
     ("mx4", "int8"),
     ("int4", "mxfp8"),
     ("int8", "int4"),
+    ("rot3", "rot8"),
+    ("rot6", "bf16"),
+    ("fp32", "rot6"),
+    ("rot6", "mxfp8"),
+    ("int4", "rot6"),
+    ("int8:group_size=20", "rot6"),
+    ("rot6", "int8:group_size=20"),
+    ("rot6", "int8:group_size=256"),
+    ("rot6", "int8:group_size=2560"),
     ("int4", "bf16"),
     ("fp16", "mx4:rounding=stochastic:stochastic_casting=true"),
     ("int4", "int8:group_size=20"),

@@ -7,7 +7,7 @@ import torch
 
 import qcomm
 from qcomm.formats import elements
-from tests.codecs.samples import NAMES, VARIANTS
+from tests.codecs.samples import EVERY_NAME, VARIANTS
 
 
 @pytest.mark.parametrize(
@@ -22,6 +22,7 @@ from tests.codecs.samples import NAMES, VARIANTS
         ("mx4", 6),
         ("mx4:ebits=3:mbits=0", 16),
         ("int4", 126),
+        ("rot4", 8.75),
     ],
 )
 def test_top_is_the_largest_element(format, top):
@@ -58,6 +59,6 @@ def test_a_field_added_to_any_record_changes_the_cpu_kernels_key():
 @pytest.mark.parametrize("backend_name", ["cpu", "triton"])
 def test_every_variant_has_a_key_of_its_own(backend_name):
     describe = pytest.importorskip(f"qcomm.{backend_name}.codec.wire").describe
-    formats = list(map(qcomm.get_format, NAMES + VARIANTS))
+    formats = list(map(qcomm.get_format, EVERY_NAME + VARIANTS))
     arguments = () if backend_name == "cpu" else (32, 0)
     assert len({repr(describe(fmt, *arguments)) for fmt in formats}) == len(formats)

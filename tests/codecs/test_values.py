@@ -76,13 +76,13 @@ def test_snr_of_gaussian_values(format, snr_db):
 @pytest.mark.parametrize("format", [name for name in NAMES if name != "hfp8"])
 @pytest.mark.parametrize("bad", [NAN, INF, -INF])
 def test_a_non_finite_value_stays_so_and_spares_other_groups(backend, format, bad):
-    x = torch.ones(64)
+    x, size = torch.ones(512), max(qcomm.get_format(format).group_size, 32)
     clean = round_trip(x, format, backend.device)
     x[3] = bad
     y = round_trip(x, format, backend.device)
     assert not y[3].isfinite()
-    assert y[:32].isnan().all() or format not in SCALED
-    assert torch.equal(y[32:], clean[32:])
+    assert y[:size].isnan().all() or format not in SCALED
+    assert torch.equal(y[size:], clean[size:])
 
 
 @pytest.mark.parametrize("format", [*SCALED, "mx4:rounding=floor:ebits=3:mbits=0"])

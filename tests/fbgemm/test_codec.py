@@ -50,16 +50,16 @@ def test_golden_payloads(precision, options, x, golden):
     ids=str,
 )
 def test_a_name_or_a_format_means_what_it_does_in_encode(format):
-    codec, x = QuantizedCommCodec(format), torch.randn(3, 64)
+    codec, x = QuantizedCommCodec(format), torch.randn(12, 64)
     x[0, 0] = INF
     payload, expected = codec.encode(x), qcomm.encode(x, format)
     assert torch.equal(payload.flatten().view(torch.uint8), expected)
     assert (payload.dtype, payload.numel()) == (
         codec.quantized_dtype,
-        codec.calc_quantized_size(192),
+        codec.calc_quantized_size(768),
     )
     decoded = codec.decode(payload)
-    assert decoded.shape == (x.shape if qcomm.get_format(format).group_size == 1 else (192,))
+    assert decoded.shape == (x.shape if qcomm.get_format(format).group_size == 1 else (768,))
     assert_same_values(decoded.flatten(), qcomm.decode(expected, format))
 
 
@@ -80,7 +80,7 @@ def test_arguments_refine_a_named_format(precision, options, format):
 
 @given(format=st.sampled_from(NAMES), groups=st.lists(st.integers(0, 4), min_size=1, max_size=4))
 def test_payloads_can_be_cut_and_joined_at_their_sizes(format, groups):
-    codec, splits = QuantizedCommCodec(format), [32 * count for count in groups]
+    codec, splits = QuantizedCommCodec(format), [256 * count for count in groups]
     x = torch.randn(sum(splits))
     pieces = codec.encode(x).split([codec.calc_quantized_size(split) for split in splits])
     apart = [codec.decode(codec.encode(part)) for part in x.split(splits)]
@@ -92,7 +92,8 @@ def test_named_scaled_formats_pad_every_ranks_width(format):
     codec = QuantizedCommCodec(format)
     ctx = codec.create_context()
     result = codec.padded_size(torch.empty(2, 40), [40, 64, 1], 0, ctx), ctx.padded_dim_sum_per_rank
-    assert result == (((64, 24), [64, 64, 32]) if format in SCALED else ((40, 0), None))
+    padded = ((256, 216), [256] * 3) if format == "rot7" else ((64, 24), [64, 64, 32])
+    assert result == (padded if format in SCALED else ((40, 0), None))
     assert codec.create_context().padded_dim_sum_per_rank is None
 
 

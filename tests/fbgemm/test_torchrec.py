@@ -33,7 +33,7 @@ EXACT = {"rtol": 0, "atol": 0}
 # Each format's SNR on Gaussian values, in dB; a float of p bits has 6.02 p + 7.44. A test allows
 # 7 dB either way: a sum over three ranks rounds up to five times, and 10 log10(5) is 7.
 SNR = {"fp16": 73.7, "bf16": 55.6, "int8": 46.7, "fp8": 32.5, "mxfp8": 31.5, "fp8_bwd": 25.5}
-SNR |= {"int4": 21.7, "mx4": 19.0}
+SNR |= {"int4": 21.7, "mx4": 19.0, "rot8": 45.5, "rot6": 33.4}
 
 
 class Job(NamedTuple):
@@ -151,6 +151,8 @@ def _snrs(job, results):
     ("job", "forward", "backward", "on_the_wire"),
     [
         *((Job(), name, name, None) for name in ("fp16", "bf16", "int8", "mx4", "mxfp8", "int4")),
+        (Job(), "rot8", "rot6", None),
+        (Job("sequence", dim=256), "rot8", "rot6", None),
         (Job(), "fp8", "fp8", ("fp8", "fp8_bwd")),
         (Job("column_wise", dim=64), "int8", "mx4", None),
         (Job("sequence"), "mx4", "int8", None),

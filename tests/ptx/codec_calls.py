@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from qcomm.formats import format_names, get_format
+from qcomm.formats import get_format
 from qcomm.ref import codec as ref
 from qcomm.triton import codec
 from tests.codecs.samples import (
@@ -16,7 +16,6 @@ from tests.codecs.samples import (
 from tests.ptx.launch import executing
 
 FP32, FP16, BF16 = torch.float32, torch.float16, torch.bfloat16
-NAMES = list(format_names())
 STOCHASTIC = "mx4:rounding=stochastic:stochastic_casting=true"
 VARIANTS = [
     "fp16:clamp=true",

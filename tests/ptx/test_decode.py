@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from tests.ptx.codec_calls import BF16, FP16, NAMES, VARIANTS, decode, like_ref, unit, whole
+from tests.codecs.samples import EVERY_NAME, NAMES
+from tests.ptx.codec_calls import BF16, FP16, VARIANTS, decode, like_ref, unit, whole
 
 
-@pytest.mark.parametrize("format", NAMES + VARIANTS)
+@pytest.mark.parametrize("format", EVERY_NAME + VARIANTS)
 def test_arbitrary_bytes_and_sums_of_payloads(compiling, format):
     for k in (0, 1, 2):
         compiling(like_ref, decode, format, whole(format), k)

@@ -3,10 +3,10 @@
 import pytest
 import torch
 
+from tests.codecs.samples import EVERY_NAME, NAMES
 from tests.ptx.codec_calls import (
     BF16,
     FP16,
-    NAMES,
     STOCHASTIC,
     VARIANTS,
     encode,
@@ -16,7 +16,7 @@ from tests.ptx.codec_calls import (
 )
 
 
-@pytest.mark.parametrize("format", NAMES + VARIANTS)
+@pytest.mark.parametrize("format", EVERY_NAME + VARIANTS)
 def test_whole_groups(compiling, format):
     for length in (whole(format), unit(format), 19 * unit(format)):
         compiling(like_ref, encode, format, length)

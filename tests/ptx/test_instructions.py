@@ -39,6 +39,9 @@ WORKED = {
     "add.s16x2 r, 0x0001FFFF, 0x00020001": 0x00030000,  # no carry between the halves
     "max.s16x2 r, 0xFFFF0005, 0x00010003": 0x00010005,
     "cvt.s32.s8 r, 0x0180": -128,
+    "cvt.rzi.s32.f32 r, 0fC0300000": -2,  # of -2.75
+    "cvt.rzi.s32.f32 r, 0f7F800000": 0x7FFFFFFF,
+    f"cvt.rzi.s32.f32 r, {NAN}": 0,
     "cvt.u64.u32 d, -1": 2**32 - 1,
     "mov.b32 r, {0x1122, 0x3344}": 0x33441122,
     "mov.b32 {_, h}, 0x33441122": 0x3344,

@@ -2,12 +2,13 @@
 
 import pytest
 
-from tests.ptx.codec_calls import NAMES, STOCHASTIC, VARIANTS, like_ref, recode, unit, whole
+from tests.codecs.samples import EVERY_NAME, NAMES
+from tests.ptx.codec_calls import STOCHASTIC, VARIANTS, like_ref, recode, unit, whole
 
 PAIRS = list(zip(NAMES, NAMES[4:] + NAMES[:4], strict=True))  # each is a source and a target once
 
 
-@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("format", EVERY_NAME)
 def test_arbitrary_bytes_and_means_of_payloads(compiling, format):
     for length, k in ((whole(format), 0), (whole(format), 2), (19 * unit(format), 4)):
         compiling(like_ref, recode, format, format, length, k, divisor=4.0)
@@ -31,6 +32,8 @@ def test_into_another_format_at_odd_addresses(compiling, format, out_format):
         ("int4", "int8:group_size=128"),
         ("int8:group_size=128", "mx4"),
         ("mx4", "mxfp8"),
+        ("rot3", "rot8"),
+        ("rot6", "int8"),
     ],
 )
 def test_between_groups_of_other_sizes(compiling, format, out_format):

@@ -7,7 +7,8 @@ import pytest
 
 from qcomm.formats import get_format
 from qcomm.triton import codec
-from tests.ptx.codec_calls import FP32, NAMES, SEED, garbage, payloads, values
+from tests.codecs.samples import EVERY_NAME
+from tests.ptx.codec_calls import FP32, SEED, garbage, payloads, values
 from tests.ptx.launch import executing
 
 NUMEL = 2**14
@@ -35,7 +36,7 @@ def touched(kernel, format, offset):
 
 
 @pytest.mark.parametrize("kernel", ["encode", "decode", "recode"])
-@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("format", EVERY_NAME)
 def test_an_aligned_payload_costs_at_most_twice_its_bytes(compiling, format, kernel):
     for offset in (0, 16):  # at the start of a sector, and in the middle of one
         for way, ratio in compiling(touched, kernel, format, offset).items():

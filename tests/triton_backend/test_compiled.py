@@ -15,9 +15,10 @@ from qcomm.harness.gpu_launches import NUMEL
 from qcomm.segment_table import FILL_IDLE, MARK, PAD, UNPAD
 from qcomm.triton import codec
 
-NAMES = list(format_names())
+ROT = [name for name in format_names() if name.startswith("rot")]
+NAMES = [name for name in format_names() if name not in ROT]
 SCALED = [name for name in NAMES if get_format(name).poison]
-ONE_FOR_EACH_CODEC = list({get_format(name).codec: name for name in NAMES}.values())
+ONE_FOR_EACH_CODEC = list({get_format(name).codec: name for name in [*NAMES, "rot7"]}.values())
 STOCHASTIC = "mx4:rounding=stochastic:stochastic_casting=true:ebits=3:mbits=0"
 ODD = NUMEL - 3
 
@@ -56,7 +57,7 @@ def fused(kernel):
 @pytest.mark.parametrize("format", ONE_FOR_EACH_CODEC)
 def test_every_codec_compiles_in_both_directions(build, format, target):
     kernel = build(launches.recode, format, feedback=True, target=target)
-    if format != "int4":  # whose butterflies multiply by 1 or -1
+    if not get_format(format).rotation:  # whose butterflies multiply by 1 or -1
         assert (fused(kernel) > 0) == (format == "int8")
 
 
@@ -123,6 +124,24 @@ def test_payloads_are_loaded_in_128_bits_but_for_a_ragged_end(build, format):
     assert 128 in kernel.load_bits
 
 
+@pytest.mark.parametrize("launcher", [launches.encode, launches.decode, launches.recode])
+@pytest.mark.parametrize("format", ROT)
+def test_rot_takes_no_more_instructions_than_int4_and_moves_its_values_in_128_bits(
+    build, format, launcher
+):
+    ours, theirs = build(launcher, format), build(launcher, "int4")
+    costs = [len(kernel.instructions) / values_per_thread(kernel) for kernel in (ours, theirs)]
+    assert costs[0] <= costs[1]
+    assert ours.registers <= 128
+    assert 128 in ours.load_bits
+    if launcher is launches.encode:
+        assert ours.load_bits == [128] * (values_per_thread(ours) // 4)
+    if launcher is launches.decode:
+        assert ours.store_bits == [128] * (values_per_thread(ours) // 4)
+    else:  # two bits for each of a thread's 32 values are only 64
+        assert max(ours.store_bits) == (64 if format == "rot2" else 128)
+
+
 def test_recode_keeps_the_values_of_a_group_on_few_threads(build):
     # With each value on another thread, finding a scale would take five shuffles a value.
     kernel = build(launches.recode, "mx4")
@@ -156,6 +175,7 @@ def test_unusual_shapes_compile(build):
     build(launches.encode, "fp8:group_size=1")
     build(launches.recode, "int4", "int8:group_size=128")
     build(launches.recode, "int4", "mx4:group_size=16")
+    build(launches.recode, "rot6", "int8:group_size=20")
 
 
 def test_new_sizes_need_no_new_kernel(build):

@@ -48,7 +48,7 @@ from qcomm.formats import FLOAT32_MAX, RoundingMode
 from qcomm.formats.elements import Codebook, Float, Float4, Float8
 from qcomm.formats.rotations import Hadamard
 from qcomm.formats.scales import RoundedExponent, rounding_offset
-from qcomm.formats.tables import TINY_RANGE
+from qcomm.formats.tables import LEAST_PEAK, TINY_RANGE
 
 Noise = Callable[[int], Vector]  # gives this many random bits in each lane
 
@@ -322,7 +322,7 @@ class Int4(Codec):
     def plan(self, extremes: Sequence[Vector], noise: Noise) -> Plan:
         most_positive, most_negative = (bits.view(I32) for bits in extremes)
         peak = where(most_positive >= most_negative & MAGNITUDE, most_positive, most_negative)
-        visible = peak & MAGNITUDE >= bits_of(2**-110)  # a smaller group is sent as zeros
+        visible = peak & MAGNITUDE >= bits_of(LEAST_PEAK)  # a smaller group is sent as zeros
         scale = narrow(peak.view(F32) * 2**-7, torch.bfloat16)  # the peak is 128 steps
         divisor = where(visible, widen(scale, torch.bfloat16), math.inf)  # Inf gives nibbles of 0
         return Plan(peak & MAGNITUDE < INFINITY, where(visible, scale, 0), [divisor])

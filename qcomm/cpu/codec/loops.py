@@ -11,6 +11,7 @@ group size with the same `Wire`.
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+from qcomm.cpu.codec import rot
 from qcomm.cpu.codec.elements import CODECS, Codec
 from qcomm.cpu.codec.payloads import Groups
 from qcomm.cpu.codec.wire import LANES, Wire
@@ -34,11 +35,17 @@ _RUN = 32  # groups whose scales are all ready before any is used, to hide a pla
 
 
 def encode(wire: Wire, *args: Vector) -> None:
-    (_encode_scaled if wire.scale else _encode_unscaled)(CODECS[wire.codec](wire), *args)
+    if wire.codec == "rot":
+        rot.encode(wire, *args)
+    else:
+        (_encode_scaled if wire.scale else _encode_unscaled)(CODECS[wire.codec](wire), *args)
 
 
 def decode(wire: Wire, *args: Vector) -> None:
-    (_decode_scaled if wire.scale else _decode_unscaled)(CODECS[wire.codec](wire), *args)
+    if wire.codec == "rot":
+        rot.decode(wire, *args)
+    else:
+        (_decode_scaled if wire.scale else _decode_unscaled)(CODECS[wire.codec](wire), *args)
 
 
 def _encode_scaled(

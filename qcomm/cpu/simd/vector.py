@@ -186,6 +186,24 @@ def lookup_words(table: Sequence[int], index: Vector) -> Vector:
     return _call("llvm.x86.avx512.permvar.hi.512", constant(table, index.lane), full)[: index.lanes]
 
 
+def pack(a: Vector, b: Vector) -> Vector:
+    """Two vectors of eight int32, none over 65535, as uint16, with 0 for a negative one.
+
+    The order is AVX2's: four of `a`, four of `b`, and then the rest of each.
+    """
+    if has_feature("avx2"):
+        return _call("llvm.x86.avx2.packusdw", a, b, result=U16)
+    return maximum(shuffle(a, b, [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]), 0).to(U16)
+
+
+def dot_pairs(x: Vector, weights: Sequence[int]) -> Vector:
+    """Weigh 16 lanes of int16, and add each pair of neighbours into an int32."""
+    if has_feature("avx2"):
+        return _call("llvm.x86.avx2.pmadd.wd", x, constant(weights, I16), result=I32)
+    products = x.to(I32) * constant(weights, I32)
+    return products[0::2] + products[1::2]
+
+
 def where(mask: Vector, yes: Operand, no: Operand) -> Vector:
     a, b = _alike(yes, no, lanes=mask.lanes)
     return Vector(builder().select(mask.value, a.value, b.value), a.lane)
@@ -208,11 +226,13 @@ def reduce(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 
     return x
 
 
-def _call(symbol: str, *args: Vector) -> Vector:
-    """An LLVM intrinsic whose result and arguments all have one type."""
-    kind = ir.FunctionType(args[0].value.type, [x.value.type for x in args])
+def _call(symbol: str, *args: Vector, result: Lane | None = None) -> Vector:
+    """An LLVM intrinsic whose result is as wide as its arguments, and by default of their type."""
+    lane = result or args[0].lane
+    returned = lane.llvm(args[0].lanes * args[0].lane.bits // lane.bits)
+    kind = ir.FunctionType(returned, [x.value.type for x in args])
     function = cgutils.get_or_insert_function(builder().module, kind, symbol)
-    return Vector(builder().call(function, [x.value for x in args]), args[0].lane)
+    return Vector(builder().call(function, [x.value for x in args]), lane)
 
 
 def _math(name: str, *operands: Operand) -> Vector:

@@ -41,6 +41,7 @@ class Extent(NamedTuple):
 
 
 _FLOAT32_MAX = tl.constexpr(tables.FLOAT32_MAX)
+_LEAST_PEAK = tl.constexpr(tables.LEAST_PEAK)
 _TINY_RANGE = tl.constexpr(tables.TINY_RANGE)
 _NOISE_STEP = tl.constexpr(tables.NOISE_STEP)
 _NOISE_FIRST_MIXER, _NOISE_SECOND_MIXER = map(tl.constexpr, tables.NOISE_MIXERS)
@@ -298,7 +299,7 @@ def _decode_mxfp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def _butterflies(x: tl.tensor) -> tl.tensor:
+def butterflies(x: tl.tensor) -> tl.tensor:
     """The unnormalised 32-point Walsh-Hadamard transform, in the order that the format fixes.
 
     Taking a value's bits from the sum of its pair's leaves its partner's. That compiles to nothing
@@ -313,14 +314,14 @@ def _butterflies(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _signs(lane: tl.tensor, F: tl.constexpr) -> tl.tensor:
+def signs(lane: tl.tensor, F: tl.constexpr) -> tl.tensor:
     return tl.where(((tl.full((), F.flips, tl.uint32) >> lane.to(tl.uint32)) & 1) == 1, -1.0, 1.0)
 
 
 @triton.jit
 def _encode_int4(x: tl.tensor, lane: tl.tensor, F: tl.constexpr) -> "Encoded":
     tl.static_assert(x.shape[1] == 32, "a row is one whole rotation")
-    y = _butterflies(x * (_signs(lane, F) * 2.0**-5))  # dividing by 32 first keeps the sums finite
+    y = butterflies(x * (signs(lane, F) * 2.0**-5))  # dividing by 32 first keeps the sums finite
     extent = measure(y, None)
     lo = from_bits(_rank(extent.low))
     hi = from_bits(_rank(extent.high))
@@ -337,7 +338,7 @@ def _encode_int4(x: tl.tensor, lane: tl.tensor, F: tl.constexpr) -> "Encoded":
     # count from 9, as nibbles do. They were fitted; test_shortcuts.py tries every `floor`.
     lower = tl.maximum(floor * 57 + 16276, 9 * 1024)
     nibble = tl.minimum(tl.maximum(lower, floor * 73 + 16964), floor * 57 + 17911) >> 10
-    visible = tl.abs(peak) >= 2.0**-110  # a smaller group is sent as zeros
+    visible = tl.abs(peak) >= _LEAST_PEAK  # a smaller group is sent as zeros
     codes = tl.where(visible, nibble, 0)
     bits = tl.where(visible, scale.to(tl.int16, bitcast=True).to(tl.int32), 0)
     return codes, bits, _is_finite(lo) & _is_finite(hi)
@@ -352,5 +353,5 @@ def _decode_int4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tens
     levels = (tl.where((codes & 8) == 0, first, last) >> ((codes & 7) * 8).to(tl.uint64)).to(
         tl.int8
     )
-    x = _butterflies(levels.to(tl.float32)) * _signs(tl.arange(0, 32)[None, :], F) * step
+    x = butterflies(levels.to(tl.float32)) * signs(tl.arange(0, 32)[None, :], F) * step
     return _keep_finite(x + 0.0, _is_finite(step))

@@ -101,7 +101,9 @@ def decode(payload: Tensor, out: Tensor, fmt: Format, row_length: int, divisor: 
     wire, source = _source(payload, fmt, _group_size(fmt), divisor)
     cut, run = _cut(out.numel(), row_length, wire)
     target = strided(out, run)
-    values = _SMALL_TILE if target.within or cut.is_unaligned else _TILE
+    values = _LARGE_TILE if _has_block_threads(wire) else _TILE
+    if target.within or cut.is_unaligned:
+        values = _SMALL_TILE
     height, lanes = _tile(wire, cut.groups, values)
     programs = -(-cut.groups // height) * -(-wire.group_size // lanes)
     return _launch(
@@ -124,10 +126,12 @@ def recode(
     source_wire, source = _source(payload, fmt, _group_size(fmt, out_fmt), divisor)
     cut, _ = _cut(numel, numel, wire)
     same_groups = source_wire.group_size == wire.group_size
-    if source_wire.rotates and wire.group_size % fmt.group_size:
-        # Each row decodes two whole groups, and picks its values from them.
-        height, lanes = _TILE // (2 * fmt.group_size), min(_lanes(wire), fmt.group_size)
-    elif source_wire.staged and wire.staged and same_groups and not cut.short and residual is None:
+    if source_wire.rotates and wire.group_size % fmt.block_size:
+        # Each row decodes two whole blocks, and picks its values from them.
+        height, lanes = _TILE // (2 * fmt.block_size), min(_lanes(wire), fmt.block_size)
+    elif (_has_block_threads(source_wire) and same_groups) or (
+        source_wire.staged and wire.staged and same_groups and not cut.short and residual is None
+    ):
         height, lanes = _tile(wire, cut.groups, _LARGE_TILE)
     else:
         by_groups = source_wire.rotates or same_groups
@@ -149,6 +153,11 @@ def recode(
         height,
         lanes,
     )
+
+
+def _has_block_threads(source: Wire) -> bool:
+    """Whether each thread decodes 32 values, so that only a large tile has work for all."""
+    return source.codec == "rot" and source.staged
 
 
 def _is_numbered(seed: Tensor | None) -> bool:
@@ -184,7 +193,7 @@ def _tile(wire: Wire, groups: int, values: int) -> tuple[int, int]:
 
 
 def _lanes(wire: Wire) -> int:
-    slots = wire.code_bytes // wire.unit_bytes * wire.unit_values  # the gap after the codes too
+    slots = 8 * wire.code_bytes // wire.code_bits  # the gap after the codes too
     return min(power_of_two(slots), MAX_LANES)
 
 

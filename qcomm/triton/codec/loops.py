@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 
-from qcomm.triton.codec import elements
+from qcomm.triton.codec import elements, rot
 from qcomm.triton.codec.elements import Extent
 from qcomm.triton.codec.payloads import (
     find_groups,
@@ -20,7 +20,7 @@ from qcomm.triton.codec.payloads import (
     store_scales,
 )
 from qcomm.triton.codec.strides import Bounds, Firsts, Strided, load_tile, store_tile
-from qcomm.triton.codec.words import load_staged, store_staged
+from qcomm.triton.codec.words import load_staged, pack, store_staged
 from qcomm.triton.floats import NEGATIVE_ZERO, from_bits, narrow, to_bits, widen
 
 # Triton evaluates annotations in its own dialect of Python, so kernels quote these records.
@@ -71,7 +71,9 @@ def decode_tile(
     LANES: tl.constexpr,
 ) -> None:
     total = _sum_payloads(source, tile, base, F, F.group_size, LANES)
-    store_tile(out, tile.firsts, tile.bounds, base, narrow(total, out.tensor.dtype.element_ty), 1)
+    store_tile(
+        out, tile.firsts, tile.bounds, base, narrow(total, out.tensor.dtype.element_ty), 1, False
+    )
 
 
 @triton.jit
@@ -92,7 +94,13 @@ def _sum_payloads(
     total = from_bits(tl.full((GROUPS, LANES), NEGATIVE_ZERO, tl.int32))  # -0.0 + x is always x
     tl.assume(k > 0)
     while k > 0:
-        if F.group_size == SIZE and F.staged and SIZE <= LANES:
+        if F.group_size == SIZE and F.staged and F.codec == "rot":
+            total += rot.decode_staged(payload + start * F.group_bytes, count, GROUPS, F)
+        elif F.group_size == SIZE and F.codec == "rot":
+            block = tl.arange(0, 8 * GROUPS)
+            x = rot.decode_blocks(payload, 8 * start + block, block < 8 * count, F)
+            total += tl.reshape(x, total.shape)
+        elif F.group_size == SIZE and F.staged and SIZE <= LANES:
             codes, scales = load_staged(payload + start * F.group_bytes, count, GROUPS, LANES, F)
             total += elements.decode(codes, scales, F)
         elif F.group_size == SIZE:
@@ -124,20 +132,24 @@ def _decode_window(
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """A tile's values, from the whole groups of F that cover each of its rows."""
+    """A tile's values, from the whole blocks of 32 that cover each of its rows."""
     exists, length = bounds
     ROWS: tl.constexpr = first.shape[0]
-    NESTED: tl.constexpr = SIZE % F.group_size == 0
-    SPAN: tl.constexpr = LANES // F.group_size if NESTED else 2
-    tl.static_assert(NESTED or F.group_size >= LANES)
-    group = (first + base) // F.group_size + tl.arange(0, SPAN)[None, :]
-    needed = tl.reshape(exists & (group * F.group_size < first + length), (ROWS * SPAN, 1))
-    at = payload + tl.reshape(group, (ROWS * SPAN, 1)) * F.group_bytes
-    whole = tl.full((), F.group_size, tl.int32)
-    codes, scales = load_groups(at, Bounds(needed, whole), 0, F.group_size, F)
-    x = tl.reshape(elements.decode(codes, scales, F), (ROWS, SPAN * F.group_size))
+    NESTED: tl.constexpr = SIZE % 32 == 0
+    SPAN: tl.constexpr = LANES // 32 if NESTED else 2
+    tl.static_assert(NESTED or LANES <= 32)
+    block = (first + base) // 32 + tl.arange(0, SPAN)[None, :]
+    needed = tl.reshape(exists & (block * 32 < first + length), (ROWS * SPAN,))
+    block = tl.reshape(block, (ROWS * SPAN,))
+    if F.codec == "rot":
+        x = rot.decode_blocks(payload, block, needed, F)
+    else:
+        whole = Bounds(needed[:, None], tl.full((), 32, tl.int32))
+        codes, scales = load_groups(payload + block[:, None] * F.group_bytes, whole, 0, 32, F)
+        x = elements.decode(codes, scales, F)
+    x = tl.reshape(x, (ROWS, SPAN * 32))
     if not NESTED:
-        skipped = ((first + base) % F.group_size).to(tl.int32)
+        skipped = ((first + base) % 32).to(tl.int32)
         x = tl.gather(x, skipped + tl.arange(0, LANES)[None, :], 1)
     return x
 
@@ -181,7 +193,7 @@ def _read(
     _, _, firsts, bounds = tile
     if SOURCE is None:
         input, factor = source
-        x = widen(load_tile(input, firsts, bounds, base, LANES, F.per_thread))
+        x = widen(load_tile(input, firsts, bounds, base, LANES, F.per_thread, F.rotates))
         if factor is not None:
             x *= from_bits(factor)
     else:
@@ -189,7 +201,7 @@ def _read(
 
     residual, residual_scale = feedback
     if residual.tensor is not None:
-        carried = load_tile(residual, firsts, bounds, base, LANES, F.per_thread)
+        carried = load_tile(residual, firsts, bounds, base, LANES, F.per_thread, F.rotates)
         x += carried if residual_scale is None else carried * tl.load(residual_scale)
 
     lane = base + tl.arange(0, LANES)[None, :]
@@ -223,23 +235,31 @@ def _write(
         group, seed = tl.load(seed + group, bounds.exists), tl.zeros((), tl.int64)
     lane = base + tl.arange(0, x.shape[1])[None, :]
     x = tl.where(lane < bounds.length, x, from_bits(filler))
-    codes, scales, finite = elements.encode(x, extent, group, lane, seed, F)
+    IS_ROT: tl.constexpr = F.codec == "rot"
+    if IS_ROT:
+        codes, scales, finite = rot.encode(x, F)
+    else:
+        codes, scales, finite = elements.encode(x, extent, group, lane, seed, F)
     if F.scale_bytes > 0:
         scales = tl.where(finite, scales, F.poison)
         codes = tl.where(lane < F.group_size, codes, 0)
     if F.staged and F.group_size <= x.shape[1]:
-        store_staged(out + start * F.group_bytes, count, codes, scales, finite, F)
+        words = tl.where(finite, rot.pack(codes, F) if IS_ROT else pack(codes, F), 0)
+        store_staged(out + start * F.group_bytes, count, words, scales, F)
     else:
         at = find_groups(out, start, F, x.shape[0])
-        store_codes(at, bounds, base, tl.where(finite, codes, 0), F)
+        if IS_ROT:
+            rot.store_words(at, bounds.exists, tl.where(finite, rot.pack(codes, F), 0), F)
+        else:
+            store_codes(at, bounds, base, tl.where(finite, codes, 0), F)
         if F.scale_bytes > 0 and base == 0:
             store_scales(at, bounds, scales, F)
 
     residual, residual_scale = feedback
     if residual.tensor is not None:
-        error = x - elements.decode(codes, scales, F)
+        error = x - (rot.decode(codes, scales, F) if IS_ROT else elements.decode(codes, scales, F))
         if residual_scale is not None:
             error = tl.div_rn(error, tl.load(residual_scale))
         error = tl.where(tl.abs(error) < float("inf"), error, 0.0)
         tl.debug_barrier()  # Triton may have had several warps read the residual that one writes
-        store_tile(residual, firsts, bounds, base, error, F.per_thread)
+        store_tile(residual, firsts, bounds, base, error, F.per_thread, F.rotates)

@@ -44,7 +44,7 @@ def load_values(
     group = (index.to(tl.uint64) // F.group_size).to(tl.int64)
     lane = (index - group * F.group_size).to(tl.int32)
     start = payload + group * F.group_bytes
-    codes = _load(
+    codes = load_integers(
         start + lane // F.unit_values * F.unit_bytes, mask, F.unit_bytes, F.code_alignment
     )
     if F.unit_values == 2:
@@ -62,19 +62,19 @@ def store_codes(
         low, high = tl.split(tl.reshape(codes, (codes.shape[0], UNITS, 2)))
         codes = (low & 15) | (high << 4)
     at, mask = _find_units(start, bounds, base // F.unit_values + tl.arange(0, UNITS)[None, :], F)
-    _store(at, codes, mask, F.unit_bytes, F.code_alignment)
+    store_integers(at, codes, mask, F.unit_bytes, F.code_alignment)
 
 
 @triton.jit
 def store_scales(start: tl.tensor, bounds: "Bounds", scales: tl.tensor, F: tl.constexpr) -> None:
-    _store(start + F.code_bytes, scales, bounds.exists, F.scale_bytes, F.scale_alignment)
+    store_integers(start + F.code_bytes, scales, bounds.exists, F.scale_bytes, F.scale_alignment)
 
 
 @triton.jit
 def _load_scales(start: tl.tensor, mask: tl.tensor, F: tl.constexpr) -> tl.tensor:
     scales = 0
     if F.scale_bytes > 0:
-        scales = _load(start + F.code_bytes, mask, F.scale_bytes, F.scale_alignment)
+        scales = load_integers(start + F.code_bytes, mask, F.scale_bytes, F.scale_alignment)
     return scales
 
 
@@ -90,7 +90,7 @@ def _load_run(
     """RUN units, STEP apart, from each `unit` on."""
     if RUN == 1:
         at, mask = _find_units(start, bounds, unit, F)
-        codes = _load(at, mask, F.unit_bytes, F.code_alignment)
+        codes = load_integers(at, mask, F.unit_bytes, F.code_alignment)
     else:
         even = _load_run(start, bounds, unit, RUN // 2, 2 * STEP, F)
         codes = tl.interleave(even, _load_run(start, bounds, unit + STEP, RUN // 2, 2 * STEP, F))
@@ -117,7 +117,9 @@ def unsigned(size: int) -> tl.dtype:
 
 
 @triton.jit
-def _load(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.constexpr) -> tl.tensor:
+def load_integers(
+    at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.constexpr
+) -> tl.tensor:
     """Little-endian integers of SIZE bytes, in pieces as wide as their alignment allows."""
     PIECE: tl.constexpr = min(SIZE, ALIGNMENT)
     integer: tl.constexpr = tl.int64 if SIZE == 8 else tl.int32
@@ -129,7 +131,7 @@ def _load(at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.cons
 
 
 @triton.jit
-def _store(
+def store_integers(
     at: tl.tensor, value: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> None:
     """The low SIZE bytes of each integer, likewise."""

@@ -83,13 +83,12 @@ def load_tile(
     base: tl.tensor,
     LANES: tl.constexpr,
     PER_THREAD: tl.constexpr,
+    IN_BLOCKS: tl.constexpr,
 ) -> tl.tensor:
     """Values `base` to `base + LANES` of the groups that start at `firsts`."""
-    at, mask = _address(strided, firsts, bounds, base, LANES, PER_THREAD)
-    x = tl.load(at, mask)
-    if len(at.shape) == 3:
-        x = tl.reshape(tl.permute(x, (1, 0, 2)), (x.shape[1], LANES))
-    return x
+    PARTS: tl.constexpr = _parts(strided.tensor.dtype.element_ty, LANES, PER_THREAD)
+    WIDTH: tl.constexpr = (32 if IN_BLOCKS else LANES) // PARTS
+    return _load(strided, firsts, bounds, base + _first_part(LANES, PARTS, WIDTH), PARTS, WIDTH)
 
 
 @triton.jit
@@ -100,34 +99,83 @@ def store_tile(
     base: tl.tensor,
     x: tl.tensor,
     PER_THREAD: tl.constexpr,
+    IN_BLOCKS: tl.constexpr,
 ) -> None:
-    at, mask = _address(strided, firsts, bounds, base, x.shape[1], PER_THREAD)
-    if len(at.shape) == 3:
-        x = tl.permute(tl.reshape(x, (x.shape[0], at.shape[0], at.shape[2])), (1, 0, 2))
-    tl.store(at, x, mask)
+    LANES: tl.constexpr = x.shape[1]
+    PARTS: tl.constexpr = _parts(strided.tensor.dtype.element_ty, LANES, PER_THREAD)
+    WIDTH: tl.constexpr = (32 if IN_BLOCKS else LANES) // PARTS
+    _store(strided, firsts, bounds, base + _first_part(LANES, PARTS, WIDTH), x, PARTS, WIDTH)
+
+
+@triton.constexpr_function
+def _parts(dtype: tl.dtype, lanes: int, per_thread: int) -> int:
+    """Triton gives a thread 128 bits of each access. To give it `per_thread` values, a row, or
+    IN_BLOCKS each 32 values of it, is cut into parts of WIDTH, each with an access of its own.
+
+    One access with an axis of parts would not do, as Triton 3.6 spreads that axis over the threads.
+    """
+    return max(min(per_thread, lanes // 2) * dtype.primitive_bitwidth // 128, 1)
+
+
+@triton.jit
+def _first_part(LANES: tl.constexpr, PARTS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    lane = tl.arange(0, LANES // PARTS)[None, :]
+    if PARTS > 1 and WIDTH * PARTS < LANES:
+        lane = lane // WIDTH * (WIDTH * PARTS) + lane % WIDTH
+    return lane
+
+
+@triton.jit
+def _load(
+    strided: "Strided",
+    firsts: "Firsts",
+    bounds: "Bounds",
+    lane: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
+    """So many parts, from the one at `lane` on."""
+    if PARTS == 1:
+        at, mask = _address(strided, firsts, bounds, lane)
+        x = tl.load(at, mask)
+    else:
+        low = _load(strided, firsts, bounds, lane, PARTS // 2, WIDTH)
+        high = _load(strided, firsts, bounds, lane + PARTS // 2 * WIDTH, PARTS // 2, WIDTH)
+        both = tl.reshape(
+            tl.join(low, high), (2 * low.numel // (PARTS * WIDTH), PARTS // 2 * WIDTH, 2)
+        )
+        x = tl.reshape(tl.permute(both, (0, 2, 1)), (low.shape[0], 2 * low.shape[1]))
+    return x
+
+
+@triton.jit
+def _store(
+    strided: "Strided",
+    firsts: "Firsts",
+    bounds: "Bounds",
+    lane: tl.tensor,
+    x: tl.tensor,
+    PARTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    if PARTS == 1:
+        at, mask = _address(strided, firsts, bounds, lane)
+        tl.store(at, x, mask)
+    else:
+        both = tl.reshape(x, (x.numel // (PARTS * WIDTH), 2, PARTS // 2 * WIDTH))
+        low, high = tl.split(
+            tl.reshape(tl.permute(both, (0, 2, 1)), (x.shape[0], x.shape[1] // 2, 2))
+        )
+        _store(strided, firsts, bounds, lane, low, PARTS // 2, WIDTH)
+        _store(strided, firsts, bounds, lane + PARTS // 2 * WIDTH, high, PARTS // 2, WIDTH)
 
 
 @triton.jit
 def _address(
-    strided: "Strided",
-    firsts: "Firsts",
-    bounds: "Bounds",
-    base: tl.tensor,
-    LANES: tl.constexpr,
-    PER_THREAD: tl.constexpr,
+    strided: "Strided", firsts: "Firsts", bounds: "Bounds", lane: tl.tensor
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """A tile's pointers and mask.
-
-    Triton gives a thread 128 bits of each row. To give it PER_THREAD values, the rows are cut into
-    parts, which go along a new first axis.
-    """
+    """Pointers to these lanes of each group, and their mask."""
     tensor, step, between, within = strided
-    BITS: tl.constexpr = min(PER_THREAD, LANES // 2) * tensor.dtype.element_ty.primitive_bitwidth
-    PARTS: tl.constexpr = max(BITS // 128, 1)
-    lane = base + tl.arange(0, LANES // PARTS)[None, :]
-    if PARTS > 1:
-        lane = lane[None, :, :] + tl.arange(0, PARTS)[:, None, None] * (LANES // PARTS)
-
     first = firsts.origin + firsts.offset
     at = tensor + firsts.origin * step + firsts.offset * step
     for wrap in tl.static_range(0, len(between), 2):

@@ -28,7 +28,7 @@ class Wire(NamedTuple):
     per_thread: int  # values of a group that a thread should hold, if Triton would give it fewer
     poison: int  # like every scale, its bytes as one little-endian integer
     pads_with_last: bool
-    rotates: bool  # so that every value depends on all the codes of its group
+    rotates: bool  # so that every value depends on all the codes of its block of 32
     flips: int
     dividing: bool  # decoding divides each value, and division's slow path needs registers
     dtype: str  # a name in triton.language
@@ -37,6 +37,8 @@ class Wire(NamedTuple):
     mbits: int
     bias: int
     top: float
+    knee: int
+    inverse_peak: float
     rounding_offset: int
     stochastic_scale: bool
     stochastic_casting: bool
@@ -72,7 +74,7 @@ def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = F
         scale_alignment=math.gcd(alignment, code_bytes),
         staged=staged,
         per_thread=per_thread,
-        poison=int.from_bytes(fmt.poison, "little"),
+        poison=int.from_bytes(fmt.poison, "little", signed=scale_bytes == 8),
         pads_with_last=fmt.pads_with_last,
         rotates=rotates,
         flips=fmt.rotation.flips if fmt.rotation else 0,
@@ -83,6 +85,8 @@ def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = F
         mbits=fmt.mbits,
         bias=fmt.bias,
         top=fmt.top,
+        knee=getattr(fmt.element, "knee", 0),
+        inverse_peak=1 / getattr(fmt.element, "peak", 1),
         rounding_offset=fmt.rounding_offset,
         stochastic_scale=fmt.rounding == RoundingMode.stochastic,
         stochastic_casting=fmt.stochastic_casting,

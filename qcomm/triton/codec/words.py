@@ -23,41 +23,43 @@ def load_staged(
     WORDS: tl.constexpr = LANES * F.code_bits // 32
     VALUES: tl.constexpr = min(max(GROUPS * LANES // _THREADS, F.per_thread), LANES, 16)
     SHARE: tl.constexpr = VALUES * F.code_bits // 32
-    # No read passes this: 15 bytes of skew, the groups, the spare lanes, and two more words.
-    REACH: tl.constexpr = 15 + GROUPS * F.group_bytes + max(4 * WORDS - F.code_bytes, 0) + 8
-    skew = _low_bits(payload, F)
-    words = _load_chunks(payload - skew, skew, skew + count * F.group_bytes, REACH)
+    SPARE: tl.constexpr = max(4 * WORDS - F.code_bytes, 0) + 8  # for lanes, and two more words
+    words, skew = load_words(payload, count, GROUPS * F.group_bytes + SPARE, F)
 
-    start = skew + tl.arange(0, GROUPS)[:, None] * F.group_bytes + _spread(GROUPS, WORDS // SHARE)
+    start = skew + tl.arange(0, GROUPS)[:, None] * F.group_bytes + spread(GROUPS, WORDS // SHARE)
     code = (start >> 2) + SHARE * tl.arange(0, WORDS // SHARE)[None, :]
-    for level in tl.static_range(_log2(SHARE)):
+    for level in tl.static_range(log2(SHARE)):
         code = tl.interleave(code, code + (SHARE >> (level + 1)))
         start = tl.interleave(start, start)
     index = tl.join(code, (start + F.code_bytes) >> 2)
-    low, high = tl.split(_gather(words, tl.join(index, index + 1)))
+    low, high = tl.split(pick_words(words, tl.join(index, index + 1)))
     codes, scales = tl.split(_skip(low, high, tl.join(start, start) & 3))
     codes = codes.to(tl.int32)
     if F.scale_bytes < 8:
         scales = (scales & (256**F.scale_bytes - 1)).to(tl.int32)
-    for level in tl.static_range(_log2(32 // F.code_bits)):
+    for level in tl.static_range(log2(32 // F.code_bits)):
         codes, scales = tl.interleave(codes, codes >> (16 >> level)), tl.interleave(scales, scales)
     return codes, scales
 
 
 @triton.jit
+def load_words(
+    payload: tl.tensor, count: tl.tensor, ROOM: tl.constexpr, F: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """The chunks that cover the groups, and the byte where those start. ROOM bytes follow it."""
+    skew = _low_bits(payload, F)
+    return _load_chunks(payload - skew, skew, skew + count * F.group_bytes, 15 + ROOM), skew
+
+
+@triton.jit
 def store_staged(
-    payload: tl.tensor,
-    count: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    finite: tl.tensor,
-    F: tl.constexpr,
+    payload: tl.tensor, count: tl.tensor, words: tl.tensor, scales: tl.tensor, F: tl.constexpr
 ) -> None:
-    """Store a tile of codes, as zeros where a group is not finite, and its column of scales."""
-    SIZE: tl.constexpr = codes.shape[0] * F.group_bytes
+    """Store a tile of packed codes, and its column of scales."""
+    SIZE: tl.constexpr = words.shape[0] * F.group_bytes
     # A whole tile is a little over a power of two, and twice the chunks would be twice the work.
-    CHUNKS: tl.constexpr = _power_of_two((SIZE * 4 // 5 + 15) // 16)
-    table = _tabulate(tl.where(finite, _pack(codes, F), 0), scales, F)
+    CHUNKS: tl.constexpr = power_of_two((SIZE * 4 // 5 + 15) // 16)
+    table = _tabulate(words, scales, F)
 
     nbytes = count * F.group_bytes
     head = -_low_bits(payload, F) & 15
@@ -69,7 +71,7 @@ def store_staged(
 
     # Consecutive threads store the rest: before the chunks, and after. Each end may have 15 bytes.
     PIECE: tl.constexpr = min(F.code_alignment, 4)
-    byte = PIECE * tl.arange(0, _power_of_two(max(SIZE - 16 * CHUNKS, 30)) // PIECE)
+    byte = PIECE * tl.arange(0, power_of_two(max(SIZE - 16 * CHUNKS, 30)) // PIECE)
     byte += tl.where(byte < head, 0, 16 * chunks)
     at = (payload + byte).to(tl.pointer_type(unsigned(PIECE)))
     tl.store(at, _look_up(table, byte, F).to(unsigned(PIECE)), byte < nbytes)
@@ -86,7 +88,7 @@ def _load_chunks(
     origin: tl.tensor, start: tl.tensor, stop: tl.tensor, REACH: tl.constexpr
 ) -> tl.tensor:
     """The words of at least REACH bytes from an aligned `origin`, read from `start` to `stop`."""
-    chunk = tl.arange(0, _power_of_two(REACH) // 16)[:, None]
+    chunk = tl.arange(0, power_of_two(REACH) // 16)[:, None]
     word = 4 * chunk + tl.arange(0, 4)[None, :]
     at = tl.multiple_of(origin.to(tl.pointer_type(tl.uint32)), 16) + word
     words = tl.load(at, (16 * chunk >= start) & (chunk < stop >> 4))
@@ -102,7 +104,7 @@ def _load_chunks(
 
 
 @triton.jit
-def _spread(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def spread(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
     """Zeros, one to a thread, that keep on each thread whatever it computes from them.
 
     Triton carries a layout forward from a load or from a reshape that may reorder, but not from a
@@ -113,13 +115,17 @@ def _spread(ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _pack(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Codes as words. Joining them two at a time keeps the shifts within a thread constant."""
-    words = (codes & (2**F.code_bits - 1)).to(tl.uint32)
-    for level in tl.static_range(_log2(32 // F.code_bits)):
-        pairs = tl.reshape(words, (words.shape[0], words.shape[1] // 2, 2))
-        words = tl.sum(pairs << ((F.code_bits << level) * tl.arange(0, 2)[None, None, :]), 2)
-    return words
+def pack(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    return join_parts((codes & (2**F.code_bits - 1)).to(tl.uint32), F.code_bits)
+
+
+@triton.jit
+def join_parts(parts: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Parts of BITS as words. Joining two at a time keeps the shifts within a thread constant."""
+    for level in tl.static_range(log2(32 // BITS)):
+        pairs = tl.reshape(parts, (parts.shape[0], parts.shape[1] // 2, 2))
+        parts = tl.sum(pairs << ((BITS << level) * tl.arange(0, 2)[None, None, :]), 2)
+    return parts
 
 
 @triton.jit
@@ -146,14 +152,14 @@ def _look_up(table: tl.tensor, byte: tl.tensor, F: tl.constexpr) -> tl.tensor:
         group, place = _find(byte + 4, F)
         high = (place >> 2) * ROW + 2 * group
         low = high + tl.where(place < 4, (WORDS - 1) * ROW - 1, -ROW)
-        low, high = tl.split(_gather(table, tl.join(low, high) & (table.numel - 1)))
+        low, high = tl.split(pick_words(table, tl.join(low, high) & (table.numel - 1)))
         words = _skip(low, high, place & 3).to(tl.uint32)
     else:
         UNIT: tl.constexpr = min(F.scale_alignment, 8)  # the words of one are found together
         group, place = _find(byte & -UNIT, F)
         index = (place >> 2) * ROW + 2 * group - tl.where(place < F.code_bytes, 0, WORDS * ROW - 1)
         index &= table.numel - 1 - (UNIT // 4 - 1) * ROW
-        words = _gather(table, index + ((byte & (UNIT - 1)) >> 2) * ROW)
+        words = pick_words(table, index + ((byte & (UNIT - 1)) >> 2) * ROW)
     return words
 
 
@@ -166,7 +172,7 @@ def _find(byte: tl.tensor, F: tl.constexpr) -> "tuple[tl.tensor, tl.tensor]":
 
 
 @triton.jit
-def _gather(words: tl.tensor, index: tl.tensor) -> tl.tensor:
+def pick_words(words: tl.tensor, index: tl.tensor) -> tl.tensor:
     """`words.flatten()[index]`"""
     flat = tl.gather(tl.reshape(words, (words.numel,)), tl.reshape(index, (index.numel,)), 0)
     return tl.reshape(flat, index.shape)
@@ -180,10 +186,10 @@ def _skip(low: tl.tensor, high: tl.tensor, nbytes: tl.tensor) -> tl.tensor:
 
 
 @triton.constexpr_function
-def _log2(power: int) -> int:
+def log2(power: int) -> int:
     return power.bit_length() - 1
 
 
 @triton.constexpr_function
-def _power_of_two(least: int) -> int:
+def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()

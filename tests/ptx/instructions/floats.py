@@ -93,6 +93,13 @@ def _convert(m, parts, d, a):
         m.put(d, _canonical(result) if "f" in source else result)
 
 
+@handles(r"cvt\.rzi\.s32\.f32")
+def _truncate(m, parts, d, a):
+    """It saturates, and NaN gives 0."""
+    x = np.nan_to_num(m.get(a, "f32").astype(np.float64))
+    m.put(d, x.clip(-(2**31), 2**31 - 1).astype(np.int32))
+
+
 @handles(r"cvt\.rn\.b?f16x2\.f32")
 def _convert_pair(m, parts, d, *sources):
     narrow = _to_bf16 if "bf16x2" in parts else lambda x: bits_of(_canonical(x.astype(np.float16)))
