@@ -1,4 +1,4 @@
-"""DDP with 4-bit gradients and error feedback, saved and restored.
+"""DDP with 4-bit gradients after a warm-up in 8 bits, and a checkpoint of the state.
 
 torchrun --nproc-per-node 2 examples/ddp.py
 """
@@ -20,11 +20,13 @@ torch.manual_seed(dist.get_rank())
 
 model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1)).to(device)
 model = DistributedDataParallel(model)
-state = qcomm.compress_ddp(model, "int4", error_feedback=True)
+state = qcomm.compress_ddp(model, "rot8", overrides={"*.bias": "bf16"})
 optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 
 losses = []
-for _ in range(100):
+for step in range(100):
+    if step == 20:
+        state.set_format("rot4")
     x = torch.randn(64, 64, device=device)
     loss = nn.functional.mse_loss(model(x), x[:, :4].sum(dim=1, keepdim=True))
     optimizer.zero_grad()
@@ -32,7 +34,7 @@ for _ in range(100):
     optimizer.step()
     losses.append(loss.item())
 
-# The residuals differ between ranks. All ranks gather them, for rank 0 to save with the model.
+# Each rank has a state of its own. All gather them, for rank 0 to save with the model.
 gathered = state.gather_state_dict()
 
 if dist.get_rank() == 0:

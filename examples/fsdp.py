@@ -1,4 +1,4 @@
-"""FSDP2 in mixed precision, with gradients and parameters sent as INT8.
+"""FSDP2 in mixed precision, with gradients sent in 6.25 bits and parameters in 8.25.
 
 torchrun --nproc-per-node 2 examples/fsdp.py
 """
@@ -25,7 +25,7 @@ for module in [*layers, model]:
     fully_shard(module, mesh=mesh, mp_policy=policy)
 
 # Leave out param_format to compress the gradients alone.
-state = qcomm.compress_fsdp(model, "int8", param_format="int8")
+state = qcomm.compress_fsdp(model, "rot6", param_format="rot8")
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 
 torch.manual_seed(dist.get_rank())

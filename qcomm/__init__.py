@@ -10,6 +10,7 @@ from qcomm.collectives.api import (
     reduce_scatter_tensor,
 )
 from qcomm.collectives.differentiable import all_to_all
+from qcomm.collectives.error_feedback import ErrorFeedback
 from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.functional import decode, encode, encoded_size
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
@@ -22,6 +23,7 @@ from qcomm.split_embedding_configs import SparseType
 __version__ = "0.1.0"
 
 __all__ = [
+    "ErrorFeedback",
     "FSDPState",
     "Format",
     "HookState",

@@ -110,7 +110,11 @@ def uncompiled(model: nn.Module) -> nn.Module:
 def named_parameters(model: nn.Module) -> Iterator[tuple[str, nn.Parameter]]:
     """Names that stay the same with and without torch.compile and checkpoint wrappers."""
     for name, parameter in model.named_parameters():
-        yield ".".join(part for part in name.split(".") if part not in _WRAPPERS), parameter
+        yield without_wrappers(name), parameter
+
+
+def without_wrappers(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def every_child(module: nn.Module) -> list[tuple[str, nn.Module]]:

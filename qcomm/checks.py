@@ -47,11 +47,11 @@ def payload(name: str, value: Any) -> None:
         )
 
 
-def count(name: str, value: Any) -> None:
+def count(name: str, value: Any, of: str = "values") -> None:
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < 0:
-        raise ValueError(f"{name}={value} is negative; pass a count of values")
+        raise ValueError(f"{name}={value} is negative; pass a count of {of}")
 
 
 def settable(owner: object, name: str, value: Any, allowed: tuple[str, ...] = ()) -> None:
@@ -60,7 +60,7 @@ def settable(owner: object, name: str, value: Any, allowed: tuple[str, ...] = ()
     if not name.startswith("_") and name not in allowed and kind.__module__.startswith("qcomm."):
         raise AttributeError(
             f"{kind.__name__} has no {name} to set, so {name}={value!r} would do nothing; its "
-            "options are fixed when it is made"
+            f"options are fixed when it is made{' or by set_format' * hasattr(kind, 'set_format')}"
         )
 
 

@@ -33,7 +33,7 @@ MODULES = [
 # A section's title, its page in the manual, and where its names are defined, in order.
 SECTIONS = [
     ("DDP and FSDP2", "training.md", ["integrations.ddp", "integrations.fsdp"]),
-    ("Collectives", "collectives.md", ["collectives"]),
+    ("Collectives", "collectives.md", ["collectives.api", "collectives"]),
     ("Formats", "formats.md", ["functional", "formats.registry", "formats", "backends"]),
     ("Measuring the error", "measuring-error.md", ["metrics.measure", "metrics"]),
     ("Norms", "norms.md", ["norm"]),
@@ -48,8 +48,9 @@ SECTIONS = [
 INTERNAL = {
     "Format": {
         *("groups", "nbytes", "keeps_non_finite", "keeps_zeros", "code_bits", "dtype", "top"),
-        *("rounding_offset", "poison", "code_alignment", "pads_with_last"),
+        *("rounding_offset", "poison", "code_alignment", "pads_with_last", "block_size"),
     },
+    "ErrorFeedback": {"reducer_for"},
     "HookState": {"attach", "check_parameters", "reduce_bucket"},
     "Monitor": {"sampling", "record", "count", "end_step"},
 }
@@ -61,7 +62,7 @@ INTRODUCTION = """\
 Every public name is here, or among [FBGEMM's](migration.md#names). Modules and members that are in
 neither place may change in any release.
 
-- A `format` is a name such as `"int8"` or `"mx4:group_size=64"`, or a `Format`. Whatever takes one
+- A `format` is a name such as `"rot6"` or `"mx4:group_size=64"`, or a `Format`. Whatever takes one
   raises what [`get_format`](#qcommget_format) does if it is wrong.
 - Arguments are checked before anything is written or sent.
 - `make api-docs` writes this page from the docstrings.

@@ -1,6 +1,7 @@
 """docs/api.md is true to the code: its names, its signatures and its exceptions."""
 
 import builtins
+import copy
 import functools
 import inspect
 import re
@@ -155,6 +156,10 @@ LOCAL = {
     },
     "allreduce_hook": {"TypeError": (None, None)},
     "HookState": {"TypeError": (8,), "ValueError": ("hfp8",)},
+    "HookState.set_format": {
+        "TypeError": lambda: qcomm.HookState("rot6").set_format("rot4", overrides="*"),
+        "ValueError": lambda: qcomm.HookState("rot6").set_format("hfp8"),
+    },
     "State.gather_state_dict": {
         "TypeError": lambda: qcomm.HookState("int8").gather_state_dict(summed="yes"),
         "RuntimeError": lambda: qcomm.HookState("int8").gather_state_dict(),
@@ -206,7 +211,24 @@ def shard_over_two_meshes():
     qcomm.compress_fsdp(model, "int8")
 
 
+def sharded_state():
+    return qcomm.compress_fsdp(fully_shard(nn.Linear(2, 2), mesh=fsdp_mesh(2)), "rot6")
+
+
+def set_format_in_backward():
+    model, x = DDP(nn.Linear(2, 2)), ones(2, requires_grad=True)
+    state = qcomm.compress_ddp(model, "rot6")
+    x.register_hook(lambda _: state.set_format("rot4"))
+    model(x).sum().backward()
+
+
 ON_RANKS = {
+    "HookState.set_format": {"RuntimeError": set_format_in_backward},
+    "FSDPState.set_format": {
+        "TypeError": lambda: sharded_state().set_format(4),
+        "ValueError": lambda: sharded_state().set_format("rot4", overrides={"x": "fp32"}),
+        "RuntimeError": lambda: copy.copy(sharded_state()).set_format("rot4"),
+    },
     "compress_ddp": {
         "ValueError": lambda: qcomm.compress_ddp(
             DDP(nn.Linear(2, 2)), ["int8", "mx4"][dist.get_rank()]

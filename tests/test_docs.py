@@ -41,7 +41,7 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("example", ["ddp", "fsdp", "mixture_of_experts"])
+@pytest.mark.parametrize("example", ["ddp", "fsdp", "diloco", "mixture_of_experts"])
 def test_examples_learn(example):
     output, _ = torchrun(f"examples/{example}.py")
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())

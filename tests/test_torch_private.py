@@ -200,6 +200,12 @@ def test_named_parameters():
     assert names == ["0.weight", "0.bias", "1.weight", "1.bias"]
 
 
+def test_without_wrappers():
+    model = torch.compile(nn.Sequential(checkpoint_wrapper(nn.Linear(2, 2, bias=False))))
+    ((name, _),) = model.named_parameters()
+    assert name != _torch.without_wrappers(name) == "0.weight"
+
+
 def test_every_child():
     shared = nn.Sequential(nn.ReLU())
     assert _torch.every_child(nn.Sequential(shared, None, shared)) == [("0", shared), ("2", shared)]

@@ -18,6 +18,7 @@ from qcomm.collectives.arguments import wire_format
 from qcomm.formats import Format
 from qcomm.harness import language_model, launch
 from qcomm.integrations.ddp import compress_ddp
+from qcomm.metrics.advice import FIRST, SECOND
 from qcomm.metrics.monitor import Monitor
 from qcomm.metrics.text import table
 
@@ -34,9 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--formats",
         nargs="+",
-        default=["int8", "mx4"],
+        default=[FIRST, SECOND],
         metavar="FORMAT",
-        help="separated by spaces or commas (default: int8 mx4)",
+        help=f"separated by spaces or commas (default: {FIRST} {SECOND})",
     )
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="to train on (default: Python's own manual)"
@@ -92,6 +93,9 @@ def _compare(
     sender = "node sends to the others" if len(nodes) > 1 else "rank sends"
     launch.say("Every run has the same initial weights and batches. Step times are medians.")
     launch.say(f"Bytes are what each {sender}; for plain DDP, in a ring of fp32.")
+    launch.say(
+        f"The SNR counts both roundings. Start with {FIRST}; use {SECOND} after a warm-up in rot8."
+    )
     if one_machine:
         launch.say(
             "These ranks share one machine, and loopback is no bottleneck, so fewer bytes save no"
@@ -112,7 +116,9 @@ def _train(
     model, world = DistributedDataParallel(module), dist.get_world_size()
     name, snrs = str(fmt or "plain DDP"), list[float]()
     if fmt:
-        monitor = Monitor(lambda sample: snrs.append(sample.total.snr_db), every=20)
+        monitor = Monitor(
+            lambda sample: snrs.append(sample.combined_snr_db), every=20, min_snr_db=None
+        )
         state = compress_ddp(model, fmt, error_feedback=feedback, monitor=monitor)
 
     times, totals = [], [0]

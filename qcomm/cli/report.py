@@ -17,11 +17,11 @@ from qcomm.cli import options
 from qcomm.cli.checkpoints import Checkpoint
 from qcomm.cli.errors import UsageError
 from qcomm.formats import Format
+from qcomm.metrics.advice import FIRST_SNR_DB
 from qcomm.metrics.compare import MIN_SNR_DB, Comparison, NothingToMeasure, compare
 from qcomm.metrics.text import plain, some
 
 _IMAGES = (".png", ".svg", ".pdf")
-_FIRST_SNR_DB = 40.0  # among the scaled formats only int8, which the guide starts with, gives this
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="DB",
         help="the SNR that the recommended format must give every tensor "
-        f"(default: {_FIRST_SNR_DB:g}, or {MIN_SNR_DB:g} if none of --formats gives that)",
+        f"(default: {FIRST_SNR_DB:g}, or {MIN_SNR_DB:g} if none of --formats gives that)",
     )
     parser.add_argument(
         "--formats",
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> None:
-    target = _FIRST_SNR_DB if args.min_snr is None else args.min_snr
+    target = FIRST_SNR_DB if args.min_snr is None else args.min_snr
     if math.isnan(target):
         raise UsageError("--min-snr is NaN; pass a number of decibels, such as 20")
     formats = options.formats(args.formats)
@@ -85,7 +85,7 @@ def _report(args: argparse.Namespace) -> None:
         raise UsageError(f"{title}: {error}{not_read and '. '}{not_read}") from None
     finally:
         progress.clear()
-    if args.min_snr is None and not comparison.recommended:
+    if args.min_snr is None and not comparison.recipe:
         comparison = dataclasses.replace(comparison, min_snr_db=MIN_SNR_DB)
 
     if args.json:

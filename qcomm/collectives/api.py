@@ -14,12 +14,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm import backends, checks, ops
-from qcomm.collectives import agreement, arguments
+from qcomm.collectives import agreement, arguments, tensor_lists
 from qcomm.collectives import all_reduce as reduction
 from qcomm.collectives.all_gather import all_gather
 from qcomm.collectives.all_to_all import all_to_all
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.error_feedback import ErrorFeedback
 from qcomm.collectives.lane import lane_of
 from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.reduce_scatter import reduce_scatter
@@ -46,13 +47,14 @@ def never_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Argumen
 
 @never_compiled
 def all_reduce(
-    tensor: Tensor,
+    tensor: Tensor | Sequence[Tensor],
     op: Any = dist.ReduceOp.SUM,
     group: Group = None,
     async_op: bool = False,
     *,
     format: str | Format,
     gather_format: str | Format | None = None,
+    error_feedback: ErrorFeedback | None = None,
 ) -> dist.Work | None:
     """Sum or average `tensor` over the ranks, in place. All ranks end with the same bits.
 
@@ -60,25 +62,37 @@ def all_reduce(
     `gather_format` (by default `format`) after it. Ranks on several nodes first sum inside each
     node, exactly. A 2-D `DeviceMesh` of [nodes, ranks in a node] says which ranks share one.
 
+    Args:
+        tensor: one tensor, or a list of them on one device. They travel together, but each is
+            rounded by itself, and a row that is zero on every rank stays zero.
+        error_feedback: a state that adds what rounding lost in each call to the next.
+
     Returns:
         A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
 
     Raises:
         TypeError: an argument is not a dense float tensor, or `group` is not a group or mesh.
         ValueError: `op` is not SUM or AVG; elements of `tensor` share memory; the format hides NaN
-            or Inf; or the ranks disagree.
+            or Inf; `error_feedback` has served other shapes or ranks; or the ranks disagree.
         RuntimeError: there is no process group, or a peer has died or timed out.
     """
     fmt = arguments.wire_format("format", format)
     gather_fmt = arguments.wire_format("gather_format", gather_format or fmt)
-    arguments.values("tensor", tensor)
-    checks.distinct_elements("tensor", tensor)
+    tensors = arguments.writable("tensor", tensor)
+    if not isinstance(error_feedback, ErrorFeedback | None):
+        raise TypeError(
+            f"error_feedback must be a qcomm.ErrorFeedback, not {error_feedback!r}; make one, and "
+            "pass the same one in every call"
+        )
     average = arguments.averages(op)
     groups = _groups("all_reduce", group, most=2)
     if not groups:
         return None
-    numel, ranks = tensor.numel(), math.prod(each.size() for each in groups)
-    divisor = float(ranks if average else 1)
+    divisor = float(math.prod(each.size() for each in groups) if average else 1)
+    if error_feedback or not isinstance(tensor, Tensor):
+        reducer = error_feedback.reducer_for(tensors, groups) if error_feedback else None
+        return tensor_lists.start(tensors, groups, async_op, (fmt, gather_fmt), divisor, reducer)
+    numel = tensor.numel()
     settings = _settings("all_reduce", fmt, tensor, tensor, numel, average)
     settings["gather_format"] = gather_fmt.spec
 
@@ -311,7 +325,7 @@ def _run(
         job = torch.inference_mode()(job)
     lane = lane_of(groups, output.device)
     if async_op:
-        return lane.start(job, output, source, *([] if seed is None else [seed]))
+        return lane.start(job, [output], source, *([] if seed is None else [seed]))
     lane.run(job)
     return None
 

@@ -1,8 +1,9 @@
 """Check and normalise the arguments of collectives and hooks."""
 
+import itertools
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, cast
 
 import torch.distributed as dist
 from torch import Tensor
@@ -61,6 +62,27 @@ def values(name: str, tensor: Tensor) -> None:
     checks.floating(name, tensor)
     if hasattr(tensor, "to_local"):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass {name}.to_local()")
+
+
+def writable(name: str, given: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    """One tensor or a list, as a list. Each value must have memory of its own, on one device."""
+    if not isinstance(given, list | tuple):
+        if isinstance(given, Iterable) and not hasattr(given, "shape"):
+            raise TypeError(f"{name} is a {type(given).__name__}; pass a tensor, or a list of them")
+        values(name, cast(Tensor, given))
+        checks.distinct_elements(name, cast(Tensor, given))
+        return [cast(Tensor, given)]
+    if not given:
+        raise ValueError(f"{name} is an empty {type(given).__name__}; pass at least one tensor")
+    named = [(f"{name}[{index}]", each) for index, each in enumerate(given)]
+    for label, each in named:
+        values(label, each)
+        checks.distinct_elements(label, each)
+        checks.same_device(label, each, *named[0])
+    in_memory = sorted((each for each in named if each[1].numel()), key=lambda n: n[1].data_ptr())
+    for before, after in itertools.pairwise(in_memory):
+        checks.apart(*after, *before)
+    return given
 
 
 def pair(output_name: str, output: Tensor, input_name: str, input: Tensor) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from qcomm.collectives.encoder import Encoder, decode, encode, recode
+from qcomm.collectives.encoder import Encoder, decode, decode_sum, encode, recode
 from qcomm.collectives.feedback import Feedback
 from qcomm.collectives.layout import Layout
 from qcomm.collectives.nodes import Route
@@ -29,6 +29,7 @@ class GradientEncoder(Encoder):
     feedback: Feedback | None = None
     scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # of its two residuals
     observer: Observer | None = None  # in a step that it samples
+    shows_first: bool = True  # or else only the rounding after the sum
 
     def encode(
         self, values: Tensor, out: Tensor, fmt: Format, columns: slice | None = None
@@ -40,8 +41,8 @@ class GradientEncoder(Encoder):
         seed = self._numbers(fmt, columns, values.numel() // length(columns), f"node {node}")
         with self._keeping_idle(residual, columns):
             encode(values, out, fmt, residual, self.scales[0], seed)
-        if self.observer:
-            self._show(self.observer, torch.atleast_2d(values), out, fmt, columns)
+        if self.observer and self.shows_first:
+            self._show(self.observer, torch.atleast_2d(values), out, fmt, columns, False)
 
     def recode(
         self,
@@ -56,6 +57,10 @@ class GradientEncoder(Encoder):
         feedback = residual, self.scales[1], self._numbers(out_fmt, columns, 1, "sum")
         with self._keeping_idle(residual, columns):
             recode(payloads, out, fmt, out_fmt, length(columns), divisor, *feedback)
+        if self.observer:
+            total = out.new_empty(1, length(columns), dtype=torch.float32)
+            decode_sum(payloads, total[0], fmt, divisor)
+            self._show(self.observer, total, out, out_fmt, columns, True)
 
     @contextlib.contextmanager
     def _keeping_idle(self, residual: Tensor | None, columns: slice) -> Iterator[None]:
@@ -78,14 +83,22 @@ class GradientEncoder(Encoder):
         return numbers + (rows * draw(32) + draw(32))
 
     def _show(
-        self, observer: Observer, values: Tensor, payload: Tensor, fmt: Format, columns: slice
+        self,
+        observer: Observer,
+        values: Tensor,
+        payload: Tensor,
+        fmt: Format,
+        columns: slice,
+        is_sum: bool,
     ) -> None:
         decoded = torch.empty(values.shape, dtype=torch.float32, device=values.device)
         decode(payload, decoded, fmt)
         if self.flags is not None:
             self.layout.fill_idle(decoded, None, self.flags, columns.start)
+            if is_sum:  # which holds the first rounding's blur
+                self.layout.fill_idle(values, None, self.flags, columns.start)
         names, spans = list(self.layout.spans), list(self.layout.spans.values())
         low = bisect.bisect_right(spans, columns.start, key=lambda span: span.start) - 1
         high = bisect.bisect_left(spans, columns.stop, key=lambda span: span.start)
         table = self.layout.table[low : high + 1]
-        observer.record(names[low:high], table, columns.start, values, decoded)
+        observer.record(names[low:high], table, columns.start, values, decoded, fmt, is_sum)

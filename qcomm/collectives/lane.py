@@ -25,15 +25,15 @@ Job = Callable[[Network], object]
 
 
 class Work(dist.Work):
-    """The handle that `async_op=True` gives. Its future holds a list of the one output tensor.
+    """The handle that `async_op=True` gives. Its future holds a list of the outputs.
 
-    If it is `bare`, the future holds the tensor itself, as DDP wants.
+    If it is `bare`, the future holds the one output itself, as DDP wants.
     """
 
-    def __init__(self, output: Tensor, bare: bool = False) -> None:
+    def __init__(self, outputs: list[Tensor], bare: bool = False) -> None:
         super().__init__()
-        self._output, self._bare = output, bare
-        self._future: Future[Any] = Future(devices=[output.device] if output.is_cuda else None)
+        self._outputs, self._bare, first = outputs, bare, outputs[0]
+        self._future: Future[Any] = Future(devices=[first.device] if first.is_cuda else None)
         self._running = threading.Lock()  # unlike the future, it takes a timeout and Ctrl-C
         self._running.acquire()
         self._error: Exception | None = None
@@ -53,7 +53,7 @@ class Work(dist.Work):
 
     def result(self) -> list[Tensor]:
         self.wait()
-        return [self._output]
+        return self._outputs
 
     def is_completed(self) -> bool:
         return self._future.done() and (self._event is None or self._event.query())
@@ -71,7 +71,7 @@ class Work(dist.Work):
             self._event = stream.record_event()
         self._running.release()
         if error is None:
-            self._future.set_result(self._output if self._bare else [self._output])
+            self._future.set_result(self._outputs[0] if self._bare else self._outputs)
         else:
             self._future.set_exception(error)
 
@@ -93,12 +93,12 @@ class Lane:
         self.drain()
         return self._execute(job)
 
-    def start(self, job: Job, output: Tensor, *inputs: Tensor, bare: bool = False) -> Work:
-        """Queue `job`, which writes `output`. It may hold `inputs` after the caller drops them."""
-        work, ready = Work(output, bare), None
+    def start(self, job: Job, outputs: list[Tensor], *inputs: Tensor, bare: bool = False) -> Work:
+        """Queue `job`, which writes `outputs`. It may hold `inputs` once the caller drops them."""
+        work, ready = Work(outputs, bare), None
         if self._stream is not None:
-            ready = torch.accelerator.current_stream(output.get_device()).record_event()
-            for tensor in (output, *inputs):
+            ready = torch.accelerator.current_stream(outputs[0].get_device()).record_event()
+            for tensor in (*outputs, *inputs):
                 if not tensor.is_sparse:
                     (tensor.detach() if tensor.requires_grad else tensor).record_stream(
                         self._stream

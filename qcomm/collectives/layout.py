@@ -17,10 +17,11 @@ from torch import Tensor
 from qcomm import backends
 from qcomm.collectives import slicing, tape
 from qcomm.collectives.nodes import Route
-from qcomm.formats import Format, round_up
+from qcomm.formats import Format, get_format, round_up
 from qcomm.segment_table import COLUMNS, FILL_IDLE, MARK, NO_FLAGS, PAD, UNPAD, Entry
 
 _SHORTEST_INNER_ROW = 32  # values; so a convolution has a flag for each filter, not for each tap
+_NATIVE = {torch.float16: get_format("fp16"), torch.bfloat16: get_format("bf16")}
 
 
 class Segment(NamedTuple):
@@ -54,17 +55,30 @@ class Segment(NamedTuple):
         """The fewest values that are whole groups in both formats."""
         return math.lcm(self.fmt.group_size, self.gather_fmt.group_size)
 
+    @property
+    def formats(self) -> tuple[Format, Format]:
+        return self.fmt, self.gather_fmt
+
+    def in_formats(self, fmt: Format, gather_fmt: Format) -> "Segment":
+        return self._replace(fmt=fmt, gather_fmt=gather_fmt)
+
     def needs_flags(self, error_feedback: bool) -> bool:
-        formats = self.fmt, self.gather_fmt
         if error_feedback:  # fp32 makes no residuals, and pays out at once any that it is given
-            return any(fmt.dtype is not torch.float32 for fmt in formats)
-        rows_share_groups = self.rows > 1 and self.row_width % self.unit != 0
-        return rows_share_groups and not all(fmt.keeps_zeros for fmt in formats)
+            return any(fmt.dtype is not torch.float32 for fmt in self.formats)
+        rows_share_blocks = any(self.row_width % fmt.block_size for fmt in self.formats)
+        blurs = not all(fmt.keeps_zeros for fmt in self.formats)
+        return self.rows > 1 and rows_share_blocks and blurs
+
+
+def no_wider(fmt: Format, dtype: torch.dtype) -> Format:
+    """fp32 for values of 16 bits is their own dtype, which gives the same in half the bytes."""
+    return _NATIVE.get(dtype, fmt) if fmt.dtype is torch.float32 else fmt
 
 
 def parts(segments: Sequence[Segment], height: int) -> Iterator[tuple[slice, list[Segment]]]:
     """A buffer's columns and segments, in parts if it is too large to copy for padding whole."""
-    most = slicing.WINDOW // height if any(s.width % s.unit for s in segments) else math.inf
+    is_copied = any(s.width % s.unit or s.formats != segments[0].formats for s in segments)
+    most = slicing.WINDOW // height if is_copied else math.inf
     start = stop = 0
     part: list[Segment] = []
     for segment in (segment for segment in segments if segment.width):
@@ -78,22 +92,28 @@ def parts(segments: Sequence[Segment], height: int) -> Iterator[tuple[slice, lis
 
 
 class Layout:
-    """Where some segments lie once they are padded. Buffers are [height, columns]."""
+    """Where some segments lie once they are padded. Buffers are [height, columns].
+
+    Segments of the same formats are put side by side, so that they take one collective. The widest
+    groups come first, which keeps the others aligned.
+    """
 
     def __init__(
         self, segments: Sequence[Segment], device: torch.device, error_feedback: bool = False
     ) -> None:
-        self.segments = segments
+        starts = [0, *itertools.accumulate(segment.width for segment in segments)]
+        order = sorted(range(len(segments)), key=lambda index: _rank(segments[index]))
+        self.segments = [segments[index] for index in order]
         self.spans: dict[str, slice] = {}  # each segment's values, without its padding
-        self.width = self.flag_count = packed = 0
+        self.width = self.flag_count = 0
         entries = []
-        for segment in segments:
+        for index, segment in zip(order, self.segments, strict=True):
             flagged = segment.needs_flags(error_feedback)
             entries.append(
                 Entry(
                     start=self.width,
                     length=segment.width,
-                    packed_start=packed,
+                    packed_start=starts[index],
                     pads_with_last=segment.fmt.pads_with_last,
                     first_flag=self.flag_count if flagged else NO_FLAGS,
                     row_width=segment.row_width,
@@ -103,33 +123,32 @@ class Layout:
             self.spans[segment.name] = slice(self.width, self.width + segment.width)
             self.width += round_up(segment.width, segment.unit)
             self.flag_count += segment.rows * flagged
-            packed += segment.width
-        self.is_padded = self.width > packed
+        self.is_copied = self.width > starts[-1] or order != sorted(order)
         self.table = torch.tensor([*entries, Entry(self.width)], device=device)
-        self._keys = torch.tensor([zlib.crc32(s.name.encode()) for s in segments], device=device)
+        self._keys = torch.tensor([zlib.crc32(name.encode()) for name in self.spans], device=device)
 
     def runs(self) -> Iterator[tuple[slice, Format, Format]]:
         """The columns and the formats of each run of segments that have the same formats."""
         start = 0
-        for formats, run in itertools.groupby(self.segments, lambda s: (s.fmt, s.gather_fmt)):
+        for (fmt, gather_fmt), run in itertools.groupby(self.segments, lambda s: s.formats):
             span = slice(start, start + sum(round_up(s.width, s.unit) for s in run))
-            yield span, *formats
+            yield span, fmt, gather_fmt
             start = span.stop
 
     def room_for(self, packed: Tensor, route: Route) -> Tensor:
-        """A buffer for the padded form of `packed`: that itself, if there is no padding."""
-        if not self.is_padded:
+        """A buffer for the padded form of `packed`: that itself, if the two are alike."""
+        if not self.is_copied:
             return packed
         return route.scratch.take(len(packed), self.width, dtype=packed.dtype)
 
     def pad(self, packed: Tensor, route: Route) -> Tensor:
         padded = self.room_for(packed, route)
-        if self.is_padded:
+        if self.is_copied:
             self._run("pad", PAD, padded, packed)
         return padded
 
     def unpad(self, padded: Tensor, packed: Tensor) -> None:
-        if self.is_padded:
+        if self.is_copied:
             self._run("unpad", UNPAD, padded, packed)
 
     def find_used(self, padded: Tensor, route: Route) -> Tensor | None:
@@ -171,3 +190,7 @@ class Layout:
     ) -> None:
         kernels = backends.kernels("segments", name, padded)
         tape.launch(kernels.run, job, padded, other, flags, self.table, first)
+
+
+def _rank(segment: Segment) -> tuple[int, str, str]:
+    return -segment.unit, segment.fmt.spec, segment.gather_fmt.spec

@@ -77,8 +77,9 @@ class Network:
         self._users = [Link(group, device) for group in groups]
         # Gloo matches collectives by the order of the calls, so a thread needs groups of its own.
         self.on_gloo = any(family.backend == "gloo" for family in self.families)
-        # Those of standalone collectives, by their settings.
+        # What standalone collectives keep, by their settings.
         self.tape_of = functools.lru_cache(_MOST_TAPES)(lambda *settings: Tape())
+        self.reducer_of = functools.lru_cache(_MOST_TAPES)(lambda new, *settings: new())
         self.found_on_one_node = False  # until `route` has looked
         # Not cached_property: in Python 3.11, all lanes would wait for their peers under one lock.
         self._links: list[Link] | None = None

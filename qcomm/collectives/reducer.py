@@ -10,7 +10,7 @@ from torch import Tensor
 from qcomm.collectives import agreement, all_reduce, handover, tape
 from qcomm.collectives.feedback import BEFORE_SUM, SCATTER, Feedback, Residuals
 from qcomm.collectives.gradient_encoder import GradientEncoder
-from qcomm.collectives.layout import Layout, Segment, parts
+from qcomm.collectives.layout import Layout, Segment, no_wider, parts
 from qcomm.collectives.link import Traffic
 from qcomm.collectives.nodes import Route
 from qcomm.collectives.observer import Observer
@@ -26,7 +26,7 @@ class Reduction(NamedTuple):
     divisor: float
     settings: agreement.Settings  # what else its ranks must agree on
     later_divisor: float = 1  # by which the wrapper goes on to divide the result
-    observed: bool = True  # if not, only its bytes are counted
+    observed: bool = True  # if not, its first rounding goes unseen
     noise_key: str = ""  # tells apart the groups of ranks whose results will be summed
 
 
@@ -44,6 +44,7 @@ class _Plan(NamedTuple):
     parts: list[_Part]
     summary: str  # of the segments, for ranks to compare
     numel: int  # of the buffer
+    dtype: torch.dtype
     tape: Tape | None  # unless its kernels draw noise, or its route cannot be taped
 
 
@@ -181,8 +182,8 @@ class Reducer:
         layout, observer = part.layout, self.observer
         encoder = GradientEncoder(route, layout, f"{stage} {self.step} {reduction.noise_key}", None)
         sampled = part.widths if observer and observer.sampling else None
-        if sampled and reduction.observed:
-            encoder.observer = observer
+        if sampled:
+            encoder.observer, encoder.shows_first = observer, reduction.observed
         with route.scratch:
             padded = layout.pad(packed, route)
             if self.residuals:
@@ -198,9 +199,10 @@ class Reducer:
         segments, device = reduction.segments, values.device
         key = (stage, segments[0].name)
         plan = self._plans.get(key)
-        is_new = plan is None or (plan.route, plan.segments) != (route, segments)
+        wanted = route, segments, values.dtype
+        is_new = plan is None or (plan.route, plan.segments, plan.dtype) != wanted
         if plan is None or is_new:
-            plan = self._new_plan(stage, route, segments, device)
+            plan = self._new_plan(stage, route, segments, values)
         if values.numel() != plan.numel:
             raise RuntimeError(
                 f"torch {torch.__version__} has put {len(values)} gradients in a buffer for "
@@ -216,23 +218,35 @@ class Reducer:
         return plan
 
     def _new_plan(
-        self, stage: str, route: Route, segments: Sequence[Segment], device: torch.device
+        self, stage: str, route: Route, segments: Sequence[Segment], like: Tensor
     ) -> _Plan:
+        device = like.device
         planned, carried, height = [], None, route.size if stage == SCATTER else 1
         if stage == SCATTER and route.inside and route.across:
             carried = torch.tensor(rows_carried(route), device=device)
-        for span, some in parts(segments, height):
+        for span, some in parts(self._narrowed(route, segments, like.dtype), height):
             layout = Layout(some, device, self.residuals is not None)
             runs = [] if stage == SCATTER else layout.runs()
             windows = [window for run in runs for window in all_reduce.plan(route, *run)]
-            widths = {segment.name: segment.width for segment in some}
+            widths = {segment.name: segment.width for segment in layout.segments}
             planned.append(_Part(span, layout, windows, carried, widths))
         values = sum(segment.width for segment in segments)
         digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
         summary = f"{len(segments)} parameters of {values} values (layout {digest:08x})"
         is_noisy = any(each.fmt.is_stochastic or each.gather_fmt.is_stochastic for each in segments)
         recorder = Tape() if route.can_be_taped and not is_noisy else None
-        return _Plan(route, segments, planned, summary, height * values, recorder)
+        return _Plan(route, segments, planned, summary, height * values, like.dtype, recorder)
+
+    def _narrowed(
+        self, route: Route, segments: Sequence[Segment], dtype: torch.dtype
+    ) -> Sequence[Segment]:
+        """A residual, or a node's sum, has more bits than the buffer's own values."""
+        if self.residuals:
+            return segments
+        first = torch.float32 if route.inside else dtype
+        return [
+            s.in_formats(no_wider(s.fmt, first), no_wider(s.gather_fmt, dtype)) for s in segments
+        ]
 
     def _add_feedback(
         self,

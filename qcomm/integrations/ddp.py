@@ -14,20 +14,21 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch, _torch_ddp, backends
-from qcomm.collectives import agreement, arguments, overflow
+from qcomm.collectives import agreement, arguments, checkpoint, overflow
 from qcomm.collectives.api import never_compiled
 from qcomm.collectives.arguments import Group
+from qcomm.collectives.checkpoint import Record
 from qcomm.collectives.feedback import Piece, Residuals
 from qcomm.collectives.lane import Lane, Work, lane_of
 from qcomm.collectives.nodes import Network, Route
+from qcomm.collectives.placement import Placement
 from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.collectives.state import State
 from qcomm.formats import Format
-from qcomm.integrations import checkpoint
-from qcomm.integrations.checkpoint import Record
 from qcomm.integrations.ddp_guard import Guard
 from qcomm.integrations.ddp_parameters import Parameters, find_model
-from qcomm.integrations.placement import Placement
-from qcomm.integrations.state import State, new_reducer
+from qcomm.integrations.options import changed, new_reducer
+from qcomm.integrations.policy import Overrides, Policy
 from qcomm.metrics.monitor import Monitor
 
 
@@ -39,7 +40,8 @@ class HookState(State):
 
     Raises:
         TypeError: an option has the wrong type.
-        ValueError: a format hides NaN or Inf, or this rank is outside `group`.
+        ValueError: a format hides NaN or Inf, `start_step` is negative, or this rank is outside
+            `group`.
     """
 
     _kind = "DDP"
@@ -50,16 +52,18 @@ class HookState(State):
         group: Group = None,
         *,
         gather_format: str | Format | None = None,
+        overrides: Overrides | None = None,
+        start_step: int = 0,
         error_feedback: bool = False,
         grad_scaler: torch.amp.GradScaler | None = None,
         monitor: Monitor | None = None,
     ) -> None:
-        fmt = arguments.wire_format("format", format)
+        options = {"gather_format": gather_format or None, "overrides": overrides}
+        self._policy = Policy.of(format, start_step, **options)
         self._reducer = new_reducer(error_feedback, grad_scaler, monitor)
-        gather_fmt = arguments.wire_format("gather_format", gather_format or fmt)
         if group is not None and not arguments.groups(group, most=2):
             raise ValueError("this rank is outside group; pass the group that DDP was given")
-        self._parameters = Parameters(fmt, gather_fmt)
+        self._parameters = Parameters()
         self._copied_from: tuple[int, int] | None = None  # a rank and a world size, once used
         self._unbind(group)
 
@@ -70,6 +74,7 @@ class HookState(State):
         self._guard: Guard | None = None
         self._tensor_parallel: list[dist.ProcessGroup] = []
         self._groups: list[dist.ProcessGroup] = []  # outermost first
+        self._device: torch.device | None = None  # of the gradients
         self._models_group: dist.ProcessGroup | None = None  # when those were chosen
         self._unchecked = True  # whether ranks have yet to compare their options
         self._refusal: Exception | None = None
@@ -80,7 +85,7 @@ class HookState(State):
         """Let a DDP model be copied or pickled, which as with any hook leaves it without one."""
         return {
             "reducer": self._reducer,
-            "formats": self._parameters.formats,
+            "policy": self._policy._asdict(),
             "placements": {name: each._asdict() for name, each in self._placements().items()},
             "used_as": self._rank_in_job() if self._groups else self._copied_from,
             "of_subclass": _public(vars(self)),
@@ -90,17 +95,49 @@ class HookState(State):
         if "reducer" not in fields:
             fields = _from_release_1(fields)
         self._reducer, self._copied_from = fields["reducer"], fields["used_as"]
-        self._parameters = Parameters(*fields["formats"])
+        self._policy, self._parameters = Policy(**fields["policy"]), Parameters()
         self._parameters.accept(
             {name: Placement(**each) for name, each in fields["placements"].items()}
         )
         self._unbind(None)
         vars(self).update(fields["of_subclass"])
 
+    @never_compiled
+    def set_format(
+        self,
+        format: str | Format,
+        *,
+        gather_format: str | Format | None = None,
+        overrides: Overrides | None = None,
+    ) -> None:
+        """Send the next steps as `format`. Every rank calls it, between the same two steps.
+
+        Options that are left out stay as they were, and residuals go into the next step. "fp32"
+        with no option turns all compression off, overrides too, until the next call.
+
+        Raises:
+            TypeError: an option has the wrong type.
+            ValueError: a format hides NaN or Inf, a pattern matches no parameter, or the ranks
+                disagree. Nothing is changed.
+            RuntimeError: it is called during backward.
+        """
+        options = {"gather_format": gather_format, "overrides": overrides}
+        policy = changed(self._policy, self._reducer, format, **options)
+        if self._groups and self._device:  # or else the first bucket makes both checks
+            lane_of(self._groups, self._device).run(lambda network: self._agree(network, policy))
+            self._parameters.check_matches(policy)
+        self._policy = policy
+
+    def _loaded(self) -> None:
+        if self._policy.start_step:  # the step now decides the format
+            self._unchecked = True
+
     def attach(self, model: DistributedDataParallel) -> None:
         """For `compress_ddp` alone: take the model's ranks, and check that they agree."""
         self._bind(model)
         self._lane(next(p for p in model.parameters() if p.requires_grad)).run(self._route)
+        self._parameters.check_matches(self._policy)
+        self._loaded()  # some ranks may yet load a state, and all must then compare their steps
         self._watch(model)
 
     @never_compiled
@@ -188,20 +225,19 @@ class HookState(State):
 
     def _lane(self, tensor: Tensor) -> Lane:
         backends.resolve(tensor)  # it may refuse, which is better done on the caller's thread
+        self._device = self._device or tensor.device
         return lane_of(self._groups, tensor.device)
 
     def _route(self, network: Network) -> Route:
         if self._unchecked:
-            fmt, gather_fmt = self._parameters.formats
-            settings = {
-                "operation": "the DDP hook",
-                "format": fmt,
-                "gather_format": gather_fmt,
-                "error_feedback": self._reducer.residuals is not None,
-            }
-            agreement.check(network.links, settings)
+            self._agree(network, self._policy)
             self._unchecked = False
         return network.route
+
+    def _agree(self, network: Network, policy: Policy) -> None:
+        settings = {"operation": "the DDP hook", **policy.settings(self.step)}
+        settings["error_feedback"] = self._reducer.residuals is not None
+        agreement.check(network.links, settings)
 
     def _start(
         self,
@@ -213,9 +249,12 @@ class HookState(State):
     ) -> Work:
         """Average a flat or sparse gradient over the ranks, in place."""
         reducer, lane, has_data = self._reducer, self._lane(gradient), _torch.in_backward()
+        if self._unchecked:
+            self._parameters.check_matches(self._policy)
         reducer.begin_step(gradient.device)
         if not gradient.is_sparse:
-            segments, names = self._parameters.segments(parameters, packed=alone)
+            policy = self._policy.at(reducer.step)
+            segments, names = self._parameters.segments(parameters, policy, packed=alone)
             if names and reducer.residuals:
                 reducer.residuals.rename(names)
         counts_ranks = model is not None and _torch_ddp.divides_by_ranks_with_data(model)
@@ -242,7 +281,7 @@ class HookState(State):
                 self._refusal = error
                 raise
 
-        self._latest = lane.start(job, gradient, bare=True)
+        self._latest = lane.start(job, [gradient], bare=True)
         return self._latest
 
     def _end_step(self) -> None:
@@ -311,7 +350,7 @@ def _from_release_1(fields: dict[str, Any]) -> dict[str, Any]:
     placements = checkpoint.placements_of_version_1(fields["_shapes"], pieces)
     return {
         "reducer": reducer,
-        "formats": [fields["_fmt"]] * 2,
+        "policy": {"fmt": fields["_fmt"]},
         "placements": {name: each._asdict() for name, each in placements.items()},
         "used_as": (fields["_rank"], ranks),
         "of_subclass": _public(fields),
@@ -344,6 +383,8 @@ def compress_ddp(
     format: str | Format,
     *,
     gather_format: str | Format | None = None,
+    overrides: Overrides | None = None,
+    start_step: int = 0,
     group: Group = None,
     error_feedback: bool = False,
     grad_scaler: torch.amp.GradScaler | None = None,
@@ -353,6 +394,9 @@ def compress_ddp(
 
     Args:
         gather_format: the format of the averaged gradients on their way back; by default `format`.
+        overrides: other formats for some parameters, both ways, such as `{"*.bias": "fp32"}`. Keys
+            are shell patterns of names, and the first that matches wins.
+        start_step: send this many steps uncompressed first.
         group: a 2-D `DeviceMesh` of the model's ranks, [nodes, ranks in a node], to say which
             ranks share a node. By default, qcomm finds that out.
         error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
@@ -365,8 +409,8 @@ def compress_ddp(
 
     Raises:
         TypeError: `model` is not wrapped in DDP, or an option has the wrong type.
-        ValueError: a format hides NaN or Inf, `group` does not hold the model's ranks, the ranks
-            disagree, or DDP delays every parameter.
+        ValueError: a format hides NaN or Inf, a pattern matches no parameter, `group` does not hold
+            the model's ranks, the ranks disagree, or DDP delays every parameter.
         RuntimeError: the model already has a communication hook.
     """
     ddp = _torch.uncompiled(model)
@@ -378,6 +422,8 @@ def compress_ddp(
         format,
         group,
         gather_format=gather_format,
+        overrides=overrides,
+        start_step=start_step,
         error_feedback=error_feedback,
         grad_scaler=grad_scaler,
         monitor=monitor,

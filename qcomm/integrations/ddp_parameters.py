@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch, _torch_ddp
 from qcomm.collectives.layout import Segment
-from qcomm.formats import Format
-from qcomm.integrations.placement import Placement, check_same, check_same_model
+from qcomm.collectives.placement import Placement, check_same, check_same_model
+from qcomm.integrations.policy import EXACT, FP32, Policy, Spellings, spellings
 
 
 def find_model(state: object, parameter: Tensor | None) -> DistributedDataParallel | None:
@@ -39,13 +39,14 @@ class Parameters:
     States of version 1 from a hook that was registered by hand know them only so.
     """
 
-    def __init__(self, fmt: Format, gather_fmt: Format) -> None:
-        self.formats = fmt, gather_fmt
+    def __init__(self) -> None:
         self.placements: dict[str, Placement] = {}
         self.awaited: dict[str, Placement] = {}  # loaded, and not yet matched with a parameter
         self._matching = False  # whether each that arrives must be among those
         self._names: dict[Tensor, str] = {}  # from the model
-        self._segments: dict[Tensor, Segment] = {}  # in the order of arrival
+        self._spellings: dict[Tensor, Spellings] = {}
+        self._segments: dict[Tensor, Segment] = {}  # in the order of arrival, and in fp32
+        self._policy = EXACT  # of the next field
         self._buckets: dict[tuple[int, ...], list[Segment]] = {}  # by their parameters' ids
 
     def learn(self, model: DistributedDataParallel) -> None:
@@ -53,9 +54,18 @@ class Parameters:
         names = _torch.named_parameters(model.module)
         new: dict[Tensor, str] = {p: name for name, p in names if name not in self.placements}
         self._names |= new
+        self._spellings, self._buckets = {**spellings(model.module, "module.")}, {}
         self.placements |= {name: _placement(parameter) for parameter, name in new.items()}
         if self.awaited:
             self.accept(self.awaited)
+
+    def check_matches(self, policy: Policy) -> None:
+        if policy.overrides and not self._spellings:
+            raise ValueError(
+                "overrides needs the parameters' names, but qcomm cannot find the model that this "
+                "HookState serves; use compress_ddp"
+            )
+        policy.check_matches(self._spellings)
 
     def accept(self, saved: Mapping[str, Placement]) -> dict[str, str]:
         """Check a loaded state's parameters, or await them. Returns the names for its numbers."""
@@ -72,12 +82,14 @@ class Parameters:
         return names
 
     def segments(
-        self, parameters: Sequence[Tensor], packed: bool
+        self, parameters: Sequence[Tensor], policy: Policy, packed: bool
     ) -> tuple[list[Segment], dict[str, str]]:
         """A bucket's segments, and the names for any numbers that were awaited.
 
         A bucket keeps each parameter's own strides, unless it is `packed` in row-major order.
         """
+        if policy is not self._policy:
+            self._policy, self._buckets = policy, {}
         key = tuple(map(id, parameters))
         if key in self._buckets:
             return self._buckets[key], {}
@@ -92,8 +104,11 @@ class Parameters:
                 like = torch.empty_like(parameter, device="meta")
                 if packed or like.stride() != parameter.stride():  # which then has gaps
                     like = like.contiguous()
-                self._segments[parameter] = Segment.of(name, like, *self.formats)
-        self._buckets[key] = [self._segments[parameter] for parameter in parameters]
+                self._segments[parameter] = Segment.of(name, like, FP32, FP32)
+        self._buckets[key] = [
+            self._segments[p].in_formats(*policy.gradient_formats(self._spellings.get(p, ())))
+            for p in parameters
+        ]
         return self._buckets[key], names
 
     def arrived(self) -> Set[Tensor]:

@@ -11,23 +11,26 @@ from torch import Tensor, nn
 
 from qcomm import _torch, _torch_fsdp
 from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives import arguments
+from qcomm.collectives import checkpoint, placement
+from qcomm.collectives.api import never_compiled
+from qcomm.collectives.checkpoint import Record
 from qcomm.collectives.feedback import Piece
+from qcomm.collectives.placement import Placement
 from qcomm.collectives.reducer import Reducer
+from qcomm.collectives.state import State
 from qcomm.formats import Format
-from qcomm.integrations import checkpoint, placement
-from qcomm.integrations.checkpoint import Record
-from qcomm.integrations.fsdp_collectives import AllGather, Gradients, Replicas, Routes
+from qcomm.integrations.fsdp_collectives import Gradients, Replicas
+from qcomm.integrations.fsdp_meshes import Meshes
 from qcomm.integrations.fsdp_steps import Steps
-from qcomm.integrations.placement import Placement
-from qcomm.integrations.state import State, new_reducer
+from qcomm.integrations.options import changed, new_reducer
+from qcomm.integrations.policy import Overrides, Policy, spellings
 from qcomm.metrics.monitor import Monitor
 
 
 class FSDPState(State):
     """What `compress_fsdp` returns, and the only way to get one.
 
-    With `param_format`, its counters cover the parameters' all-gathers too.
+    From when it has a `param_format`, its counters cover the parameters' all-gathers too.
     """
 
     _kind = "FSDP2"
@@ -37,11 +40,48 @@ class FSDPState(State):
         reducer: Reducer,
         placements: Mapping[str, Placement],
         gradients: Mapping[str, Gradients],
+        meshes: Meshes,
     ) -> None:
         self._reducer, self._known, self._gradients = reducer, placements, gradients
+        self._meshes: Meshes | None = meshes
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_gradients": {}}  # FSDP's modules cannot be copied
+        """FSDP's modules cannot be copied."""
+        return {**self.__dict__, "_gradients": {}, "_meshes": None}
+
+    @never_compiled
+    def set_format(
+        self,
+        format: str | Format,
+        *,
+        param_format: str | Format | None = None,
+        overrides: Overrides | None = None,
+    ) -> None:
+        """Send the next steps as `format`. Every rank calls it, between the same two steps.
+
+        Options that are left out stay as they were, and residuals go into the next step. "fp32"
+        with no option turns all compression off, of parameters too, until the next call.
+
+        Raises:
+            TypeError: an option has the wrong type.
+            ValueError: a format hides NaN or Inf, `param_format` is stochastic, a pattern matches
+                no parameter, or the ranks disagree. Nothing is changed.
+            RuntimeError: it is called during backward, or on a state that serves no model.
+        """
+        meshes, modules = self._meshes, dict.fromkeys(self._gradients.values())
+        if meshes is None or any(each.sharded.collectives[0] is not each for each in modules):
+            raise RuntimeError(
+                "this FSDPState is a copy, or its collectives were replaced; call set_format on "
+                "what the last compress_fsdp returned"
+            )
+        options = {"param_format": param_format, "overrides": overrides}
+        meshes.adopt(changed(meshes.policy, self._reducer, format, **options))
+        for each in modules:
+            each.gather_parameters()
+
+    def _loaded(self) -> None:
+        if self._meshes:
+            self._meshes.compare_steps()
 
     def _placements(self) -> Mapping[str, Placement]:
         return self._known
@@ -72,6 +112,8 @@ def compress_fsdp(
     format: str | Format,
     *,
     param_format: str | Format | None = None,
+    overrides: Overrides | None = None,
+    start_step: int = 0,
     error_feedback: bool = False,
     grad_scaler: torch.amp.GradScaler | None = None,
     monitor: Monitor | None = None,
@@ -84,6 +126,10 @@ def compress_fsdp(
     Args:
         param_format: also send parameters in this format. The model then computes with rounded
             weights, while the optimiser keeps exact ones.
+        overrides: other formats for some gradients, such as `{"*.bias": "fp32"}`. Keys are shell
+            patterns of names, and the first that matches wins. One that is "bf16", "fp16" or "fp32"
+            also replaces a narrower `param_format`.
+        start_step: send this many steps uncompressed first.
         error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
             four bytes for each parameter of the whole model between them; on one node, each does.
         grad_scaler: the scaler, if there is one, so that residuals follow its scale and its skips.
@@ -95,19 +141,12 @@ def compress_fsdp(
     Raises:
         TypeError: `model` is not a module, or an option has the wrong type.
         ValueError: nothing in `model` is sharded, a format hides NaN or Inf, `param_format` is
-            stochastic, `model` splits modules that were sharded together, or the ranks disagree.
+            stochastic, a pattern matches no parameter, `model` splits modules that were sharded
+            together, or the ranks disagree.
         NotImplementedError: a module shards its parameters over several meshes.
     """
-    fmt = arguments.wire_format("format", format)
+    policy = Policy.of(format, start_step, param_format=param_format, overrides=overrides)
     reducer = new_reducer(error_feedback, grad_scaler, monitor)
-    param_fmt = (
-        None if param_format is None else arguments.wire_format("param_format", param_format)
-    )
-    if param_fmt and param_fmt.is_stochastic:
-        raise ValueError(
-            f"param_format={param_fmt.spec!r} is stochastic, so backward would see other weights "
-            "than forward did; use a deterministic format"
-        )
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     groups = _torch_fsdp.sharded_groups(model)
@@ -122,34 +161,28 @@ def compress_fsdp(
     own_names = {group: _names_in(group, names) for group in groups}
     settings = {
         "operation": "compress_fsdp",
-        "format": fmt,
-        "param_format": param_fmt,
         "error_feedback": error_feedback,
         "sharded modules": len(groups),
         "length": sum(parameter.numel() for parameter in names),
     }
-    devices = {group.mesh: group.device for group in groups}
-    routes = {mesh: Routes(mesh, device, settings) for mesh, device in devices.items()}
-    _warn_of_custom_collectives(groups, with_all_gather=param_fmt is not None)
+    spelt = {names[parameter]: each for parameter, each in spellings(model).items()}
+    meshes = Meshes(reducer, policy, spelt, groups, settings)
+    _warn_of_custom_collectives(groups, with_all_gather=policy.param_fmt is not None)
 
     placements = {name: Placement.whole(parameter.shape) for parameter, name in names.items()}
     by_name: dict[str, Gradients] = {}
     steps = Steps(reducer, model, groups)
     for group, own in own_names.items():
         placements |= zip(own, _placements(group), strict=True)
-        gradients = Gradients(reducer, routes[group.mesh], group, own, fmt)
+        gradients = Gradients(meshes, group, own)
         by_name |= dict.fromkeys(own, gradients)
         group.module.set_custom_reduce_scatter(gradients)
         group.before_reducing(functools.partial(steps.begin, gradients))
         group.after_last_backward(functools.partial(steps.finish, gradients))
         if group.replicas > 1:
             group.replace_replica_group(functools.partial(Replicas, gradients=gradients))
-        if param_fmt:
-            all_gather = AllGather(reducer, routes[group.mesh], group, own, param_fmt)
-            group.module.set_custom_all_gather(all_gather)
-        elif isinstance(group.collectives[1], AllGather):  # from an earlier call
-            group.use_torchs_all_gather()
-    return FSDPState(reducer, placements, by_name)
+        gradients.gather_parameters()
+    return FSDPState(reducer, placements, by_name, meshes)
 
 
 def _names_in(group: ShardedGroup, names: Mapping[Tensor, str]) -> list[str]:

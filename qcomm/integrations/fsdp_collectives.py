@@ -4,8 +4,7 @@ FSDP runs them on streams of its own, so they stay on whichever stream is curren
 """
 
 import warnings
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,47 +17,37 @@ from qcomm.collectives import agreement, arguments
 from qcomm.collectives.all_gather import all_gather
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.lane import lane_of
-from qcomm.collectives.layout import Layout, Segment, parts
+from qcomm.collectives.layout import Layout, Segment, no_wider, parts
 from qcomm.collectives.link import all_gather_single
-from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.collectives.nodes import Network
+from qcomm.collectives.reducer import Reduction
 from qcomm.collectives.tape import Tape
 from qcomm.formats import Format
+from qcomm.integrations.fsdp_meshes import Meshes
+from qcomm.integrations.policy import EXACT, FP32, Policy, Spellings
 
 _NAMED = 4  # the most parameters that an error names
 
 
-class Routes:
-    """The route of each group of one mesh. If the mesh has several nodes, only they are slow."""
-
-    def __init__(self, mesh: Any, device: torch.device, settings: agreement.Settings) -> None:
-        def survey(network: Network) -> bool:
-            agreement.check(network.links, settings)
-            return network.spans_nodes()
-
-        self._device = device
-        self._spans_nodes = lane_of(mesh.get_all_groups(), device).run(survey)
-        self._routes: dict[dist.ProcessGroup, Route] = {}
-        for group in mesh.get_all_groups():
-            self.of(group)
-
-    def of(self, group: dist.ProcessGroup) -> Route:
-        if group not in self._routes:
-            find = Network.route_between_nodes if self._spans_nodes else attrgetter("route")
-            self._routes[group] = lane_of([group], self._device).run(find)
-        return self._routes[group]
-
-
 class _Collective:
-    def __init__(
-        self, reducer: Reducer, routes: Routes, sharded: ShardedGroup, names: list[str], fmt: Format
-    ) -> None:
-        self._reducer, self._routes, self.sharded = reducer, routes, sharded
+    def __init__(self, meshes: Meshes, sharded: ShardedGroup, names: list[str]) -> None:
+        self.meshes, self._reducer, self.sharded = meshes, meshes.reducer, sharded
+        self._routes, self._names = meshes.routes[sharded.mesh], names
+        self._policy = EXACT  # that the segments follow
         self._segments = [
-            Segment.of(name, torch.empty(cut.shape, device="meta"), fmt, fmt)
+            Segment.of(name, torch.empty(cut.shape, device="meta"), FP32, FP32)
             for name, cut in zip(names, sharded.cuts, strict=True)
         ]
         self._width = sum(segment.width for segment in self._segments)
+
+    def _follow_policy(self, formats: Callable[[Policy, Spellings], tuple[Format, Format]]) -> bool:
+        """Give the segments this step's formats, and say whether those are another policy's."""
+        policy = self.meshes.current(self._routes)
+        if policy is self._policy:
+            return False
+        self._policy, spellings = policy, self.meshes.spellings
+        self._segments = [s.in_formats(*formats(policy, spellings[s.name])) for s in self._segments]
+        return True
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
@@ -72,8 +61,19 @@ class Gradients(_Collective):
     _settings: agreement.Settings
     _rounded = False  # by the reduce-scatter
 
+    def gather_parameters(self) -> None:
+        """Give the module the all-gather that the policy needs."""
+        gather = self.sharded.collectives[1]
+        if isinstance(gather, AllGather) and gather.meshes is self.meshes:
+            return
+        if self.meshes.policy.param_fmt:
+            gather = AllGather(self.meshes, self.sharded, self._names)
+            self.sharded.module.set_custom_all_gather(gather)
+        elif isinstance(gather, AllGather):  # from an earlier call
+            self.sharded.use_torchs_all_gather()
+
     def expect(self, indices: list[int]) -> None:
-        if indices != self._indices:
+        if self._follow_policy(Policy.gradient_formats) or indices != self._indices:
             self._indices, self._reduced = indices, [self._segments[index] for index in indices]
             self._settings = _naming(self._reduced)
         if self.sharded.shards > 1 and self.sharded.collectives[0] is not self:
@@ -102,7 +102,7 @@ class Gradients(_Collective):
 
     def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
         route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=2)
-        reduction = reduction._replace(observed=not self._rounded)  # a monitor sees the first
+        reduction = reduction._replace(observed=not self._rounded)  # a monitor skips the middle
         lane_of([group], shard.device).run(
             lambda _: self._reducer.all_reduce(route, shard, reduction)
         )
@@ -146,9 +146,13 @@ class AllGather(_Collective):
         async_op: bool = False,
     ) -> dist.Work | None:
         route = self._routes.of(group)
-        # What forward computed with must reach backward as it is, not rounded a second time.
+        # What forward computed with must reach backward as it is: in the same format, and not
+        # rounded a second time.
+        if not _torch.in_backward() and self._follow_policy(_weight_formats):
+            self._parts = None
         if (
             route.across is None
+            or (self._policy.param_fmt or FP32).dtype is torch.float32
             or self.sharded.gathers_again
             or not self._holds_weights(input_tensor)
         ):
@@ -156,12 +160,14 @@ class AllGather(_Collective):
             self._reducer.traffic.add(plain, plain)
             return all_gather_single(output_tensor, input_tensor, group, async_op)
         if self._parts is None:
+            formats = (no_wider(each.fmt, input_tensor.dtype) for each in self._segments)
+            segments = [s.in_formats(f, f) for s, f in zip(self._segments, formats, strict=True)]
             self._parts = [
                 (span, Layout(some, output_tensor.device))
-                for span, some in parts(self._segments, route.size)
+                for span, some in parts(segments, route.size)
             ]
             self._tape = Tape()
-        layouts, fmt = self._parts, self._segments[0].fmt
+        layouts, tape = self._parts, self._tape
 
         def gather(output: Tensor, input: Tensor) -> None:
             rows = output.view(route.size, len(input))
@@ -170,18 +176,19 @@ class AllGather(_Collective):
                     with route.scratch:
                         ours = layout.pad(input[None, span], route)[0]
                         padded = layout.room_for(rows[:, span], route)
-                        all_gather(route, padded, ours, fmt, Encoder())
+                        for run, fmt, _ in layout.runs():
+                            all_gather(route, padded[:, run], ours[run], fmt, Encoder())
                         layout.unpad(padded, rows[:, span])
 
         def job(network: Network) -> None:
-            if route.can_be_taped and not fmt.is_stochastic:
-                self._tape.run(route, gather, output_tensor, input_tensor)
+            if route.can_be_taped:
+                tape.run(route, gather, output_tensor, input_tensor)
             else:
                 gather(output_tensor, input_tensor)
 
         lane = lane_of([group], output_tensor.device)
         if async_op:
-            return lane.start(job, output_tensor)
+            return lane.start(job, [output_tensor])
         lane.run(job)
         return None
 
@@ -197,6 +204,11 @@ class AllGather(_Collective):
         else:
             return True
         return False
+
+
+def _weight_formats(policy: Policy, names: Spellings) -> tuple[Format, Format]:
+    fmt = policy.weight_format(names)
+    return fmt, fmt
 
 
 def _naming(segments: Sequence[Segment]) -> agreement.Settings:

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from qcomm.formats import Format, format_names, get_format
+from qcomm.metrics.advice import FIRST, FIRST_SNR_DB, SECOND, as_patterns
 from qcomm.metrics.entries import CONTAINERS, entries, parts, unmeasurable
 from qcomm.metrics.measure import check_measurable, error_report, round_trip
 from qcomm.metrics.reports import ErrorReport, decibels
@@ -17,11 +18,21 @@ from qcomm.metrics.tally import Tally
 from qcomm.metrics.text import SHOWN, counted, percent, plain, some, table
 
 MIN_SNR_DB = 20.0  # an error a tenth the size of the tensor
+_SECOND_SNR_DB = FIRST_SNR_DB - 12  # for two bits fewer
 _PLAIN = {"NoneType", "bool", "int", "float", "str", "bytes", "list", "tuple"}
-_START_WIDER = "Start with int8 all the same, and use four bits if the network is still the limit"
-_PREFER_INT4 = "Unless the other side needs MX4's bytes, prefer int4 to mx4"
+# The names of torch's buffers and optimiser states, which no hook sends.
+_NOT_PARAMETERS = (
+    "running_mean",
+    "running_var",
+    "exp_avg",
+    "exp_avg_sq",
+    "momentum_buffer",
+    "step",
+)
+_START_WIDER = f"Start with {FIRST} all the same, and use fewer bits if the network is the limit"
+_PREFER_ROT4 = "Unless the other side needs MX4's bytes, prefer rot4 to mx4"
 _ONLY_GRADIENTS = (
-    "Four bits are for gradients, not weights or activations; under DDP, add error_feedback=True"
+    "So few bits are for gradients, not weights or activations, and only after a warm-up in rot8"
 )
 
 
@@ -50,14 +61,42 @@ class Comparison:
                 return format
         return None
 
+    @property
+    def recipe(self) -> dict[str, Any] | None:
+        """`format` and `overrides` for a hook, with which every tensor gets `min_snr_db`.
+
+        The format is the cheapest that suits most values. Each other tensor gets its own cheapest.
+        Batch norm's statistics and an optimiser's state do not count. It is None if none will do.
+        """
+        columns = {format: snrs_in(self, format) for format in usable(self)}
+        sent = self._sent()
+        names = [name for name in next(iter(columns.values()), ()) if name in sent]
+        suited = {n: [f for f in columns if columns[f][n] >= self.min_snr_db] for n in names}
+        if not suited or not all(suited.values()):
+            return None
+        shares = {
+            f: sum(self.tensors[n][f].numel for n in names if f in suited[n]) for f in columns
+        }
+        enough = min(
+            max(shares.values()), sum(self.tensors[n][suited[n][0]].numel for n in names) / 2
+        )
+        usual = next(format for format, share in shares.items() if share >= enough)
+        formats = {name: usual if usual in own else own[0] for name, own in suited.items()}
+        return {"format": usual, "overrides": as_patterns(formats, usual)}
+
     def to_dict(self) -> dict[str, Any]:
-        """Every field and `recommended`, as plain Python values."""
-        return {"recommended": self.recommended, **dataclasses.asdict(self)}
+        """Every field, `recommended` and `recipe`, as plain Python values."""
+        return {"recommended": self.recommended, "recipe": self.recipe, **dataclasses.asdict(self)}
 
     def __repr__(self) -> str:
         advice = [self._recommendation(), *self._advice()]
         blocks = self._by_format(), self._by_tensor(), self._notes(), advice
         return "\n\n".join("\n".join(lines) for lines in blocks if lines)
+
+    def _sent(self) -> set[str]:
+        """The tensors that may be parameters, or else all."""
+        names = set(self.tensors)
+        return {name for name in names if name.rpartition(".")[2] not in _NOT_PARAMETERS} or names
 
     def _by_format(self) -> list[str]:
         rows = [["format", "bits", "SNR dB", "lowest", "max error", "underflow", "overflow"]]
@@ -102,24 +141,31 @@ class Comparison:
         return [f"{title}: {text}" for title, text in notes.items() if text]
 
     def _advice(self) -> list[str]:
-        """What docs/choosing-a-format.md adds about four bits."""
-        format = self.recommended
-        if format and has_four_bits(format):
-            mx4 = [_PREFER_INT4] if get_format(format).name == "mx4" else []
+        """What docs/choosing-a-format.md adds about fewer bits."""
+        format = first_choice(self)
+        if format and is_for_gradients(format):
+            mx4 = [_PREFER_ROT4] if get_format(format).name == "mx4" else []
             return [_START_WIDER, *mx4, _ONLY_GRADIENTS]
-        if not (snrs := _cheaper_int4(self)):
+        if not (snrs := _cheaper_second(self)):
             return []
-        worst, bits = min(snrs, key=snrs.__getitem__), self.totals["int4"].bits_per_value
+        worst, bits = min(snrs, key=snrs.__getitem__), self.totals[SECOND].bits_per_value
+        second = f"{SECOND} ({bits:.2f} bits)"
         if not second_choice(self):
-            return [f"int4 ({bits:.2f} bits) would give {plain(worst)} only {snrs[worst]:.1f} dB"]
-        figures = f"({bits:.2f} bits), with at least {snrs[worst]:.1f} dB"
-        return [f"If the network is still the limit: int4 {figures}", _ONLY_GRADIENTS]
+            return [f"{second} would give {plain(worst)} only {snrs[worst]:.1f} dB"]
+        figures = f"{second}, with at least {snrs[worst]:.1f} dB"
+        return [f"If the network is still the limit: {figures}", _ONLY_GRADIENTS]
 
     def _recommendation(self) -> str:
-        goal = f"every tensor at least {self.min_snr_db:g} dB"
-        if format := self.recommended:
-            bits = self.totals[format].bits_per_value
-            return f"Recommended: {format} ({bits:.2f} bits a value), the cheapest to give {goal}"
+        kind = "tensor" if len(self._sent()) == len(self.tensors) else "parameter"
+        goal = f"every {kind} at least {self.min_snr_db:g} dB"
+        if recipe := self.recipe:
+            format, overrides = recipe["format"], recipe["overrides"]
+            chosen = (
+                f"Recommended: {format} ({self.totals[format].bits_per_value:.2f} bits a value)"
+            )
+            if overrides:
+                return f"{chosen}, which gives {goal} with\n  overrides={overrides}"
+            return f"{chosen}, the cheapest to give {goal}"
         if not snrs_in(self, next(iter(self.totals))):
             return "No recommendation: there is no finite value to measure"
         return f"No recommendation: none of these formats gives {goal}"
@@ -129,21 +175,26 @@ def usable(comparison: Comparison) -> list[str]:
     return [format for format in comparison.totals if get_format(format).keeps_non_finite]
 
 
-def has_four_bits(format: str) -> bool:
-    return get_format(format).element.bits == 4
+def is_for_gradients(format: str) -> bool:
+    return get_format(format).code_bits < get_format(FIRST).code_bits
+
+
+def first_choice(comparison: Comparison) -> str | None:
+    recipe = comparison.recipe
+    return recipe["format"] if recipe else None
 
 
 def second_choice(comparison: Comparison) -> str | None:
-    """The guide's step after the recommended format, if it gives every tensor `MIN_SNR_DB`."""
-    lowest = min(_cheaper_int4(comparison).values(), default=-math.inf)
-    return "int4" if lowest >= MIN_SNR_DB else None
+    """The guide's next step, if it gives every tensor `_SECOND_SNR_DB`."""
+    lowest = min(_cheaper_second(comparison).values(), default=-math.inf)
+    return SECOND if lowest >= _SECOND_SNR_DB else None
 
 
-def _cheaper_int4(comparison: Comparison) -> dict[str, float]:
-    """Its SNRs, if it was measured and costs less than a recommended format of wider codes."""
-    first, order = comparison.recommended, list(comparison.totals)
-    if first and not has_four_bits(first) and "int4" in order[: order.index(first)]:
-        return snrs_in(comparison, "int4")
+def _cheaper_second(comparison: Comparison) -> dict[str, float]:
+    """Its SNRs, if it was measured and costs less than a first choice of wider codes."""
+    first, order = first_choice(comparison), list(comparison.totals)
+    if first and not is_for_gradients(first) and SECOND in order[: order.index(first)]:
+        return snrs_in(comparison, SECOND)
     return {}
 
 
@@ -160,7 +211,7 @@ def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
 def worst_tensors(comparison: Comparison, count: int) -> list[str]:
     """Those that most formats fail; of equals, the noisiest in the recommended one comes first."""
     columns = {f: snrs_in(comparison, f) for f in usable(comparison) or comparison.totals}
-    chosen = columns[comparison.recommended or next(iter(columns))]
+    chosen = columns[first_choice(comparison) or next(iter(columns))]
 
     def rank(name: str) -> tuple[int, float]:
         return sum(snrs[name] >= comparison.min_snr_db for snrs in columns.values()), chosen[name]

@@ -1,5 +1,6 @@
 """Sample the error of what a training run sends."""
 
+import glob
 import logging
 import math
 import warnings
@@ -12,7 +13,9 @@ import torch
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.metrics.reports import GradientReport, Sample, decibels, from_tally
+from qcomm.formats import Format
+from qcomm.metrics.advice import wider_format
+from qcomm.metrics.reports import ErrorStatistics, GradientReport, Sample, decibels, from_tally
 from qcomm.metrics.sinks import as_sink
 from qcomm.metrics.tally import Sums, Tally, fetch, reduce
 from qcomm.metrics.text import percent
@@ -20,26 +23,30 @@ from qcomm.metrics.text import percent
 _logger = logging.getLogger(__name__)
 _NO_VALUES = Tally()
 
+_Key = tuple[str, bool]  # a parameter's name, and whether this is the rounding of its sum
+
 
 @dataclass
 class _Seen:
     """A step so far, by the bucket. Only its end does any work for each parameter."""
 
     sums: list[Sums] = field(default_factory=list)
-    names: list[str] = field(default_factory=list)  # one for each of their rows
+    rounded: list[tuple[Sequence[str], Format, bool]] = field(default_factory=list)  # for each
     traffic: list[tuple[Mapping[str, int], float, float]] = field(default_factory=list)
 
 
 class Monitor:
     """Measures the gradients that this rank sends; pass it to `compress_ddp` or `compress_fsdp`.
 
-    It only looks, and never communicates, so any of the ranks may have one.
+    It sees both of an all-reduce's roundings, of the values that this rank rounds. It only looks,
+    and never communicates, so any of the ranks may have one.
 
     Args:
         sinks: where each `Sample` goes: a `logging.Logger`, a TensorBoard `SummaryWriter` or a
             callable. With none, to the logger "qcomm.metrics.monitor" at INFO.
         every: sample steps 0, `every`, 2 * `every`, ... A step is a backward pass that reduces.
-        min_snr_db: warn, once for each parameter, when its SNR is lower. None never does.
+        min_snr_db: when either rounding gives a parameter less, warn once, and suggest an override.
+            None never does.
 
     Attributes:
         step: the number of the next step. Set it when resuming a run.
@@ -82,11 +89,18 @@ class Monitor:
         return self.step % self._every == 0
 
     def record(
-        self, names: Sequence[str], table: Tensor, first: int, values: Tensor, decoded: Tensor
+        self,
+        names: Sequence[str],
+        table: Tensor,
+        first: int,
+        values: Tensor,
+        decoded: Tensor,
+        fmt: Format,
+        is_sum: bool,
     ) -> None:
         """Take in some columns of a buffer of gradients, and what the other ranks will decode."""
         self._seen.sums.append(reduce(values, decoded, table, first))
-        self._seen.names += names
+        self._seen.rounded.append((names, fmt, is_sum))
         if not values.is_cpu:
             stream = torch.accelerator.current_stream(values.device)
             self._events[stream] = stream.record_event()
@@ -117,9 +131,13 @@ class Monitor:
         events, self._events = self._events, {}
         for stream, event in events.items():
             torch.accelerator.current_stream(stream.device).wait_event(event)
-        tallies: dict[str, Tally] = {}
-        for name, tally in zip(seen.names, fetch(seen.sums), strict=True):
-            tallies[name] = tallies[name] + tally if name in tallies else tally
+        both: dict[_Key, Tally] = {}
+        formats: dict[_Key, Format] = {}
+        rows = [((name, is_sum), fmt) for names, fmt, is_sum in seen.rounded for name in names]
+        for (key, fmt), tally in zip(rows, fetch(seen.sums), strict=True):
+            both[key], formats[key] = both[key] + tally if key in both else tally, fmt
+        tallies = {name: tally for (name, is_sum), tally in both.items() if not is_sum}
+        of_sums = {name: tally for (name, is_sum), tally in both.items() if is_sum}
 
         sent, saved = defaultdict[str, float](float), defaultdict[str, float](float)
         for widths, all_sent, all_saved in seen.traffic:
@@ -133,33 +151,68 @@ class Monitor:
             for name in {**sent, **tallies}
         }
         total = _report(sum(tallies.values(), _NO_VALUES), sum(sent.values()), sum(saved.values()))
-        return Sample(step=step, total=total, parameters=parameters)
+        second = {name: from_tally(ErrorStatistics, tally) for name, tally in of_sums.items()}
+        all_second = from_tally(ErrorStatistics, sum(of_sums.values(), _NO_VALUES))
+
+        return Sample(
+            step=step,
+            total=total,
+            parameters=parameters,
+            second_total=all_second if second else None,
+            second_parameters=second,
+            overrides=self._overrides(formats, parameters, second),
+        )
+
+    def _overrides(
+        self,
+        formats: Mapping[_Key, Format],
+        first: Mapping[str, ErrorStatistics],
+        second: Mapping[str, ErrorStatistics],
+    ) -> dict[str, str]:
+        wider: dict[str, Format] = {}
+        for (name, is_sum), fmt in formats.items():
+            if better := wider_format(fmt, (second if is_sum else first)[name], self._min_snr_db):
+                # An override replaces both formats, so it should be no narrower than either.
+                others = formats.get((name, not is_sum), better), wider.get(name, better)
+                wider[name] = max(better, *others, key=lambda each: each.code_bits)
+        return {glob.escape(name): fmt.spec for name, fmt in wider.items()}
 
     def _check(self, sample: Sample) -> None:
         overflowed, noisy = {}, {}
-        for name, report in sample.parameters.items():
-            if report.overflow_ratio:
-                overflowed[name] = f"{percent(report.overflow_ratio)} of its values"
-            elif report.snr_db < self._min_snr_db:
-                noisy[name] = f"{report.snr_db:.1f} dB"
+        roundings: dict[str, Mapping[str, ErrorStatistics]]
+        roundings = {" in the second rounding": sample.second_parameters, "": sample.parameters}
+        for which, reports in roundings.items():
+            for name, report in reports.items():
+                if report.overflow_ratio:
+                    overflowed[name] = f"{percent(report.overflow_ratio)} of its values{which}"
+                elif report.snr_db < self._min_snr_db:
+                    noisy[name] = f"{report.snr_db:.1f} dB{which}"
         self._name_once(
             "overflow",
             overflowed,
-            f"at step {sample.step}, gradients overflowed the format",
+            sample,
+            "gradients overflowed the format",
             "Use a format with more range, such as bf16, or a lower loss scale",
         )
         self._name_once(
             "snr",
             noisy,
-            f"at step {sample.step}, the gradient SNR fell under {self._min_snr_db:g} dB",
+            sample,
+            f"the gradient SNR fell under {self._min_snr_db:g} dB",
             "Use a format with more bits, or a lower min_snr_db",
         )
 
-    def _name_once(self, kind: str, figures: Mapping[str, str], fault: str, remedy: str) -> None:
+    def _name_once(
+        self, kind: str, figures: Mapping[str, str], sample: Sample, fault: str, remedy: str
+    ) -> None:
         """One warning for all the parameters that have not had this `kind` of fault before."""
-        new = [f"{name!r} ({text})" for name, text in figures.items() if self._is_new((kind, name))]
+        new = [name for name in figures if self._is_new((kind, name))]
         if new:
-            _warn(f"{fault} in {', '.join(new)}. {remedy}")
+            listed = ", ".join(f"{name!r} ({figures[name]})" for name in new)
+            patterns = set(map(glob.escape, new))
+            overrides = {key: fmt for key, fmt in sample.overrides.items() if key in patterns}
+            advice = f". For these alone, pass overrides={overrides}" if overrides else ""
+            _warn(f"at step {sample.step}, {fault} in {listed}. {remedy}{advice}")
 
     def _is_new(self, key: object) -> bool:
         new = key not in self._warned

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 
 from qcomm.metrics.compare import (
     Comparison,
-    has_four_bits,
+    first_choice,
+    is_for_gradients,
     second_choice,
     snrs_in,
     usable,
@@ -48,8 +49,9 @@ def draw(comparison: Comparison, title: str) -> Figure:
 
 def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
     scale = _Scale(comparison)
-    first = comparison.recommended
-    use = " for gradients" if first and has_four_bits(first) else ""
+    first = first_choice(comparison)
+    use = " for gradients" if first and is_for_gradients(first) else ""
+    use += ", with overrides" if (comparison.recipe or {}).get("overrides") else ""
     remarks: dict[str | None, str] = {
         first: f" (recommended{use})",
         second_choice(comparison): " (for gradients, if the network is still the limit)",

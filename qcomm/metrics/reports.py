@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import numbers
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from qcomm.metrics.tally import Tally
@@ -84,16 +84,39 @@ class GradientReport(ErrorStatistics):
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """What a `Monitor` hands its sink after each sampled step."""
+    """What a `Monitor` hands its sink after each sampled step.
+
+    Attributes:
+        total, parameters: the first rounding, of this rank's gradients or its node's.
+        second_total, second_parameters: the second, of the part of an all-reduce's average that
+            this rank worked out. Without one, they are None and empty.
+        overrides: a wider format for each parameter that overflowed or fell under `min_snr_db`.
+    """
 
     step: int
-    total: GradientReport  # over all parameters
+    total: GradientReport
     parameters: dict[str, GradientReport]
+    second_total: ErrorStatistics | None = None
+    second_parameters: dict[str, ErrorStatistics] = field(default_factory=dict)
+    overrides: dict[str, str] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Release 4212b55 had only the first three."""
+        vars(self).update({"second_parameters": {}, "overrides": {}, **state})
 
     @property
     def snr_db(self) -> float:
-        """The gradient SNR over all parameters."""
+        """The SNR of the first rounding, over all parameters."""
         return self.total.snr_db
+
+    @property
+    def combined_snr_db(self) -> float:
+        """With the noise of both roundings. The truth is higher if ranks' gradients agree."""
+        second = self.second_total
+        if second is None or math.isnan(second.snr_db):
+            return self.snr_db
+        error = math.hypot(self.total.relative_l2_error, second.relative_l2_error)
+        return -20 * math.log10(error) if error else math.inf
 
     def to_dict(self) -> dict[str, Any]:
         """Every field, as plain Python values."""

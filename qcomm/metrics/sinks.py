@@ -3,10 +3,11 @@
 import functools
 import logging
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from qcomm.metrics.reports import GradientReport, Sample
+from qcomm.metrics.reports import ErrorStatistics, GradientReport, Sample
 from qcomm.metrics.text import percent
 
 Sink = Callable[[Sample], object]
@@ -39,20 +40,25 @@ def as_sink(sink: Any) -> Sink:
 
 def _log(logger: logging.Logger | logging.LoggerAdapter, sample: Sample) -> None:
     """One line for the step at INFO, and one for each parameter at DEBUG."""
-    snrs = {name: r.snr_db for name, r in sample.parameters.items() if not math.isnan(r.snr_db)}
-    worst = min(snrs, key=snrs.__getitem__, default=None)
-    lowest = "" if worst is None else f"; lowest SNR {snrs[worst]:.1f} dB in {worst!r}"
-    logger.info("step %d: %s%s", sample.step, _line(sample.total), lowest)
+    reports = [*sample.parameters.items(), *sample.second_parameters.items()]
+    snrs = [(name, report.snr_db) for name, report in reports if not math.isnan(report.snr_db)]
+    worst = min(snrs, key=operator.itemgetter(1), default=None)
+    lowest = "" if worst is None else f"; lowest SNR {worst[1]:.1f} dB in {worst[0]!r}"
+    both = f", {sample.combined_snr_db:.1f} dB in all" if sample.second_total else ""
+    line = _line(sample.total, sample.second_total)
+    logger.info("step %d: %s%s%s", sample.step, line, both, lowest)
     if logger.isEnabledFor(logging.DEBUG):
         for name, report in sample.parameters.items():
-            logger.debug("step %d, %r: %s", sample.step, name, _line(report))
+            line = _line(report, sample.second_parameters.get(name))
+            logger.debug("step %d, %r: %s", sample.step, name, line)
 
 
-def _line(report: GradientReport) -> str:
+def _line(report: GradientReport, second: ErrorStatistics | None) -> str:
+    again = f"; second rounding {second.snr_db:.1f} dB" if second else ""
     return (
         f"gradient SNR {report.snr_db:.1f} dB, underflow {percent(report.underflow_ratio)}, "
         f"overflow {percent(report.overflow_ratio)}, {report.nan_count + report.inf_count:,} not "
-        f"finite, {report.bytes_sent:,} bytes sent, {report.bytes_saved:,} saved"
+        f"finite, {report.bytes_sent:,} bytes sent, {report.bytes_saved:,} saved{again}"
     )
 
 
@@ -62,3 +68,8 @@ def _write_scalars(writer: Any, sample: Sample) -> None:
         writer.add_scalar(f"qcomm/{field}", getattr(sample.total, field), sample.step)
         for name, report in sample.parameters.items():
             writer.add_scalar(f"qcomm_{field}/{name}", getattr(report, field), sample.step)
+    if sample.second_total:
+        writer.add_scalar("qcomm/combined_snr_db", sample.combined_snr_db, sample.step)
+        writer.add_scalar("qcomm/second_snr_db", sample.second_total.snr_db, sample.step)
+        for name, second in sample.second_parameters.items():
+            writer.add_scalar(f"qcomm_second_snr_db/{name}", second.snr_db, sample.step)

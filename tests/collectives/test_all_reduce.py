@@ -61,12 +61,12 @@ def test_other_dtypes_are_narrowed_once(ranks, dtype):
 @pytest.mark.parametrize("format", WIRE_FORMATS)
 @pytest.mark.parametrize("bad", [float("nan"), float("inf"), float("-inf")])
 def test_a_non_finite_value_reaches_every_rank(ranks, format, bad):
-    parts = data(3, 200)
-    parts[1][70] = bad
+    parts, size = data(3, 700), max(qcomm.get_format(format).group_size, 32)
+    parts[1][260] = bad
     for result in ranks(3).run(_reduce, parts, format, True):
-        assert not result[70].isfinite()
-        assert result[:64].isfinite().all()
-        assert result[96:].isfinite().all()
+        assert not result[260].isfinite()
+        assert result[:256].isfinite().all()
+        assert result[256 + size :].isfinite().all()
 
 
 @pytest.mark.parametrize("format", [*WIRE_FORMATS, "mx4:stochastic_casting=true"])

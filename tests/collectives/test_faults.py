@@ -50,7 +50,7 @@ def _bad_arguments(rank, world):
         (TypeError, "tensor has dtype torch.int64", reduce, [x.long()], {}),
         (TypeError, "complex64.*view_as_real", reduce, [x.cfloat()], {}),
         (TypeError, "sparse", reduce, [x.to_sparse()], {}),
-        (TypeError, "tensor must be a tensor, not list", reduce, [[x]], {}),
+        (TypeError, r"tensor\[0\] must be a tensor, not list", reduce, [[[x]]], {}),
         (ValueError, "share memory", reduce, [torch.ones(1, device=device()).expand(4)], {}),
         (TypeError, "group must be.*'gloo'", reduce, [x], {"group": "gloo"}),
         (ValueError, "input has 12 values.*24", qcomm.reduce_scatter_tensor, [x.clone(), x], {}),

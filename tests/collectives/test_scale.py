@@ -149,7 +149,7 @@ def test_nodes_of_eight_never_save_less_than_the_formats_ratio(prepare, format, 
         assert (state.bytes_sent, state.bytes_saved) == (watcher.leaving, ring - watcher.leaving)
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", "mx4", "mxfp8"])
+@pytest.mark.parametrize("format", ["int8", "int4", "mx4", "mxfp8", "rot6"])
 @pytest.mark.parametrize("numel", [1000, 3000, 5200, 8200, 17_000, 35_000, 140_000])
 def test_padding_never_makes_an_all_reduce_larger_than_in_fp32(format, numel):
     with cluster(256, 256) as watcher, watcher:
@@ -184,7 +184,7 @@ def test_skewed_splits_take_one_kernel_each_way(format, monkeypatch, caplog):
     assert not many.misaligned
 
 
-@pytest.mark.parametrize("format", ["int8", "int4", "mx4", "mxfp8", "bf16"])
+@pytest.mark.parametrize("format", ["int8", "int4", "mx4", "mxfp8", "bf16", "rot5"])
 @pytest.mark.parametrize("node_size", [8, 32])
 def test_payloads_are_multiples_of_16_bytes_and_equal_splits_are_none(format, node_size):
     whole, part = torch.ones(32 * 10_001), torch.ones(10_001)

@@ -5,10 +5,10 @@ import functools
 import torch
 
 import qcomm
-from qcomm.formats import format_names
+from tests.codecs.samples import NAMES
 from tests.ranks import device
 
-WIRE_FORMATS = [name for name in format_names() if name != "hfp8"]
+WIRE_FORMATS = [name for name in NAMES if name != "hfp8"]
 
 
 def rounded(x, format):

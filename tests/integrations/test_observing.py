@@ -134,6 +134,7 @@ def test_a_buffer_takes_the_same_work_whatever_its_size_and_parameters(ranks, ki
     shapes = (1, 50), (60, 50), (1, 400_000), (9, 300_000)
     (buffer, end), *others = (pool.run(_added_by_sampling, kind, *each)[0] for each in shapes)
     assert others == [(buffer, end)] * 3
-    assert buffer["qcomm::tally"] == end["aten::cat"] == 1
+    assert buffer["qcomm::tally"] == (2 if kind == "ddp" else 1)  # one for each rounding
+    assert end["aten::cat"] == 1
     assert buffer["lines"] > 0
     assert not buffer["aten::_local_scalar_dense"]  # which would wait for a GPU

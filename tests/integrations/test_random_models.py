@@ -34,6 +34,7 @@ WORST = {
     "mx4": 1 / 4,
     "mx4:stochastic_casting=true": 1 / 2,
     "int4": 32**0.5 / 8,
+    "rot6": 17 / 64,  # as in docs/formats.md
 }
 STEPS = 5
 

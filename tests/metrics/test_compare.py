@@ -2,18 +2,20 @@ import math
 
 import pytest
 import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
 
+import qcomm
 from qcomm.formats import format_names, get_format
 from qcomm.metrics.compare import compare_formats
 from qcomm.metrics.measure import measure_error
 from tests.metrics.truth import assert_describes, decoded
 
 
-# Normal values get about 19 dB from mx4, 22 from int4, 32 from mxfp8, 45 from int8, 56 from bf16
-# and 74 from fp16.
+# Normal values get about 15 dB from rot3 and 6 more for each bit, 56 from bf16 and 74 from fp16.
 @pytest.mark.parametrize(
     ("min_snr_db", "cheapest"),
-    [(15, "mx4"), (20, "int4"), (28, "mxfp8"), (40, "int8"), (50, "fp16"), (math.inf, "fp32")],
+    [(14, "rot3"), (20, "rot4"), (28, "rot6"), (41, "rot8"), (50, "fp16"), (math.inf, "fp32")],
 )
 def test_the_cheapest_format_that_is_good_enough_is_named(min_snr_db, cheapest):
     assert compare_formats(torch.randn(4096), min_snr_db).recommended == cheapest
@@ -44,7 +46,7 @@ def test_a_format_that_overflows_is_not_recommended():
 
 
 def test_a_format_that_collectives_refuse_is_not_recommended():
-    comparison = compare_formats(torch.rand(4096) / 2, 28)
+    comparison = compare_formats(torch.rand(4096) / 2, 28, formats=["hfp8", "mxfp8"])
     assert comparison.totals["hfp8"].snr_db > 28
     assert comparison.recommended == "mxfp8"
     assert "hides NaN or Inf: hfp8" in str(comparison)
@@ -61,9 +63,41 @@ def test_a_format_that_loses_every_value_to_a_neighbours_inf_is_not_recommended(
 
 def test_tensors_without_a_finite_value_do_not_count():
     nothing = {"empty": torch.empty(0), "nan": torch.full((32,), math.nan)}
-    assert compare_formats({"weight": torch.randn(4096), **nothing}, 15).recommended == "mx4"
+    assert compare_formats({"weight": torch.randn(4096), **nothing}, 20).recommended == "rot4"
     assert compare_formats(nothing).recommended is None
     assert "no finite value" in str(compare_formats(nothing))
+
+
+def test_a_recipe_overrides_only_what_the_usual_format_fails():
+    tensors = {f"model.layers.{i}.weight": torch.randn(8192) for i in range(3)}
+    tensors |= {f"model.layers.{i}.gate[0]": torch.randn(256) * 1e-36 for i in range(3)}
+    tensors |= {"model.layers.1.bias": torch.randn(256) * 1e-36, "bias": torch.randn(256) * 1e-36}
+    tensors |= {"model.head.bias": torch.randn(256), "bn.running_var": torch.randn(99) * 1e-44}
+    comparison = compare_formats(tensors, 31, formats=["rot4", "rot6", "bf16", "fp32"])
+    overrides = {"bias": "bf16", "*.gate[[]0]": "bf16", "*.1.bias": "bf16"}
+    assert comparison.recipe == {"format": "rot6", "overrides": overrides}
+    assert comparison.recommended == "fp32"
+    assert f"every parameter at least 31 dB with\n  overrides={overrides}" in str(comparison)
+    assert compare_formats(tensors, 31, formats="rot6").recipe is None
+
+
+def _pasted(rank, world):
+    def layer():
+        return nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
+
+    model = DistributedDataParallel(nn.Sequential(layer(), layer()))
+    saved = {name: torch.randn(x.shape) for name, x in model.state_dict().items()}
+    saved["module.1.0.bias"] *= 1e-36
+    saved["module.0.1.running_var"] *= 1e-36
+    recipe = compare_formats({"model": saved}, 28, formats=["rot6", "bf16"]).recipe
+    assert recipe == {"format": "rot6", "overrides": {"*.1.0.bias": "bf16"}}
+    qcomm.compress_ddp(model, **recipe)
+    (model(torch.randn(8, 64)).pow(3).sum() * 1e-32).backward()
+    return [bool(layer[0].bias.grad.any()) for layer in model.module]
+
+
+def test_a_checkpoints_recipe_can_be_pasted(ranks):
+    assert ranks(2).run(_pasted)[0] == [False, True]  # rot6 sends such small values as zeros
 
 
 def test_nested_entries_get_distinct_names_and_the_rest_is_skipped():

@@ -1,5 +1,6 @@
 """The monitor in DDP and FSDP2 runs on real ranks."""
 
+import ast
 import warnings
 
 import pytest
@@ -152,3 +153,36 @@ def test_a_tensorboard_event_file_holds_the_samples(ranks, tmp_path):
                 (0, stored[0]),
                 (2, stored[1]),
             ]
+
+
+def _twice_rounded(rank, world, overrides):
+    monitor = qcomm.Monitor(every=1, min_snr_db=20)
+    options = {"gather_format": "rot2", "overrides": overrides, "monitor": monitor}
+    model, _ = _compressed("ddp", "rot5", **options)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        (arrived,) = _train(model, rank, 1)
+    return monitor.latest, arrived, [str(each.message) for each in caught]
+
+
+def test_the_second_rounding_is_measured_and_its_advice_can_be_pasted(ranks):
+    samples, (arrived, _), warned = zip(*ranks(2).run(_twice_rounded, None), strict=True)
+    for name, got in zip(SHAPES, arrived, strict=True):
+        sent = [_gradients(rank, 0)[name] for rank in range(2)]
+        mean = sum(decoded(each, "rot5").view_as(each) for each in sent) / 2
+        reports = [s.second_parameters[name] for s in samples if name in s.second_parameters]
+        assert sum(report.numel for report in reports) == mean.numel()
+        error = sum(report.mean_abs_error * report.numel for report in reports)
+        assert error == pytest.approx(float((got - mean).double().abs().sum()))
+    exact = sum(_gradients(rank, 0)["large"] for rank in range(2)) / 2
+    truth = 20 * (exact.norm() / (arrived[1] - exact).norm()).log10()
+    assert samples[0].snr_db == pytest.approx(27.4, abs=0.1)
+    assert samples[0].combined_snr_db == pytest.approx(float(truth), abs=0.1)
+
+    (message,) = warned[0]
+    assert "'large' (8.9 dB in the second rounding)" in message
+    pasted = ast.literal_eval(message.partition("overrides=")[2])
+    assert pasted == samples[0].overrides
+    assert pasted["large"] == "rot5"  # rot4 would do, but is narrower than the first rounding
+    overrides = samples[0].overrides | samples[1].overrides
+    for sample, _, messages in ranks(2).run(_twice_rounded, overrides):
+        assert (sample.overrides, messages) == ({}, [])

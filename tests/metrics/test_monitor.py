@@ -9,16 +9,17 @@ import warnings
 import pytest
 import torch
 
-from qcomm import Monitor
+from qcomm import Monitor, get_format
 from tests.metrics.truth import assert_describes, table_of
 
 ONES, TABLE = torch.ones(1, 4), table_of([4])
+FP16 = get_format("fp16")
 
 
 def step(monitor, **pieces):
     if monitor.sampling:
         for name, (values, decoded) in pieces.items():
-            monitor.record([name], TABLE, 0, values, decoded)
+            monitor.record([name], TABLE, 0, values, decoded, FP16, False)
             monitor.count({name: 4}, 10, 30)
     monitor.end_step()
 
@@ -29,8 +30,8 @@ def test_pieces_add_up_by_parameter_and_in_total():
     before = x.clone(), y.clone()
     monitor = Monitor()
     table = table_of([7, 49_993])
-    monitor.record(["a", "b"], table, 0, x[:, :30_000], y[:, :30_000])
-    monitor.record(["b"], table[1:], 30_000, x[:, 30_000:], y[:, 30_000:])
+    monitor.record(["a", "b"], table, 0, x[:, :30_000], y[:, :30_000], FP16, False)
+    monitor.record(["b"], table[1:], 30_000, x[:, 30_000:], y[:, 30_000:], FP16, False)
     monitor.count({"a": 1, "b": 1}, 0.8, 2)
     monitor.count({"b": 1, "unseen": 3}, 0.4, 4)
     monitor.end_step()
@@ -46,7 +47,7 @@ def test_pieces_add_up_by_parameter_and_in_total():
 
 def test_a_copy_made_during_a_step_starts_it_afresh():
     monitor = Monitor()
-    monitor.record(["lost"], TABLE, 0, ONES, ONES)
+    monitor.record(["lost"], TABLE, 0, ONES, ONES, FP16, False)
     copy = pickle.loads(pickle.dumps(monitor))
     for each in (monitor, copy):
         step(each, w=(ONES, ONES))

@@ -48,7 +48,7 @@ def test_each_kind_of_file_is_measured(report, name):
     result = json.loads(report(name, "--json", "--min-snr", "40").out)
     assert result["tensors"]["weight"]["mx4"]["snr_db"] == snr(WEIGHT, "mx4")
     assert result["skipped"] == ({} if name.endswith(".npy") else {"steps": "int64"})
-    assert (result["file"], result["recommended"]) == (name, "int8")
+    assert (result["file"], result["recommended"]) == (name, "rot8")
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -91,7 +91,8 @@ def test_a_training_checkpoint_gets_tables_notes_and_advice(report):
     names = {line.split()[-1] for line in tensors[2:]}
     assert names == {"model.weight", "optimizer.state.0.exp_avg_sq"}
     assert notes == ["Skipped: model.steps (int64), epoch (int)"]
-    assert advice[0].startswith("Recommended: bf16 ")
+    assert advice[0].startswith("Recommended: fp16 ")  # which loses only what no hook sends
+    assert advice[0].endswith("every parameter at least 50 dB")
     assert err.startswith("measuring 1/4: model.weight")
 
 
@@ -229,36 +230,36 @@ def test_the_advice_and_the_plot_are_the_guides(report):
     from qcomm.metrics.plot import draw
 
     guide = (ROOT / "docs/choosing-a-format.md").read_text()
-    first, second = re.search(r'\| DDP gradients \| `"(\w+)"`.*?\| `"(\w+)", ', guide).groups()
+    first, second = re.search(r'\| DDP gradients \| `"(\w+)"`.*?\| `"(\w+)"` ', guide).groups()
     torch.save(WEIGHT, "a.pt")
     assert json.loads(report("a.pt", "--json").out)["recommended"] == first
     recommended, next_step, warning = _advice(report("a.pt").out)
     assert recommended.startswith(f"Recommended: {first} ")
     lowest = statistics(WEIGHT, decoded(WEIGHT, second))["snr_db"]
-    assert next_step.endswith(f"limit: {second} (4.50 bits), with at least {lowest:.1f} dB")
-    assert re.search("not weights or activations.*error_feedback=True", warning)
+    assert next_step.endswith(f"limit: {second} (4.25 bits), with at least {lowest:.1f} dB")
+    assert re.search("not weights or activations.*warm-up", warning)
 
-    left, _ = draw(compare_formats(WEIGHT, 40), "title").axes
+    left, _ = draw(compare_formats(WEIGHT, 31), "title").axes
     marks = {line.get_label(): line for line in left.lines if " (" in line.get_label()}
     assert list(marks) == [
         f"{second} (for gradients, if the network is still the limit)",
-        "hfp8 (collectives refuse it)",
         f"{first} (recommended)",
+        "hfp8 (collectives refuse it)",
     ]
     alphas = [matplotlib.colors.to_rgba(line.get_markerfacecolor())[3] for line in marks.values()]
-    assert alphas == [1, 0, 1]
+    assert alphas == [1, 1, 0]
 
 
 @pytest.mark.parametrize(
     ("options", "format", "remarks"),
     [
-        (["--min-snr", "20"], "int4", ["Start with int8", "Four bits are"]),
-        (["--min-snr", "15"], "mx4", ["Start with int8", "Unless the other side", "Four bits are"]),
-        (["--formats", "mx4,int4"], "int4", ["Start with int8", "Four bits are"]),
+        (["--min-snr", "20"], "rot4", ["Start with rot6", "So few bits"]),
+        (["--formats", "mx4", "--min-snr", "15"], "mx4", ["Start with", "Unless", "So few bits"]),
+        (["--formats", "mx4,int4"], "int4", ["Start with rot6", "So few bits"]),
         (["--formats", "mx4,int8"], "int8", []),
     ],
 )
-def test_four_bits_come_with_the_guides_conditions(report, options, format, remarks):
+def test_few_bits_come_with_the_guides_conditions(report, options, format, remarks):
     torch.save(WEIGHT, "a.pt")
     lines = _advice(report("a.pt", *options).out)
     for line, start in zip(lines, [f"Recommended: {format} ", *remarks], strict=True):
@@ -269,15 +270,16 @@ def test_a_total_above_the_target_does_not_put_a_mark_there():
     pytest.importorskip("matplotlib")
     from qcomm.metrics.plot import draw
 
-    comparison = compare_formats({"norm": torch.ones(4096), "weight": WEIGHT / 50}, 40)
-    assert comparison.totals["mx4"].snr_db > 40
+    comparison = compare_formats({"norm": torch.ones(4096), "weight": WEIGHT.repeat(2, 1) / 99}, 41)
+    assert comparison.totals["mx4"].snr_db > 41
     left, _ = draw(comparison, "title").axes
     marks = [(*line.get_xydata()[0], line.get_label()) for line in left.lines[1::2]]
-    assert min(mark for mark in marks if mark[1] >= 40)[2] == "int8 (recommended)"
+    assert min(mark for mark in marks if mark[1] >= 41)[2] == "rot8 (recommended)"
 
 
-def test_int4_is_not_the_next_step_where_it_is_too_noisy(report):
-    torch.save({"w": WEIGHT, "tiny": WEIGHT * 1e-41}, "a.pt")
-    lowest = statistics(WEIGHT * 1e-41, decoded(WEIGHT * 1e-41, "int4"))["snr_db"]
-    advice = _advice(report("a.pt").out)
-    assert advice[1:] == [f"int4 (4.50 bits) would give tiny only {abs(lowest):.1f} dB"]
+def test_rot4_is_not_the_next_step_where_it_is_too_noisy(report):
+    torch.save({"w": WEIGHT, "tiny": WEIGHT[:8] * 1e-41}, "a.pt")
+    assert _advice(report("a.pt").out)[1:] == [
+        "  overrides={'*.tiny': 'fp32'}",
+        "rot4 (4.41 bits) would give tiny only 0.0 dB",
+    ]

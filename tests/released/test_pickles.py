@@ -57,7 +57,10 @@ def test_a_converted_model(saved):
 
 def test_reports_and_a_monitor(saved):
     for report, fields, text in saved["reports"]:
-        assert (json.dumps(report.to_dict()), str(report)) == (fields, text)
+        # Later releases may add fields, which a dataclass's repr shows at its end.
+        released = {key: report.to_dict()[key] for key in json.loads(fields)}
+        assert json.dumps(released) == fields
+        assert str(report).startswith(text.removesuffix(")"))
     monitor = saved["monitor"]
     for _ in range(7):
         monitor.end_step()

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from qcomm.collectives.feedback import BEFORE_SUM, SCATTER, STAGES, Feedback, Piece
 from qcomm.collectives.link import Traffic
+from qcomm.collectives.placement import Placement
 from qcomm.formats import round_up
-from qcomm.integrations.placement import Placement
 
 VERSION = 2
 _FEW_SLOTS, _MANY_SLOTS = 1024, 32768  # each costs a checkpoint about a kilobyte

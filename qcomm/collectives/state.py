@@ -1,35 +1,19 @@
-"""What the DDP and FSDP2 hooks show their users: options, counters and checkpoints."""
+"""What a reducer shows its users, through a hook or `ErrorFeedback`: counters and checkpoints."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from qcomm import checks
-from qcomm.collectives import arguments
+from qcomm.collectives import arguments, checkpoint, placement
+from qcomm.collectives.checkpoint import Record
 from qcomm.collectives.feedback import Piece, Residuals
 from qcomm.collectives.link import Traffic
+from qcomm.collectives.placement import Placement
 from qcomm.collectives.reducer import Reducer
-from qcomm.integrations import checkpoint, placement
-from qcomm.integrations.checkpoint import Record
-from qcomm.integrations.placement import Placement
-from qcomm.metrics.monitor import Monitor
 
 _Sent = TypeVar("_Sent")
-
-
-def new_reducer(
-    error_feedback: bool, grad_scaler: torch.amp.GradScaler | None, monitor: Monitor | None
-) -> Reducer:
-    """Check the options that both hooks take."""
-    if not isinstance(error_feedback, bool):
-        raise TypeError(f"error_feedback must be True or False, not {error_feedback!r}")
-    if grad_scaler is not None and not callable(getattr(grad_scaler, "scale", None)):
-        raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}")
-    if monitor is not None and not isinstance(monitor, Monitor):
-        raise TypeError(f"monitor must be a qcomm.Monitor, not {monitor!r}")
-    return Reducer(error_feedback, grad_scaler, monitor)
 
 
 class State:
@@ -41,6 +25,11 @@ class State:
     def __setattr__(self, name: str, value: Any) -> None:
         checks.settable(self, name, value)
         super().__setattr__(name, value)
+
+    @property
+    def step(self) -> int:
+        """The number of the next step. For a hook, a step is a backward pass that reduces."""
+        return self._reducer.step
 
     @property
     def bytes_sent(self) -> int:
@@ -113,6 +102,7 @@ class State:
         for record in records:
             traffic.add(record.traffic.sent, record.traffic.plain)
         self._reducer.restore(step, traffic, residuals)
+        self._loaded()
 
     def _record(self) -> Record:
         reducer = self._reducer
@@ -128,6 +118,9 @@ class State:
         raise NotImplementedError
 
     def _prepare_to_load(self) -> None:
+        pass
+
+    def _loaded(self) -> None:
         pass
 
     def _read_version_1(self, state_dict: Mapping[str, Any]) -> Record:

@@ -1,0 +1,74 @@
+"""What the collectives of one `compress_fsdp` share: a policy, and the routes of each mesh."""
+
+from collections.abc import Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from qcomm._torch_fsdp import ShardedGroup
+from qcomm.collectives import agreement
+from qcomm.collectives.lane import lane_of
+from qcomm.collectives.nodes import Network, Route
+from qcomm.collectives.reducer import Reducer
+from qcomm.integrations.policy import Policy, Spellings
+
+
+class Routes:
+    """The route of each group of one mesh. If the mesh has several nodes, only they are slow."""
+
+    def __init__(self, mesh: Any, device: torch.device, settings: agreement.Settings) -> None:
+        self._groups, self._device = mesh.get_all_groups(), device
+        self.check(settings)
+        self._spans_nodes = lane_of(self._groups, device).run(Network.spans_nodes)
+        self._routes: dict[dist.ProcessGroup, Route] = {}
+        for group in self._groups:
+            self.of(group)
+
+    def check(self, settings: agreement.Settings) -> None:
+        lane = lane_of(self._groups, self._device)
+        lane.run(lambda network: agreement.check(network.links, settings))
+
+    def of(self, group: dist.ProcessGroup) -> Route:
+        if group not in self._routes:
+            find = Network.route_between_nodes if self._spans_nodes else attrgetter("route")
+            self._routes[group] = lane_of([group], self._device).run(find)
+        return self._routes[group]
+
+
+class Meshes:
+    def __init__(
+        self,
+        reducer: Reducer,
+        policy: Policy,
+        spellings: Mapping[str, Spellings],
+        groups: Sequence[ShardedGroup],
+        settings: agreement.Settings,
+    ) -> None:
+        self.reducer, self.policy, self.spellings = reducer, policy, spellings
+        self._settings = settings
+        devices = {group.mesh: group.device for group in groups}
+        self.routes = {mesh: Routes(mesh, on, self._all(policy)) for mesh, on in devices.items()}
+        policy.check_matches(spellings)
+        self.compare_steps()  # some ranks may yet load a state
+
+    def adopt(self, policy: Policy) -> None:
+        for routes in self.routes.values():
+            routes.check(self._all(policy))
+        policy.check_matches(self.spellings)
+        self.policy = policy
+
+    def compare_steps(self) -> None:
+        """Before each mesh's next collective, if the step decides the format."""
+        self._unchecked = set(self.routes.values()) if self.policy.start_step else set()
+
+    def current(self, routes: Routes) -> Policy:
+        """This step's policy, for a collective on these routes."""
+        if routes in self._unchecked:
+            routes.check(self._all(self.policy))
+            self._unchecked.remove(routes)
+        return self.policy.at(self.reducer.step)
+
+    def _all(self, policy: Policy) -> agreement.Settings:
+        return {**self._settings, **policy.settings(self.reducer.step)}
