@@ -73,7 +73,7 @@ def main(device: torch.device) -> None:
     for name, build in MODELS.items():
         with torch.device("meta"):
             shapes = [parameter.shape for parameter in build().parameters()]
-        for format, feedback in (("int8", False), ("mx4", False), ("mx4", True)):
+        for format, feedback in (("int8", False), ("rot6", False), ("rot6", True)):
             extra, plain, hooked = measure(shapes, format, feedback)
             label = f"`{format}`{' with error feedback' * feedback}"
             met = verdict(extra < MOST_EXTRA_BYTES)

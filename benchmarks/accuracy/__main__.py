@@ -1,4 +1,4 @@
-"""Train three models under each recipe, and compare their validation losses with fp32's.
+"""Train three models under each recipe, and compare their losses with fp32's.
 
 Runs that the results file already holds are skipped, so the study resumes where it stopped. To
 repeat it from nothing, name a new file. It runs on CPUs; requirements.txt lists what it needs.
@@ -27,8 +27,12 @@ def main() -> int:
         metavar="SECONDS",
         help=f"stop between runs by about then, with exit status {UNFINISHED} if any are left",
     )
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the loss curves")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw the transformer's loss against bits"
+    )
     args = parser.parse_args()
+    if args.plot and "transformer" not in args.workloads:
+        parser.error("--plot draws the transformer; add it to --workloads")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""  # so that the ranks choose gloo
     runs = [run for run in plan.runs() if run.workload in args.workloads]
     if left := runner.run_missing(runs, args.results, args.time_limit):
@@ -36,17 +40,16 @@ def main() -> int:
         return UNFINISHED
 
     found = results.read(args.results)
-    tables.print_baselines(found)
-    print("Validation loss above fp32's, in per cent: mean ± standard deviation over seeds.\n")
-    for title, recipes in plan.TABLES.items():
-        print(f"{title}\n")
-        tables.print_recipes(found, recipes)
-    print("The transformer at twice its learning rate\n")
-    tables.print_recipes(found, plan.CHAOTIC, ["chaotic"])
+    tables.print_baselines(found, args.workloads)
+    print("Loss above fp32's, in per cent: mean ± standard deviation over seeds.\n")
+    for title, (workload, recipes) in plan.TABLES.items():
+        if workload in args.workloads:
+            print(f"{title}\n")
+            tables.print_recipes(found, workload, recipes)
     if args.plot:
-        from benchmarks.accuracy import curves  # only this needs matplotlib
+        from benchmarks.accuracy import plot  # only this needs matplotlib
 
-        curves.draw(found, args.plot)
+        plot.draw(found, args.plot)
     return 0
 
 

@@ -35,7 +35,7 @@ def _rank(device: torch.device, runs: Sequence[Run], path: Path, deadline: float
         taken = time.time() - start
         if dist.get_rank() == 0:
             results.append(path, run, outcome._asdict())
-            print(*run, f"loss {outcome.loss:.5f}", f"{taken:.0f} s", sep=", ", flush=True)
+            print(*run, f"loss {outcome.validation:.5f}", f"{taken:.0f} s", sep=", ", flush=True)
         stop = [time.time() + taken > deadline]
         dist.broadcast_object_list(stop)
         if stop[0]:

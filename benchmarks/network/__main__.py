@@ -72,7 +72,7 @@ def main():
     )
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
-    add("--formats", nargs="+", default=["int8", "mx4"])
+    add("--formats", nargs="+", default=["int8", "rot6", "rot4"])
     add(
         "--kib", nargs="+", type=int, default=[4**k for k in range(1, 10)], help="the sweep's sizes"
     )
