@@ -15,6 +15,9 @@ from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.functional import decode, encode, encoded_size
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
+from qcomm.interception.estimates import Estimate
+from qcomm.interception.profiles import Traffic, profile
+from qcomm.interception.regions import compress, exact
 from qcomm.metrics import Monitor, compare_formats, measure_error
 from qcomm.mx import dequantize_mx, quantize_mx
 from qcomm.quantize_comm import QuantizationContext, QuantizedCommCodec
@@ -24,6 +27,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ErrorFeedback",
+    "Estimate",
     "FSDPState",
     "Format",
     "HookState",
@@ -32,21 +36,25 @@ __all__ = [
     "QuantizedCommCodec",
     "RoundingMode",
     "SparseType",
+    "Traffic",
     "all_gather_into_tensor",
     "all_reduce",
     "all_to_all",
     "all_to_all_single",
     "allreduce_hook",
     "compare_formats",
+    "compress",
     "compress_ddp",
     "compress_fsdp",
     "decode",
     "dequantize_mx",
     "encode",
     "encoded_size",
+    "exact",
     "get_format",
     "measure_error",
     "norm",
+    "profile",
     "quantize_mx",
     "quantize_utils",
     "reduce_scatter_tensor",

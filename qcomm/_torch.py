@@ -52,6 +52,21 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def thread_value(key: str) -> Any:
+    """A thread-local value that autograd carries to the threads of a backward pass, or None."""
+    return _get_in_thread(key) if _is_in_thread(key) else None
+
+
+def set_thread_value(key: str, value: Any) -> None:
+    if value is not None:
+        torch._C._stash_obj_in_tls(key, value)
+    elif _is_in_thread(key):
+        torch._C._remove_obj_from_tls(key)
+
+
+_is_in_thread, _get_in_thread = torch._C._is_key_in_tls, torch._C._get_obj_in_tls
+
+
 def is_watched() -> bool:
     """Whether the profiler, a dispatch mode or a function mode wants to see this thread's ops."""
     return is_profiling() or _dispatch_modes() > 0 or _has_function_mode()

@@ -1,6 +1,8 @@
 """DDP's private state. tests/test_torch_ddp_private.py has a test for each name here."""
 
-from torch import Tensor
+from typing import Any
+
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
 
@@ -44,3 +46,13 @@ def tensor_parallel_meshes(model: DistributedDataParallel) -> list[DeviceMesh]:
 def divides_by_ranks_with_data(model: DistributedDataParallel) -> bool:
     """Whether a `Join` was given `divide_by_initial_world_size=False`. DDP leaves that to hooks."""
     return model._join_config.enable and not model._divide_by_initial_world_size
+
+
+def is_torchrecs(model: object) -> bool:
+    """Whether it is a `DistributedModelParallel`. This does not import TorchRec."""
+    return hasattr(model, "_dmp_wrapped_module")
+
+
+def torchrecs_wrapper(model: Any) -> nn.Module:
+    """What a `DistributedModelParallel` has wrapped its dense part in."""
+    return model._dmp_wrapped_module

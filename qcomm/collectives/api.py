@@ -13,21 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm import backends, checks, ops
-from qcomm.collectives import agreement, arguments, tensor_lists
-from qcomm.collectives import all_reduce as reduction
-from qcomm.collectives.all_gather import all_gather
-from qcomm.collectives.all_to_all import all_to_all
+from qcomm import ops
+from qcomm.collectives import agreement, arguments, jobs, tensor_lists
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.error_feedback import ErrorFeedback
-from qcomm.collectives.lane import lane_of
-from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reduce_scatter import reduce_scatter
+from qcomm.collectives.lane import Job, lane_of
+from qcomm.collectives.scope import Errand
 from qcomm.formats import Format
-
-# Takes the flat output and the flat input.
-_Algorithm = Callable[[Network, Tensor, Tensor, Encoder], None]
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -92,22 +85,8 @@ def all_reduce(
     if error_feedback or not isinstance(tensor, Tensor):
         reducer = error_feedback.reducer_for(tensors, groups) if error_feedback else None
         return tensor_lists.start(tensors, groups, async_op, (fmt, gather_fmt), divisor, reducer)
-    numel = tensor.numel()
-    settings = _settings("all_reduce", fmt, tensor, tensor, numel, average)
-    settings["gather_format"] = gather_fmt.spec
-
-    def algorithm(network: Network, values: Tensor, _: Tensor, encoder: Encoder) -> None:
-        if len(groups) == 1 and reduction.fits_one_phase(network, values, fmt, gather_fmt):
-            link = network.links[0]
-            reduction.in_one_phase(link, settings, values, fmt, gather_fmt, divisor, encoder)
-        else:
-            _on_route(network, settings, encoder, in_two_phases, values)
-
-    def in_two_phases(route: Route, encoder: Encoder, values: Tensor) -> None:
-        windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
-        reduction.all_reduce(route, windows, values, divisor, encoder)
-
-    return _run(algorithm, groups, tensor, tensor, async_op, fmt, gather_fmt)
+    job = functools.partial(jobs.all_reduce, tensor, divisor, fmt, gather_fmt)
+    return _run("all_reduce", job, groups, tensor, tensor, async_op, fmt, gather_fmt)
 
 
 @never_compiled
@@ -139,17 +118,8 @@ def reduce_scatter_tensor(
         return None
     ranks = groups[0].size()
     arguments.multiple("input", input, "output", output, ranks)
-    settings = _settings("reduce_scatter_tensor", fmt, output, input, input.numel(), average)
-    divisor = float(ranks if average else 1)
-
-    def scatter(route: Route, encoder: Encoder, out: Tensor, values: Tensor) -> None:
-        rows = values.view(ranks, len(out))
-        reduce_scatter(route, out, rows, slice(0, len(out)), fmt, divisor, encoder)
-
-    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
-        _on_route(network, settings, encoder, scatter, out, values)
-
-    return _run(algorithm, groups, output, _safe_input(input, output), async_op, fmt)
+    job = functools.partial(jobs.reduce_scatter, output, input, float(ranks if average else 1), fmt)
+    return _run("reduce_scatter", job, groups, output, input, async_op, fmt)
 
 
 @never_compiled
@@ -177,18 +147,10 @@ def all_gather_into_tensor(
     groups = _groups("all_gather_into_tensor", group)
     if not groups:
         return None
-    ranks, numel = groups[0].size(), input_tensor.numel()
+    ranks = groups[0].size()
     arguments.multiple("output_tensor", output_tensor, "input_tensor", input_tensor, ranks)
-    settings = _settings("all_gather_into_tensor", fmt, output_tensor, input_tensor, numel)
-
-    def gather(route: Route, encoder: Encoder, out: Tensor, values: Tensor) -> None:
-        all_gather(route, out.view(ranks, numel), values, fmt, encoder)
-
-    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
-        _on_route(network, settings, encoder, gather, out, values)
-
-    input_tensor = _safe_input(input_tensor, output_tensor)
-    return _run(algorithm, groups, output_tensor, input_tensor, async_op, fmt)
+    job = functools.partial(jobs.all_gather, output_tensor, input_tensor, fmt)
+    return _run("all_gather", job, groups, output_tensor, input_tensor, async_op, fmt)
 
 
 @never_compiled
@@ -226,18 +188,9 @@ def all_to_all_single(
         arguments.splits("output_split_sizes", output_split_sizes, "output", output, ranks),
         *(tensor.numel() // max(1, len(tensor)) for tensor in (input, output)),
     )
-    settings = _settings("all_to_all_single", fmt, output, input)
-    # As in torch, only a call with no sizes takes NCCL's own all-to-all, so that all ranks do.
-    given = any(s is not None and len(s) for s in (output_split_sizes, input_split_sizes))
-    received, sent = (splits.received, splits.sent) if given else (None, None)
-
-    def algorithm(network: Network, out: Tensor, values: Tensor, encoder: Encoder) -> None:
-        link, most_sent = network.links[0], 0
-        if agreement.wanted(network.device):
-            most_sent = agreement.check_splits(link, settings, splits)
-        all_to_all(link, network.scratch, out, values, received, sent, fmt, most_sent, encoder)
-
-    return _run(algorithm, groups, output, input, async_op, fmt)
+    is_even = not any(s is not None and len(s) for s in (output_split_sizes, input_split_sizes))
+    job = functools.partial(jobs.all_to_all, output, input, splits, is_even, fmt)
+    return _run("all_to_all", job, groups, output, input, async_op, fmt)
 
 
 def _groups(operation: str, group: Group, most: int = 1) -> list[dist.ProcessGroup]:
@@ -247,90 +200,20 @@ def _groups(operation: str, group: Group, most: int = 1) -> list[dist.ProcessGro
     return groups
 
 
-def _settings(
-    operation: str,
-    fmt: Format,
-    output: Tensor,
-    input: Tensor,
-    length: int | None = None,
-    average: bool | None = None,
-) -> dict[str, object]:
-    """What all ranks must agree on."""
-    dtype = input.dtype if input.dtype is output.dtype else f"{input.dtype} to {output.dtype}"
-    settings: dict[str, object]
-    settings = {"operation": operation, "format": fmt.spec, "length": length, "dtype": dtype}
-    return settings if average is None else {**settings, "op": "AVG" if average else "SUM"}
-
-
-def _on_route(
-    network: Network,
-    settings: agreement.Settings,
-    encoder: Encoder,
-    function: Callable[..., None],
-    *tensors: Tensor,
-) -> None:
-    """Call `function(route, encoder, *tensors)` once ranks agree, or play a tape of it."""
-    if agreement.wanted(network.device):
-        agreement.check(network.links, settings)
-    route = network.route
-    if route.can_be_taped and not encoder.is_seeded:
-        call = functools.partial(function, route, encoder)
-        network.tape_of(*settings.values()).run(None, call, *tensors)
-    else:
-        function(route, encoder, *tensors)
-
-
-def _safe_input(input: Tensor, output: Tensor) -> Tensor:
-    """A copy, if writing one window of the output could change another window of the input."""
-    if not checks.overlap(input, output):
-        return input
-    row_bytes = min(input.nbytes, output.nbytes)
-    is_a_row = (
-        input.dtype is output.dtype and (input.data_ptr() - output.data_ptr()) % row_bytes == 0
-    )
-    return input if is_a_row else input.detach().clone()
-
-
 def _run(
-    algorithm: _Algorithm,
+    collective: str,
+    make_job: Callable[[Encoder], Job],
     groups: Sequence[dist.ProcessGroup],
     output: Tensor,
     input: Tensor,
     async_op: bool,
     *formats: Format,
 ) -> dist.Work | None:
-    """Run `algorithm` on the lane, through contiguous copies where they are needed."""
-    backends.resolve(output)  # it may refuse, which is better done before ranks are busy
-    target = output.detach()
-    source = target if input is output else input.detach()
     stochastic = [fmt for fmt in formats if fmt.is_stochastic]
     seed = ops.draw_seed(stochastic[0], output.device) if stochastic else None
-    encoder = Encoder(str(dist.get_rank()), seed) if stochastic else Encoder()
-
-    def job(network: Network) -> None:
-        if not network.links:  # nothing is sent, so nothing need be rounded
-            target.copy_(source.reshape(target.shape))
-            return
-        values = _flat(source)
-        in_place = target.is_contiguous() and not target.is_neg()
-        if source is target:
-            out = values
-        else:
-            out = _flat(target) if in_place else target.new_empty(target.numel())
-        algorithm(network, out, values, encoder)
-        if not in_place:
-            target.copy_(out.view(target.shape))
-
-    if target.is_inference():  # the mode is each thread's own
-        job = torch.inference_mode()(job)
-    lane = lane_of(groups, output.device)
+    job = make_job(Encoder(str(dist.get_rank()), seed) if stochastic else Encoder())
+    lane, errand = lane_of(groups, output.device), Errand(collective, input, "a direct call")
     if async_op:
-        return lane.start(job, [output], source, *([] if seed is None else [seed]))
-    lane.run(job)
+        return lane.start(job, [output], input, *([] if seed is None else [seed]), errand=errand)
+    lane.run(job, errand)
     return None
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    """Its values as they lie in memory: a lazily negated view holds them with the other sign."""
-    tensor = tensor.resolve_neg().contiguous()
-    return tensor if tensor.dim() == 1 else tensor.view(-1)

@@ -1,18 +1,23 @@
-"""An all-to-all that gradients flow back through."""
+"""An all-to-all that gradients flow back through, and that the compiler can trace.
+
+Compiled code calls it as one op, which checks and sends just as eager code does. So a rank that has
+fallen back to eager still meets the others.
+"""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from qcomm import _torch, _torch_c10d, ops
 from qcomm.collectives import arguments
-from qcomm.collectives.api import all_to_all_single, never_compiled
+from qcomm.collectives.api import all_to_all_single
 from qcomm.collectives.arguments import Group
 from qcomm.formats import Format
 
 
-@never_compiled
 def all_to_all(
     x: Tensor,
     output_split_sizes: Sequence[int] | None = None,
@@ -25,7 +30,8 @@ def all_to_all(
     """`all_to_all_single` into a new tensor, for embedding and mixture-of-experts exchange.
 
     Backward sends the gradient the other way as `backward_format` (by default `format`), and
-    treats the rounding as the identity. If one rank runs backward through this, all must.
+    treats the rounding as the identity. If one rank runs backward through this, all must. It
+    traces under `torch.compile(fullgraph=True)`, with sizes that depend on data too.
 
     Returns:
         The rows that arrived, in order of rank, in the dtype of `x`.
@@ -42,7 +48,28 @@ def all_to_all(
     groups = arguments.groups(group)
     if not groups:
         raise ValueError("this rank is outside group, so it has no output; call only on members")
-    world = groups[0].size()
+    if not torch.compiler.is_compiling():
+        received, sent = _checked_sizes(x, output_split_sizes, input_split_sizes, groups[0])
+        return _AllToAll.apply(x, received, sent, groups[0], fmt, backward_fmt)
+    received, sent = (_listed(sizes) for sizes in (output_split_sizes, input_split_sizes))
+    for size in received:
+        _torch.check_at_run_time(size >= 0)
+    rows = sum(received) if received else x.shape[0]
+    return _op(x, rows, received, sent, groups[0].group_name, fmt.spec, backward_fmt.spec)
+
+
+def _listed(sizes: Sequence[int] | None) -> list[int]:
+    return [] if sizes is None else sizes.tolist() if isinstance(sizes, Tensor) else list(sizes)
+
+
+def _checked_sizes(
+    x: Tensor,
+    output_split_sizes: Sequence[int] | None,
+    input_split_sizes: Sequence[int] | None,
+    group: dist.ProcessGroup,
+) -> tuple[list[int], list[int]]:
+    """The rows received and sent. None becomes an empty list."""
+    world = group.size()
     arguments.splits("input_split_sizes", input_split_sizes, "x", x, world)
     sent = arguments.row_counts("input_split_sizes", input_split_sizes, world)
     received = arguments.row_counts("output_split_sizes", output_split_sizes, world)
@@ -50,7 +77,15 @@ def all_to_all(
         raise ValueError(
             f"output_split_sizes is None, but input_split_sizes={sent} is uneven; pass both"
         )
-    return _AllToAll.apply(x, received, sent, groups[0], fmt, backward_fmt)
+    return received or [], sent or []
+
+
+def _exchange(
+    x: Tensor, received: list[int], sent: list[int], group: Group, format: str | Format
+) -> Tensor:
+    out = x.new_empty(sum(received) if received else len(x), *x.shape[1:])
+    all_to_all_single(out, x, received, sent, group, format=format)
+    return out
 
 
 class _AllToAll(torch.autograd.Function):
@@ -58,17 +93,45 @@ class _AllToAll(torch.autograd.Function):
     def forward(
         ctx: Any,
         x: Tensor,
-        received: list[int] | None,
-        sent: list[int] | None,
+        received: list[int],
+        sent: list[int],
         group: Group,
         fmt: Format,
         backward_fmt: Format,
     ) -> Tensor:
         ctx.way_back = (sent, received, group, backward_fmt, fmt)
-        out = x.new_empty(len(x) if received is None else sum(received), *x.shape[1:])
-        all_to_all_single(out, x, received, sent, group, format=fmt)
-        return out
+        return _exchange(x, received, sent, group, fmt)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return _AllToAll.apply(gradient, *ctx.way_back), None, None, None, None, None
+
+
+def _kernel(
+    x: Tensor, rows: int, received: list[int], sent: list[int], name: str, format: str, _: str
+) -> Tensor:
+    group = _torch_c10d.group_named(name)
+    return _exchange(x, *_checked_sizes(x, received, sent, group), group, format)
+
+
+def _fake(x: Tensor, rows: int, *_: Any) -> Tensor:
+    return x.new_empty(rows, *x.shape[1:])
+
+
+def _keep_way_back(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, received, sent, name, format, backward_format = inputs
+    ctx.way_back = x.shape[0], sent, received, name, backward_format, format
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    return _op(gradient, *ctx.way_back), None, None, None, None, None, None
+
+
+_op = ops.register(
+    "all_to_all(Tensor x, SymInt rows, SymInt[] received, SymInt[] sent, str group, str format, "
+    "str backward_format) -> Tensor",
+    _kernel,
+    _fake,
+)
+torch.library.register_autograd(_op, _backward, setup_context=_keep_way_back, lib=ops.library)
+_torch_c10d.keep_in_order(_op)

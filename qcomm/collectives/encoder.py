@@ -25,7 +25,7 @@ class Encoder:
 
     @property
     def is_seeded(self) -> bool:
-        return self._base_seed is not None
+        return bool(self._noise_key)
 
     def encode(
         self, values: Tensor, out: Tensor, fmt: Format, columns: slice | None = None

@@ -17,8 +17,10 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
+from qcomm.collectives import scope
 from qcomm.collectives.agreement import Disagreement
 from qcomm.collectives.nodes import Network
+from qcomm.collectives.scope import Errand, Scope
 
 _Result = TypeVar("_Result")
 Job = Callable[[Network], object]
@@ -77,8 +79,10 @@ class Work(dist.Work):
 
 
 class Lane:
-    def __init__(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
-        self._network = Network(groups, device)
+    def __init__(
+        self, groups: Sequence[dist.ProcessGroup], device: torch.device, channel: str
+    ) -> None:
+        self._network = Network(groups, device, channel)
         self._stream = torch.Stream(device, priority=-1) if device.type == "cuda" else None
         # Python waits for an executor's jobs before it exits, and the peers may need ours.
         self._thread = futures.ThreadPoolExecutor(1, "qcomm") if self._network.on_gloo else None
@@ -88,14 +92,21 @@ class Lane:
         self._turn = threading.Lock()
         self._failure = ""
 
-    def run(self, job: Callable[[Network], _Result]) -> _Result:
+    def run(self, job: Callable[[Network], _Result], errand: Errand | None = None) -> _Result:
         """Run `job` here, after all earlier ones."""
         self.drain()
-        return self._execute(job)
+        return self._execute(self._scoped(job, errand))
 
-    def start(self, job: Job, outputs: list[Tensor], *inputs: Tensor, bare: bool = False) -> Work:
+    def start(
+        self,
+        job: Job,
+        outputs: list[Tensor],
+        *inputs: Tensor,
+        bare: bool = False,
+        errand: Errand | None = None,
+    ) -> Work:
         """Queue `job`, which writes `outputs`. It may hold `inputs` once the caller drops them."""
-        work, ready = Work(outputs, bare), None
+        job, work, ready = self._scoped(job, errand), Work(outputs, bare), None
         if self._stream is not None:
             ready = torch.accelerator.current_stream(outputs[0].get_device()).record_event()
             for tensor in (*outputs, *inputs):
@@ -106,13 +117,19 @@ class Lane:
         if self._thread is None or self._in_callback():
             self._complete(job, work, ready)
         else:
-            self._last = self._thread.submit(self._serve, job, work, ready)
+            self._last = self._thread.submit(self._serve, job, work, ready, scope.current())
         return work
 
     def drain(self) -> None:
         """Wait until the thread has run all that it was given."""
         if self._thread and not self._in_callback():
             self._last.result()
+
+    def join(self) -> None:
+        """`drain`, and make the current stream wait for the side stream."""
+        self.drain()
+        if self._stream is not None:
+            torch.accelerator.current_stream(self._stream.device_index).wait_stream(self._stream)
 
     def shut_down(self) -> None:
         """Shut the private groups down, once the jobs that are queued have run."""
@@ -123,9 +140,19 @@ class Lane:
         """A future's callbacks run on the lane's thread, between two jobs."""
         return threading.get_ident() == self._thread_id
 
-    def _serve(self, job: Job, work: Work, ready: torch.Event | None) -> None:
+    def _scoped(
+        self, job: Callable[[Network], _Result], errand: Errand | None
+    ) -> Callable[[Network], _Result]:
+        """`job`, out of the reach of the caller's regions, and in sight of its profiles."""
+        outer = scope.current()
+        if outer is None:
+            return job
+        return scope.entered(outer.of_job(self._network.groups, errand))(job)
+
+    def _serve(self, job: Job, work: Work, ready: torch.Event | None, outer: Scope | None) -> None:
         self._thread_id = threading.get_ident()
-        self._complete(job, work, ready)
+        with scope.entered(outer):  # for callbacks, which on another rank may run in the caller
+            self._complete(job, work, ready)
 
     def _complete(self, job: Job, work: Work, ready: torch.Event | None) -> None:
         stream = self._stream
@@ -172,12 +199,15 @@ class Lane:
 _lanes: dict[tuple[object, ...], Lane] = {}
 
 
-def lane_of(groups: Sequence[dist.ProcessGroup], device: torch.device) -> Lane:
-    """The lane of one group, or of a mesh's. It goes when any of the groups does."""
-    key = (device, *map(id, groups))
+def lane_of(groups: Sequence[dist.ProcessGroup], device: torch.device, channel: str = "") -> Lane:
+    """The lane of one group, or of a mesh's. It goes when any of the groups does.
+
+    One with a `channel` has connections of its own, to the ranks that name the same channel.
+    """
+    key = (device, channel, *map(id, groups))
     lane = _lanes.get(key)
     if lane is None:
-        lane = _lanes[key] = Lane(groups, device)
+        lane = _lanes[key] = Lane(groups, device, channel)
         for group in groups:
             weakref.finalize(group, _close, key, weakref.ref(group))
     return lane

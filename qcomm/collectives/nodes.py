@@ -71,9 +71,11 @@ class Route:
 class Network:
     """What a lane's jobs communicate through. Its links connect on first use, which blocks."""
 
-    def __init__(self, groups: Sequence[dist.ProcessGroup], device: torch.device) -> None:
-        self.device, self.scratch = device, Scratch(device)
-        self.families = [Family(group, device) for group in groups]
+    def __init__(
+        self, groups: Sequence[dist.ProcessGroup], device: torch.device, channel: str = ""
+    ) -> None:
+        self.device, self.scratch, self._channel = device, Scratch(device), channel
+        self.families = [Family(group, device, channel) for group in groups]
         self._users = [Link(group, device) for group in groups]
         # Gloo matches collectives by the order of the calls, so a thread needs groups of its own.
         self.on_gloo = any(family.backend == "gloo" for family in self.families)
@@ -86,11 +88,18 @@ class Network:
         self._route: Route | None = None
 
     @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        """The user's."""
+        return [link.group for link in self._users]
+
+    @property
     def links(self) -> list[Link]:
         """One for each dimension of the mesh that has several ranks, or for the one group."""
         if self._links is None:
             self._links = [
-                self._open(family, "all", range(link.size)) if family.backend == "gloo" else link
+                self._open(family, "all", range(link.size))
+                if self._channel or family.backend == "gloo"
+                else link
                 for family, link in zip(self.families, self._users, strict=True)
                 if link.size > 1
             ]

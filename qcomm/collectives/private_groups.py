@@ -28,15 +28,17 @@ _families: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDi
 class Family:
     """The private groups of one parent and device. It holds them, but not the parent.
 
-    All ranks must make a parent's families in the same order.
+    All ranks must make a parent's families in the same order, but for those that have a name.
     """
 
-    def __init__(self, parent: dist.ProcessGroup, device: torch.device) -> None:
-        self.backend, self._device = _backend_name(parent, device), device
+    def __init__(self, parent: dist.ProcessGroup, device: torch.device, name: str = "") -> None:
+        self.backend, self._device = backend_name(parent, device), device
         self._groups: list[dist.ProcessGroup] = []
         if self.backend in BUILDERS:
-            _families[parent] = number = _families.get(parent, 0) + 1
-            self._store = dist.PrefixStore(f"qcomm/{number}", parent.get_group_store())
+            if not name:
+                _families[parent] = _families.get(parent, 0) + 1
+                name = str(_families[parent])
+            self._store = dist.PrefixStore(f"qcomm/{name}", parent.get_group_store())
             self._rank, self._global_ranks = parent.rank(), dist.get_process_group_ranks(parent)
             self._options = _torch.backend_options(parent, device)
             self.timeout: timedelta = _torch.timeout_of(self._options)
@@ -70,7 +72,7 @@ class Family:
             group.shutdown()
 
 
-def _backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     try:
         pairs = dist.get_backend_config(group).split(",")
     except ValueError:  # a group that was not made by torch.distributed's functions

@@ -15,6 +15,7 @@ from qcomm.collectives.lane import lane_of
 from qcomm.collectives.layout import Segment
 from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.collectives.scope import Errand
 from qcomm.formats import Format
 
 
@@ -66,9 +67,10 @@ def start(
         _all_reduce(network.route, reducer, buckets, targets, divisor)
 
     lane = lane_of(groups, targets[0].device)
+    errand = Errand("all_reduce", targets[0], "a direct call")
     if async_op:
-        return lane.start(job, targets)
-    lane.run(job)
+        return lane.start(job, targets, errand=errand)
+    lane.run(job, errand)
     return None
 
 

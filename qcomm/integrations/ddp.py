@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import _torch, _torch_ddp, backends
+from qcomm import _torch, _torch_c10d, _torch_ddp, backends
 from qcomm.collectives import agreement, arguments, checkpoint, overflow
 from qcomm.collectives.api import never_compiled
 from qcomm.collectives.arguments import Group
@@ -23,6 +23,7 @@ from qcomm.collectives.lane import Lane, Work, lane_of
 from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.placement import Placement
 from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.collectives.scope import Errand
 from qcomm.collectives.state import State
 from qcomm.formats import Format
 from qcomm.integrations.ddp_guard import Guard
@@ -169,10 +170,7 @@ class HookState(State):
                 self._end_step()
         elif last or alone or model is None or model.skip_all_reduce_unused_params:
             _torch.after_backward(self._end_step)
-        future = work.get_future()
-        if future.done() and work.is_success():
-            return future
-        return future.then(Future.value)  # DDP sees an error only if a callback raises it
+        return _torch_c10d.future_for_cpp(work)
 
     def _bound_model(self, parameter: Tensor) -> DistributedDataParallel | None:
         """The model, with its ranks as they are now."""
@@ -281,7 +279,8 @@ class HookState(State):
                 self._refusal = error
                 raise
 
-        self._latest = lane.start(job, [gradient], bare=True)
+        errand = Errand("all_reduce", gradient, "the DDP hook")
+        self._latest = lane.start(job, [gradient], bare=True, errand=errand)
         return self._latest
 
     def _end_step(self) -> None:
@@ -379,7 +378,7 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
 
 
 def compress_ddp(
-    model: DistributedDataParallel,
+    model: torch.nn.Module,
     format: str | Format,
     *,
     gather_format: str | Format | None = None,
@@ -393,6 +392,8 @@ def compress_ddp(
     """Send a DDP model's gradients as `format`. Call it on every rank, before the first step.
 
     Args:
+        model: a `DistributedDataParallel`, or TorchRec's `DistributedModelParallel` for its dense
+            part. Either may be compiled.
         gather_format: the format of the averaged gradients on their way back; by default `format`.
         overrides: other formats for some parameters, both ways, such as `{"*.bias": "fp32"}`. Keys
             are shell patterns of names, and the first that matches wins.
@@ -413,11 +414,7 @@ def compress_ddp(
             the model's ranks, the ranks disagree, or DDP delays every parameter.
         RuntimeError: the model already has a communication hook.
     """
-    ddp = _torch.uncompiled(model)
-    if not isinstance(ddp, DistributedDataParallel):
-        raise TypeError(
-            f"model is a {type(ddp).__name__}; wrap it in DistributedDataParallel first"
-        )
+    ddp = _wrapper_of(model)
     state = HookState(
         format,
         group,
@@ -432,6 +429,26 @@ def compress_ddp(
     state.attach(ddp)
     ddp.register_comm_hook(state, allreduce_hook)
     return state
+
+
+def _wrapper_of(model: Any) -> DistributedDataParallel:
+    model = _torch.uncompiled(model)
+    if _torch_ddp.is_torchrecs(model):
+        model = _torch_ddp.torchrecs_wrapper(model)
+        if not isinstance(model, DistributedDataParallel):
+            raise TypeError(
+                "model is a DistributedModelParallel whose dense part is not wrapped in DDP; call "
+                "model.init_data_parallel() first, or if it has none, use qcomm.compress()"
+            )
+    if not isinstance(model, DistributedDataParallel):
+        raise TypeError(
+            f"model is a {type(model).__name__}; wrap it in DistributedDataParallel first. If a "
+            "trainer wraps it, do not, since it would send the gradients twice; use "
+            "qcomm.integrations.transformers.compress_trainer, "
+            "qcomm.integrations.accelerate.compress_prepared or "
+            "qcomm.integrations.lightning.CompressionCallback. For fully_shard, use compress_fsdp"
+        )
+    return model
 
 
 def _check_takes_hook(model: DistributedDataParallel) -> None:

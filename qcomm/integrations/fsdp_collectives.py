@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qcomm import _torch
 from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives import agreement, arguments
+from qcomm.collectives import agreement, arguments, scope
 from qcomm.collectives.all_gather import all_gather
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.lane import lane_of
@@ -21,12 +21,14 @@ from qcomm.collectives.layout import Layout, Segment, no_wider, parts
 from qcomm.collectives.link import all_gather_single
 from qcomm.collectives.nodes import Network
 from qcomm.collectives.reducer import Reduction
+from qcomm.collectives.scope import Errand, Scope
 from qcomm.collectives.tape import Tape
 from qcomm.formats import Format
 from qcomm.integrations.fsdp_meshes import Meshes
 from qcomm.integrations.policy import EXACT, FP32, Policy, Spellings
 
 _NAMED = 4  # the most parameters that an error names
+_HOOK = "the FSDP2 hook"
 
 
 class _Collective:
@@ -96,7 +98,8 @@ class Gradients(_Collective):
         route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=1)
         reduction = reduction._replace(noise_key=f"replica {self.sharded.replica}")
         lane_of([group], output_tensor.device).run(
-            lambda _: self._reducer.reduce_scatter(route, output_tensor, input_tensor, reduction)
+            lambda _: self._reducer.reduce_scatter(route, output_tensor, input_tensor, reduction),
+            Errand("reduce_scatter", input_tensor, _HOOK),
         )
         self._rounded = route.across is not None
 
@@ -104,7 +107,8 @@ class Gradients(_Collective):
         route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=2)
         reduction = reduction._replace(observed=not self._rounded)  # a monitor skips the middle
         lane_of([group], shard.device).run(
-            lambda _: self._reducer.all_reduce(route, shard, reduction)
+            lambda _: self._reducer.all_reduce(route, shard, reduction),
+            Errand("all_reduce", shard, _HOOK),
         )
 
     def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
@@ -158,7 +162,8 @@ class AllGather(_Collective):
         ):
             plain = route.ring_bytes(output_tensor.nbytes)
             self._reducer.traffic.add(plain, plain)
-            return all_gather_single(output_tensor, input_tensor, group, async_op)
+            with scope.entered((scope.current() or Scope())._replace(rules=())):  # no region's
+                return all_gather_single(output_tensor, input_tensor, group, async_op)
         if self._parts is None:
             formats = (no_wider(each.fmt, input_tensor.dtype) for each in self._segments)
             segments = [s.in_formats(f, f) for s, f in zip(self._segments, formats, strict=True)]
@@ -187,9 +192,10 @@ class AllGather(_Collective):
                 gather(output_tensor, input_tensor)
 
         lane = lane_of([group], output_tensor.device)
+        errand = Errand("all_gather", input_tensor, _HOOK)
         if async_op:
-            return lane.start(job, [output_tensor])
-        lane.run(job)
+            return lane.start(job, [output_tensor], errand=errand)
+        lane.run(job, errand)
         return None
 
     def _holds_weights(self, input: Tensor) -> bool:

@@ -1,0 +1,167 @@
+"""The private side of torch's collectives. tests/test_torch_c10d_private.py tests each name here.
+
+`dist.*`, DDP's reducer, the functional collectives and compiled code all end in a `c10d::*` op. Its
+group, its reduction and its `Work` are boxed, as script objects.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from datetime import timedelta
+from types import FrameType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.futures import Future
+
+_C10D: Any = torch._C._distributed_c10d
+_libraries: list[torch.library.Library] = []  # whose kernels last as long as they do
+
+
+def intercept(name: str, handler: Callable[..., Any]) -> None:
+    """From now on, the op `c10d::<name>` gives `handler(torchs, keys, arguments)`.
+
+    `torchs(keys, *arguments)` runs torch's own kernel. The key that this takes serves every device,
+    replaces no kernel, and lies below tracing.
+    """
+    key = torch._C.DispatchKey.BackendSelect
+    below = torch._C._dispatch_keyset_full_after(key)
+    torchs = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed
+
+    def kernel(keys: Any, *arguments: Any) -> Any:
+        return handler(torchs, keys & below, arguments)
+
+    _libraries.append(torch.library.Library("c10d", "IMPL"))
+    _libraries[-1].impl(name, never_traced(kernel), key.name, with_keyset=True)
+
+
+def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep the compiler out of a function that C++ calls, and of its callees, at no cost."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function
+
+
+def unbox_group(boxed: Any) -> dist.ProcessGroup:
+    return _C10D.ProcessGroup.unbox(boxed)
+
+
+def unbox_reduction(boxed: Any) -> Any:
+    """Its member of `dist.ReduceOp.RedOpType`."""
+    return _C10D.ReduceOp.unbox(boxed).op
+
+
+def unbox_work(boxed: Any) -> dist.Work | None:
+    """NCCL has none for a synchronous call."""
+    return _C10D.Work.unbox(boxed)
+
+
+def box_work(work: Any) -> Any:
+    """For an op to return. C++ alone would not keep a subclass's methods alive.
+
+    The functions of `torch.distributed` get `work` itself, which their frame holds meanwhile. Other
+    callers get a stand-in that owns it, and has its `wait` and `get_future`.
+    """
+    frame = caller()
+    is_passed_on = frame and frame.f_globals is vars(dist.distributed_c10d)
+    if frame and is_passed_on and not _C10D._allow_inflight_collective_as_graph_input():
+        frame.f_locals["qcomm's work"] = work
+        return work.boxed()
+    _handing_over.work = _Forwarding(work)
+    stand_in: Any = dist.ProcessGroup.barrier(_courier(), _C10D.BarrierOptions())
+    return stand_in.boxed()
+
+
+def future_for_cpp(work: Any) -> Future[Any]:
+    """C++ sees an error in a future from Python only if a callback raises it."""
+    future = work.get_future()
+    return future if future.done() and work.is_success() else future.then(Future.value)
+
+
+@functools.cache
+def finished_work() -> Any:
+    """A boxed `Work` with nothing to wait for."""
+    future: Future[list[torch.Tensor]] = Future()
+    future.set_result([])
+    return _C10D._create_work_from_future(future).boxed()
+
+
+def caller() -> FrameType | None:
+    """The innermost frame outside qcomm. Autograd's threads may have none."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and frame.f_globals.get("__name__", "").startswith("qcomm."):
+        frame = frame.f_back
+    return frame
+
+
+class _Forwarding(dist.Work):
+    def __init__(self, work: Any) -> None:
+        super().__init__()
+        self._work = work
+
+    @never_traced
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return self._work.wait(timeout)
+
+    def get_future(self) -> Future[Any]:
+        return future_for_cpp(self._work)
+
+
+_handing_over = threading.local()
+
+
+@functools.cache
+def _courier() -> dist.ProcessGroup:
+    """torch wraps what a Python process group returns in a `Work` that owns it."""
+
+    class Courier(dist.ProcessGroup):
+        def barrier(self, *_: Any, **__: Any) -> Any:
+            return vars(_handing_over).pop("work")
+
+    return Courier(0, 1)  # type: ignore[call-arg]
+
+
+def reduce_nothing(group: dist.ProcessGroup, device: torch.device) -> dist.Work:
+    """Start an all-reduce of no values, past the ops. It takes a turn, and sends nothing."""
+    backend: Any = group._get_backend(device)
+    return backend.allreduce([torch.empty(0, device=device)], _C10D.AllreduceOptions())
+
+
+def group_named(name: str) -> dist.ProcessGroup:
+    return _C10D._resolve_process_group(name)
+
+
+def keep_in_order(op: Any) -> None:
+    """Forbid the compiler to drop or reorder the calls of a custom op."""
+    torch.library._register_effectful_op(op, torch._library.effects.EffectType.ORDERED)
+
+
+class _Coalescing(threading.local):
+    depth = 0
+
+
+_coalescing = _Coalescing()
+
+
+def watch_coalescing() -> None:
+    """Let `is_coalescing` know. Neither end of such a block is an op."""
+
+    def counting(method: Callable[..., Any], step: int) -> Callable[..., Any]:
+        def call(*arguments: Any, **options: Any) -> Any:
+            result = method(*arguments, **options)
+            _coalescing.depth = max(_coalescing.depth + step, 0)
+            return result
+
+        return call
+
+    kind: Any = dist.ProcessGroup
+    kind._start_coalescing = counting(kind._start_coalescing, 1)
+    kind._end_coalescing = counting(kind._end_coalescing, -1)
+
+
+def is_coalescing() -> bool:
+    """Whether NCCL is holding this thread's calls back until the end of a block."""
+    return _coalescing.depth > 0

@@ -1,0 +1,168 @@
+"""The four collectives as jobs for a lane. Their callers have checked the arguments.
+
+Each job checks that ranks agree, and works through contiguous copies where it needs them.
+"""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from qcomm import backends, checks
+from qcomm.collectives import agreement
+from qcomm.collectives import all_gather as gathering
+from qcomm.collectives import all_reduce as reduction
+from qcomm.collectives import all_to_all as exchange
+from qcomm.collectives import reduce_scatter as scattering
+from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.lane import Job
+from qcomm.collectives.nodes import Network, Route
+from qcomm.formats import Format
+
+# Takes the flat output and the flat input.
+_Algorithm = Callable[[Network, Tensor, Tensor], None]
+
+
+def all_reduce(
+    tensor: Tensor, divisor: float, fmt: Format, gather_fmt: Format, encoder: Encoder
+) -> Job:
+    numel = tensor.numel()
+    settings = _settings("all_reduce", fmt, tensor, tensor, numel, divisor)
+    settings["gather_format"] = gather_fmt.spec
+
+    def algorithm(network: Network, values: Tensor, _: Tensor) -> None:
+        is_mesh = len(network.families) > 1
+        if not is_mesh and reduction.fits_one_phase(network, values, fmt, gather_fmt):
+            link = network.links[0]
+            reduction.in_one_phase(link, settings, values, fmt, gather_fmt, divisor, encoder)
+        else:
+            _on_route(network, settings, encoder, in_two_phases, values)
+
+    def in_two_phases(route: Route, values: Tensor) -> None:
+        windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
+        reduction.all_reduce(route, windows, values, divisor, encoder)
+
+    return _job(algorithm, tensor, tensor)
+
+
+def reduce_scatter(
+    output: Tensor, input: Tensor, divisor: float, fmt: Format, encoder: Encoder
+) -> Job:
+    settings = _settings("reduce_scatter_tensor", fmt, output, input, input.numel(), divisor)
+
+    def scatter(route: Route, out: Tensor, values: Tensor) -> None:
+        rows = values.view(route.size, len(out))
+        scattering.reduce_scatter(route, out, rows, slice(0, len(out)), fmt, divisor, encoder)
+
+    def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
+        _on_route(network, settings, encoder, scatter, out, values)
+
+    return _job(algorithm, output, input, spares_input=True)
+
+
+def all_gather(output: Tensor, input: Tensor, fmt: Format, encoder: Encoder) -> Job:
+    settings = _settings("all_gather_into_tensor", fmt, output, input, input.numel())
+
+    def gather(route: Route, out: Tensor, values: Tensor) -> None:
+        gathering.all_gather(route, out.view(route.size, len(values)), values, fmt, encoder)
+
+    def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
+        _on_route(network, settings, encoder, gather, out, values)
+
+    return _job(algorithm, output, input, spares_input=True)
+
+
+def all_to_all(
+    output: Tensor,
+    input: Tensor,
+    splits: agreement.Splits,
+    is_even: bool,
+    fmt: Format,
+    encoder: Encoder,
+) -> Job:
+    """As in torch, a call `is_even` only if it has no sizes, so that all ranks find the same."""
+    settings = _settings("all_to_all_single", fmt, output, input)
+    received, sent = (None, None) if is_even else (splits.received, splits.sent)
+
+    def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
+        link, most_sent = network.links[0], 0
+        if agreement.wanted(network.device):
+            most_sent = agreement.check_splits(link, settings, splits)
+        exchange.all_to_all(
+            link, network.scratch, out, values, received, sent, fmt, most_sent, encoder
+        )
+
+    return _job(algorithm, output, input)
+
+
+def _settings(
+    operation: str,
+    fmt: Format,
+    output: Tensor,
+    input: Tensor,
+    length: int | None = None,
+    divisor: float | None = None,
+) -> dict[str, object]:
+    """What all ranks must agree on."""
+    dtype = input.dtype if input.dtype is output.dtype else f"{input.dtype} to {output.dtype}"
+    settings: dict[str, object]
+    settings = {"operation": operation, "format": fmt.spec, "length": length, "dtype": dtype}
+    return settings if divisor is None else {**settings, "op": "SUM" if divisor == 1 else "AVG"}
+
+
+def _on_route(
+    network: Network,
+    settings: agreement.Settings,
+    encoder: Encoder,
+    function: Callable[..., None],
+    *tensors: Tensor,
+) -> None:
+    """Call `function(route, *tensors)` once ranks agree, or play a tape of it."""
+    if agreement.wanted(network.device):
+        agreement.check(network.links, settings)
+    route = network.route
+    if route.can_be_taped and not encoder.is_seeded:
+        network.tape_of(*settings.values()).run(None, functools.partial(function, route), *tensors)
+    else:
+        function(route, *tensors)
+
+
+def _job(algorithm: _Algorithm, output: Tensor, input: Tensor, spares_input: bool = False) -> Job:
+    """An algorithm that works in windows needs `spares_input`, in case the two overlap."""
+    backends.resolve(output)  # it may refuse, which is better done before ranks are busy
+    target = output.detach()
+    source = target if input is output else input.detach()
+    needs_copy = spares_input and _spoils(target, source)
+
+    def job(network: Network) -> None:
+        readable = source.clone() if needs_copy else source
+        if not network.links:  # nothing is sent, so nothing need be rounded
+            target.copy_(readable.reshape(target.shape))
+            return
+        values = _flat(readable)
+        in_place = target.is_contiguous() and not target.is_neg()
+        if source is target:
+            out = values
+        else:
+            out = _flat(target) if in_place else target.new_empty(target.numel())
+        algorithm(network, out, values)
+        if not in_place:
+            target.copy_(out.view(target.shape))
+
+    # The mode is each thread's own.
+    return torch.inference_mode()(job) if target.is_inference() else job
+
+
+def _spoils(output: Tensor, input: Tensor) -> bool:
+    """Whether writing one window of the output could change another window of the input."""
+    if not checks.overlap(input, output):
+        return False
+    offset, row_bytes = input.data_ptr() - output.data_ptr(), min(input.nbytes, output.nbytes)
+    return input.dtype is not output.dtype or offset % row_bytes != 0
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    """Its values as they lie in memory: a lazily negated view holds them with the other sign."""
+    tensor = tensor.resolve_neg().contiguous()
+    return tensor if tensor.dim() == 1 else tensor.view(-1)

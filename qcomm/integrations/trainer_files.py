@@ -1,0 +1,76 @@
+"""Keep a hook's state in a trainer's checkpoint folder, in a file for each rank.
+
+Saving sends nothing, and needs no disk that all nodes share.
+"""
+
+import os
+import pickle
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from qcomm.integrations.ddp import HookState
+from qcomm.integrations.fsdp import FSDPState
+from qcomm.integrations.trainers import restart
+
+Folder = str | os.PathLike[str]
+
+
+def save(state: HookState | FSDPState, folder: Folder, name: str) -> None:
+    path = _path(folder, name, dist.get_rank())
+    path.parent.mkdir(parents=True, exist_ok=True)
+    torch.save(state.state_dict(), path)
+
+
+def load(state: HookState | FSDPState, folder: Folder, name: str, trainers_step: int) -> None:
+    """Every rank calls it. If any lacks a file, none loads, so that they stay in step."""
+    rank, world = dist.get_rank(), dist.get_world_size()
+    ours = _read(_path(folder, name, rank))
+    header = _from_all(ours and {key: ours[key] for key in ours.keys() - {"ranks"}})[0]
+    if header is None:
+        restart(state, trainers_step, f"{folder} has no {_path('', name, 0)}")
+        return
+    ranks, missing = {}, None
+    for number in range(rank, header["world_size"], world):
+        saved = ours if number == rank else _read(_path(folder, name, number))
+        if saved is None or any(saved[key] != value for key, value in header.items()):
+            missing = number  # or left from an earlier save
+        else:
+            ranks[str(number)] = saved["ranks"].get(str(number))
+    if absent := [number for number in _from_all(missing) if number is not None]:
+        reason = f"{folder} has no {_path('', name, absent[0])} of the same step as rank 0's"
+        restart(state, header["step"], reason)
+    else:
+        state.load_state_dict({**header, "ranks": ranks})
+
+
+def _path(folder: Folder, name: str, rank: int) -> Path:
+    return Path(folder, f"{name}_{rank}.pt")
+
+
+def _read(path: Path) -> dict[str, Any] | None:
+    try:
+        saved = torch.load(path, weights_only=True)
+        return {key: saved[key] for key in ("version", "kind", "world_size", "step", "ranks")}
+    except FileNotFoundError:
+        return None
+    except (
+        OSError,
+        RuntimeError,
+        EOFError,
+        pickle.UnpicklingError,
+        LookupError,
+        TypeError,
+    ) as error:
+        raise ValueError(
+            f"{path} is damaged ({type(error).__name__}); restore it, or delete it to resume "
+            "without qcomm's residuals"
+        ) from error
+
+
+def _from_all(ours: Any) -> list[Any]:
+    everyones = [None] * dist.get_world_size()
+    dist.all_gather_object(everyones, ours)
+    return everyones

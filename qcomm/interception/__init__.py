@@ -1,0 +1,1 @@
+"""See torch's own collectives: to compress them in a region, or to count them in a profile."""

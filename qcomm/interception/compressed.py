@@ -1,0 +1,201 @@
+"""Run a region's collectives on a lane, in their place among the group's own.
+
+That place is kept by an all-reduce of no values on the user's group. On gloo it uses up the call's
+number, so a rank that is outside the region finds no peer, and not the peers' next call. On NCCL it
+ties the lane's stream to the group's, before the job and after it.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qcomm import _torch_c10d, checks
+from qcomm.collectives import agreement, arguments, jobs, private_groups
+from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.lane import Job, Lane, lane_of
+from qcomm.collectives.nodes import Network
+from qcomm.collectives.scope import Errand
+from qcomm.formats import Format
+from qcomm.interception import rules
+from qcomm.interception.calls import Call, Piece, Tensors
+from qcomm.interception.rules import Rule
+
+
+@dataclasses.dataclass
+class _Group:
+    backends: dict[torch.device, str] = dataclasses.field(default_factory=dict)
+    draws: int = 0  # of noise
+    lane: Lane | None = None  # of the latest asynchronous call
+
+
+_groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _Group] = weakref.WeakKeyDictionary()
+# The groups whose next synchronous call must wait for that lane's stream.
+unjoined: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+
+
+def start(rule: Rule, call: Call, pieces: Sequence[Piece], rest: dist.Work | None) -> Any:
+    """The boxed `Work` of these pieces, and of the `rest` of the call that torch has started."""
+    group, fmt, first = call.group, cast(Format, rule.fmt), pieces[0][1][0]
+    device, is_async = first.device, call.is_async
+    on_gloo = _backend(group, device) == "gloo"
+    # On NCCL ranks cannot compare notes in every call, so only those that agree are connected.
+    channel = "" if on_gloo else f"{fmt.spec} {rule.min_numel} {' '.join(rule.collectives)}"
+    lane, encoder = lane_of([group], device, channel), new_encoder(group, fmt, device)
+    parts = [_job(call, piece, fmt, encoder) for piece in pieces]
+
+    @torch.inference_mode()  # which alone can write any mix of tensors
+    def job(network: Network) -> None:
+        if not on_gloo:
+            _torch_c10d.reduce_nothing(network.groups[0], device).wait()
+        for part in parts:
+            part(network)
+        if rest is not None:
+            rest.wait()
+        if is_async and not on_gloo:
+            _torch_c10d.reduce_nothing(network.groups[0], device).wait()
+
+    if on_gloo:
+        _torch_c10d.reduce_nothing(group, device)
+    errand = Errand(call.collective, first, f"a region, as {fmt.spec}")
+    if not is_async:
+        lane.run(job, errand)
+        return _torch_c10d.finished_work()
+    outputs, inputs = ([t for piece in call.pieces for t in piece[side]] for side in (0, 1))
+    work = lane.start(job, outputs, *inputs, errand=errand)
+    _groups[group].lane = lane
+    if not on_gloo:
+        unjoined.add(group)
+    return _torch_c10d.box_work(work)
+
+
+def after_ours(call: Call, torchs: Callable[[], Any]) -> Any:
+    """Run a call of torch's. A barrier waits for ours, as on NCCL any synchronous call does."""
+    if call.is_async and call.collective != "barrier":
+        return torchs()
+    group = call.group
+    lane = _groups[group].lane if group in _groups else None
+    if lane is None or not (group in unjoined or call.collective == "barrier"):
+        return torchs()
+    if group in unjoined or not call.is_async:
+        unjoined.discard(group)
+        lane.join()
+        return torchs()
+    barrier = _torch_c10d.unbox_work(torchs())
+    return _torch_c10d.box_work(lane.start(lambda _: barrier and barrier.wait(), [torch.empty(0)]))
+
+
+def new_encoder(group: dist.ProcessGroup, fmt: Format, device: torch.device) -> Encoder:
+    """Its noise goes by the rank and the call. torch's generator would shift dropout."""
+    if not fmt.is_stochastic:
+        return Encoder()
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            f"format={fmt.spec!r} would repeat its noise in every replay of this CUDA graph; give "
+            "the region a deterministic format"
+        )
+    known = _groups.setdefault(group, _Group())
+    known.draws += 1
+    return Encoder(f"{dist.get_rank()} {group.group_name} {known.draws}")
+
+
+def _backend(group: dist.ProcessGroup, device: torch.device) -> str:
+    backends = _groups.setdefault(group, _Group()).backends
+    if device not in backends:
+        name = private_groups.backend_name(group, device)
+        if name not in private_groups.BUILDERS:
+            raise NotImplementedError(
+                f"a region cannot compress {device.type} tensors on the {name} back end; use "
+                f"{' or '.join(private_groups.BUILDERS)}, or leave that group out of the region"
+            )
+        backends[device] = name
+    return backends[device]
+
+
+def _job(call: Call, piece: Piece, fmt: Format, encoder: Encoder) -> Job:
+    # Unlike `detach()`, `data` has a version counter of its own. torch's collectives bump none.
+    outputs, inputs = ([tensor.data for tensor in side] for side in piece)
+    for output in outputs:
+        checks.distinct_elements(f"the output of {call.collective}", output)
+    ranks, (output, *_), (input, *_) = call.group.size(), outputs, inputs
+    if call.collective == "all_to_all":
+        return _all_to_all(call, outputs, inputs, fmt, encoder)
+    if call.collective == "all_gather":
+        return _all_gather(outputs, input, fmt, encoder)
+    divisor = float(ranks if rules.averages(call) else 1)
+    if call.collective == "all_reduce":
+        return jobs.all_reduce(output, divisor, fmt, fmt, encoder)
+    return _reduce_scatter(output, inputs, divisor, fmt, encoder)
+
+
+def _reduce_scatter(
+    output: Tensor, inputs: Tensors, divisor: float, fmt: Format, encoder: Encoder
+) -> Job:
+    if len(inputs) == 1:
+        return jobs.reduce_scatter(output, inputs[0], divisor, fmt, encoder)
+
+    def job(network: Network) -> None:
+        rows = _stacked(inputs, max(each.numel() for each in inputs))
+        ours = rows.new_empty(rows.shape[1])
+        jobs.reduce_scatter(ours, rows, divisor, fmt, encoder)(network)
+        _unstack([ours], [output])
+
+    return job
+
+
+def _all_gather(outputs: Tensors, input: Tensor, fmt: Format, encoder: Encoder) -> Job:
+    if len(outputs) == 1:
+        return jobs.all_gather(outputs[0], input, fmt, encoder)
+
+    def job(network: Network) -> None:
+        ours = _stacked([input], max(each.numel() for each in outputs))
+        rows = ours.new_empty(len(outputs), ours.numel())
+        jobs.all_gather(rows, ours, fmt, encoder)(network)
+        _unstack(rows.unbind(), outputs)
+
+    return job
+
+
+def _all_to_all(
+    call: Call, outputs: Tensors, inputs: Tensors, fmt: Format, encoder: Encoder
+) -> Job:
+    splits = splits_of(call)
+    if len(inputs) == 1:
+        return jobs.all_to_all(outputs[0], inputs[0], splits, not any(call.splits), fmt, encoder)
+
+    def job(network: Network) -> None:
+        joined = torch.cat([each.reshape(-1) for each in inputs])
+        arrived = joined.new_empty(sum(splits.received))
+        jobs.all_to_all(arrived, joined, splits, False, fmt, encoder)(network)
+        _unstack(arrived.split_with_sizes(splits.received), outputs)
+
+    return job
+
+
+def splits_of(call: Call) -> agreement.Splits:
+    """Of an all-to-all, in values."""
+    ((outputs, inputs),), ranks = call.pieces, call.group.size()
+    if len(inputs) > 1:
+        return agreement.Splits([t.numel() for t in inputs], [t.numel() for t in outputs])
+    return agreement.Splits(
+        arguments.splits("input_split_sizes", call.splits[1], "input", inputs[0], ranks),
+        arguments.splits("output_split_sizes", call.splits[0], "output", outputs[0], ranks),
+    )
+
+
+def _stacked(tensors: Tensors, width: int) -> Tensor:
+    """A row for each, filled out with zeros."""
+    rows = tensors[0].new_empty(len(tensors), width)
+    for row, tensor in zip(rows, tensors, strict=True):
+        row[: tensor.numel()].view(tensor.shape).copy_(tensor)
+        row[tensor.numel() :].zero_()
+    return rows
+
+
+def _unstack(rows: Tensors, tensors: Tensors) -> None:
+    for row, tensor in zip(rows, tensors, strict=True):
+        tensor.copy_(row[: tensor.numel()].view(tensor.shape))

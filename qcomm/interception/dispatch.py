@@ -1,0 +1,75 @@
+"""Take each `c10d::*` call to torch or to qcomm, and show it to any profile."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from qcomm import _torch_c10d
+from qcomm.collectives import scope
+from qcomm.collectives.scope import Scope
+from qcomm.interception import compressed, messages, rules
+from qcomm.interception.calls import OPS, Call, Op, Piece
+from qcomm.interception.rules import Rule
+
+_NO_SCOPE, _BARRIER = Scope(), OPS["barrier"]
+
+
+@functools.cache
+def install() -> None:
+    """Until this, torch's calls pass through nothing of qcomm's."""
+    _torch_c10d.watch_coalescing()
+    for name, op in OPS.items():
+        _torch_c10d.intercept(name, functools.partial(_handle, op))
+
+
+def _handle(op: Op, torchs: Callable[..., Any], keys: Any, arguments: tuple[Any, ...]) -> Any:
+    now = scope.current()
+    may_wait = op is _BARRIER or compressed.unjoined
+    if now is None and not may_wait:
+        return torchs(keys, *arguments)
+    now, call = now or _NO_SCOPE, op.read(*arguments)
+    rule = rules.deciding(now.rules, call)
+    ours: list[Piece] = []
+    theirs: list[Piece] = []
+    for piece in call.pieces:
+        reason = rules.why_not(rule, call, piece) if rule else rules.NOT_ASKED
+        (theirs if reason else ours).append(piece)
+    if now.watchers and theirs:
+        _show(now, rule, call._replace(pieces=theirs))
+
+    if call.collective in messages.COLLECTIVES:
+        post = functools.partial(torchs, keys)
+        return messages.post(now, call, rule if ours else None, post, arguments)
+    if not (rule and ours):
+        if may_wait:
+            return compressed.after_ours(call, functools.partial(torchs, keys, *arguments))
+        return torchs(keys, *arguments)
+
+    rest = None
+    if theirs and op.join:
+        first = op.join(theirs)
+        rest = _torch_c10d.unbox_work(torchs(keys, *first, *arguments[len(first) :]))
+    work = compressed.start(rule, call, ours, rest)
+    return (arguments[0], work) if op.echoes else work
+
+
+def _show(now: Scope, rule: Rule | None, call: Call) -> None:
+    reasons: dict[str, list[Piece]] = {}
+    for piece in call.pieces:
+        reasons.setdefault(_reason(rule, call, piece), []).append(piece)
+    for watcher in now.watchers:
+        for reason, pieces in reasons.items():
+            watcher.saw(call._replace(pieces=pieces), reason)
+
+
+def _reason(rule: Rule | None, call: Call, piece: Piece) -> str:
+    """`NOT_ASKED` only if asking is all that it takes."""
+    if call.collective not in (*rules.SUMS, *rules.OPTIONAL, "recv"):
+        return "this collective is never compressed"
+    if rule and (reason := rules.why_not(rule, call, piece)) != rules.NOT_ASKED:
+        return str(reason)
+    if call.collective in messages.COLLECTIVES and not call.whole(piece)[0].is_cpu:
+        return "sends are compressed only on gloo"
+    return (
+        rules.obstacle(call, piece, rule.min_numel if rule else rules.MIN_NUMEL) or rules.NOT_ASKED
+    )

@@ -1,0 +1,185 @@
+"""Estimate from a profile what compression would save, and say how to turn it on.
+
+A node's link is busy for its bytes over its speed. Some of that time the job waits, and the rest
+is hidden behind its own work. Compression shortens the wait in proportion to the bytes, and adds
+the time of the kernels, which is measured here.
+"""
+
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from qcomm.collectives.encoder import Encoder, decode
+from qcomm.formats import Format, get_format
+from qcomm.interception import callers, rules
+from qcomm.interception.ledger import COULD
+from qcomm.interception.summary import Node, Row
+from qcomm.metrics.text import plain
+
+WORTHWHILE = 1.05  # the least speed-up that pays for any rounding
+_EFFICIENCY = 0.95  # of a link, after packet headers
+_CALL_SECONDS = {"cpu": 5e-4}  # of Python and agreement in a call; see docs/performance.md
+_OTHER_CALL_SECONDS = 1e-4  # the host's, where kernels are only queued
+_SAMPLE = 1 << 22  # values on which to time the kernels
+
+_GRADIENTS, _OTHERS = get_format("rot6"), get_format("rot8")
+_TRAINER_LINES = {
+    "transformers": "qcomm.integrations.transformers.compress_trainer(trainer, {})",
+    "accelerate": "qcomm.integrations.accelerate.compress_prepared(accelerator, model, {})",
+    "lightning": "Trainer(callbacks=[qcomm.integrations.lightning.CompressionCallback({})])",
+}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Estimate:
+    """What `Traffic.estimate` returns. Its text is the verdict, with the lines to add.
+
+    Attributes:
+        gbits: the speed of each node's link.
+        bytes_before, bytes_after: the most that leave any node, as profiled and as compressed.
+        seconds_before, seconds_after: the profiled steps' time on that link.
+        speedup: their ratio.
+        pays: whether it is at least 1.05.
+        lines: the code that compresses what this counts.
+        caveat: what makes it only a best case, if anything does.
+    """
+
+    gbits: float
+    bytes_before: int
+    bytes_after: int
+    seconds_before: float
+    seconds_after: float
+    speedup: float
+    pays: bool
+    lines: tuple[str, ...]
+    caveat: str
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, as plain Python values."""
+        return {**dataclasses.asdict(self), "lines": list(self.lines)}
+
+    def __str__(self) -> str:
+        return "\n".join(describe([self]))
+
+
+def estimate(
+    nodes: Sequence[Node], fmt: Format | None, gbits: float, device: torch.device, trainer: str
+) -> Estimate:
+    """Without `fmt`, hooks take `rot6` for gradients, and all else is `rot8`."""
+    rate = gbits * 1e9 / 8 * _EFFICIENCY
+    before = max(sum(row.link_bytes for row in node.rows) for node in nodes)
+    after = max(sum(_link_bytes(row, fmt) for row in node.rows) for node in nodes)
+    seconds, idle = nodes[0].seconds, nodes[0].idle_seconds
+    waited, caveat = min(before / rate, idle), ""
+    if before / rate > 1.1 * seconds:
+        waited, caveat = before / rate, "the job ran on a faster link, so overlap is not counted"
+        seconds += waited - idle * (device.type == "cpu")
+    elif device.type != "cpu":
+        caveat = "what a GPU already hides behind its work is counted as waiting"
+    kernels = max(sum(_kernel_seconds(row, fmt, device) for row in node.rows) for node in nodes)
+    shortened = seconds - waited * (1 - after / before if before else 0) + kernels
+
+    def leaving(row: Row) -> float:
+        return row.bytes_between_nodes * _link_bytes(row, fmt) / (row.link_bytes or 1)
+
+    rows = [row for node in nodes for row in node.rows if _format(row, fmt)]
+    return Estimate(
+        gbits=gbits,
+        bytes_before=max(sum(row.bytes_between_nodes for row in node.rows) for node in nodes),
+        bytes_after=round(max(sum(map(leaving, node.rows)) for node in nodes)),
+        seconds_before=seconds,
+        seconds_after=shortened,
+        speedup=seconds / shortened,
+        pays=seconds / shortened >= WORTHWHILE,
+        lines=tuple(_lines(rows, fmt, trainer)),
+        caveat=caveat,
+    )
+
+
+def describe(estimates: Sequence[Estimate]) -> list[str]:
+    """The verdict of some that differ in their link alone."""
+    first = estimates[0]
+    if not first.bytes_before:
+        return ["Compression will not pay: no bytes leave a node."]
+    if not first.lines:
+        return ["Compression will not pay: qcomm can shrink nothing more that leaves a node."]
+    fewer = first.bytes_before / max(1, first.bytes_after)
+    text = [f"{fewer:.2f} times fewer bytes would leave a node with:"]
+    text += [f"    {line}" for line in first.lines]
+    for each in estimates:
+        times = f"{each.seconds_before:.3g} s would become {each.seconds_after:.3g} s"
+        verdict = f"{each.speedup:.2f} times as fast" if each.pays else "compression will not pay"
+        caveat = f", at best: {each.caveat}" if each.caveat and each.pays else ""
+        text.append(f"At {each.gbits:g} Gbit/s for each node, {times}: {verdict}{caveat}.")
+    return text
+
+
+def could_have_run_at(nodes: Sequence[Node], gbits: float) -> bool:
+    most = max(sum(row.bytes_between_nodes for row in node.rows) for node in nodes)
+    return most * 8 <= gbits * 1e9 * nodes[0].seconds
+
+
+def _format(row: Row, fmt: Format | None) -> Format | None:
+    """The one that the row would take, if that makes less of it cross between nodes."""
+    if row.status != COULD or not row.link_bytes + row.link_values:
+        return None
+    if fmt is None:
+        return _GRADIENTS if row.detail and row.collective in rules.SUMS else _OTHERS
+    return fmt if fmt.bits_per_value < 8 * getattr(torch, row.dtype).itemsize else None
+
+
+def _link_bytes(row: Row, fmt: Format | None) -> float:
+    chosen = _format(row, fmt)
+    return row.link_values * chosen.bits_per_value / 8 if chosen else row.link_bytes
+
+
+def _kernel_seconds(row: Row, fmt: Format | None, device: torch.device) -> float:
+    """An all-reduce encodes and decodes every value, and its own share of them once more."""
+    chosen = _format(row, fmt)
+    if chosen is None:
+        return 0
+    trips = {"all_reduce": 1.5, "send": 0.5}.get(row.collective, 1) * row.values
+    per_call = _CALL_SECONDS.get(device.type, _OTHER_CALL_SECONDS)
+    return trips * _round_trip(chosen, device) + row.calls * per_call
+
+
+@functools.cache
+def _round_trip(fmt: Format, device: torch.device) -> float:
+    """Seconds to encode and decode a value. It draws nothing from torch's generator."""
+    values = torch.arange(_SAMPLE, dtype=torch.float32, device=device).sin_()
+    payload, best = values.new_empty(fmt.nbytes(_SAMPLE), dtype=torch.uint8), math.inf
+    for _ in range(4):  # the first loads the kernels
+        start = time.perf_counter()
+        Encoder().encode(values, payload, fmt)
+        decode(payload, values, fmt)
+        values[0].item()  # which waits for a GPU
+        best = min(best, time.perf_counter() - start)
+    return best / _SAMPLE
+
+
+def _lines(rows: Sequence[Row], fmt: Format | None, trainer: str) -> list[str]:
+    gradients, others = (f'"{(fmt or default).spec}"' for default in (_GRADIENTS, _OTHERS))
+    lines, also = [], dict[str, set[str]]()
+    for wrapper, function in ((callers.DDP, "compress_ddp"), (callers.FSDP2, "compress_fsdp")):
+        collectives = {row.collective for row in rows if row.detail == wrapper}
+        if collectives:
+            options = gradients + f", param_format={others}" * ("all_gather" in collectives)
+            line = _TRAINER_LINES.get(trainer, f"qcomm.{function}(model, {{}})")
+            lines.append(line.format(options))
+    for row in rows:
+        if row.detail == callers.OTHER:
+            also.setdefault(row.group, set()).update({row.collective} - {*rules.SUMS})
+    if also and not all(also.values()):
+        lines.append(f"with qcomm.compress({others}):")
+    for group, names in also.items():
+        if names:
+            listed = ", ".join(f'"{name}"' for name in sorted(names)) + "," * (len(names) == 1)
+            lines.append(
+                f"with qcomm.compress({others}, group, also=({listed})):  # {plain(group)}"
+            )
+    return lines

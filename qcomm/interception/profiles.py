@@ -1,0 +1,223 @@
+"""`profile`: count a job's traffic while it runs as it would, and report on it."""
+
+import math
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from qcomm.collectives import arguments, scope
+from qcomm.collectives.agreement import digest
+from qcomm.collectives.nodes import node_name
+from qcomm.collectives.scope import Scope
+from qcomm.formats import Format
+from qcomm.interception import callers, dispatch, estimates, summary
+from qcomm.interception.estimates import Estimate
+from qcomm.interception.ledger import COMPRESSED, COULD, Ledger
+from qcomm.interception.meeting import Meeting
+from qcomm.interception.regions import refuse_in_compiled_code
+from qcomm.interception.summary import Node, Row
+from qcomm.metrics import text
+
+_SPEEDS = (1, 10, 25, 100, 400, 3200)  # Gbit/s, for a job that does not give its own
+_MOST_SPEEDS = 3
+_COLUMNS = ("collective", "group", "dtype", "calls", "bytes", "bytes_between_nodes")
+
+
+class Traffic:
+    """What `profile` returns. It has its results once the block has ended, the same on all ranks.
+
+    Its text is the table, and the estimates.
+    """
+
+    def __init__(self, fmt: Format | None, gbits: float | None, show: bool) -> None:
+        self._fmt, self._gbits, self._show = fmt, gbits, show
+        self._ledger: Ledger | None = None
+        self._nodes: list[Node] | None = None
+
+    def __enter__(self) -> "Traffic":
+        refuse_in_compiled_code()
+        if self._ledger is not None:
+            raise RuntimeError("this profile is running already; call qcomm.profile() again")
+        dispatch.install()
+        self._meeting: Meeting | None = None
+        self._nodes, self._trainer, self._thread = None, "", threading.get_ident()
+        self._ledger = Ledger(self._on_call)
+        self._greet()
+        outer = scope.current() or Scope()
+        scope.replace(Scope(outer.rules, (*outer.watchers, self._ledger)))
+        self._start = _clocks()
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        ledger, self._ledger, inner = self._ledger, None, scope.current() or Scope()
+        scope.replace(Scope(inner.rules, tuple(w for w in inner.watchers if w is not ledger)))
+        if failure is None and ledger is not None:  # or else the other ranks may never come
+            self._nodes, self._device = self._add_up(ledger), ledger.device
+            if self._show and (not dist.is_initialized() or dist.get_rank() == 0):
+                print(self, flush=True)
+        self._meeting = None
+
+    def estimate(self, format: str | Format | None, gbits: float) -> Estimate:
+        """What compressing all that could be would save. It times the kernels, and sends nothing.
+
+        Args:
+            format: None takes "rot6" for DDP's and FSDP2's gradients, and "rot8" for all else.
+            gbits: the speed in Gbit/s of each node's link, best the one that the job ran on.
+
+        Returns:
+            The bytes and seconds before and after, and the lines to add.
+
+        Raises:
+            TypeError: `gbits` is not a number.
+            ValueError: `gbits` is not positive, or the format hides NaN or Inf.
+            RuntimeError: the block has not ended, or it raised.
+        """
+        fmt, gbits = _checked_format(format), _checked_speed(gbits)
+        return estimates.estimate(self._results(), fmt, gbits, self._device, self._trainer)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The table as plain Python values.
+
+        Returns:
+            `seconds`; the `ranks`, `bytes`, `bytes_between_nodes` and `rows` of the node that sends
+            the most to others; those four for each of the `nodes`; and the `estimates`. A row's
+            `status` is "compressed", "could" or "exact", and its `note` says by what, or why not.
+
+        Raises:
+            RuntimeError: the block has not ended, or it raised.
+        """
+        nodes = [_node_as_dict(node) for node in self._results()]
+        found = [each.to_dict() for each in self._estimates()]
+        return {
+            "seconds": self._results()[0].seconds,
+            **nodes[0],
+            "nodes": nodes,
+            "estimates": found,
+        }
+
+    def __str__(self) -> str:
+        if self._nodes is None:
+            return "qcomm.profile(), which has no results until its block ends"
+        node, count = self._nodes[0], len(self._nodes)
+        if not node.rows:
+            return "qcomm.profile() saw no collective, so compression will not pay."
+        totals = _node_as_dict(node)
+        cells = [["collective", "group", "dtype", "calls", "bytes", "between nodes", "qcomm"]]
+        for row in node.rows:
+            figures = (f"{getattr(row, key):,}" for key in _COLUMNS[3:])
+            cells.append([*map(text.plain, row[:3]), *figures, f"{row.status}: {_note(row)}"])
+        cells.append(["total", "", "", "", *(f"{totals[key]:,}" for key in _COLUMNS[4:]), ""])
+        which = f"the busiest of {count} nodes" if count > 1 else "the only node"
+        ranks = text.counted(len(node.ranks), "rank")
+        title = f"Sent in {node.seconds:.3g} s by the {ranks} of {which}"
+        verdict = estimates.describe(self._estimates())
+        return "\n".join([title, "", *text.table(cells, figures=(3, 4, 5)), "", *verdict])
+
+    def _results(self) -> list[Node]:
+        if self._nodes is None:
+            raise RuntimeError("the profile has no results yet; read it after its `with` block")
+        return self._nodes
+
+    def _estimates(self) -> list[Estimate]:
+        """At the speed given, or at the slowest few that could have carried these bytes in time."""
+        possible = [each for each in _SPEEDS if estimates.could_have_run_at(self._results(), each)]
+        speeds = [self._gbits] if self._gbits else possible[:_MOST_SPEEDS] or _SPEEDS[-1:]
+        return [self.estimate(self._fmt, speed) for speed in speeds]
+
+    def _on_call(self) -> None:
+        self._greet()  # a trainer may have made the process group inside the block
+        self._trainer = self._trainer or callers.trainer(self._thread)
+
+    def _greet(self) -> None:
+        if self._meeting is None and self._ledger is not None and dist.is_initialized():
+            self._meeting = Meeting(digest(node_name()))
+
+    def _add_up(self, ledger: Ledger) -> list[Node]:
+        seconds, busy = (end - start for start, end in zip(self._start, _clocks(), strict=True))
+        idle = max(0, seconds - busy) if ledger.device.type == "cpu" else seconds
+        if not dist.is_initialized():
+            if ledger.entries:
+                raise RuntimeError(
+                    "the process group was destroyed inside qcomm.profile(), which needs it to add "
+                    "up the ranks; end the block first"
+                )
+            return [Node([0], seconds, idle, [])]
+        meeting, rank = self._meeting or Meeting(digest(node_name())), dist.get_rank()
+        nodes = meeting.greetings(list)
+        with ledger.lock:
+            rows = [summary.row(*item, rank, nodes) for item in ledger.entries.items()]
+        ours = Node([rank], seconds, idle, rows)
+        return _read(meeting.last_words(ours, lambda all: summary.by_node(_read(all), nodes)))
+
+
+def profile(
+    format: str | Format | None = None, *, gbits: float | None = None, show: bool = True
+) -> Traffic:
+    """Count what a job sends, and estimate what compression would save. It changes no result.
+
+    Enter it with `with`, on every rank, around a few steps after the first. When the block ends,
+    the ranks add up their counts, and rank 0 prints them.
+
+    Args:
+        format, gbits: for the printed estimate, as `Traffic.estimate` takes them. Without `gbits`,
+            it tries a few speeds.
+        show: whether rank 0 prints.
+
+    Returns:
+        The traffic, which `with` gives too.
+
+    Raises:
+        TypeError: `gbits` is not a number, or `show` is not a bool.
+        ValueError: `gbits` is not positive, or the format hides NaN or Inf.
+        RuntimeError: some rank does not enter it, or it is entered inside compiled code.
+    """
+    if not isinstance(show, bool):
+        raise TypeError(f"show must be True or False, not {show!r}")
+    return Traffic(_checked_format(format), None if gbits is None else _checked_speed(gbits), show)
+
+
+def _checked_format(format: str | Format | None) -> Format | None:
+    return None if format is None else arguments.wire_format("format", format)
+
+
+def _checked_speed(gbits: float) -> float:
+    if isinstance(gbits, bool) or not isinstance(gbits, int | float):
+        raise TypeError(f"gbits must be a number, not {gbits!r}; pass 100 for 100 Gbit/s")
+    if not 0 < gbits < math.inf:
+        raise ValueError(
+            f"gbits={gbits} is no speed; pass the Gbit/s of a node's link, such as 100"
+        )
+    return gbits
+
+
+def _clocks() -> tuple[float, float]:
+    """The time, once any GPU has caught up, and how long this thread has been computing."""
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return time.perf_counter(), time.thread_time()
+
+
+def _read(nodes: Sequence[Any]) -> list[Node]:
+    return [Node.of(each) for each in nodes]
+
+
+def _note(row: Row) -> str:
+    if row.status == COMPRESSED:
+        return f"by {row.detail}"
+    if row.status != COULD:
+        return row.detail
+    means = f"by the {row.detail} hook" if row.detail else "by a region"
+    return means if row.spans_nodes else f"{means}, but it stays inside a node"
+
+
+def _node_as_dict(node: Node) -> dict[str, Any]:
+    rows = [
+        {**{key: getattr(row, key) for key in _COLUMNS}, "status": row.status, "note": _note(row)}
+        for row in node.rows
+    ]
+    totals = {key: sum(getattr(row, key) for row in node.rows) for key in _COLUMNS[4:]}
+    return {"ranks": node.ranks, **totals, "rows": rows}
