@@ -49,9 +49,9 @@ def unbox_group(boxed: Any) -> dist.ProcessGroup:
     return _C10D.ProcessGroup.unbox(boxed)
 
 
-def unbox_reduction(boxed: Any) -> Any:
-    """Its member of `dist.ReduceOp.RedOpType`."""
-    return _C10D.ReduceOp.unbox(boxed).op
+def unbox_reduction(boxed: Any) -> int:
+    """The number of its member of `dist.ReduceOp`."""
+    return boxed._get_method("op")()  # in half the time of `boxed.op()`
 
 
 def unbox_work(boxed: Any) -> dist.Work | None:

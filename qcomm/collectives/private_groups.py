@@ -75,6 +75,6 @@ class Family:
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     try:
         pairs = dist.get_backend_config(group).split(",")
-    except ValueError:  # a group that was not made by torch.distributed's functions
+    except (ValueError, TypeError):  # a group that was not made by torch.distributed's functions
         return "custom"
     return dict(pair.split(":") for pair in pairs).get(device.type, "none")

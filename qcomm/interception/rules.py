@@ -17,7 +17,7 @@ OPTIONAL = ("all_gather", "all_to_all", "send")
 MIN_NUMEL = 16384
 
 _BITS = {torch.float32: 32, torch.bfloat16: 16, torch.float16: 16}
-_SUM, _AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
+_SUM, _AVG = dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value
 
 # Why a piece stays exact. A region, or another `also`, would compress those with the first.
 NOT_ASKED = "no region asks for it"
@@ -75,7 +75,7 @@ def obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
     numel = first.numel() if len(whole) == 1 else sum(each.numel() for each in whole)
     if numel < min_numel and call.collective != "all_to_all":  # whose sizes differ by rank
         return SMALL
-    if call.boxed_reduction is not None and not averages(call) and not _reduces_by(call, _SUM):
+    if call.collective in SUMS and _torch_c10d.unbox_reduction(call.boxed_reduction) not in (_SUM, _AVG):
         return "neither SUM nor AVG"
     if first.layout is not torch.strided or first.is_meta:
         return "not dense"
@@ -90,11 +90,7 @@ def obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
 
 
 def averages(call: Call) -> bool:
-    return _reduces_by(call, _AVG)
-
-
-def _reduces_by(call: Call, op: Any) -> bool:
-    return _torch_c10d.unbox_reduction(call.boxed_reduction) == op
+    return _torch_c10d.unbox_reduction(call.boxed_reduction) == _AVG
 
 
 def _is_usual(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:

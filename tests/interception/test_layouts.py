@@ -1,7 +1,10 @@
 """Each layout in a region and in a profile, beside the same job outside, and by its sockets."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
+from pytest import approx  # noqa: PT013
 
 import qcomm
 from tests.collectives.truth import assert_identical, relative_error
@@ -12,95 +15,75 @@ from tests.interception.jobs import JOBS, WIDTH
 pytestmark = [pytest.mark.on_cpu, wire.needs_counters]
 
 MODEL = 4 * 4 * (WIDTH + 1) * WIDTH  # bytes
-# What must stay exact, in bytes from all W ranks together. ZeRO broadcasts every weight once. FSDP
-# gathers them for forward and again for backward, and under HSDP does so in each of 2 replicas.
-EXACT = {
-    "zero": lambda world: (world - 1) * MODEL,
-    "fsdp1": lambda world: 2 * (world - 1) * MODEL,
-    "fsdp2": lambda world: 2 * (world - 1) * MODEL,
-    "hsdp": lambda world: 2 * (world - 2) * MODEL,
+# The bytes between the two nodes that stay exact. ZeRO broadcasts each weight once. FSDP gathers
+# them for forward and for backward, round a ring of W ranks that crosses twice.
+EXACT = {"zero": MODEL, "fsdp1": 2 * 2 * MODEL // 2, "fsdp2": 2 * 2 * MODEL * 3 // 4}
+FOUR_RANKS = ("ddp", "fsdp2", "hsdp", "1f1b")
+
+DDP, REGION = 'qcomm.compress_ddp(model, "rot6")', 'with qcomm.compress("rot8"):'
+GATHERS = 'with qcomm.compress("rot8", group, also=("all_gather",)):  # world: 2 ranks on 2 nodes'
+SENDS = 'with qcomm.compress("rot8", group, also=("send",)):  # world: {} ranks on 2 nodes'
+LINES = {
+    "ddp": [DDP],
+    "zero": [DDP],
+    "fsdp1": [GATHERS],
+    "fsdp2": ['qcomm.compress_fsdp(model, "rot6", param_format="rot8")'],
+    "hsdp": ['qcomm.compress_fsdp(model, "rot6")'],  # whose gathers stay inside a node
+    "tensor": [REGION],
+    "sequence": [GATHERS],
+    "gpipe": [SENDS.format(2)],
+    "1f1b": [SENDS.format(4)],
+    "row": [DDP, GATHERS],
 }
+
+
+class Measured(NamedTuple):
+    result: torch.Tensor
+    counted: object
+    report: dict
+    foreseen: int  # bytes between nodes, in int8
 
 
 def _measured(step):
     with wire.counting() as counted, qcomm.profile(show=False) as traffic:
         result = step()
-    return result, counted, traffic.to_dict()
+    return Measured(result, counted, traffic.to_dict(), traffic.estimate("int8", 1).bytes_after)
 
 
 def _run(rank, world, name):
     step, options = JOBS[name](rank, world)
     step()  # DDP makes its buckets anew, and pipelines swap shapes
-    plain, region = step(), qcomm.compress("int8", **options)
-    profiled = _measured(step)
-    with region:
+    twin, profiled = step(), _measured(step)
+    with qcomm.compress("int8", **options):
         step()  # qcomm's groups connect
         compressed = _measured(step)
-    return plain, profiled, compressed, step()
+    assert torch.equal(profiled.result, twin), "the profile changed the run"
+    assert torch.equal(step(), twin), "the region outlasted its block"
+    return profiled, compressed
 
 
-@pytest.fixture(scope="module")
-def results():
-    return {}
-
-
-@pytest.fixture(params=JOBS)
-def run(request, ranks, results):
-    """The name of a job, and each rank's results. It has two nodes, of two ranks or one."""
-    name = request.param
+@pytest.mark.parametrize("name", JOBS)
+def test_layout(ranks, name):
     if name == "row-wise":
         pytest.importorskip("torchrec")
-    if name not in results:
-        layout = "aabb" if name in ("ddp", "fsdp2", "hsdp", "1f1b") else "ab"
-        results[name] = ranks(layout).run(_run, name)
-    return name, results[name]
+    results = ranks("aabb" if name in FOUR_RANKS else "ab").run(_run, name)
 
-
-def test_it_is_near_its_twin_inside_and_exact_outside(run):
-    name, ranks = run
-    for plain, _, (rounded, *_), afterwards in ranks:
-        # Up to four weights or activations are rounded on a gradient's way, each way.
-        roundings = 8 if name.endswith(("weights", "1f1b")) else 2
-        assert 0 < relative_error(rounded, plain) < INT8_ERROR * (roundings / 2) ** 0.5
-        assert torch.equal(afterwards, plain)
+    # That bound is for two roundings. With four layers' weights, or three sends each way, a
+    # gradient meets up to eight, whose squares add up.
+    bound = INT8_ERROR * (2 if name.endswith(("weights", "1f1b")) else 1)
+    for plain, compressed in results:
+        assert 0 < relative_error(compressed.result, plain.result) < bound
     if name in ("ddp", "zero"):
-        assert_identical([compressed[0] for _, _, compressed, _ in ranks])
+        assert_identical([compressed.result for _, compressed in results])
 
+    plain, compressed = results[0]
+    before, after = (sum(each.counted.leaving.values()) - EXACT.get(name, 0) for each in results[0])
+    assert before / after >= 2.9
 
-def test_what_it_compresses_shrinks(run):
-    name, ranks = run
-    _, (_, plain, _), (_, compressed, _), _ = ranks[0]
-    before, after = (sum(each.leaving.values()) for each in (plain, compressed))
-    exact = EXACT.get(name, lambda _: 0)(len(ranks))
-    if name == "hsdp":  # whose gathers stay inside a node
-        exact = 0
-    elif name == "fsdp2":  # half of a ring's four links cross
-        exact //= 2
-    assert (before - exact) / (after - exact) >= 2.9
-
-
-def test_a_profile_changes_no_bit_and_counts_what_the_sockets_do(run):
-    _, ranks = run
-    for plain, (profiled, *_), *_ in ranks:
-        assert torch.equal(profiled, plain)
-    for _, counted, report in ranks[0][1:3]:
-        assert sum(node["bytes"] for node in report["nodes"]) == pytest.approx(counted.total, rel=0.05)
-        assert report["bytes_between_nodes"] == pytest.approx(max(counted.leaving.values()), rel=0.05)
-
-
-def test_a_profile_foresees_the_bytes_and_names_the_line(run):
-    name, ranks = run
-    _, (*_, report), (_, compressed, later), _ = ranks[0]
-    (line, *_), kind = report["estimates"][0]["lines"], name.partition("-")[0]
-    expected = {
-        "ddp": 'qcomm.compress_ddp(model, "rot6")',
-        "zero": 'qcomm.compress_ddp(model, "rot6")',
-        "fsdp2": 'qcomm.compress_fsdp(model, "rot6", param_format="rot8")',
-        "hsdp": 'qcomm.compress_fsdp(model, "rot6")',
-        "tensor": 'with qcomm.compress("rot8"):',
-    }
-    also = "send" if kind in ("gpipe", "1f1b") else "all_gather"
-    if kind == "row":
-        line = report["estimates"][0]["lines"][-1]
-    assert line.startswith(expected.get(kind, f'with qcomm.compress("rot8", group, also=("{also}",))'))
-    assert any(row["note"] == "by a region, as int8" for row in later["rows"])
+    for _, counted, report, _ in results[0]:
+        assert sum(node["bytes"] for node in report["nodes"]) == approx(counted.total, rel=0.05)
+        assert report["bytes_between_nodes"] == approx(max(counted.leaving.values()), rel=0.05)
+    assert plain.report["estimates"][0]["lines"] == LINES[name.partition("-")[0]]
+    assert any(row["note"] == "by a region, as int8" for row in compressed.report["rows"])
+    if name not in ("fsdp1", "fsdp2"):  # whose regions leave out the gathers that it counts on
+        assert plain.foreseen == approx(max(compressed.counted.leaving.values()), rel=0.05)
