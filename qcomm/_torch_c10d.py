@@ -10,11 +10,13 @@ import threading
 from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch.futures import Future
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _C10D: Any = torch._C._distributed_c10d
 _libraries: list[torch.library.Library] = []  # whose kernels last as long as they do
@@ -37,8 +39,8 @@ def intercept(name: str, handler: Callable[..., Any]) -> None:
     _libraries[-1].impl(name, never_traced(kernel), key.name, with_keyset=True)
 
 
-def never_traced(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Keep the compiler out of a function that C++ calls, and of its callees, at no cost."""
+def never_traced(function: _Function) -> _Function:
+    """Keep the compiler from starting in a function or its callees. It may still inline it."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -137,6 +139,16 @@ def group_named(name: str) -> dist.ProcessGroup:
 def keep_in_order(op: Any) -> None:
     """Forbid the compiler to drop or reorder the calls of a custom op."""
     torch.library._register_effectful_op(op, torch._library.effects.EffectType.ORDERED)
+
+
+def wrap_callbacks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """From now on, every future that is given a callback takes `wrap(callback)` in its place."""
+
+    def wrapping(method: Callable[..., Any]) -> Callable[..., Any]:
+        return never_traced(lambda future, callback: method(future, wrap(callback)))
+
+    kind: Any = torch._C.Future
+    kind.then, kind.add_done_callback = wrapping(kind.then), wrapping(kind.add_done_callback)
 
 
 class _Coalescing(threading.local):

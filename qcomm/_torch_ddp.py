@@ -14,7 +14,7 @@ def hook_states(model: DistributedDataParallel) -> list[object]:
 
 def hook_name(model: DistributedDataParallel) -> str:
     """Of the communication hook that it runs, if any, or that its first forward will register."""
-    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in model.parameters()):
+    if any(hasattr(parameter, "_in_backward_optimizers") for parameter in model._module_parameters):
         return "the hook of an optimiser that runs in backward"
     return str(model._get_ddp_logging_data().get("comm_hook", ""))
 

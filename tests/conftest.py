@@ -12,7 +12,9 @@ from qcomm.harness.launch import use_loopback
 from tests.ranks import HAS_GPU, Pools
 
 # The folders in which a test that has ranks is `on_device`, unless it is marked `on_cpu`.
-ON_DEVICE = [Path(__file__).parent / name for name in ("collectives", "integrations")]
+ON_DEVICE = [
+    Path(__file__).parent / name for name in ("collectives", "integrations", "interception")
+]
 
 use_loopback()
 

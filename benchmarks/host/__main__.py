@@ -41,6 +41,9 @@ def main() -> int:
         torch.set_num_threads(1)
         print(f"Small CPU tensors, on one thread, with torch {torch.__version__}\n")
         report(kernels.rows("cpu"), "cpu", options.only)
+        if not options.only or "region" in options.only:
+            command = [sys.executable, "-m", "benchmarks.host.regions"]
+            worked.append(subprocess.run(command).returncode == 0)
     if options.device != "cpu":
         if options.only != ["Monitor"]:
             worked.append(on_cuda("cuda", torch.cuda.is_available(), options.only))

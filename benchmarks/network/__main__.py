@@ -21,12 +21,16 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.network import namespaces
+from benchmarks.network.layouts import estimates, layouts
 from benchmarks.network.parts import memory, small, sweep, targets, transformer
 from benchmarks.network.rivals import WORKLOADS
 from benchmarks.network.traffic import traffic
 from qcomm.harness import launch
 
-PARTS = {part.__name__: part for part in (targets, small, transformer, traffic, memory, sweep)}
+PARTS = {
+    part.__name__: part
+    for part in (targets, small, transformer, traffic, layouts, estimates, memory, sweep)
+}
 
 
 def measure(device, args):

@@ -40,7 +40,7 @@ class Meter:
             self.saved += sign * self._state.bytes_saved
 
 
-def _repeat(call, counter, state=None):
+def repeat(call, counter, state=None):
     meter = Meter(counter, state)
     call()
     with meter.counting():
@@ -52,14 +52,14 @@ def _repeat(call, counter, state=None):
 def _collective(workload):
     def measure(rival, counter, device, node_size):
         formats = [] if rival in rivals.TORCH else [rival]
-        return _repeat(rivals.calls(workload, NUMEL, formats, device)[rival], counter)
+        return repeat(rivals.calls(workload, NUMEL, formats, device)[rival], counter)
 
     return measure
 
 
 def _ddp(rival, counter, device, node_size):
     step, state = rivals.training(NUMEL, rival, device)
-    return _repeat(step, counter, state)
+    return repeat(step, counter, state)
 
 
 def _sharded(hybrid=False, whole_step=False, parameters=False):
@@ -77,7 +77,7 @@ def _sharded(hybrid=False, whole_step=False, parameters=False):
         if rival not in rivals.TORCH:
             state = qcomm.compress_fsdp(model, rival, param_format=rival if parameters else None)
         if whole_step:
-            return _repeat(lambda: model(x).float().square().mean().backward(), counter)
+            return repeat(lambda: model(x).float().square().mean().backward(), counter)
         meter = Meter(counter, state)
         for _ in range(REPEATS):
             loss = model(x).float().square().mean()
@@ -101,12 +101,16 @@ WORKLOADS = {
 }
 
 
+def interface_counter():
+    name = os.environ.get("GLOO_SOCKET_IFNAME", "?")
+    counter = Path("/sys/class/net", name, "statistics/tx_bytes")
+    return counter if counter.exists() else None
+
+
 def traffic(device, args):
     """Each workload's bytes, beside those of an ideal ring."""
-    counter = Path(
-        "/sys/class/net", os.environ.get("GLOO_SOCKET_IFNAME", "?"), "statistics/tx_bytes"
-    )
-    if not counter.exists():
+    counter = interface_counter()
+    if counter is None:
         return
     world, rows, reported = dist.get_world_size(), [], []
     nodes = world // args.node_size

@@ -49,7 +49,8 @@ def groups(group: Group, most: int = 1) -> list[dist.ProcessGroup]:
                 f"group is a mesh of {group.ndim} dimensions, but at most {most} will do here; "
                 "pass a sub-mesh"
             )
-        return [] if group.get_coordinate() is None else group.get_all_groups()
+        dims = [] if group.get_coordinate() is None else range(group.ndim)
+        return [group.get_group(dim) for dim in dims]  # the compiler cannot trace get_all_groups
     group = dist.group.WORLD if group is None else group
     if isinstance(group, dist.ProcessGroup):
         return [group]

@@ -20,7 +20,7 @@ from torch.futures import Future
 from qcomm.collectives import scope
 from qcomm.collectives.agreement import Disagreement
 from qcomm.collectives.nodes import Network
-from qcomm.collectives.scope import Errand, Scope
+from qcomm.collectives.scope import Errand
 
 _Result = TypeVar("_Result")
 Job = Callable[[Network], object]
@@ -117,7 +117,7 @@ class Lane:
         if self._thread is None or self._in_callback():
             self._complete(job, work, ready)
         else:
-            self._last = self._thread.submit(self._serve, job, work, ready, scope.current())
+            self._last = self._thread.submit(self._serve, job, work, ready)
         return work
 
     def drain(self) -> None:
@@ -149,10 +149,9 @@ class Lane:
             return job
         return scope.entered(outer.of_job(self._network.groups, errand))(job)
 
-    def _serve(self, job: Job, work: Work, ready: torch.Event | None, outer: Scope | None) -> None:
+    def _serve(self, job: Job, work: Work, ready: torch.Event | None) -> None:
         self._thread_id = threading.get_ident()
-        with scope.entered(outer):  # for callbacks, which on another rank may run in the caller
-            self._complete(job, work, ready)
+        self._complete(job, work, ready)
 
     def _complete(self, job: Job, work: Work, ready: torch.Event | None) -> None:
         stream = self._stream

@@ -1,7 +1,7 @@
 """The regions and profiles that a thread is in.
 
-Autograd carries a scope to its own threads, and a lane to its. A lane's job runs with no rules, so
-that what qcomm sends is never compressed again.
+Autograd carries a scope to its own threads, as a future does to its callbacks. A lane's job runs
+with no rules, so that what qcomm sends is never compressed again.
 """
 
 import contextlib

@@ -7,15 +7,30 @@ Here the code is stored with its digest, and anything wrong counts as a miss.
 import contextlib
 import hashlib
 import pickle
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import filelock
 from numba.core import caching, serialize
 
 
-def attach(compiler: Any, function: Any) -> None:
-    """Give `function`'s dispatcher or `CFunc` a cache, if there is a folder to write to."""
-    with contextlib.suppress(RuntimeError, OSError):
-        compiler._cache = _Cache(function)  # noqa: SLF001  # Numba takes no cache of one's own
+_PATIENCE = 60  # seconds to wait for another process to compile
+
+
+@contextlib.contextmanager
+def attached(compiler: Any, function: Any) -> Iterator[None]:
+    """Give `function`'s dispatcher or `CFunc` a cache, if there is a folder to write to.
+
+    Compile inside. Ranks that start together take turns, so that one compiles and the rest load.
+    """
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(RuntimeError, OSError):
+            compiler._cache = cache = _Cache(function)  # noqa: SLF001  # Numba takes none of ours
+            folder, name = Path(cache.cache_path), function.__qualname__
+            if not any(folder.glob(f"*{name}*.nbc")):
+                stack.enter_context(filelock.FileLock(folder / f"{name}.lock", _PATIENCE))
+        yield
 
 
 class _WithDigest(caching.CompileResultCacheImpl):

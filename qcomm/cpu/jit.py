@@ -97,8 +97,8 @@ def _c_function(plain: Callable[..., None], key: str, body: Staged) -> int:
     count = plain.__code__.co_argcount
     entry = _variant(plain, key, _body=staged(body, [I64] * count))
     compiled = CFunc(entry, ((numba.int64,) * count, numba.void), locals={}, options={})
-    cache.attach(compiled, entry)
-    compiled.compile()
+    with cache.attached(compiled, entry):
+        compiled.compile()
     _routines.append(compiled)
     return cast(int, compiled.address)
 
@@ -128,6 +128,6 @@ def _fingerprint() -> bytes:
 def _entry_point(entry: Any, signature: Any) -> Any:
     """The compiled function itself, which saves Numba's search for an overload on every call."""
     compiled = numba.njit(nogil=True, error_model="numpy")(entry)
-    cache.attach(compiled, entry)
     _routines.append(compiled)
-    return compiled.compile(signature)
+    with cache.attached(compiled, entry):
+        return compiled.compile(signature)

@@ -18,8 +18,15 @@ _NO_SCOPE, _BARRIER = Scope(), OPS["barrier"]
 def install() -> None:
     """Until this, torch's calls pass through nothing of qcomm's."""
     _torch_c10d.watch_coalescing()
+    _torch_c10d.wrap_callbacks(_in_this_scope)
     for name, op in OPS.items():
         _torch_c10d.intercept(name, functools.partial(_handle, op))
+
+
+def _in_this_scope(callback: Callable[..., Any]) -> Callable[..., Any]:
+    """A callback may run on the caller's thread on one rank, and on the back end's on another."""
+    now = scope.current()
+    return callback if now is None else scope.entered(now)(callback)
 
 
 def _handle(op: Op, torchs: Callable[..., Any], keys: Any, arguments: tuple[Any, ...]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from qcomm._torch_c10d import never_traced
 from qcomm.collectives import arguments, scope
 from qcomm.collectives.agreement import digest
 from qcomm.collectives.nodes import node_name
@@ -38,6 +39,7 @@ class Traffic:
         self._ledger: Ledger | None = None
         self._nodes: list[Node] | None = None
 
+    @never_traced
     def __enter__(self) -> "Traffic":
         refuse_in_compiled_code()
         if self._ledger is not None:
@@ -52,6 +54,7 @@ class Traffic:
         self._start = _clocks()
         return self
 
+    @never_traced
     def __exit__(self, failure: object, *_: object) -> None:
         ledger, self._ledger, inner = self._ledger, None, scope.current() or Scope()
         scope.replace(Scope(inner.rules, tuple(w for w in inner.watchers if w is not ledger)))

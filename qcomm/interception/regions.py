@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from qcomm import checks
+from qcomm._torch_c10d import never_traced
 from qcomm.collectives import arguments, scope
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.scope import Scope
@@ -24,6 +25,7 @@ class Region(contextlib.ContextDecorator):
     def __init__(self, rule: Rule) -> None:
         self._rule, self._is_used = rule, False
 
+    @never_traced
     def __enter__(self) -> None:
         refuse_in_compiled_code()
         self._is_used, rule = True, self._rule._replace(region=id(self))
@@ -34,6 +36,7 @@ class Region(contextlib.ContextDecorator):
         outer = scope.current() or Scope()
         scope.replace(Scope((rule, *outer.rules), outer.watchers))
 
+    @never_traced
     def __exit__(self, *exception: object) -> None:
         inner = scope.current() or Scope()
         ours = next((rule for rule in inner.rules if rule.region == id(self)), None)
@@ -61,6 +64,7 @@ def refuse_in_compiled_code() -> None:
         )
 
 
+@never_traced
 def compress(
     format: str | Format,
     group: Group = None,
@@ -101,6 +105,7 @@ def compress(
     return Region(Rule(None, fmt, groups, rules.SUMS + extra, int(min_numel), node))
 
 
+@never_traced
 def exact() -> Region:
     """A region in which no enclosing `compress` rounds anything. Every rank of a call is inside.
 

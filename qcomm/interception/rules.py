@@ -75,7 +75,10 @@ def obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
     numel = first.numel() if len(whole) == 1 else sum(each.numel() for each in whole)
     if numel < min_numel and call.collective != "all_to_all":  # whose sizes differ by rank
         return SMALL
-    if call.collective in SUMS and _torch_c10d.unbox_reduction(call.boxed_reduction) not in (_SUM, _AVG):
+    if call.collective in SUMS and _torch_c10d.unbox_reduction(call.boxed_reduction) not in (
+        _SUM,
+        _AVG,
+    ):
         return "neither SUM nor AVG"
     if first.layout is not torch.strided or first.is_meta:
         return "not dense"

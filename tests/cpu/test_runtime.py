@@ -99,7 +99,8 @@ ranks = [fork.Process(target=rank, args=(index,)) for index in range(int(sys.arg
 sys.exit(any(each.exitcode for each in ranks))
 """
     options = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    assert "saved" in python("-W", "error:qcomm", "-c", script, 8, **options)[0]
+    cold, _ = python("-u", "-W", "error:qcomm", "-c", script, 8, **options)
+    assert cold.count("data saved") == len(list(tmp_path.rglob("*.nbc"))) > 0  # each only once
     warm, _ = python("-W", "error:qcomm", "-c", script, 1, **options)
     assert "data loaded" in warm
     assert "saved" not in warm

@@ -1,0 +1,54 @@
+"""What a region adds to a call that it passes on to torch.
+
+It runs in a process of its own, since nothing is installed until a region is first entered. The
+group is a fake one, so that the call itself takes next to no time.
+"""
+
+import contextlib
+import functools
+
+import torch
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import qcomm
+from benchmarks.host.clock import best, timer
+from benchmarks.timing import print_table, verdict
+
+MOST = 10  # µs
+
+
+def main():
+    torch.set_num_threads(1)
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    small, large, other = torch.ones(4), torch.ones(1 << 14), dist.new_group([0, 1])
+    region, all_reduce = qcomm.compress("rot6"), functools.partial(dist.all_reduce, large)
+    cases = {
+        "Outside any region": (contextlib.nullcontext(), all_reduce),
+        "A small sum": (region, functools.partial(dist.all_reduce, small)),
+        "A large maximum": (region, functools.partial(all_reduce, dist.ReduceOp.MAX)),
+        "A broadcast": (region, functools.partial(dist.broadcast, large, 0)),
+        "A send": (region, functools.partial(dist.isend, large, 1)),
+        "On another group": (qcomm.compress("rot6", other), all_reduce),
+        "In exact()": (qcomm.exact(), all_reduce),
+    }
+
+    def microseconds(call):
+        return best([timer(call, 200)], "cpu")[0] * 1e6
+
+    def enter():
+        with region:
+            pass
+
+    before, rows = {name: microseconds(call) for name, (_, call) in cases.items()}, []
+    entering = microseconds(enter)
+    for name, (context, call) in cases.items():
+        with context:
+            more = microseconds(call) - before[name]
+        rows.append([name, f"{before[name]:.1f}", f"{more:.1f}", verdict(more <= MOST)])
+    print(f"Calls that a region passes on. Entering and leaving one takes {entering:.1f} µs.\n")
+    print_table(["Call", "µs", "More µs", f"At most {MOST}"], rows)
+
+
+if __name__ == "__main__":
+    main()

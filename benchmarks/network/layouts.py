@@ -1,0 +1,126 @@
+"""A whole step in each parallel layout: its bytes between nodes, and what a profile foresees."""
+
+import contextlib
+import functools
+import statistics
+
+import torch
+import torch.distributed as dist
+
+import qcomm
+from benchmarks.network import rivals
+from benchmarks.network.parts import show, slowest_ranks
+from benchmarks.network.traffic import REPEATS, interface_counter, repeat
+from benchmarks.timing import verdict
+from qcomm.harness import language_model
+from qcomm.harness.layouts import LAYOUTS, Job, Size
+
+
+def _hook(compress, **options):
+    def turn_on(job):
+        compress(job.model, "rot6", **options)
+        return contextlib.nullcontext()
+
+    return turn_on
+
+
+def _region(job):
+    return qcomm.compress("rot8", job.group, also=job.also)
+
+
+# A row's name: its layout, and the line that the README gives for it.
+LINES = {
+    "DDP": ("DDP", _hook(qcomm.compress_ddp)),
+    "ZeRO": ("ZeRO", _hook(qcomm.compress_ddp)),
+    "HSDP": ("HSDP", _hook(qcomm.compress_fsdp)),
+    "FSDP2": ("FSDP2", _hook(qcomm.compress_fsdp)),
+    "FSDP2, weights too": ("FSDP2", _hook(qcomm.compress_fsdp, param_format="rot8")),
+    "FSDP1": ("FSDP1", lambda job: qcomm.compress("rot6")),
+    "FSDP1, weights too": ("FSDP1", _region),
+    **{name: (name, _region) for name in list(LAYOUTS)[5:]},
+}
+
+
+def _profiled(step, steps):
+    dist.barrier()
+    with qcomm.profile(show=False) as traffic:
+        for _ in range(steps):
+            step()
+    return traffic
+
+
+def _bytes(step, counter):
+    """What leaves the busiest node in a step: by its interface, and by a profile."""
+    measured = torch.tensor(repeat(step, counter).interface / REPEATS)
+    dist.all_reduce(measured, dist.ReduceOp.MAX)
+    return measured.item(), _profiled(step, 1).to_dict()
+
+
+def layouts(device, args):
+    """The bytes of a step in bf16, with and without the line."""
+    counter, rows = interface_counter(), []
+    if device.type != "cpu" or counter is None:
+        return
+    for name, (layout, turn_on) in LINES.items():
+        job = LAYOUTS[layout](Size(1024, 512, torch.bfloat16))
+        job.step()
+        plain, report = _bytes(job.step, counter)
+        with turn_on(job):
+            compressed, later = _bytes(job.step, counter)
+        # What NCCL would send in bf16. Gloo's reduce-scatter sends twice as much as a ring.
+        ring = plain
+        for row in report["rows"]:
+            share = (1 + (row["collective"] == "reduce_scatter")) * (
+                1 + (row["dtype"] == "float32")
+            )
+            ring -= row["bytes_between_nodes"] * (1 - 1 / share)
+        errors = [
+            each["bytes_between_nodes"] / measured - 1
+            for each, measured in ((report, plain), (later, compressed))
+        ]
+        sizes = [f"{each / 1e6:.2f}" for each in (plain, ring, compressed)]
+        counted = [*(f"{error:+.1%}" for error in errors), verdict(max(map(abs, errors)) <= 0.05)]
+        rows.append([name, *sizes, f"{ring / compressed:.2f}", *counted])
+    header = [
+        "",
+        "gloo",
+        "bf16 ring",
+        "qcomm",
+        "Times fewer",
+        "Profile: gloo",
+        "qcomm",
+        "Within 5%",
+    ]
+    show("MB that leave a node in a step", header, rows)
+
+
+def _transformer(batch, _):
+    """Backward hides much of its traffic."""
+    tokens = torch.randint(256, (batch, language_model.CONTEXT + 1))
+    module = language_model.Transformer(width=368, layers=6, heads=4)
+    return Job(rivals.ddp_step(module, tokens, rivals.FP32, torch.optim.SGD)[0], module)
+
+
+def estimates(device, args):
+    """The step's time that a profile foresees for a region, beside the time that it then takes."""
+    if device.type != "cpu" or not args.link:
+        return
+    jobs = LAYOUTS | {
+        f"Transformer, batch {n}": functools.partial(_transformer, n) for n in (2, 16)
+    }
+    rows, steps = [], 8
+    for name, make in jobs.items():
+        job = make(Size(1024, 512))
+        for _ in range(2):
+            job.step()
+        traffic, cells, errors = _profiled(job.step, steps), [], []
+        for format in args.formats:
+            foreseen = traffic.estimate(format, args.link)
+            with qcomm.compress(format, job.group, also=job.also):
+                times = slowest_ranks({format: job.step}, device, steps + 1, 60)[format][1:]
+            errors.append(foreseen.seconds_after / steps / statistics.mean(times) - 1)
+            cells.append(f"{statistics.mean(times) * 1e3:.0f} ({errors[-1]:+.0%})")
+        before = f"{foreseen.seconds_before / steps * 1e3:.0f}"
+        rows.append([name, before, *cells, verdict(max(map(abs, errors)) <= 0.25)])
+    title = "A step in fp32: ms (the error of the profile's estimate)"
+    show(title, ["", "Profiled", *args.formats, "Within 25%"], rows)

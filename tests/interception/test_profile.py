@@ -1,0 +1,230 @@
+"""A profile's counts, by the sockets; its report; and its estimate, by worked examples."""
+
+import contextlib
+import gc
+import io
+import json
+import tracemalloc
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import qcomm
+from qcomm.collectives.link import all_gather_single, reduce_scatter_single
+from qcomm.interception import algorithms, estimates, meeting
+from qcomm.interception.calls import Call
+from qcomm.interception.summary import Node, Row
+from tests.integrations.models import batch, fsdp_mesh, mlp
+from tests.interception import wire
+
+pytestmark = pytest.mark.on_cpu
+
+N = 1 << 18
+
+
+def _hooked_step(rank, world, wrap, compress, **options):
+    model = wrap(mlp(2, 512))
+    compress(model, "rot6", **options)
+    return lambda: model(batch(rank, 0, 512)).sum().backward()
+
+
+def _calls(rank, world):
+    x, rows = torch.ones(N), torch.ones(world, N)
+    sizes = [N // 8 * (1 + peer * rank) for peer in range(world)]
+    ragged = torch.ones(sum(sizes))
+    sparse = torch.ones(N // 4, 4).to_sparse(1)
+
+    def shard(model):
+        return fully_shard(model, mesh=fsdp_mesh(world))
+
+    def message():
+        return dist.send(x, 3) if rank == 0 else rank == 3 and dist.recv(x, 0)
+
+    return {
+        "all_reduce": lambda: dist.all_reduce(x),
+        "sparse": lambda: dist.all_reduce(sparse.clone()),
+        "reduce_scatter": lambda: reduce_scatter_single(x, rows.view(-1)),
+        "reduce_scatter of a list": lambda: dist.reduce_scatter(x, list(rows)),
+        "all_gather": lambda: all_gather_single(rows.view(-1), x),
+        "all_gather of a list": lambda: dist.all_gather(list(rows), x),
+        "all_to_all": lambda: dist.all_to_all_single(ragged.clone(), ragged, sizes, sizes),
+        "broadcast": lambda: dist.broadcast(x, 1),
+        "reduce": lambda: dist.reduce(x, 2),
+        "gather": lambda: dist.gather(x, list(rows) if rank == 1 else None, 1),
+        "scatter": lambda: dist.scatter(x, list(rows) if rank == 1 else None, 1),
+        "send": message,
+        "objects": lambda: dist.all_gather_object([None] * world, bytes(N)),
+        "qcomm's": lambda: qcomm.all_reduce(rows, async_op=True, format="rot4").wait(),
+        "the DDP hook": _hooked_step(rank, world, DistributedDataParallel, qcomm.compress_ddp),
+        "the FSDP2 hook": _hooked_step(
+            rank, world, shard, qcomm.compress_fsdp, param_format="rot8"
+        ),
+    }
+
+
+def _counted(rank, world):
+    found = {}
+    for name, call in _calls(rank, world).items():
+        call()
+        with wire.counting() as counted, qcomm.profile(show=False) as traffic:
+            call()
+        found[name] = counted, traffic.to_dict()["nodes"]
+    return found
+
+
+@wire.needs_counters
+@pytest.mark.parametrize("layout", ["aabb", "abcab"])
+def test_each_collectives_bytes_are_the_sockets(ranks, layout):
+    wrong = {}
+    for name, (counted, nodes) in ranks(layout).run(_counted)[0].items():
+        ours = {layout[node["ranks"][0]]: node["bytes_between_nodes"] for node in nodes}
+        ours["all"] = sum(node["bytes"] for node in nodes)
+        theirs = {**counted.leaving, "all": counted.total}
+        # Barriers and gloo's headers take a few kilobytes, also from a node that sends nothing.
+        if ours != pytest.approx(theirs, rel=0.05, abs=8000):
+            wrong[name] = ours, theirs
+    assert not wrong
+
+
+@pytest.mark.parametrize(
+    ("collective", "passes"),
+    [("all_reduce", 2), ("reduce_scatter", 1), ("all_gather", 1), ("broadcast", 1)],
+)
+def test_nccl_passes_the_values_round_a_ring(collective, passes):
+    call = Call(collective, None, [([torch.ones(800)], [torch.ones(800)])])
+    assert algorithms.bytes_sent(call, 3, 8, "nccl") == (passes * 2800, {})
+
+
+def _report(rank, world):
+    x, named = torch.ones(N), dist.new_group(group_desc="a\n\x1b[2Jb")
+    with contextlib.redirect_stdout(io.StringIO()) as printed, qcomm.profile(gbits=1e6) as traffic:
+        for _ in range(3):
+            dist.all_reduce(x)
+        dist.all_reduce(x[:9])
+        dist.all_reduce(x, dist.ReduceOp.MAX, named)
+        dist.all_reduce(x.long())
+        dist.broadcast(x, 0)
+        with qcomm.compress("rot6"):
+            dist.all_reduce(x.bfloat16())
+            with qcomm.exact():
+                dist.all_reduce(x.half())
+    return printed.getvalue(), str(traffic), traffic.to_dict()
+
+
+def test_the_report_says_what_becomes_of_each_call(ranks):
+    (printed, text, report), (silent, _, other), *_ = ranks("aabb").run(_report)
+    assert (printed, silent) == (text + "\n", "")
+    assert report["nodes"] == other["nodes"]
+    assert json.loads(json.dumps(report)) == report
+    rows = {(row["dtype"], row["status"], row["note"]): row for row in report["rows"]}
+    assert set(rows) == {
+        ("float32", "could", "by a region"),
+        ("float32", "exact", "fewer values than min_numel"),
+        ("float32", "exact", "neither SUM nor AVG"),
+        ("int64", "exact", "not fp32, bf16 or fp16"),
+        ("float32", "exact", "this collective is never compressed"),
+        ("bfloat16", "compressed", "by a region, as rot6"),
+        ("float16", "exact", "inside exact()"),
+    }
+    ring = 3 * 2 * 4 * N * 3 // 4  # three calls, twice round, from each rank
+    row = rows["float32", "could", "by a region"]
+    assert (row["calls"], row["bytes"], row["bytes_between_nodes"]) == (3, 2 * ring, ring)
+    assert row["group"] == "world: 4 ranks on 2 nodes"
+    assert "a\\n\\x1b[2Jb: 4 ranks" in text
+    assert "\x1b" not in text
+    assert text.endswith("compression will not pay.")
+
+
+def _verdict(rank, world, dtype):
+    with qcomm.profile(show=False) as traffic:
+        dist.all_reduce(torch.ones(N, dtype=dtype))
+    return str(traffic).splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("layout", "dtype", "reason"),
+    [
+        ("aa", torch.float32, "no bytes leave a node"),
+        ("aabb", torch.int32, "qcomm can shrink nothing more that leaves a node"),
+    ],
+)
+def test_it_says_when_there_is_nothing_to_gain(ranks, layout, dtype, reason):
+    assert ranks(layout).run(_verdict, dtype)[0] == f"Compression will not pay: {reason}."
+
+
+@pytest.mark.parametrize(
+    ("seconds", "idle", "before", "after"),
+    [
+        pytest.param(3, 2, 3, 1.5, id="it-waits-for-all"),
+        pytest.param(3, 0.4, 3, 2.7, id="most-is-hidden"),
+        pytest.param(3, 0, 3, 3, id="all-is-hidden"),
+        pytest.param(9, 8, 9, 7.5, id="it-waits-for-other-things"),
+        pytest.param(1.25, 0.25, 3, 1.5, id="it-ran-on-a-faster-link"),
+    ],
+)
+def test_the_estimate_shortens_only_the_wait(seconds, idle, before, after):
+    """The link needs 2 s for these bytes, and a quarter of that in 8 bits. No kernel runs."""
+    nbytes = int(2 * 0.95e9 / 8)
+    row = Row("all_reduce", "", "float32", "could", "", True, 0, 0, nbytes, nbytes, nbytes / 4, 0)
+    eight_bits = qcomm.get_format("fp8", group_size=2**15)
+    with mock.patch.object(estimates, "_round_trip", return_value=1):
+        found = estimates.estimate(
+            [Node([0], seconds, idle, [row])], eight_bits, 1, torch.device("cpu"), ""
+        )
+    assert (found.seconds_before, found.seconds_after) == pytest.approx((before, after), rel=1e-3)
+    assert found.pays == (after < before)
+    assert ("will not pay" in str(found)) != found.pays
+
+
+def _growth(rank, world):
+    def calls(sizes):
+        for size in sizes:
+            dist.all_to_all_single(torch.empty(2 * size), torch.ones(2 * size))
+            with qcomm.compress("int8", min_numel=0):
+                dist.all_reduce(torch.ones(64))
+        gc.collect()  # which also empties Python's free lists
+        return tracemalloc.get_traced_memory()[0]
+
+    store = dist.group.WORLD.get_group_store()
+    with qcomm.profile(show=False):
+        calls(range(1, 3))
+        tracemalloc.start()  # after which Python's caches take some calls to fill
+        before, after = calls(range(3, 300)), calls(range(300, 600))
+        tracemalloc.stop()
+    dist.barrier()
+    prefix = f"qcomm/profile/{meeting._meetings[dist.group.WORLD]}"
+    assert not any(store.check([f"{prefix}/{key}"]) for key in ("last", "last 0", "greeting 1"))
+    return after - before
+
+
+def test_its_memory_does_not_grow(ranks):
+    assert (
+        max(ranks("aa").run(_growth)) < 600 * 16
+    )  # which is less than a pointer and an int a call
+
+
+def _misuse(rank, world):
+    with contextlib.suppress(KeyError), qcomm.profile() as traffic:
+        with pytest.raises(RuntimeError, match="after its `with` block"):
+            traffic.to_dict()
+        with pytest.raises(RuntimeError, match="running already"):
+            traffic.__enter__()
+        raise KeyError  # which waits for no other rank
+    assert "no results" in str(traffic)
+    impatient = mock.patch.object(meeting, "PATIENCE", timedelta(seconds=0.2))
+    if rank == 0:
+        with (
+            impatient,
+            pytest.raises(RuntimeError, match=r"ranks \[1, 2\] have not entered"),
+            traffic,
+        ):
+            pass
+
+
+def test_misuse_gets_an_error(ranks):
+    ranks(3).run(_misuse)

@@ -1,0 +1,223 @@
+"""The real `Trainer` and `Accelerator`, beside uncompressed twins."""
+
+import importlib.util
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.fsdp import fully_shard
+
+import qcomm
+from tests.collectives.truth import assert_identical
+from tests.integrations.models import fsdp_mesh, own_record
+from tests.trainers.shared import (
+    OPTIONS,
+    STEPS,
+    Model,
+    as_torchrun_would,
+    assert_trains_like,
+    rows,
+    weights,
+)
+
+if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
+    pytest.skip("needs transformers and accelerate", allow_module_level=True)
+
+
+def _trainer(folder, model=None, model_init=None, **options):
+    import transformers
+
+    options = {"max_steps": STEPS, "save_steps": 2, "learning_rate": 0.5, "optim": "sgd"} | options
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        per_device_train_batch_size=4,
+        report_to=[],
+        disable_tqdm=True,
+        ddp_find_unused_parameters=False,
+        **options,
+    )
+    model = None if model_init else model or Model()
+    return transformers.Trainer(model, arguments, train_dataset=rows(64), model_init=model_init)
+
+
+def _compressed(folder, **options):
+    trainer = _trainer(folder, **options)
+    return trainer, qcomm.integrations.transformers.compress_trainer(trainer, "rot4", **OPTIONS)
+
+
+def _train_and_resume(rank, world, folder):
+    as_torchrun_would(rank, world)
+    (twin := _trainer(folder / "twin", gradient_accumulation_steps=2)).train()
+    trainer, callback = _compressed(folder, gradient_accumulation_steps=2)
+    with qcomm.profile(show=False) as traffic:
+        trainer.train()
+    ours, state = weights(trainer.model), callback.state
+    assert_trains_like(ours, weights(twin.model))
+    assert (state.step, state.bytes_saved > state.bytes_sent > 0) == (STEPS, True)
+    sums = [row for row in traffic.to_dict()["rows"] if row["collective"] == "all_reduce"]
+    assert [(row["note"], row["calls"]) for row in sums] == [("by the DDP hook", STEPS)]
+
+    resumed, later = _compressed(folder / "resumed", gradient_accumulation_steps=2)
+    for each, hooked in ((resumed, later), (trainer, callback)):  # a new one, and the same again
+        dist.barrier()
+        each.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+        assert torch.equal(weights(each.model), ours)
+        assert hooked.state.step == STEPS
+    trainer.train()
+    assert callback.state is state
+    assert state.step == 2 * STEPS
+
+    dist.barrier()
+    fresh, callback = _compressed(folder / "twin")
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        fresh.train(resume_from_checkpoint=str(folder / "twin/checkpoint-2"))
+    assert any("has no qcomm_state_0.pt" in str(each.message) for each in caught) == (rank == 0)
+    assert callback.state.step == STEPS
+
+    anew, callback = _compressed(folder / "anew", model_init=Model, save_strategy="no")
+    for _ in range(2):
+        anew.train()
+        assert callback.state.step == STEPS
+    return ours, weights(trainer.model)
+
+
+def test_trainer_trains_resumes_and_trains_again(ranks, tmp_path):
+    assert_identical(ranks(2).run(_train_and_resume, tmp_path))
+
+
+def _line_for_a_trainer(rank, world, folder):
+    as_torchrun_would(rank, world)
+    model = Model()
+    model.spare = torch.nn.Linear(128, 128)  # so that the bucket is large
+    trainer = _trainer(folder, model, save_strategy="no")
+    trainer.args.ddp_find_unused_parameters = True
+    trainer = type(trainer)(model, trainer.args, train_dataset=rows(64))
+    with qcomm.profile(show=False) as traffic:
+        trainer.train()
+    return traffic.estimate(None, 1).lines
+
+
+def _accelerator():
+    import accelerate
+
+    return accelerate.Accelerator(cpu=True)
+
+
+def _prepared(sharded=False, **options):
+    accelerator, model = _accelerator(), Model()
+    if sharded:  # Accelerate does this only on a GPU
+        fully_shard(model, mesh=fsdp_mesh(dist.get_world_size()))
+    else:
+        model = accelerator.prepare(model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.5)
+    compress = qcomm.integrations.accelerate.compress_prepared
+    state = compress(accelerator, model, "rot4", **options) if options else None
+
+    def train(steps):
+        for step in steps:
+            x = rows(64)[step * 4 + accelerator.process_index]["x"]
+            optimizer.zero_grad()
+            accelerator.backward(model(x)["loss"])
+            optimizer.step()
+        return weights(model)
+
+    return accelerator, state, train
+
+
+def _save_and_load(rank, world, folder):
+    as_torchrun_would(rank, world)
+    accelerator, state, train = _prepared(**OPTIONS)
+    train(range(2))
+    accelerator.save_state(folder)
+    ours = train(range(2, STEPS))
+    assert_trains_like(ours, _prepared()[2](range(STEPS)))
+
+    accelerator, resumed, train = _prepared(**OPTIONS)
+    accelerator.load_state(folder)
+    assert torch.equal(train(range(2, STEPS)), ours)
+    assert (resumed.step, resumed.bytes_sent > 0) == (state.step, True)
+
+    if rank == 0:  # as many scripts have it, and over an earlier save
+        shutil.copytree(folder, folder.with_name("alone"))
+        accelerator.save_state(folder.with_name("alone"))
+    dist.barrier()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        accelerator.load_state(folder.with_name("alone"))
+    assert any("no qcomm_state_1.pt of the same" in str(w.message) for w in caught) == (rank == 0)
+    assert (resumed.step, own_record(resumed.state_dict())["residual_count"]) == (STEPS, 0)
+    return ours
+
+
+def _load(rank, world, folder):
+    as_torchrun_would(rank, world)
+    accelerator, state, _ = _prepared(**OPTIONS)
+    accelerator.load_state(folder)
+    return state.step, state.bytes_sent
+
+
+def _damaged(rank, world, folder):
+    with pytest.raises(ValueError, match=f"qcomm_state_{rank}.pt is damaged"):
+        _load(rank, world, folder)
+
+
+def test_accelerate_saves_and_loads_on_any_world_size(ranks, tmp_path):
+    folder = tmp_path / "saved"
+    assert_identical(ranks(2).run(_save_and_load, folder))
+    steps, sent = zip(*ranks(2).run(_load, folder), strict=True)
+    assert ranks("abc").run(_load, folder) == [*zip(steps, sent, strict=True), (2, 0)]
+    for path in Path(folder).glob("qcomm_state_*"):
+        path.write_bytes(path.read_bytes()[:-99])
+    ranks(2).run(_damaged, folder)
+
+
+def test_a_profile_names_the_trainers_line(ranks, tmp_path):
+    line = 'qcomm.integrations.transformers.compress_trainer(trainer, "rot6")'
+    assert ranks("abc").run(_line_for_a_trainer, tmp_path)[0] == (line,)
+
+
+def _choosing(rank, world):
+    as_torchrun_would(rank, world)
+    with pytest.warns(RuntimeWarning, match="gather_format='rot8' does nothing.*FSDP2"):
+        _, state, train = _prepared(sharded=True, gather_format="rot8", **OPTIONS)
+    assert isinstance(state, qcomm.FSDPState)
+    assert_trains_like(train(range(STEPS)), _prepared(sharded=True)[2](range(STEPS)))
+    with pytest.raises(TypeError, match="pass the model that the framework has wrapped"):
+        qcomm.integrations.accelerate.compress_prepared(_accelerator(), Model(), "rot6")
+
+
+def test_it_chooses_the_hook_by_the_wrapper(ranks):
+    ranks(2).run(_choosing)
+
+
+def test_one_process_trains_unchanged(tmp_path):
+    (twin := _trainer(tmp_path / "twin")).train()
+    trainer, callback = _compressed(tmp_path)
+    trainer.train(resume_from_checkpoint=str(tmp_path / "twin/checkpoint-2"))
+    assert torch.equal(weights(trainer.model), weights(twin.model))
+    callback.state.set_format("rot6")
+
+    accelerator, state, train = _prepared(**OPTIONS)
+    assert torch.equal(train(range(2)), _prepared()[2](range(2)))
+    accelerator.load_state(accelerator.save_state(tmp_path / "state"))
+    assert state.bytes_sent == callback.state.bytes_sent == 0
+
+
+def test_bad_arguments_are_refused_before_training(tmp_path):
+    compress, trainer = qcomm.integrations.transformers.compress_trainer, _trainer(tmp_path)
+    with pytest.raises(TypeError, match="feedback=True is no option; use any of gather_format"):
+        compress(trainer, "rot6", feedback=True)
+    with pytest.raises(ValueError, match="start_step=-1"):
+        compress(trainer, "rot6", start_step=-1)
+    with pytest.raises(ValueError, match="param_format='hfp8'"):
+        compress(trainer, "rot6", param_format="hfp8")
+    with pytest.raises(TypeError, match=r"send the gradients twice; use .*compress_trainer"):
+        qcomm.compress_ddp(trainer.model, "rot6")
+    compress(trainer, "rot6")
+    with pytest.raises(RuntimeError, match="compressed already"):
+        compress(trainer, "rot6")
