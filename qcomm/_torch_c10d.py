@@ -22,19 +22,16 @@ _C10D: Any = torch._C._distributed_c10d
 _libraries: list[torch.library.Library] = []  # whose kernels last as long as they do
 
 
-def intercept(name: str, handler: Callable[..., Any]) -> None:
-    """From now on, the op `c10d::<name>` gives `handler(torchs, keys, arguments)`.
+def intercept(name: str, make_kernel: Callable[[Callable[..., Any], Any, int], Any]) -> None:
+    """From now on, `c10d::<name>` runs `make_kernel(torchs, below, group_at)(keys, *arguments)`.
 
-    `torchs(keys, *arguments)` runs torch's own kernel. The key that this takes serves every device,
-    replaces no kernel, and lies below tracing.
+    `torchs(keys & below, *arguments)` is torch's own kernel, and `arguments[group_at]` the group.
+    The dispatch key that this takes serves every device, replaces no kernel, and is below tracing.
     """
-    key = torch._C.DispatchKey.BackendSelect
+    key, op = torch._C.DispatchKey.BackendSelect, getattr(torch.ops.c10d, name).default
+    group_at = [argument.name for argument in op._schema.arguments].index("process_group")
     below = torch._C._dispatch_keyset_full_after(key)
-    torchs = getattr(torch.ops.c10d, name).default._handle.redispatch_boxed
-
-    def kernel(keys: Any, *arguments: Any) -> Any:
-        return handler(torchs, keys & below, arguments)
-
+    kernel = make_kernel(op._handle.redispatch_boxed, below, group_at)
     _libraries.append(torch.library.Library("c10d", "IMPL"))
     _libraries[-1].impl(name, never_traced(kernel), key.name, with_keyset=True)
 

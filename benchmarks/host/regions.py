@@ -1,7 +1,7 @@
 """What a region adds to a call that it passes on to torch.
 
-It runs in a process of its own, since nothing is installed until a region is first entered. The
-group is a fake one, so that the call itself takes next to no time.
+The group is a fake one, so that the call itself takes next to no time. Its rival is the same call
+with qcomm's kernel switched off, as it is until a region is first entered.
 """
 
 import contextlib
@@ -33,19 +33,25 @@ def main():
         "In exact()": (qcomm.exact(), all_reduce),
     }
 
-    def microseconds(call):
-        return best([timer(call, 200)], "cpu")[0] * 1e6
-
     def enter():
         with region:
             pass
 
-    before, rows = {name: microseconds(call) for name, (_, call) in cases.items()}, []
-    entering = microseconds(enter)
-    for name, (context, call) in cases.items():
-        with context:
-            more = microseconds(call) - before[name]
-        rows.append([name, f"{before[name]:.1f}", f"{more:.1f}", verdict(more <= MOST)])
+    def within(context, call):
+        def seconds():
+            with context():
+                return timer(call, 200)()
+
+        return seconds
+
+    keys, timers, rows = torch._C.DispatchKeySet(torch._C.DispatchKey.BackendSelect), [], []
+    switched_off = functools.partial(torch._C._ExcludeDispatchKeyGuard, keys)
+    for context, call in cases.values():
+        timers += within(switched_off, call), within(lambda context=context: context, call)
+    entering, *times = (each * 1e6 for each in best([timer(enter, 200), *timers], "cpu"))
+    for name, before, after in zip(cases, times[::2], times[1::2], strict=True):
+        more = after - before
+        rows.append([name, f"{before:.1f}", f"{more:.1f}", verdict(more <= MOST)])
     print(f"Calls that a region passes on. Entering and leaving one takes {entering:.1f} µs.\n")
     print_table(["Call", "µs", "More µs", f"At most {MOST}"], rows)
 

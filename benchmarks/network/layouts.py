@@ -28,6 +28,7 @@ def _region(job):
     return qcomm.compress("rot8", job.group, also=job.also)
 
 
+SENDS_ACTIVATIONS = ["Tensor parallel", "Sequence parallel", "GPipe", "1F1B", "TorchRec row-wise"]
 # A row's name: its layout, and the line that the README gives for it.
 LINES = {
     "DDP": ("DDP", _hook(qcomm.compress_ddp)),
@@ -37,7 +38,7 @@ LINES = {
     "FSDP2, weights too": ("FSDP2", _hook(qcomm.compress_fsdp, param_format="rot8")),
     "FSDP1": ("FSDP1", lambda job: qcomm.compress("rot6")),
     "FSDP1, weights too": ("FSDP1", _region),
-    **{name: (name, _region) for name in list(LAYOUTS)[5:]},
+    **{name: (name, _region) for name in SENDS_ACTIVATIONS},
 }
 
 
@@ -110,7 +111,7 @@ def estimates(device, args):
     }
     rows, steps = [], 8
     for name, make in jobs.items():
-        job = make(Size(1024, 512))
+        job = make(Size(256, 4096) if name in SENDS_ACTIVATIONS else Size(1024, 64))
         for _ in range(2):
             job.step()
         traffic, cells, errors = _profiled(job.step, steps), [], []

@@ -82,7 +82,7 @@ class Lane:
     def __init__(
         self, groups: Sequence[dist.ProcessGroup], device: torch.device, channel: str
     ) -> None:
-        self._network = Network(groups, device, channel)
+        self.device, self._network = device, Network(groups, device, channel)
         self._stream = torch.Stream(device, priority=-1) if device.type == "cuda" else None
         # Python waits for an executor's jobs before it exits, and the peers may need ours.
         self._thread = futures.ThreadPoolExecutor(1, "qcomm") if self._network.on_gloo else None

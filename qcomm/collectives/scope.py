@@ -5,7 +5,8 @@ with no rules, so that what qcomm sends is never compressed again.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
@@ -40,8 +41,7 @@ class Scope(NamedTuple):
         return Scope((), tuple(each.of_job(groups[0], errand) for each in self.watchers))
 
 
-def current() -> Scope | None:
-    return _torch.thread_value(_KEY)
+current: Callable[[], Scope | None] = functools.partial(_torch.thread_value, _KEY)
 
 
 def replace(scope: Scope | None) -> None:

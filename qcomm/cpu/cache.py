@@ -14,7 +14,6 @@ from typing import Any
 import filelock
 from numba.core import caching, serialize
 
-
 _PATIENCE = 60  # seconds to wait for another process to compile
 
 

@@ -105,8 +105,8 @@ def recommender(size: Size, **options: Any) -> tuple[Any, Any, Tensor]:
     """A `DistributedModelParallel`, a batch, and this rank's rows of the table. It is in fp32."""
     import torchrec
     from torchrec.distributed import DistributedModelParallel, sharding_plan
-    from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
     from torchrec.distributed.types import ShardingPlan
+    from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 
     class Recommender(nn.Module):
         def __init__(self) -> None:
@@ -120,16 +120,13 @@ def recommender(size: Size, **options: Any) -> tuple[Any, Any, Tensor]:
 
     warnings.simplefilter("ignore", FutureWarning)
     size, rank = size._replace(dtype=torch.float32), dist.get_rank()
-    module, sharder = Recommender(), EmbeddingBagCollectionSharder({"learning_rate": 1e3})
+    module, places = Recommender(), {"a": sharding_plan.row_wise()}
+    apply_optimizer_in_backward(torch.optim.SGD, module.tables.parameters(), {"lr": 1e3})
     plan = sharding_plan.construct_module_sharding_plan(
-        module.tables,
-        {"a": sharding_plan.row_wise()},
-        sharder,
-        dist.get_world_size(),
-        device_type="cpu",
+        module.tables, places, local_size=dist.get_world_size(), device_type="cpu"
     )
     model = DistributedModelParallel(
-        module, plan=ShardingPlan({"tables": plan}), sharders=[sharder], device=_CPU, **options
+        module, plan=ShardingPlan({"tables": plan}), device=_CPU, **options
     )
     ids = torch.randint(
         _TABLE_ROWS, (2 * size.rows,), generator=torch.Generator().manual_seed(rank)
@@ -179,9 +176,10 @@ def _backward(model: Any, x: Any, leaves: list[Any] | None = None) -> Callable[[
 
 
 def _gradients(leaves: Iterable[Any]) -> list[Tensor]:
-    return [
+    local = [
         leaf.grad.to_local() if hasattr(leaf.grad, "to_local") else leaf.grad for leaf in leaves
     ]
+    return [each.wait() if hasattr(each, "wait") else each for each in local]
 
 
 def _update(weights: Iterable[Tensor], *stages: Callable[[], object]) -> Callable[[], list[Tensor]]:

@@ -33,74 +33,72 @@ class Call(NamedTuple):
 
 
 class Op(NamedTuple):
-    read: Callable[..., Call]  # takes the op's arguments, less the last ones that have defaults
+    collective: str
+    # Takes that, and then the op's arguments, less the last ones if they have their defaults.
+    read: Callable[..., Call]
     echoes: bool = False  # it returns its first argument before its Work
     join: Callable[[Sequence[Piece]], tuple[Any, ...]] | None = None  # pieces -> first arguments
+    numel: Callable[[Sequence[Any]], int] | None = None  # arguments -> the whole's, where quick
 
 
 def _all_reduce(
-    tensors: Tensors, group: Any, op: Any, _: Any, is_async: bool = True, timeout: int = -1
+    name: str, tensors: Tensors, group: Any, op: Any, _: Any, is_async: bool = True, *__: Any
 ) -> Call:
-    return Call("all_reduce", group, [(tensors, tensors)], is_async, op)
+    return Call(name, group, [(tensors, tensors)], is_async, op)
 
 
-def _all_reduce_each(tensors: Tensors, group: Any, op: Any, is_async: bool = True, *_: Any) -> Call:
-    return Call("all_reduce", group, _pairs(tensors, tensors), is_async, op)
+def _all_reduce_each(
+    name: str, tensors: Tensors, group: Any, op: Any, is_async: bool = True, *_: Any
+) -> Call:
+    return Call(name, group, _pairs(tensors, tensors), is_async, op)
 
 
-def _reduce_scatters(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
-    def read(out: Any, input: Any, group: Any, op: Any, is_async: bool = True, *_: Any) -> Call:
-        return Call("reduce_scatter", group, pieces(out, input), is_async, op)
+def _sums(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
+    def read(
+        name: str, out: Any, input: Any, group: Any, op: Any, is_async: bool = True, *_: Any
+    ) -> Call:
+        return Call(name, group, pieces(out, input), is_async, op)
 
     return read
 
 
-def _moves(collective: str, pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
-    def read(out: Any, input: Any, group: Any, is_async: bool = True, *_: Any) -> Call:
-        return Call(collective, group, pieces(out, input), is_async)
+def _moves(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
+    def read(name: str, out: Any, input: Any, group: Any, is_async: bool = True, *_: Any) -> Call:
+        return Call(name, group, pieces(out, input), is_async)
 
     return read
 
 
 def _all_to_all(
-    out: Tensor, input: Tensor, group: Any, received: Any, sent: Any, is_async: bool = True, *_: Any
+    name: str, out: Tensor, input: Tensor, group: Any, received: Any, sent: Any, *options: Any
 ) -> Call:
-    return Call("all_to_all", group, _pair(out, input), is_async, None, None, 0, (received, sent))
+    return Call(name, group, _pair(out, input), _is_async(options), splits=(received, sent))
 
 
-def _messages(collective: str) -> Callable[..., Call]:
-    def read(tensors: Tensors, group: Any, peer: int, tag: int) -> Call:
-        return Call(collective, group, [(tensors, tensors)], True, None, peer, tag)
+def _message(name: str, tensors: Tensors, group: Any, peer: int | None, tag: int) -> Call:
+    return Call(name, group, [(tensors, tensors)], peer=peer, tag=tag)
+
+
+def _from_any_rank(name: str, tensors: Tensors, group: Any, tag: int) -> Call:
+    return _message(name, tensors, group, None, tag)
+
+
+def _rooted(tensors: int, group: int, root: int, options: int) -> Callable[..., Call]:
+    """From where those are among the arguments."""
+
+    def read(name: str, *arguments: Any) -> Call:
+        pieces, is_async = [(arguments[tensors],) * 2], _is_async(arguments[options:])
+        return Call(name, arguments[group], pieces, is_async, peer=arguments[root])
 
     return read
 
 
-def _from_any_rank(tensors: Tensors, group: Any, tag: int) -> Call:
-    return Call("recv", group, [(tensors, tensors)], True, None, None, tag)
+def _barrier(name: str, tensor: Tensor, group: Any, _: Any, *options: Any) -> Call:
+    return Call(name, group, _pair(tensor, tensor), _is_async(options))
 
 
-def _broadcast(
-    tensors: Tensors, group: Any, root: int, _: int, is_async: bool = True, *__: Any
-) -> Call:
-    return Call("broadcast", group, [(tensors, tensors)], is_async, None, root)
-
-
-def _reduce(tensors: Tensors, group: Any, _: Any, *rest: Any) -> Call:
-    return _broadcast(tensors, group, *rest)._replace(collective="reduce")
-
-
-def _gather(
-    _: Any, inputs: Tensors, group: Any, root: int, is_async: bool = True, *__: Any
-) -> Call:
-    return Call("gather", group, [(inputs, inputs)], is_async, None, root)
-
-
-def _scatter(outputs: Tensors, _: Any, *rest: Any) -> Call:
-    return _gather(None, outputs, *rest)._replace(collective="scatter")
-
-
-def _barrier(tensor: Tensor, group: Any, _: Any, is_async: bool = True, *__: Any) -> Call:
-    return Call("barrier", group, [([tensor], [tensor])], is_async)
+def _is_async(options: Sequence[Any]) -> bool:
+    return not options or options[0]
 
 
 def _pair(out: Tensor, input: Tensor) -> list[Piece]:
@@ -128,24 +126,25 @@ def _flat(lists: Sequence[Tensors]) -> Tensors:
     return lists[0] if len(lists) == 1 else [tensor for some in lists for tensor in some]
 
 
+_SCATTER, _GATHER = "reduce_scatter", "all_gather"
 OPS = {
-    "allreduce_": Op(_all_reduce, echoes=True),
-    "allreduce_coalesced_": Op(_all_reduce_each, join=lambda pieces: _unpaired(pieces)[:1]),
-    "_reduce_scatter_base_": Op(_reduce_scatters(_pair), echoes=True),
-    "reduce_scatter_tensor_coalesced_": Op(_reduce_scatters(_pairs), join=_unpaired),
-    "reduce_scatter_": Op(_reduce_scatters(lambda out, input: [(out, _flat(input))]), echoes=True),
-    "_allgather_base_": Op(_moves("all_gather", _pair), echoes=True),
-    "allgather_into_tensor_coalesced_": Op(_moves("all_gather", _pairs), join=_unpaired),
-    "allgather_": Op(_moves("all_gather", lambda out, input: [(_flat(out), input)]), echoes=True),
-    "allgather_coalesced_": Op(_moves("all_gather", _columns), join=_rows),
-    "alltoall_base_": Op(_all_to_all),
-    "alltoall_": Op(_moves("all_to_all", lambda out, input: [(out, input)]), echoes=True),
-    "send": Op(_messages("send")),
-    "recv_": Op(_messages("recv")),
-    "recv_any_source_": Op(_from_any_rank),
-    "broadcast_": Op(_broadcast, echoes=True),
-    "reduce_": Op(_reduce),
-    "gather_": Op(_gather),
-    "scatter_": Op(_scatter, echoes=True),
-    "barrier": Op(_barrier),
+    "allreduce_": Op("all_reduce", _all_reduce, True, numel=lambda a: a[0][0].numel()),
+    "allreduce_coalesced_": Op("all_reduce", _all_reduce_each, join=lambda p: _unpaired(p)[:1]),
+    "_reduce_scatter_base_": Op(_SCATTER, _sums(_pair), True, numel=lambda a: a[1].numel()),
+    "reduce_scatter_tensor_coalesced_": Op(_SCATTER, _sums(_pairs), join=_unpaired),
+    "reduce_scatter_": Op(_SCATTER, _sums(lambda out, input: [(out, _flat(input))]), True),
+    "_allgather_base_": Op(_GATHER, _moves(_pair), True, numel=lambda a: a[0].numel()),
+    "allgather_into_tensor_coalesced_": Op(_GATHER, _moves(_pairs), join=_unpaired),
+    "allgather_": Op(_GATHER, _moves(lambda out, input: [(_flat(out), input)]), True),
+    "allgather_coalesced_": Op(_GATHER, _moves(_columns), join=_rows),
+    "alltoall_base_": Op("all_to_all", _all_to_all),
+    "alltoall_": Op("all_to_all", _moves(lambda out, input: [(out, input)]), True),
+    "send": Op("send", _message),
+    "recv_": Op("recv", _message),
+    "recv_any_source_": Op("recv", _from_any_rank),
+    "broadcast_": Op("broadcast", _rooted(tensors=0, group=1, root=2, options=4), True),
+    "reduce_": Op("reduce", _rooted(tensors=0, group=1, root=3, options=5)),
+    "gather_": Op("gather", _rooted(tensors=1, group=2, root=3, options=4)),
+    "scatter_": Op("scatter", _rooted(tensors=0, group=2, root=3, options=4), True),
+    "barrier": Op("barrier", _barrier),
 }

@@ -35,7 +35,7 @@ class _Group:
 
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _Group] = weakref.WeakKeyDictionary()
 # The groups whose next synchronous call must wait for that lane's stream.
-unjoined: weakref.WeakSet[dist.ProcessGroup] = weakref.WeakSet()
+unjoined: set[weakref.ref[dist.ProcessGroup]] = set()
 
 
 def start(rule: Rule, call: Call, pieces: Sequence[Piece], rest: dist.Work | None) -> Any:
@@ -69,24 +69,25 @@ def start(rule: Rule, call: Call, pieces: Sequence[Piece], rest: dist.Work | Non
     work = lane.start(job, outputs, *inputs, errand=errand)
     _groups[group].lane = lane
     if not on_gloo:
-        unjoined.add(group)
+        unjoined.add(weakref.ref(group, unjoined.discard))
     return _torch_c10d.box_work(work)
 
 
-def after_ours(call: Call, torchs: Callable[[], Any]) -> Any:
+def after_ours(call: Call, torchs: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Run a call of torch's. A barrier waits for ours, as on NCCL any synchronous call does."""
-    if call.is_async and call.collective != "barrier":
-        return torchs()
+    is_barrier = call.collective == "barrier"
+    if not (is_barrier or (unjoined and not call.is_async)):
+        return torchs(*arguments)
     group = call.group
-    lane = _groups[group].lane if group in _groups else None
-    if lane is None or not (group in unjoined or call.collective == "barrier"):
-        return torchs()
-    if group in unjoined or not call.is_async:
-        unjoined.discard(group)
+    lane, is_unjoined = _groups.get(group, _Group()).lane, weakref.ref(group) in unjoined
+    if lane and (is_unjoined or (is_barrier and not call.is_async)):
+        unjoined.discard(weakref.ref(group))
         lane.join()
-        return torchs()
-    barrier = _torch_c10d.unbox_work(torchs())
-    return _torch_c10d.box_work(lane.start(lambda _: barrier and barrier.wait(), [torch.empty(0)]))
+    elif lane and is_barrier and _backend(group, lane.device) == "gloo":
+        barrier: Any = _torch_c10d.unbox_work(torchs(*arguments))
+        waiting = lane.start(lambda _: barrier.wait(), [torch.empty(0, device=lane.device)])
+        return _torch_c10d.box_work(waiting)
+    return torchs(*arguments)
 
 
 def new_encoder(group: dist.ProcessGroup, fmt: Format, device: torch.device) -> Encoder:

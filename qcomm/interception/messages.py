@@ -25,8 +25,6 @@ from qcomm.interception.calls import Call
 from qcomm.interception.compressed import new_encoder
 from qcomm.interception.rules import Rule
 
-COLLECTIVES = ("send", "recv")
-
 _CPU = torch.device("cpu")
 _TAGS = 2**30  # ours are the upper half of gloo's
 _entries: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()

@@ -34,6 +34,7 @@ class Region(contextlib.ContextDecorator):
         if "send" in rule.collectives:
             rule = rule._replace(mailboxes=messages.open_mailboxes(rule))
         outer = scope.current() or Scope()
+        rule = rule.inside(outer.rules[0] if outer.rules else None)
         scope.replace(Scope((rule, *outer.rules), outer.watchers))
 
     @never_traced

@@ -14,6 +14,7 @@ from qcomm.interception.calls import Call, Piece
 
 SUMS = ("all_reduce", "reduce_scatter")
 OPTIONAL = ("all_gather", "all_to_all", "send")
+MESSAGES = ("send", "recv")
 MIN_NUMEL = 16384
 
 _BITS = {torch.float32: 32, torch.bfloat16: 16, torch.float16: 16}
@@ -36,6 +37,20 @@ class Rule(NamedTuple):
     min_numel: int = MIN_NUMEL
     node: range | None = None  # this node's ranks, if groups of them alone are to stay exact
     mailboxes: Mapping[dist.ProcessGroup, Any] = {}
+    # The calls that this rule or an outer one may act on: by collective, the fewest values that
+    # they have, and all their groups.
+    least: Mapping[str, int] = {}
+    reach: Sequence[dist.ProcessGroup] | None = None
+
+    def inside(self, outer: "Rule | None") -> "Rule":
+        least = {name: 0 if name in MESSAGES else self.min_numel for name in self.collectives}
+        if outer is None:
+            return self._replace(least=least, reach=self.groups)
+        for name, numel in outer.least.items():
+            if self.groups is not None or name in MESSAGES:  # whose tags still change
+                least[name] = min(numel, least.get(name, numel))
+        reach = None if self.groups is None or outer.reach is None else [*self.groups, *outer.reach]
+        return self._replace(least=least, reach=reach)
 
 
 def deciding(rules: Sequence[Rule], call: Call) -> Rule | None:

@@ -71,10 +71,10 @@ def _measured(step):
 
 def _run(rank, world, case):
     step, _, group, also = LAYOUTS[case.layout](SIZE, **{"compiled": True} if case.compiled else {})
-    step()  # DDP makes its buckets anew, and pipelines swap shapes
+    _flat(step)  # DDP makes its buckets anew, and pipelines swap shapes
     twin, profiled = _flat(step), _measured(step)
     with qcomm.compress("int8", group, also=() if case.sums_only else also):
-        step()  # qcomm's groups connect
+        _flat(step)  # qcomm's groups connect
         compressed = _measured(step)
     assert torch.equal(profiled.result, twin), "the profile changed the run"
     assert torch.equal(_flat(step), twin), "the region outlasted its block"

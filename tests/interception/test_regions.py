@@ -357,7 +357,7 @@ def _around_the_compiler(rank, world):
     with region:
         assert torch.compile(broken_graph, backend="aot_eager")(parts[0])
     for function in (inside, made_outside):
-        with pytest.raises(Exception, match="put it around the call|Unsupported context manager"):
+        with pytest.raises(Exception, match=r"put it around the call|Unsupported context manager"):
             torch.compile(function, backend="aot_eager", fullgraph=True)(parts[rank])
         torch._dynamo.reset()
         result = torch.compile(function, backend="aot_eager")(parts[rank])
