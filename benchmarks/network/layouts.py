@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import qcomm
 from benchmarks.network import rivals
-from benchmarks.network.parts import show, slowest_ranks
+from benchmarks.network.parts import show
 from benchmarks.network.traffic import REPEATS, interface_counter, repeat
 from benchmarks.timing import verdict
 from qcomm.harness import language_model
@@ -106,22 +106,23 @@ def estimates(device, args):
     """The step's time that a profile foresees for a region, beside the time that it then takes."""
     if device.type != "cpu" or not args.link:
         return
-    jobs = LAYOUTS | {
-        f"Transformer, batch {n}": functools.partial(_transformer, n) for n in (2, 16)
-    }
-    rows, steps = [], 8
+    jobs = LAYOUTS | {f"Transformer, batch {n}": functools.partial(_transformer, n) for n in (2, 8)}
+    rows, steps, rounds = [], 2, 11
     for name, make in jobs.items():
         job = make(Size(256, 4096) if name in SENDS_ACTIVATIONS else Size(1024, 64))
-        for _ in range(2):
-            job.step()
-        traffic, cells, errors = _profiled(job.step, steps), [], []
-        for format in args.formats:
-            foreseen = traffic.estimate(format, args.link)
-            with qcomm.compress(format, job.group, also=job.also):
-                times = slowest_ranks({format: job.step}, device, steps + 1, 60)[format][1:]
-            errors.append(foreseen.seconds_after / steps / statistics.mean(times) - 1)
-            cells.append(f"{statistics.mean(times) * 1e3:.0f} ({errors[-1]:+.0%})")
-        before = f"{foreseen.seconds_before / steps * 1e3:.0f}"
-        rows.append([name, before, *cells, verdict(max(map(abs, errors)) <= 0.25)])
-    title = "A step in fp32: ms (the error of the profile's estimate)"
+        before, found = [], {format: [] for format in args.formats}
+        for _ in range(rounds):  # a machine's speed drifts, so each estimate is tried at once
+            traffic = _profiled(job.step, steps)
+            before.append(traffic.to_dict()["seconds"])
+            for format, pairs in found.items():
+                with qcomm.compress(format, job.group, also=job.also):
+                    taken = _profiled(job.step, steps).to_dict()["seconds"]
+                pairs.append((taken, traffic.estimate(format, args.link).seconds_after / taken - 1))
+        medians = [
+            list(map(statistics.median, zip(*pairs, strict=True))) for pairs in found.values()
+        ]
+        cells = [f"{taken / steps * 1e3:.0f} ({error:+.0%})" for taken, error in medians]
+        met = verdict(all(abs(error) <= 0.25 for _, error in medians))
+        rows.append([name, f"{statistics.median(before) / steps * 1e3:.0f}", *cells, met])
+    title = "A step in fp32: median ms (the error of the profile's estimate)"
     show(title, ["", "Profiled", *args.formats, "Within 25%"], rows)

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,12 +17,14 @@ import torch
 from qcomm.collectives.encoder import Encoder, decode
 from qcomm.formats import Format, get_format
 from qcomm.interception import callers, rules
-from qcomm.interception.ledger import COULD
+from qcomm.interception.ledger import COMPRESSED, COULD
 from qcomm.interception.summary import Node, Row
 from qcomm.metrics.text import plain
 
 WORTHWHILE = 1.05  # the least speed-up that pays for any rounding
 _EFFICIENCY = 0.95  # of a link, after packet headers
+# Gloo copies these through fresh buffers, and takes so many times as long as the link does.
+_SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
 _CALL_SECONDS = {"cpu": 5e-4}  # of Python and agreement in a call; see docs/performance.md
 _OTHER_CALL_SECONDS = 1e-4  # the host's, where kernels are only queued
 _SAMPLE = 1 << 22  # values on which to time the kernels
@@ -71,18 +73,27 @@ def estimate(
     nodes: Sequence[Node], fmt: Format | None, gbits: float, device: torch.device, trainer: str
 ) -> Estimate:
     """Without `fmt`, hooks take `rot6` for gradients, and all else is `rot8`."""
-    rate = gbits * 1e9 / 8 * _EFFICIENCY
-    before = max(sum(row.link_bytes for row in node.rows) for node in nodes)
-    after = max(sum(_link_bytes(row, fmt) for row in node.rows) for node in nodes)
-    seconds, idle = nodes[0].seconds, nodes[0].idle_seconds
-    waited, caveat = min(before / rate, idle), ""
-    if before / rate > 1.1 * seconds:
-        waited, caveat = before / rate, "the job ran on a faster link, so overlap is not counted"
-        seconds += waited - idle * (device.type == "cpu")
-    elif device.type != "cpu":
+    on_cpu, rate = device.type == "cpu", gbits * 1e9 / 8 * _EFFICIENCY
+
+    def as_it_was(row: Row) -> float:
+        is_gloos = on_cpu and row.status != COMPRESSED
+        return row.link_bytes / rate * (_SLOW_ON_GLOO.get(row.collective, 1) if is_gloos else 1)
+
+    def compressed(row: Row) -> float:
+        return _link_bytes(row, fmt) / rate if _format(row, fmt) else as_it_was(row)
+
+    def most(measure: Callable[[Row], float]) -> float:
+        return max(sum(map(measure, node.rows)) for node in nodes)
+
+    before, seconds, idle = most(as_it_was), nodes[0].seconds, nodes[0].idle_seconds
+    waited, caveat = min(before, idle), ""
+    if not could_have_run_at(nodes, gbits):
+        waited, caveat = before, "the job ran on a faster link, so overlap is not counted"
+        seconds += waited - idle * on_cpu
+    elif not on_cpu:
         caveat = "what a GPU already hides behind its work is counted as waiting"
-    kernels = max(sum(_kernel_seconds(row, fmt, device) for row in node.rows) for node in nodes)
-    shortened = seconds - waited * (1 - after / before if before else 0) + kernels
+    saved = waited * (1 - most(compressed) / before) if before else 0
+    shortened = seconds - saved + most(lambda row: _kernel_seconds(row, fmt, device))
 
     def leaving(row: Row) -> float:
         return row.bytes_between_nodes * _link_bytes(row, fmt) / (row.link_bytes or 1)
@@ -90,8 +101,8 @@ def estimate(
     rows = [row for node in nodes for row in node.rows if _format(row, fmt)]
     return Estimate(
         gbits=gbits,
-        bytes_before=max(sum(row.bytes_between_nodes for row in node.rows) for node in nodes),
-        bytes_after=round(max(sum(map(leaving, node.rows)) for node in nodes)),
+        bytes_before=round(most(lambda row: row.bytes_between_nodes)),
+        bytes_after=round(most(leaving)),
         seconds_before=seconds,
         seconds_after=shortened,
         speedup=seconds / shortened,
