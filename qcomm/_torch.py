@@ -64,7 +64,8 @@ def set_thread_value(key: str, value: Any) -> None:
         torch._C._remove_obj_from_tls(key)
 
 
-_is_in_thread, _get_in_thread = torch._C._is_key_in_tls, torch._C._get_obj_in_tls
+_is_in_thread = torch._C._is_key_in_tls
+_get_in_thread = torch._C._get_obj_in_tls
 
 
 def is_watched() -> bool:

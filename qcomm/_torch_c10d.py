@@ -19,6 +19,11 @@ from torch.futures import Future
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 _C10D: Any = torch._C._distributed_c10d
+_METHODS = {
+    name
+    for name in vars(dist.ProcessGroup)
+    if name.lstrip("_").startswith(("all", "reduce_scatter", "recv", "barrier"))
+}
 _libraries: list[torch.library.Library] = []  # whose kernels last as long as they do
 
 
@@ -61,12 +66,12 @@ def unbox_work(boxed: Any) -> dist.Work | None:
 def box_work(work: Any) -> Any:
     """For an op to return. C++ alone would not keep a subclass's methods alive.
 
-    The functions of `torch.distributed` get `work` itself, which their frame holds meanwhile. Other
-    callers get a stand-in that owns it, and has its `wait` and `get_future`.
+    Python code that calls a group's method gets `work` itself, which its frame holds meanwhile. Any
+    other caller gets a stand-in that owns it, and has its `wait` and `get_future`.
     """
     frame = caller()
-    is_passed_on = frame and frame.f_globals is vars(dist.distributed_c10d)
-    if frame and is_passed_on and not _C10D._allow_inflight_collective_as_graph_input():
+    is_pythons = frame and not _METHODS.isdisjoint(frame.f_code.co_names)
+    if frame and is_pythons and not _C10D._allow_inflight_collective_as_graph_input():
         frame.f_locals["qcomm's work"] = work
         return work.boxed()
     _handing_over.work = _Forwarding(work)

@@ -22,6 +22,9 @@ MODULES = [
     "qcomm",
     "qcomm.metrics",
     "qcomm.norm",
+    "qcomm.integrations.transformers",
+    "qcomm.integrations.accelerate",
+    "qcomm.integrations.lightning",
     "qcomm.integrations.torchrec",
     "qcomm.quantize_comm",
     "qcomm.quantize_utils",
@@ -33,6 +36,13 @@ MODULES = [
 # A section's title, its page in the manual, and where its names are defined, in order.
 SECTIONS = [
     ("DDP and FSDP2", "training.md", ["integrations.ddp", "integrations.fsdp"]),
+    (
+        "Trainers",
+        "trainers.md",
+        ["integrations.transformers", "integrations.accelerate", "integrations.lightning"],
+    ),
+    ("Regions", "regions.md", ["interception.regions"]),
+    ("The profile", "profile.md", ["interception.profiles", "interception"]),
     ("Collectives", "collectives.md", ["collectives.api", "collectives"]),
     ("Formats", "formats.md", ["functional", "formats.registry", "formats", "backends"]),
     ("Measuring the error", "measuring-error.md", ["metrics.measure", "metrics"]),
@@ -50,11 +60,16 @@ INTERNAL = {
         *("groups", "nbytes", "keeps_non_finite", "keeps_zeros", "code_bits", "dtype", "top"),
         *("rounding_offset", "poison", "code_alignment", "pads_with_last", "block_size"),
     },
+    "CompressionCallback": {
+        *("on_fit_start", "on_train_start", "teardown", "state_dict", "load_state_dict"),
+    },
+    "TrainerCompression": {"on_train_begin"},
     "ErrorFeedback": {"reducer_for"},
     "HookState": {"attach", "check_parameters", "reduce_bucket"},
     "Monitor": {"sampling", "record", "count", "end_step"},
 }
 NOT_CONSTRUCTED = {"Format", "FSDPState", "Comparison", "ErrorReport", "GradientReport", "Sample"}
+NOT_CONSTRUCTED |= {"Traffic", "Estimate", "TrainerCompression"}
 
 INTRODUCTION = """\
 # API reference

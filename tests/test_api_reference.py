@@ -6,14 +6,17 @@ import functools
 import inspect
 import re
 import sys
+import tempfile
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from accelerate import Accelerator
 from torch import nn, ones
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
+from transformers import Trainer, TrainingArguments
 
 import qcomm
 from qcomm import norm
@@ -72,6 +75,19 @@ CODEC = qcomm.QuantizedCommCodec("int8")
 def without_torchrec(function, *args):
     with mock.patch.dict(sys.modules, {"torchrec.distributed.types": None}):
         function(*args)
+
+
+def in_compiled_code(function, *args):
+    """The compiler would wrap the error in its own; tests/interception has that."""
+    with mock.patch("torch.compiler.is_compiling", return_value=True):
+        function(*args)
+
+
+def compress_a_trainer(*formats):
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(nn.Linear(2, 2), TrainingArguments(folder, use_cpu=True))
+        for format in formats:
+            PUBLIC["compress_trainer"](trainer, format)
 
 
 def both(case):
@@ -170,6 +186,33 @@ LOCAL = {
             state.state_dict()
         ),
     },
+    "compress": {
+        "TypeError": lambda: qcomm.compress("rot6", also="send"),
+        "ValueError": ("hfp8",),
+        "RuntimeError": lambda: in_compiled_code(qcomm.compress, "rot6"),
+    },
+    "exact": {"RuntimeError": lambda: in_compiled_code(qcomm.exact)},
+    "profile": {
+        "TypeError": lambda: qcomm.profile(gbits="100G"),
+        "ValueError": lambda: qcomm.profile(gbits=0),
+        "RuntimeError": lambda: in_compiled_code(qcomm.profile().__enter__),
+    },
+    "Traffic.estimate": {
+        "TypeError": (qcomm.profile(), "rot6", None),
+        "ValueError": (qcomm.profile(), "rot6", float("nan")),
+        "RuntimeError": (qcomm.profile(), "rot6", 1),
+    },
+    "Traffic.to_dict": {"RuntimeError": (qcomm.profile(),)},
+    "CompressionCallback": {"TypeError": (8,), "ValueError": ("hfp8",)},
+    "compress_trainer": {
+        "TypeError": (nn.ReLU(), "rot6"),
+        "ValueError": lambda: compress_a_trainer("hfp8"),
+        "RuntimeError": lambda: compress_a_trainer("rot6", "rot4"),
+    },
+    "compress_prepared": {
+        "TypeError": (nn.ReLU(), None, "rot6"),
+        "ValueError": lambda: PUBLIC["compress_prepared"](Accelerator(cpu=True), nn.ReLU(), "hfp8"),
+    },
     "compress_ddp": {"TypeError": (nn.ReLU(), "int8")},
     "compress_fsdp": {"TypeError": (None, "int8"), "ValueError": (nn.ReLU(), "int8")},
 }
@@ -222,6 +265,10 @@ def set_format_in_backward():
     model(x).sum().backward()
 
 
+def send_without_gloo():
+    qcomm.compress("rot8", dist.new_group(backend="cuda:gloo"), also=["send"])
+
+
 ON_RANKS = {
     "HookState.set_format": {"RuntimeError": set_format_in_backward},
     "FSDPState.set_format": {
@@ -235,6 +282,7 @@ ON_RANKS = {
         ),
         "RuntimeError": hook_twice,
     },
+    "compress": {"NotImplementedError": send_without_gloo},
     "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
     "SyncBatchNorm": {"RuntimeError": second_derivative},
 }

@@ -41,14 +41,17 @@ def test_links(page):
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
-@pytest.mark.parametrize("example", ["ddp", "fsdp", "diloco", "mixture_of_experts"])
+@pytest.mark.parametrize(
+    "example", ["ddp", "fsdp", "diloco", "mixture_of_experts", "tensor_and_pipeline"]
+)
 def test_examples_learn(example):
-    output, _ = torchrun(f"examples/{example}.py")
+    output, _ = torchrun(f"examples/{example}.py", ranks=4 if "pipeline" in example else 2)
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     assert last < first / 4
 
 
-def test_converting_pretrained_models_barely_moves_them():
+@pytest.fixture
+def _hub():
     pytest.importorskip("transformers")
     try:
         pytest.importorskip("huggingface_hub").hf_hub_download(
@@ -56,6 +59,19 @@ def test_converting_pretrained_models_barely_moves_them():
         )
     except OSError as error:
         pytest.skip(f"the models cannot be downloaded: {error}")
+
+
+@pytest.mark.usefixtures("_hub")
+def test_the_trainer_example_learns_with_fewer_bytes():
+    output, _ = torchrun("examples/trainer.py", "--steps", 2)
+    before, after = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
+    sent, saved = map(int, re.search(r"sent (\d+) .* (\d+)", output.replace(",", "")).groups())
+    assert after < before
+    assert (sent + saved) / sent == pytest.approx(32 / 6.25, rel=0.01)
+
+
+@pytest.mark.usefixtures("_hub")
+def test_converting_pretrained_models_barely_moves_them():
     output, _ = python("examples/convert_norms.py")
     moves = re.findall(r"convert\(model\) +(\S+) +\S+ +100%", output)
     assert len(moves) == 2

@@ -1,9 +1,13 @@
 """`import qcomm` changes nothing in torch, but for adding the ops under `torch.ops.qcomm`."""
 
+import importlib
+import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
+import qcomm.integrations.trainers  # noqa: F401  # before sys.modules is patched
 from tests.programs import python
 
 CHANGES = """
@@ -18,6 +22,7 @@ def settings():
     return torch.get_num_threads(), torch.get_default_dtype(), torch.get_rng_state().tolist()
 before, set_before = members(), settings()
 import qcomm, qcomm.integrations.torchrec, qcomm.cli
+assert not {"accelerate", "lightning", "torchrec", "transformers"} & sys.modules.keys()
 from torch import nn
 qcomm.norm.convert(nn.Sequential(nn.BatchNorm1d(2), nn.LayerNorm(2)))
 nn.SyncBatchNorm(2)
@@ -52,3 +57,11 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 nn.parallel.DistributedDataParallel(model)
 """
     assert python("-c", script)[0] == "\nFalse\n"
+
+
+@pytest.mark.parametrize("name", ["accelerate", "transformers"])
+def test_a_missing_framework_is_named(name):
+    with mock.patch.dict(sys.modules, {name: None}):
+        sys.modules.pop(f"qcomm.integrations.{name}", None)
+        with pytest.raises(ImportError, match=f"pip install {name}"):
+            importlib.import_module(f"qcomm.integrations.{name}")

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
@@ -92,3 +93,22 @@ def _joined(rank, world):
 
 def test_divides_by_ranks_with_data(ranks):
     assert ranks(1).run(_joined) == [[False, False, True, False]]
+
+
+def _torchrecs(rank, world):
+    from qcomm.harness.layouts import Size, recommender
+
+    model, *_ = recommender(Size(32, 2))
+    wrapper = _torch_ddp.torchrecs_wrapper(model)
+    assert (type(wrapper), wrapper.module) == (DDP, model.module)
+    assert not _torch_ddp.hook_name(wrapper)  # though its table's optimiser runs in backward
+    return [_torch_ddp.is_torchrecs(each) for each in (model, wrapper)]
+
+
+def test_is_torchrecs():
+    assert not _torch_ddp.is_torchrecs(nn.Linear(1, 1))
+
+
+def test_torchrecs_wrapper(ranks):
+    pytest.importorskip("torchrec")
+    assert ranks(2).run(_torchrecs) == [[True, False]] * 2

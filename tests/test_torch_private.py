@@ -47,6 +47,24 @@ def test_under_transform():
     assert torch.func.vmap(lambda x: x * _torch.under_transform())(torch.ones(1)) == 1
 
 
+def test_thread_value():
+    x, seen = torch.ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(_torch.thread_value("a test's")))
+    _torch.set_thread_value("a test's", 7)
+    x.sum().backward()
+    other = threading.Thread(target=lambda: seen.append(_torch.thread_value("a test's")))
+    other.start()
+    other.join()
+    _torch.set_thread_value("a test's", None)
+    assert seen == [7, None]
+
+
+def test_set_thread_value():
+    for value in (None, 1, 2, None):
+        _torch.set_thread_value("a test's", value)
+        assert _torch.thread_value("a test's") == value
+
+
 def test_is_wrapped():
     x, seen = torch.ones(2), []
     assert not _torch.is_wrapped(x)

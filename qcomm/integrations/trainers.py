@@ -76,7 +76,9 @@ class Compression:
             raise TypeError(
                 f"the model is a {type(wrapped).__name__} on {dist.get_world_size()} ranks, but "
                 "qcomm has hooks only for DDP and FSDP2; pass the model that the framework has "
-                "wrapped, or for FSDP1 and others train inside `with qcomm.compress(format):`"
+                "wrapped, or for FSDP1 and others train inside `with qcomm.compress(format):`. "
+                "Accelerate wraps no model that was first prepared for evaluation, and then "
+                "averages no gradient; with Trainer, use eval_on_start=True"
             )
         self.is_hooked, self._model = not is_alone, weakref.ref(wrapped)
         return self.state

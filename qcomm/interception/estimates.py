@@ -118,7 +118,7 @@ def describe(estimates: Sequence[Estimate]) -> list[str]:
     if not first.bytes_before:
         return ["Compression will not pay: no bytes leave a node."]
     if not first.lines:
-        return ["Compression will not pay: qcomm can shrink nothing more that leaves a node."]
+        return ["More compression will not pay: nothing else that leaves a node can shrink."]
     fewer = first.bytes_before / max(1, first.bytes_after)
     text = [f"{fewer:.2f} times fewer bytes would leave a node with:"]
     text += [f"    {line}" for line in first.lines]

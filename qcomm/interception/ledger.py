@@ -108,8 +108,7 @@ class Ledger:
         if device not in by_device:
             backend = private_groups.backend_name(group, device)
             if backend == "custom":  # such as qcomm's own
-                backend = group.name()
-                ranks = _torch.backend_options(group, device).global_ranks_in_group
+                backend, ranks = group.name(), _ranks_of_unregistered(group, device)
             else:
                 ranks = dist.get_process_group_ranks(group)
             facts = group.group_desc, tuple(ranks), backend
@@ -128,3 +127,12 @@ class _OfJob(NamedTuple):
 
     def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_OfJob":
         return self
+
+
+def _ranks_of_unregistered(group: dist.ProcessGroup, device: torch.device) -> list[int]:
+    """If its back end does not list them, its bytes count as staying on this node."""
+    try:
+        ranks = _torch.backend_options(group, device).global_ranks_in_group
+    except AttributeError:
+        ranks = []
+    return ranks or [dist.get_rank()] * group.size()

@@ -107,7 +107,10 @@ class Traffic:
             return "qcomm.profile(), which has no results until its block ends"
         node, count = self._nodes[0], len(self._nodes)
         if not node.rows:
-            return "qcomm.profile() saw no collective, so compression will not pay."
+            return (
+                "qcomm.profile() saw no collective. On one process, compression will not pay; if "
+                "the job spawns its ranks, enter the profile in those."
+            )
         totals = _node_as_dict(node)
         cells = [["collective", "group", "dtype", "calls", "bytes", "between nodes", "qcomm"]]
         for row in node.rows:

@@ -114,6 +114,9 @@ def exact() -> Region:
 
     Returns:
         The region, which can be entered any number of times.
+
+    Raises:
+        RuntimeError: it is entered inside compiled code.
     """
     refuse_in_compiled_code()
     return Region(Rule(None, None))

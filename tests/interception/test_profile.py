@@ -149,12 +149,12 @@ def _verdict(rank, world, dtype):
 @pytest.mark.parametrize(
     ("layout", "dtype", "reason"),
     [
-        ("aa", torch.float32, "no bytes leave a node"),
-        ("aabb", torch.int32, "qcomm can shrink nothing more that leaves a node"),
+        ("aa", torch.float32, "Compression will not pay: no bytes leave a node."),
+        ("aabb", torch.int32, "More compression will not pay: nothing else that leaves a node"),
     ],
 )
 def test_it_says_when_there_is_nothing_to_gain(ranks, layout, dtype, reason):
-    assert ranks(layout).run(_verdict, dtype)[0] == f"Compression will not pay: {reason}."
+    assert ranks(layout).run(_verdict, dtype)[0].startswith(reason)
 
 
 @pytest.mark.parametrize(

@@ -273,7 +273,7 @@ def _unusual_tensors(rank, world):
         with torch.inference_mode():
             dist.all_reduce(inferred := parts[rank].clone(), async_op=True).wait()
         direct = dist.group.WORLD.allreduce([last := parts[rank].clone()])
-        assert direct.get_future().wait()[0] is last
+        assert direct.result()[0] is last
         poisoned = parts[rank].clone()
         poisoned[0, 0] = torch.inf if rank else 0
         dist.all_reduce(poisoned)

@@ -16,7 +16,7 @@ if reason := stub_cuda.obstacle():
 
 def checks():
     # The sanitizer is last, since it slows the process for good.
-    for topic in ("tracer", "ordering", "repeats", "compiling", "capture", "sanitizer"):
+    for topic in ("tracer", "ordering", "repeats", "compiling", "capture", "regions", "sanitizer"):
         module = importlib.import_module(f"tests.streams.checks.{topic}")
         for name, check in vars(module).items():
             if name.startswith("check_"):

@@ -37,8 +37,7 @@ def _trainer(folder, model=None, model_init=None, **options):
         per_device_train_batch_size=4,
         report_to=[],
         disable_tqdm=True,
-        ddp_find_unused_parameters=False,
-        **options,
+        **{"ddp_find_unused_parameters": False, **options},
     )
     model = None if model_init else model or Model()
     return transformers.Trainer(model, arguments, train_dataset=rows(64), model_init=model_init)
@@ -94,9 +93,7 @@ def _line_for_a_trainer(rank, world, folder):
     as_torchrun_would(rank, world)
     model = Model()
     model.spare = torch.nn.Linear(128, 128)  # so that the bucket is large
-    trainer = _trainer(folder, model, save_strategy="no")
-    trainer.args.ddp_find_unused_parameters = True
-    trainer = type(trainer)(model, trainer.args, train_dataset=rows(64))
+    trainer = _trainer(folder, model, save_strategy="no", ddp_find_unused_parameters=True)
     with qcomm.profile(show=False) as traffic:
         trainer.train()
     return traffic.estimate(None, 1).lines
@@ -193,6 +190,31 @@ def _choosing(rank, world):
 
 def test_it_chooses_the_hook_by_the_wrapper(ranks):
     ranks(2).run(_choosing)
+
+
+def _sharded_by_accelerate(rank, world, folder):
+    """Accelerate chooses FSDP2 only on a GPU, but can run it here."""
+    from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
+
+    as_torchrun_would(rank, world)
+    (twin := _trainer(folder / "twin")).train()
+    trainer, callback = _compressed(folder)
+    trainer.is_fsdp_enabled, state = True, trainer.accelerator.state
+    state.distributed_type = DistributedType.FSDP
+    state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, state_dict_type="SHARDED_STATE_DICT", cpu_ram_efficient_loading=False
+    )
+    trainer.train()
+    assert_trains_like(ours := weights(trainer.model), weights(twin.model))
+    trainer.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+    assert torch.equal(weights(trainer.model), ours)
+    assert (type(callback.state), callback.state.step) == (qcomm.FSDPState, STEPS)
+
+
+def test_trainer_under_fsdp2(ranks, tmp_path):
+    pool = ranks(2)
+    pool.run(_sharded_by_accelerate, tmp_path)
+    pool.usable = False  # since Accelerate's state is the process's
 
 
 def test_one_process_trains_unchanged(tmp_path):

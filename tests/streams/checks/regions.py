@@ -1,0 +1,170 @@
+"""A region over torch's real NCCL process group: order, handles, coalescing and graphs."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+
+import qcomm
+from qcomm import _torch_c10d
+from qcomm.collectives.link import all_gather_single, reduce_scatter_single
+from qcomm.harness.stub_cuda import models
+from tests.streams.checks.capture import capture, foreign
+from tests.streams.checks.ordering import assert_clean
+from tests.streams.log import Kind
+from tests.streams.trace import watch
+from tests.streams.workloads import (
+    FORMAT,
+    RANKS,
+    SMALL,
+    STOCHASTIC,
+    cases,
+    reuse_memory,
+    training_step,
+    values,
+)
+
+
+def region(format=FORMAT):
+    return qcomm.compress(format, dist.group.WORLD, also=("all_gather", "all_to_all"))
+
+
+@cases({"sync": False, "async": True})
+def check_torchs_collectives_are_clean(async_op):
+    calls = [
+        (dist.all_reduce, [RANKS]),
+        (reduce_scatter_single, [1, RANKS]),
+        (all_gather_single, [RANKS, 1]),
+        (dist.all_to_all_single, [RANKS, RANKS]),
+        (
+            lambda out, x, **options: dist.reduce_scatter(out, [*x.chunk(RANKS)], **options),
+            [1, RANKS],
+        ),
+    ]
+
+    @region()
+    def step():
+        for function, parts in calls:
+            sizes = [SMALL * count for count in parts]
+            output, *inputs = (values(size).fill_(1) for size in sizes)
+            work = function(output, *inputs, async_op=async_op)
+            del inputs
+            reuse_memory(sizes)
+            assert not async_op or work.wait()
+            output.add_(1)
+
+    assert_clean(step)
+
+
+def check_a_handle_is_complete_only_once_the_gpu_is():
+    with region():
+        dist.all_reduce(x := values(SMALL))
+        with watch(torch_too=False):
+            work = dist.all_reduce(x, async_op=True)
+            assert not work.is_completed()
+        torch.cuda.synchronize()
+        assert work.is_completed()
+
+
+def check_functional_collectives_are_clean():
+    group = dist.group.WORLD
+
+    @region()
+    def step():
+        large, small = values(RANKS * SMALL).fill_(1), values(RANKS).fill_(1)
+        results = functional.all_reduce_coalesced([large, small], "sum", group)
+        results += functional.reduce_scatter_tensor_coalesced([large, small], "sum", [0, 0], group)
+        results.append(functional.all_reduce(large, "avg", group))
+        del large, small
+        reuse_memory([RANKS * SMALL, RANKS])
+        for each in results:
+            each.wait().add_(1)
+
+    assert_clean(step)
+
+
+@cases({"sync": False, "async": True})
+def check_calls_keep_their_order_with_no_wait_between(async_op):
+    """NCCL runs a group's calls in order, so programs wait for the last alone."""
+
+    def step():
+        x = values(SMALL).fill_(1)
+        works = [dist.broadcast(x, 1, async_op=True)]
+        with region():
+            works.append(dist.all_reduce(x, async_op=True))
+        works.append(dist.all_reduce(x, dist.ReduceOp.MAX, async_op=async_op))
+        assert not async_op or works[-1].wait()
+        x.add_(1)
+
+    assert_clean(step)
+
+
+def _ddp():
+    model = models.ddp(3, models.uneven(4, SMALL))
+    model._set_ddp_runtime_logging_sample_rate(10**9)  # DDP's own timers stall the host
+    return model
+
+
+def _fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    model = models.layers(3, models.uneven(4, SMALL))
+    for module in (*model, model):
+        fully_shard(module)
+    return model
+
+
+@cases({"ddp": _ddp, "fsdp": _fsdp})
+def check_backward_on_autograds_thread_is_compressed_and_clean(make_model):
+    """There is no kernel of Triton's unless the region reaches that thread."""
+    assert_clean(qcomm.compress(FORMAT)(training_step(make_model())), warm_up=11)
+
+
+def check_a_coalescing_block_stays_exact():
+    device = torch.device("cuda", 0)
+    with region(), watch(expect_triton=False) as trace:
+        with dist._coalescing_manager(device=device):
+            assert _torch_c10d.is_coalescing()
+            dist.all_reduce(values(SMALL))  # which torch issues as the block ends
+        assert not _torch_c10d.is_coalescing()
+    assert trace.of(Kind.NCCL)
+    assert not trace.of(Kind.TRITON_KERNEL)
+
+
+def check_sends_are_refused():
+    with pytest.raises(NotImplementedError, match="leave 'send' out"):
+        qcomm.compress(FORMAT, dist.group.WORLD, also=["send"])
+
+
+@cases({"sync": False, "async": True})
+def check_a_graph_captures_a_region(async_op):
+    x = values(SMALL)
+
+    def call(format=FORMAT):
+        with region(format):
+            work = dist.all_reduce(x, async_op=async_op)
+            assert not async_op or work.wait()
+
+    graph, trace = capture(call)
+    assert not trace.refused
+    assert all(launch.capture for launch in trace.launches)
+    assert not foreign(graph, trace, [x])
+    if not async_op:
+        with pytest.raises(RuntimeError, match="would repeat its noise"):
+            capture(functools.partial(call, STOCHASTIC))
+
+
+def check_a_profile_counts_without_stalling_the_host():
+    step, traffic = training_step(_ddp()), qcomm.profile(show=False)
+    for _ in range(11):
+        step()
+    traffic.__enter__()  # and it never ends, since the peers are not there to add up with
+    with watch(expect_triton=False, torch_too=False) as trace:
+        step()
+    ((key, entry),) = traffic._ledger.entries.items()
+    traffic.__exit__(KeyError)
+    assert not trace.host_syncs
+    assert (key.status, key.detail, entry.calls) == ("could", "DDP", 3)
+    assert entry.rings.total() == pytest.approx(3 * 2 * 4 * SMALL * (RANKS - 1) / RANKS, abs=3)
