@@ -26,6 +26,12 @@ with contextlib.suppress(AttributeError, OSError):  # only Linux has it
 # Triton reads this when a kernel is defined, so it must be set before the back end loads.
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")
+    with contextlib.suppress(ImportError):
+        import tests.interpreter  # noqa: F401
+
+# Otherwise each process that uses Inductor starts several more, and each of those imports torch.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 
 class Backend(NamedTuple):

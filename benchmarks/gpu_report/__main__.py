@@ -114,7 +114,8 @@ def memcheck(device):
 def suites(device):
     sample = ["--one-in=10"] * (device == "cpu")
     kernels = ["tests/codecs", "tests/norm", "-k", "cpu" if device == "cpu" else "triton"]
-    ranks = ["tests/collectives", "tests/integrations", "tests/metrics", "-m", "on_device"]
+    folders = ("collectives", "integrations", "interception", "metrics")
+    ranks = [*(f"tests/{folder}" for folder in folders), "-m", "on_device"]
     return [
         Suite("kernel-tests", [*kernels, "--batch=4", *sample], cores=1),
         Suite("rank-tests", [*ranks, *sample], cores=2),

@@ -91,8 +91,10 @@ def compress(
         TypeError: `group` is not a group or mesh, or another argument has the wrong type.
         ValueError: the format hides NaN or Inf; `also` names something else, or has no `group`;
             `min_numel` is negative; or the ranks disagree.
-        NotImplementedError: "send" is asked of a back end other than gloo.
-        RuntimeError: it is entered inside compiled code.
+        NotImplementedError: "send" is asked of a back end other than gloo, or anything of one that
+            is not NCCL either.
+        RuntimeError: it is entered inside compiled code, or `group` is given before there is a
+            process group.
     """
     refuse_in_compiled_code()
     fmt = arguments.wire_format("format", format)

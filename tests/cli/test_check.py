@@ -74,14 +74,14 @@ def test_alone_it_starts_two_ranks_and_says_what_it_could_not_check(capsys):
     assert "skip  CUDA graph of all_reduce: it needs a GPU" in lines
     assert "skip  stream sanitizer on the DDP hook: it needs a GPU" in lines
     assert lines[-2].startswith("No GPU was checked: ")
-    assert lines[-1] == "20 passed, 0 failed, 17 skipped"
+    assert lines[-1] == "22 passed, 0 failed, 17 skipped"
 
 
 def test_under_torchrun_on_two_nodes_it_checks_both_levels(tmp_path):
     output, _ = on_two_nodes(tmp_path, "check", "--only", "collectives")
     assert "4 ranks on 2 nodes, " in output
     assert output.count("pass  collective all_reduce") == 3
-    assert output.endswith("16 passed, 0 failed, 0 skipped\n")
+    assert output.endswith("19 passed, 0 failed, 0 skipped\n")
 
 
 def test_compiled_kernels_pass(capsys):

@@ -128,6 +128,8 @@ def test_noise_is_never_taped(ranks):
 
 
 def _on_triton(rank, world):
+    import tests.interpreter  # noqa: F401
+
     with qcomm.use_backend("triton"), mock.patch(f"{__name__}.STEPS", 0):
         return with_and_without_tapes(_train, rank, "ddp", "int8", torch.float32, True)
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import json
+import sys
 import tracemalloc
 from datetime import timedelta
 from unittest import mock
@@ -187,14 +188,15 @@ def _growth(rank, world):
             dist.all_to_all_single(torch.empty(2 * size), torch.ones(2 * size))
             with qcomm.compress("int8", min_numel=0):
                 dist.all_reduce(torch.ones(64))
+        sys._clear_type_cache()  # which keeps the names that pybind11 looks up
         gc.collect()  # which also empties Python's free lists
         return tracemalloc.get_traced_memory()[0]
 
     store = dist.group.WORLD.get_group_store()
     with qcomm.profile(show=False):
         calls(range(1, 3))
-        tracemalloc.start()  # after which Python's caches take some calls to fill
-        before, after = calls(range(3, 300)), calls(range(300, 600))
+        tracemalloc.start()
+        before, after = calls(range(3, 50)), calls(range(50, 350))
         tracemalloc.stop()
     dist.barrier()
     prefix = f"qcomm/profile/{meeting._meetings[dist.group.WORLD]}"

@@ -205,9 +205,10 @@ def _sharded_by_accelerate(rank, world, folder):
         fsdp_version=2, state_dict_type="SHARDED_STATE_DICT", cpu_ram_efficient_loading=False
     )
     trainer.train()
-    assert_trains_like(ours := weights(trainer.model), weights(twin.model))
+    ours = weights(trainer.model)
     trainer.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
     assert torch.equal(weights(trainer.model), ours)
+    assert_trains_like(ours, weights(twin.model))
     assert (type(callback.state), callback.state.step) == (qcomm.FSDPState, STEPS)
 
 

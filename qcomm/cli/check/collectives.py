@@ -21,6 +21,7 @@ from qcomm.cli.check.ranks import (
     node_sums,
     rounded,
 )
+from qcomm.collectives.link import all_gather_single, reduce_scatter_single
 
 NAMES = (
     "all_reduce",
@@ -41,6 +42,7 @@ def collectives(ranks: Ranks) -> Iterator[Case]:
     for layout, nodes in ranks.layouts().items():
         for name in NAMES:
             yield Case(f"collective {name}, {layout}", partial(_sync_and_async, name, nodes))
+        yield Case(f"torch's collectives in a region, {layout}", partial(_in_a_region, nodes))
 
 
 def graphs(ranks: Ranks) -> Iterator[Case]:
@@ -96,11 +98,29 @@ def run(call: Call, group: dist.ProcessGroup, async_op: bool, x: Tensor) -> list
     return [out * 1]
 
 
-def _sync_and_async(name: str, nodes: Nodes, device: torch.device) -> None:
+def _in_a_region(nodes: Nodes, device: torch.device) -> None:
+    def average(out: Tensor, x: Tensor, **options: Any) -> Any:
+        return dist.all_reduce(out.copy_(x), dist.ReduceOp.AVG, **options)
+
+    def through(function: Any, out: Tensor, x: Tensor, format: str, **options: Any) -> Any:
+        also = ("all_gather", "all_to_all")
+        with qcomm.compress(format, options["group"], also=also, min_numel=0):
+            return function(out, x, **options)
+
+    torchs = (average, reduce_scatter_single, all_gather_single, dist.all_to_all_single)
+    for name, function in zip(NAMES, torchs, strict=False):
+        _sync_and_async(name, nodes, device, function=partial(through, function))
+
+
+def _sync_and_async(name: str, nodes: Nodes, device: torch.device, **changes: Any) -> None:
     """Each twice and on new values, since a later call repeats what an earlier one planned."""
     with group_on(nodes) as group:
         results = [
-            (call, async_op, run(call, group, async_op, call.input.to(device))[0])
+            (
+                call,
+                async_op,
+                run(call._replace(**changes), group, async_op, call.input.to(device))[0],
+            )
             for step, async_op in enumerate((False, True, True, False))
             for call in calls(name, nodes, step)
         ]
