@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import qcomm
-import tests.properties  # noqa: F401
+import tests.properties
 from qcomm.harness.launch import use_loopback
 from tests.ranks import HAS_GPU, Pools
 
