@@ -20,11 +20,8 @@ MIN_NUMEL = 16384
 _BITS = {torch.float32: 32, torch.bfloat16: 16, torch.float16: 16}
 _SUM, _AVG = dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value
 
-# Why a piece stays exact. A region, or another `also`, would compress those with the first.
+# The reason for which a piece stays exact if a region, or another `also`, would compress it.
 NOT_ASKED = "no region asks for it"
-IN_EXACT = "inside exact()"
-SMALL = "fewer values than min_numel"
-INSIDE_A_NODE = "its group is inside one node"
 
 
 class Rule(NamedTuple):
@@ -64,7 +61,7 @@ def deciding(rules: Sequence[Rule], call: Call) -> Rule | None:
 def why_not(rule: Rule, call: Call, piece: Piece) -> str | None:
     """Why `rule` leaves a piece of a call exact, if it does. The quickest tests are first."""
     if rule.fmt is None:
-        return IN_EXACT
+        return "inside exact()"
     if call.collective not in rule.collectives:
         return NOT_ASKED
     if reason := obstacle(call, piece, rule.min_numel):
@@ -77,7 +74,7 @@ def why_not(rule: Rule, call: Call, piece: Piece) -> str | None:
         if padded >= sum(each.nbytes for each in whole):
             return "padding its uneven parts would undo the saving"
     if rule.node and all(rank in rule.node for rank in dist.get_process_group_ranks(call.group)):
-        return INSIDE_A_NODE
+        return "its group is inside one node"
     return None
 
 
@@ -89,11 +86,8 @@ def obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
         return "not fp32, bf16 or fp16"
     numel = first.numel() if len(whole) == 1 else sum(each.numel() for each in whole)
     if numel < min_numel and call.collective != "all_to_all":  # whose sizes differ by rank
-        return SMALL
-    if call.collective in SUMS and _torch_c10d.unbox_reduction(call.boxed_reduction) not in (
-        _SUM,
-        _AVG,
-    ):
+        return "fewer values than min_numel"
+    if call.collective in SUMS and _reduction(call) not in (_SUM, _AVG):
         return "neither SUM nor AVG"
     if first.layout is not torch.strided or first.is_meta:
         return "not dense"
@@ -108,7 +102,11 @@ def obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
 
 
 def averages(call: Call) -> bool:
-    return _torch_c10d.unbox_reduction(call.boxed_reduction) == _AVG
+    return _reduction(call) == _AVG
+
+
+def _reduction(call: Call) -> int:
+    return _torch_c10d.unbox_reduction(call.boxed_reduction)
 
 
 def _is_usual(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:
