@@ -4,6 +4,7 @@ Most are looked up when they are called, so that a change in torch breaks one fe
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
@@ -54,14 +55,19 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def thread_value(key: str) -> Any:
     """A thread-local value that autograd carries to the threads of a backward pass, or None."""
-    return _get_in_thread(key) if _is_in_thread(key) else None
+    return _get_in_thread(key)[0] if _is_in_thread(key) else None
 
 
 def set_thread_value(key: str, value: Any) -> None:
-    if value is not None:
-        torch._C._stash_obj_in_tls(key, value)
-    elif _is_in_thread(key):
-        torch._C._remove_obj_from_tls(key)
+    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # which torch 2.11 lacks
+        if _is_in_thread(key):
+            torch._C._remove_obj_from_tls(key)
+        return
+    box = [value]
+    references = sys.getrefcount(box)
+    torch._C._stash_obj_in_tls(key, box)
+    if sys.getrefcount(box) == references:  # torch 2.11 will drop a reference that it never took
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
 
 _is_in_thread = torch._C._is_key_in_tls

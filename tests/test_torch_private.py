@@ -63,6 +63,12 @@ def test_set_thread_value():
     for value in (None, 1, 2, None):
         _torch.set_thread_value("a test's", value)
         assert _torch.thread_value("a test's") == value
+    _torch.set_thread_value("a test's", value := threading.Event())
+    held = weakref.ref(value)
+    del value
+    assert held() is not None
+    _torch.set_thread_value("a test's", None)
+    assert held() is None
 
 
 def test_is_wrapped():
