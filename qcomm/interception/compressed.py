@@ -164,7 +164,7 @@ def _all_gather(outputs: Tensors, input: Tensor, fmt: Format, encoder: Encoder) 
 def _all_to_all(
     call: Call, outputs: Tensors, inputs: Tensors, fmt: Format, encoder: Encoder
 ) -> Job:
-    splits = splits_of(call)
+    splits = _splits(call)
     if len(inputs) == 1:
         return jobs.all_to_all(outputs[0], inputs[0], splits, not any(call.splits), fmt, encoder)
 
@@ -177,7 +177,7 @@ def _all_to_all(
     return job
 
 
-def splits_of(call: Call) -> agreement.Splits:
+def _splits(call: Call) -> agreement.Splits:
     """Of an all-to-all, in values."""
     ((outputs, inputs),), ranks = call.pieces, call.group.size()
     if len(inputs) > 1:

@@ -21,7 +21,7 @@ from qcomm.interception.ledger import COMPRESSED, COULD
 from qcomm.interception.summary import Node, Row
 from qcomm.metrics.text import plain
 
-WORTHWHILE = 1.05  # the least speed-up that pays for any rounding
+_WORTHWHILE = 1.05  # the least speed-up that pays for any rounding
 _EFFICIENCY = 0.95  # of a link, after packet headers
 # Gloo copies these through fresh buffers, and takes so many times as long as the link does.
 _SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
@@ -106,7 +106,7 @@ def estimate(
         seconds_before=seconds,
         seconds_after=shortened,
         speedup=seconds / shortened,
-        pays=seconds / shortened >= WORTHWHILE,
+        pays=seconds / shortened >= _WORTHWHILE,
         lines=tuple(_lines(rows, fmt, trainer)),
         caveat=caveat,
     )
