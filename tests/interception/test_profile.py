@@ -4,8 +4,8 @@ import contextlib
 import gc
 import io
 import json
+import pickle
 import sys
-import tracemalloc
 from datetime import timedelta
 from unittest import mock
 
@@ -183,6 +183,8 @@ def test_the_estimate_shortens_only_the_wait(seconds, idle, before, after):
 
 
 def _growth(rank, world):
+    """Not by tracemalloc, which in Python 3.11 is unsafe beside gloo's threads."""
+
     def calls(sizes):
         for size in sizes:
             dist.all_to_all_single(torch.empty(2 * size), torch.ones(2 * size))
@@ -190,24 +192,21 @@ def _growth(rank, world):
                 dist.all_reduce(torch.ones(64))
         sys._clear_type_cache()  # which keeps the names that pybind11 looks up
         gc.collect()  # which also empties Python's free lists
-        return tracemalloc.get_traced_memory()[0]
+        return sys.getallocatedblocks(), len(pickle.dumps(traffic._ledger.entries))
 
     store = dist.group.WORLD.get_group_store()
-    with qcomm.profile(show=False):
-        calls(range(1, 3))
-        tracemalloc.start()
-        before, after = calls(range(3, 50)), calls(range(50, 350))
-        tracemalloc.stop()
+    with qcomm.profile(show=False) as traffic:
+        before, after = calls(range(1, 50)), calls(range(50, 350))
     dist.barrier()
     prefix = f"qcomm/profile/{meeting._meetings[dist.group.WORLD]}"
     assert not any(store.check([f"{prefix}/{key}"]) for key in ("last", "last 0", "greeting 1"))
-    return after - before
+    return [late - early for early, late in zip(before, after, strict=True)]
 
 
 def test_its_memory_does_not_grow(ranks):
-    assert (
-        max(ranks("aa").run(_growth)) < 600 * 16
-    )  # which is less than a pointer and an int a call
+    for blocks, ledger_bytes in ranks("aa").run(_growth):  # in 600 calls
+        assert blocks < 100
+        assert ledger_bytes < 100
 
 
 def _misuse(rank, world):
