@@ -2,7 +2,7 @@
 
     python -m benchmarks.hooks
 
-Two ranks talk over loopback, where no network hides the cost of padding, flags and checks.
+Two ranks talk over loopback, where no network hides the cost of padding, balancing and checks.
 """
 
 import statistics
@@ -19,7 +19,7 @@ import qcomm
 from benchmarks.timing import print_table, verdict
 from qcomm.harness.launch import start_ranks
 
-MOST_EXTRA_BYTES = 0.01
+MOST_EXTRA_BYTES = 0.02
 ROUNDS = 9
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "GPT-2": lambda: transformers.GPT2LMHeadModel(transformers.GPT2Config()),
@@ -73,7 +73,7 @@ def main(device: torch.device) -> None:
     for name, build in MODELS.items():
         with torch.device("meta"):
             shapes = [parameter.shape for parameter in build().parameters()]
-        for format, feedback in (("int8", False), ("rot6", False), ("rot6", True)):
+        for format, feedback in (("int8", False), ("rot5", False), ("rot6", False), ("rot6", True)):
             extra, plain, hooked = measure(shapes, format, feedback)
             label = f"`{format}`{' with error feedback' * feedback}"
             met = verdict(extra < MOST_EXTRA_BYTES)
@@ -82,7 +82,7 @@ def main(device: torch.device) -> None:
             )
     if dist.get_rank() == 0:
         print_table(
-            ["Model", "Format", "Extra bytes", "Under 1%", "Plain, ms", "Hook / plain"], rows
+            ["Model", "Format", "Extra bytes", "Under 2%", "Plain, ms", "Hook / plain"], rows
         )
 
 

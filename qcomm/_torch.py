@@ -44,6 +44,11 @@ def likeness(*tensors: Tensor) -> Callable[..., bool]:
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
+def version(tensor: Tensor) -> int:
+    """A count that changes whenever the tensor is written in place, except through `.data`."""
+    return tensor._version
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
@@ -100,6 +105,11 @@ def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def check_at_run_time(condition: bool) -> None:
     """In compiled code, require something of sizes that depend on data."""
     torch._check(condition)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail unless the one value is nonzero. A GPU's host does not wait, and its next call fails."""
+    torch._assert_async(condition, message)
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -43,9 +43,14 @@ def tensor_parallel_meshes(model: DistributedDataParallel) -> list[DeviceMesh]:
     return list(dict.fromkeys(note.device_mesh for note in notes if note is not None))
 
 
+def has_met_join(model: DistributedDataParallel) -> bool:
+    """Whether it has been given to a `Join`, under which its hook may run on a rank with no data."""
+    return model._join_config.enable
+
+
 def divides_by_ranks_with_data(model: DistributedDataParallel) -> bool:
     """Whether a `Join` was given `divide_by_initial_world_size=False`. DDP leaves that to hooks."""
-    return model._join_config.enable and not model._divide_by_initial_world_size
+    return has_met_join(model) and not model._divide_by_initial_world_size
 
 
 def is_torchrecs(model: object) -> bool:

@@ -44,6 +44,11 @@ class ShardedGroup:
         return [getattr(place.module, place.param_name) for place in places]
 
     @property
+    def sharded_parameters(self) -> list[Tensor]:
+        """Those that an optimiser holds, whichever the modules do."""
+        return [each.sharded_param for each in self._record.fsdp_params]
+
+    @property
     def gradients(self) -> list[Tensor]:
         """This rank's shards of all that backward has added up so far."""
         gradients = [each.sharded_param.grad for each in self._record.fsdp_params]

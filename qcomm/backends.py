@@ -78,7 +78,7 @@ def resolve(tensor: torch.Tensor) -> str:
 
 
 def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None) -> ModuleType:
-    """The module `family` ("codec", "segments" or "norm") for `tensor`, about to run `op`."""
+    """The module `family` (such as "codec" or "norm") for `tensor`, about to run `op`."""
     name = name or resolve(tensor)
     log(op, name, tensor)
     module = _modules.get((name, family))

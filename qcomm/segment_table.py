@@ -2,17 +2,34 @@
 
 The buffer comes *packed*. In its *padded* form, each parameter is filled up to whole groups, and
 their order may differ. A table has an int64 `Entry` for each parameter, in the padded order, and
-one more that starts where the last ends. `flags` are bytes, with a row for each row of the buffer.
-Tensors have two dimensions, and a last stride of 1.
+one more that starts where the last ends. Tensors have two dimensions, and a last stride of 1. Each
+row of the buffer is one of FSDP's *shards*; an all-reduce has only one.
 
-Each back end has two kernels that walk a table. In `segments.run(job, padded, other, flags, table,
-first)`, `padded` holds the columns from `first` on. Its jobs:
+A parameter is *balanced* by dividing each value by its *unit*: a power of two for the value's row
+of the parameter, times one for its column. `exponents` holds a byte for each row and column. With
+bytes r and c, the unit is 2**(r + c - 254), kept within 2**-126 and 2**126. Each back end has three
+kernels that walk a table.
 
-PAD       Copy the packed `other` into `padded`, and fill the padding.
-UNPAD     Copy `padded` into the packed `other`.
-MARK      Set the flag of each value that is not zero. NaN is not.
-FILL_IDLE Where a column is padding or its flag is 0, copy `other`, which is shaped like `padded`,
-          into `padded`. With no `other`, write zeros there.
+`balance.measure(packed, exponents, table, rows, count)` writes the first `count` exponents, of which
+the first `rows` are those of rows. It ignores NaN and Inf. Means are over values that are not zero,
+and the root of a mean is rounded to a power of two.
+
+1. Divide each column by the power of two at or under its largest magnitude, so that a few large
+   columns do not decide the size of a row.
+2. A row's exponent is its root mean square.
+3. Divide each row by that, so that a few large rows do not decide the size of a column. A column's
+   exponent is its root mean square then, times the power of step 1.
+
+In `segments.run(job, padded, other, table, first, exponents, shards, values, scale)`, `padded` holds
+the columns from `first` on. With no `exponents`, every unit is 1. `shards` numbers the rows of
+`padded`, unless they are 0, 1, 2, ... Its jobs:
+
+PAD    Write the packed `other`, divided by its units, into `padded`, and fill the padding.
+UNPAD  Write `padded`, times its units, into the packed `other`. In both, the two may be one tensor.
+LEND   Move the fp32 residuals in `other` to `padded`, divided by their units. All three tensors have
+       one shape. A residual stays behind where `values` has a zero. Of a balanced parameter's, at
+       most `MOST_LENT / scale` units move, so that none swamps a gradient that has since shrunk.
+REPAY  Add `padded`, times its units, to `other`, which has its shape. Both are fp32.
 
 `tally.run(values, decoded, table, first, limit, units)` compares those columns, `values`, with the
 fp32 `decoded` of the same shape. It gives a float64 *tally* for each parameter, without its
@@ -26,20 +43,24 @@ call gives the same bits.
 import math
 from typing import Any, NamedTuple
 
-PAD, UNPAD, MARK, FILL_IDLE = range(4)
-NO_FLAGS = -1
+PAD, UNPAD, LEND, REPAY = range(4)
+MOST_LENT = 16.0
 
 
 class Entry(NamedTuple):
-    """Value i of the parameter has flag `first_flag + i // row_width % rows`."""
+    """Value i of shard s is in row `first_row + s * rows + i // row_width` of the exponents, and in
+    column `first_column + s * column_step + i % row_width // taps`."""
 
     start: int  # in the padded buffer
     length: int = 0
     packed_start: int = 0
     pads_with_last: int = 0  # or else with zeros
-    first_flag: int = NO_FLAGS
+    rows: int = 0  # in each shard; 0 if the parameter is not balanced, and so has no exponents
     row_width: int = 1
-    rows: int = 1
+    taps: int = 1  # neighbours that count as one column, as a convolution's do
+    first_row: int = 0
+    first_column: int = 0
+    column_step: int = 0  # 0 if the shards have the same columns
 
 
 FIELDS = len(Entry._fields)

@@ -57,7 +57,7 @@ SECTIONS = [
 # Members that other parts of qcomm use. They are no part of the API, and may change.
 INTERNAL = {
     "Format": {
-        *("groups", "nbytes", "keeps_non_finite", "keeps_zeros", "code_bits", "dtype", "top"),
+        *("groups", "nbytes", "keeps_non_finite", "code_bits", "dtype", "top"),
         *("rounding_offset", "poison", "code_alignment", "pads_with_last", "block_size"),
     },
     "CompressionCallback": {

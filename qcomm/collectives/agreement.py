@@ -1,7 +1,9 @@
 """Check that ranks agree before any of them trusts a payload.
 
 Gloo aborts the process when it receives more bytes than it expects, and leaves garbage when it
-receives fewer, so a header inside the payload would come too late.
+receives fewer, so a header inside the payload would come too late. On the CPU ranks exchange
+digests. On a GPU reading those would stall the host, so ranks add up one number each, whose sum is
+zero only if they agree, and an assertion on the device stops the stream before the payload if not.
 """
 
 import functools
@@ -14,12 +16,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm import environment
+from qcomm import _torch, environment
 from qcomm.collectives.link import Link, Notice
 
-_PROTOCOL = 3  # changes whenever two releases would cut or order their messages differently
+_PROTOCOL = 4  # changes whenever two releases would cut or order their messages differently
 _SHOWN = 8  # the most ranks or pairs that an error lists for one thing
 _MODULUS = 2**61 - 1
+_COUNT_BITS = 20  # of the ranks' sum, which count those that wait for it
+_ON_DEVICE = (
+    "qcomm's ranks disagree on a collective's format, op, dtype or size; make these match on all of "
+    "them, and set QCOMM_CHECK=1 on all to see which differs"
+)
 
 Settings = Mapping[str, object]  # with values that can be hashed
 
@@ -35,25 +42,74 @@ class Splits(NamedTuple):
     received: Sequence[int] = ()
     input_width: int = 0
     output_width: int = 0
+    row: int = 0  # the values that are rounded apart from the rest; 0 is a whole split
 
 
 _NO_SPLITS = Splits()
 
 
 def wanted(device: torch.device) -> bool:
-    """Whether a standalone call checks. On a GPU, reading the answer stalls the host."""
+    """Whether the host reads every check. On a GPU that stalls it."""
     return device.type == "cpu" or environment.is_on(environment.CHECK)
 
 
-def check(links: Sequence[Link], settings: Settings) -> None:
-    """Check along each dimension of a mesh in turn, so that a disagreement reaches every rank."""
+def check(
+    links: Sequence[Link], settings: Settings, waits: bool = True, splits: Splits | None = None
+) -> int:
+    """Raise on every rank unless they agree. Each rank may choose by itself whether it `waits`.
+
+    Returns the most values that any rank sends in an all-to-all, or 0 where that is not known.
+    """
+    if not links or (not wanted(links[0].device) and _on_device(links, settings, waits, splits)):
+        return 0
+    if splits:
+        return check_splits(links[0], settings, splits)
     found = ""
-    for link in links:
+    for link in links:  # each dimension of a mesh in turn, so that the news reaches every rank
         rows = link.notice().exchange(-1 if found else _digest_settings(*settings.items()))
         if found or rows is None:
             found = _explain(link, settings, _NO_SPLITS, found)
     if found:
         raise Disagreement(found)
+    return 0
+
+
+def _on_device(
+    links: Sequence[Link], settings: Settings, waits: bool, splits: Splits | None
+) -> bool:
+    """False if the ranks disagree and all wait, so that they can go on to find out how."""
+    rank, size = 0, 1
+    for link in links:
+        rank, size = rank * link.size + link.rank, size * link.size
+    term = _digest_settings(*settings.items()) * _weight(rank, size)
+    term = (term + (_balance(rank, splits) if splits else 0) << _COUNT_BITS) + waits
+    if waits:
+        links[0].check_host_may_wait()
+    total = torch.full(
+        (), (term + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=links[0].device
+    )
+    for link in links:
+        dist.all_reduce(total, dist.ReduceOp.SUM, link.group)
+    if not waits:
+        _torch.assert_on_device(total.bitwise_right_shift_(_COUNT_BITS).logical_not_(), _ON_DEVICE)
+        return True
+    differs, waiting = divmod(int(total), 2**_COUNT_BITS)
+    if differs and waiting < size:
+        raise RuntimeError(f"{_ON_DEVICE}. This rank has {_spell(settings)}")
+    return not differs
+
+
+@functools.cache
+def _weight(rank: int, size: int) -> int:
+    """The weights of all ranks add up to zero, and those of only some do not."""
+    return digest(rank) - digest((rank + 1) % size)
+
+
+def _balance(rank: int, splits: Splits) -> int:
+    """Each pair's count is added by its sender and taken off by its receiver."""
+    row = splits.row  # `hash` of integers is the same in every process
+    sent = sum(hash((rank, peer, n, row)) for peer, n in enumerate(splits.sent) if n)
+    return sent - sum(hash((peer, rank, n, row)) for peer, n in enumerate(splits.received) if n)
 
 
 def check_and_gather(
@@ -68,9 +124,7 @@ def check_and_gather(
 
 def check_splits(link: Link, settings: Settings, splits: Splits) -> int:
     """Check an all-to-all. Returns the most values that any rank sends."""
-    # Each pair's count is added by its sender and taken off by its receiver.
-    balance = sum(digest((link.rank, peer, count)) for peer, count in enumerate(splits.sent))
-    balance -= sum(digest((peer, link.rank, count)) for peer, count in enumerate(splits.received))
+    balance = _balance(link.rank, splits)
     record = [balance % _MODULUS, sum(splits.sent), splits.input_width, splits.output_width]
     notice = link.notice(8 * len(record))
     notice.ours.view(torch.int64).copy_(torch.tensor(record, device="cpu"))
@@ -105,7 +159,9 @@ def _explain(link: Link, settings: Settings, splits: Splits, earlier: str = "") 
     """The same message on every rank. `earlier` is one from another dimension, to pass on."""
     rank = dist.get_rank() if dist.is_initialized() else link.rank
     held = _gather_json(link, [rank, _spell(settings), earlier, *splits])
-    ranks, spelt, earliers, sent, received, input_widths, output_widths = zip(*held, strict=True)
+    ranks, spelt, earliers, sent, received, input_widths, output_widths, rows = zip(
+        *held, strict=True
+    )
     if any(earliers):
         return next(filter(None, earliers))
     keys = dict.fromkeys(key for one in spelt for key in one)
@@ -114,6 +170,10 @@ def _explain(link: Link, settings: Settings, splits: Splits, earlier: str = "") 
     columns |= {
         "values in a row of input": input_widths,
         "values in a row of output": output_widths,
+        "last dimension of input and output": [
+            (row or "not one of both") if any(a + b) else 0
+            for row, a, b in zip(rows, sent, received, strict=True)
+        ],
     }
     lines = []
     for key, values in columns.items():

@@ -1,45 +1,64 @@
 """All-gather: each rank's values are rounded once, and reach each other node once."""
 
-from typing import cast
-
 from torch import Tensor
 
 from qcomm.collectives import slicing, tape
 from qcomm.collectives.encoder import Encoder, decode_rows
-from qcomm.collectives.link import Link
+from qcomm.collectives.link import Transfer
 from qcomm.collectives.nodes import Route
+from qcomm.collectives.reduce_scatter import pick_rows
 from qcomm.collectives.slicing import length
 from qcomm.formats import Format, round_up
 
 
 def all_gather(route: Route, rows: Tensor, values: Tensor, fmt: Format, encoder: Encoder) -> None:
     """Put rank r's flat `values` in row r of every rank's `rows`, its own too."""
-    link = cast(Link, route.across)  # with nothing to compress, callers use torch's all-gather
-    unit = slicing.unit(link.alignment, fmt)
-    for window in slicing.windows(slice(0, len(values)), unit, route.size):
+    link = route.links[0]  # of the same kind as the others, which some ranks may lack
+    unit, depth = slicing.unit(route.alignment, fmt), len(route.carried(0))
+    for window in slicing.windows(slice(0, len(values)), unit, route.size * route.spread):
         with route.scratch:
             trips = []
-            for span in slicing.slices(link, window, unit, link.size * fmt.nbytes(length(window))):
-                room = round_up(fmt.nbytes(length(span)), link.alignment)
-                by_place = route.scratch.take(route.node_size, route.nodes, room)
-                transfer = link.all_gather(by_place[route.place])
-                encoder.encode(values[span], by_place[route.place, link.rank], fmt)
-                trips.append((span, by_place, transfer.send()))
+            for span in slicing.slices(link, window, unit, depth * fmt.nbytes(length(window))):
+                room = round_up(fmt.nbytes(length(span)), route.alignment)
+                by_place = route.scratch.take(route.node_size, depth, room)
+                if route.across and route.is_even:
+                    transfer: Transfer | None = route.across.all_gather(by_place[route.place])
+                    encoder.encode(values[span], by_place[route.place, route.node], fmt)
+                else:
+                    payloads = route.scratch.take(route.node_size, room)
+                    encoder.encode(values[span], payloads[route.place], fmt)
+                    if route.inside:
+                        route.inside.all_gather(payloads).send().wait()
+                    transfer = _for_others(route, payloads, by_place)
+                trips.append((span, by_place, transfer and transfer.send()))
 
             for span, by_place, transfer in trips:
-                transfer.wait()
+                if transfer:
+                    transfer.wait()
                 if route.inside:
                     route.inside.all_gather(by_place.flatten(1)).send().wait()
                 decode_rows(_by_rank(route, by_place), rows[:, span], fmt, route.scratch)
 
 
+def _for_others(route: Route, payloads: Tensor, by_place: Tensor) -> Transfer | None:
+    """Among unequal nodes, a carrier sends the `payloads` of all the ranks that it serves."""
+    across = route.across
+    if across is None:
+        return None
+    ours, room = payloads[route.place :: route.places], payloads.shape[1]
+    outbox = route.scratch.take(across.size, *ours.shape)
+    tape.do(Tensor.copy_, outbox, ours)
+    received = [len(some) * room for some in route.served(route.place)]
+    inbox = by_place[route.place].view(-1)[: sum(received)]
+    return across.all_to_all(inbox, outbox.view(-1), received, [ours.numel()] * across.size)
+
+
 def _by_rank(route: Route, by_place: Tensor) -> Tensor:
-    """[ranks in a node, nodes, bytes] -> [ranks, bytes]."""
+    """[ranks in a node, the rows that each carries, bytes] -> [ranks, bytes]."""
+    if route.order is not None:
+        return pick_rows(route, by_place.flatten(0, 1), route.order.slots)
     if route.inside is None:
         return by_place[0]
     by_rank = route.scratch.take(route.nodes, route.node_size, by_place.shape[2])
     tape.do(Tensor.copy_, by_rank, by_place.transpose(0, 1))
-    if route.order is None:
-        return by_rank.flatten(0, 1)
-    tape.do(Tensor.index_copy_, by_place.flatten(0, 1), 0, route.order, by_rank.flatten(0, 1))
-    return by_place.flatten(0, 1)
+    return by_rank.flatten(0, 1)

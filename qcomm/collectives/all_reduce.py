@@ -6,7 +6,7 @@ Every rank, the owner too, decodes the same bytes. The first rounding is to `fmt
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor
 
@@ -31,7 +31,7 @@ class Window(NamedTuple):
     span: slice
     fmt: Format
     gather_fmt: Format
-    room: int  # for the share of each rank in a node, in values
+    room: int  # for the share of each carrier in a node, in values
     share: slice  # this rank's, which it carries between nodes
     slices: Sequence[Slice]  # of the share
 
@@ -49,10 +49,10 @@ class _Trip(NamedTuple):
 def plan(route: Route, span: slice, fmt: Format, gather_fmt: Format) -> list[Window]:
     """How to reduce the values in `span`."""
     across = route.across
-    unit = slicing.unit(across.alignment if across else 1, fmt, gather_fmt)
+    unit = slicing.unit(route.alignment, fmt, gather_fmt)
     windows = []
-    for window in slicing.windows(span, unit * route.size):
-        room = round_up(math.ceil(length(window) / route.node_size), unit * route.nodes)
+    for window in slicing.windows(span, unit * route.nodes * route.places, route.spread):
+        room = round_up(math.ceil(length(window) / route.places), unit * route.nodes)
         share = slicing.part(window, route.place, room)
         slices = []
         if across:
@@ -77,8 +77,8 @@ def all_reduce(
     for window in windows:
         with route.scratch:
             share = _sum_in_node(route, window, values)
-            if route.across:
-                _between_nodes(route, route.across, window, share, values, divisor, encoder)
+            if route.crosses:
+                _between_nodes(route, window, share, values, divisor, encoder)
             elif route.inside:
                 results = route.scratch.take(route.node_size, window.room, dtype=values.dtype)
                 tape.do(divide, results[route.place], share, divisor)
@@ -103,15 +103,10 @@ def _sum_in_node(route: Route, window: Window, values: Tensor) -> Tensor:
 
 
 def _between_nodes(
-    route: Route,
-    link: Link,
-    window: Window,
-    share: Tensor,
-    values: Tensor,
-    divisor: float,
-    encoder: Encoder,
+    route: Route, window: Window, share: Tensor, values: Tensor, divisor: float, encoder: Encoder
 ) -> None:
     fmt, gather_fmt = window.fmt, window.gather_fmt
+    link = cast(Link, route.across)  # a rank that is no carrier has no slices
     result = route.scratch.take(route.node_size, gather_fmt.nbytes(window.room))
 
     trips = []
@@ -164,7 +159,7 @@ def fits_one_phase(network: Network, values: Tensor, fmt: Format, gather_fmt: Fo
 
 
 def in_one_phase(
-    link: Link,
+    network: Network,
     settings: agreement.Settings,
     values: Tensor,
     fmt: Format,
@@ -173,12 +168,13 @@ def in_one_phase(
     encoder: Encoder,
 ) -> None:
     """Every rank gathers all the payloads, along with the check, and does the owners' work."""
-    numel = values.numel()
+    link, numel = network.links[0], values.numel()
     notice = link.notice(round_up(fmt.nbytes(numel), link.alignment))
     encoder.encode(values, notice.ours, fmt)
     if agreement.wanted(link.device):
         payloads = agreement.check_and_gather(link, notice, settings)
     else:
+        network.agree(settings)
         payloads = link.gather_bytes(notice.ours)
     result = notice.ours.new_empty(gather_fmt.nbytes(numel))
     encoder.recode(payloads, result, fmt, gather_fmt, divisor, slice(0, numel))

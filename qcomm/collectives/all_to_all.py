@@ -1,4 +1,4 @@
-"""All-to-all: each split is padded and rounded by itself, and goes straight to its rank."""
+"""All-to-all: each split goes straight to its rank, and no group of values spans two rows."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -9,10 +9,11 @@ from torch import Tensor
 from qcomm import _torch
 from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode
+from qcomm.collectives.layout import no_wider
 from qcomm.collectives.link import Link
 from qcomm.collectives.scratch import Scratch
 from qcomm.collectives.slicing import length
-from qcomm.formats import Format, round_up
+from qcomm.formats import Format, get_format, round_up
 
 
 def all_to_all(
@@ -47,6 +48,55 @@ def all_to_all(
             transfer.wait()
             if len(inbox):
                 target.fill(inbox, scratch)
+
+
+def by_rows(
+    link: Link,
+    scratch: Scratch,
+    output: Tensor,
+    input: Tensor,
+    received: Sequence[int] | None,
+    sent: Sequence[int] | None,
+    fmt: Format,
+    row: int,
+    encoder: Encoder,
+) -> None:
+    """`all_to_all` for rows of `row` values that are not whole groups. Each is padded by itself."""
+    fmt = _for_rows(fmt, row, input.dtype)
+    with scratch:
+        outbox, sent_rooms, sources = _payloads(link, scratch, len(input), sent, fmt, row)
+        inbox, received_rooms, targets = _payloads(link, scratch, len(output), received, fmt, row)
+        rooms = (None, None) if sent is received is None else (received_rooms, sent_rooms)
+        transfer = link.all_to_all(inbox, outbox, *rooms)
+        if len(input):
+            sizes = list(map(len, sources))
+            packed = outbox if sum(sizes) == len(outbox) else scratch.take(sum(sizes))
+            encoder.encode(input.view(-1, row), packed, fmt)
+            if packed is not outbox:
+                _torch.copy_each(sources, list(packed.split_with_sizes(sizes)))
+        transfer.send().wait()
+        if len(output):
+            size = sum(map(len, targets))
+            packed = inbox if size == len(inbox) else torch.cat(targets, out=scratch.take(size))
+            decode(packed, output.view(-1, row), fmt)
+
+
+def _for_rows(fmt: Format, row: int, dtype: torch.dtype) -> Format:
+    """Where padding to `fmt`'s groups takes more bytes than a finer format does, that one."""
+    finer = [get_format("int8")] * (fmt.codec == "rot")
+    finer.append(no_wider(get_format("fp32"), dtype))
+    return min(fmt, *finer, key=lambda each: each.nbytes(row))
+
+
+def _payloads(
+    link: Link, scratch: Scratch, numel: int, splits: Sequence[int] | None, fmt: Format, row: int
+) -> tuple[Tensor, list[int], list[Tensor]]:
+    """A buffer for some splits' encoded rows, the aligned room for each, and its bytes there."""
+    sizes = [count // row * fmt.nbytes(row) for count in splits or [numel // link.size] * link.size]
+    rooms = [round_up(size, link.alignment) for size in sizes]
+    buffer = scratch.take(sum(rooms))
+    parts = zip(buffer.split_with_sizes(rooms), sizes, strict=True)
+    return buffer, rooms, [part[:size] for part, size in parts]
 
 
 class _Slice:

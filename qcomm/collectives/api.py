@@ -57,7 +57,7 @@ def all_reduce(
 
     Args:
         tensor: one tensor, or a list of them on one device. They travel together, but each is
-            rounded by itself, and a row that is zero on every rank stays zero.
+            rounded as the hooks round a gradient, so a value that is zero on every rank stays zero.
         error_feedback: a state that adds what rounding lost in each call to the next.
 
     Returns:
@@ -166,7 +166,8 @@ def all_to_all_single(
 ) -> dist.Work | None:
     """Split `input` along its first dimension, send split r to rank r, and join what arrives.
 
-    Splits may have any size, zero too. Without sizes they are equal.
+    Splits may have any size, zero too. Without sizes they are equal. Each row, along the last
+    dimension, is rounded by itself, so NaN or a huge value in one never spoils another.
 
     Returns:
         A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
@@ -186,7 +187,9 @@ def all_to_all_single(
     splits = agreement.Splits(
         arguments.splits("input_split_sizes", input_split_sizes, "input", input, ranks),
         arguments.splits("output_split_sizes", output_split_sizes, "output", output, ranks),
-        *(tensor.numel() // max(1, len(tensor)) for tensor in (input, output)),
+        input_width=input.numel() // max(1, len(input)),
+        output_width=output.numel() // max(1, len(output)),
+        row=arguments.row_length(output, input),
     )
     is_even = not any(s is not None and len(s) for s in (output_split_sizes, input_split_sizes))
     job = functools.partial(jobs.all_to_all, output, input, splits, is_even, fmt)

@@ -133,3 +133,9 @@ def splits(
             "make them agree"
         )
     return [count * tensor.shape[1:].numel() for count in counts or [rows // world] * world]
+
+
+def row_length(output: Tensor, input: Tensor) -> int:
+    """The last dimension of an all-to-all's tensors, or 0 if they are flat or differ in it."""
+    lengths = {t.shape[-1] * (t.dim() > 1) for t in (output, input) if t.numel()}
+    return lengths.pop() if len(lengths) == 1 else 0

@@ -1,15 +1,20 @@
 """The hooks' `state_dict`: write it, check it, and read every version.
 
-Version 2 is {"version", "kind", "world_size", "step", "ranks"}, where "ranks" maps the number of
+Version 3 is {"version", "kind", "world_size", "step", "ranks"}, where "ranks" maps the number of
 each rank in the job to its `Record`.
 
 `torch.distributed.checkpoint` keeps one copy of each key, and loads only the keys that a new state
 has, all of which must exist. So "ranks" has the same slots at any world size, most of them None.
 Of W ranks, rank r has slots r, r + W, ...: it saves into the first, and loads what any of them
 holds. A record is wrapped in a tuple, which the checkpoint stores whole, whatever is inside.
+
+"kind" is the wrapper's name, or after `set_format` a tuple of that and the changed formats; version 2
+has only the name. A key of their own would keep distributed checkpoints of version 2 from loading,
+and a rank that is new in a larger world has no record to find them in.
 """
 
 import contextlib
+import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -22,7 +27,7 @@ from qcomm.collectives.link import Traffic
 from qcomm.collectives.placement import Placement
 from qcomm.formats import round_up
 
-VERSION = 2
+VERSION = 3
 _FEW_SLOTS, _MANY_SLOTS = 1024, 32768  # each costs a checkpoint about a kilobyte
 
 
@@ -34,7 +39,9 @@ class Record(NamedTuple):
     pieces: dict[str, list[Piece]]  # on the CPU
 
 
-def write(kind: str, step: int, world_size: int, records: Mapping[int, Record]) -> dict[str, Any]:
+def write(
+    kind: str, formats: Mapping[str, Any], step: int, world_size: int, records: Mapping[int, Record]
+) -> dict[str, Any]:
     slots = _FEW_SLOTS if world_size <= _FEW_SLOTS else round_up(world_size, _MANY_SLOTS)
     ranks: dict[str, Any] = {}
     for rank, record in records.items():
@@ -42,7 +49,7 @@ def write(kind: str, step: int, world_size: int, records: Mapping[int, Record]) 
         ranks[str(rank)] = (_written(record),)
     return {
         "version": VERSION,
-        "kind": kind,
+        "kind": (kind, copy.deepcopy(dict(formats))) if formats else kind,
         "world_size": world_size,
         "step": step,
         "ranks": ranks,
@@ -72,17 +79,25 @@ def version_of(state_dict: Mapping[str, Any], kind: str) -> int:
         raise ValueError(
             f"state_dict has version {version}, but this qcomm reads up to {VERSION}; upgrade qcomm"
         )
-    if state_dict["kind"] != kind:
+    saved = state_dict["kind"]
+    saved = saved[0] if isinstance(saved, tuple) and saved else saved
+    if saved != kind:
         raise ValueError(
-            f"state_dict was saved with wrapper {state_dict['kind']}, but this is wrapper {kind}; "
+            f"state_dict was saved with wrapper {saved}, but this is wrapper {kind}; "
             "load it into a run of the same kind, or start without it"
         )
     return version
 
 
+def formats_in(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+    with reading():
+        kind = state_dict["kind"]
+        return {} if isinstance(kind, str) else copy.deepcopy({**kind[1]})
+
+
 def read(state_dict: Mapping[str, Any], rank: int, world_size: int) -> tuple[int, list[Record]]:
     """The step, and the records that fall to this rank."""
-    with _reading():
+    with reading():
         saved_size, ranks = _count_in(state_dict, "world_size", least=1), state_dict["ranks"]
         records = []
         for number in range(rank, saved_size, world_size):
@@ -119,7 +134,7 @@ def read_version_1(
     divisor: Callable[[str], float],
 ) -> Record:
     """It held one rank's buffers, for these very ranks, and before their `divisor`."""
-    with _reading():
+    with reading():
         for key, what, ours in (("layout", "world size", layout), ("rank", "rank", rank)):
             if saved[key] != ours:
                 there, here = (_spell(value) for value in (saved[key], ours))
@@ -168,7 +183,7 @@ def in_new_units(piece: Piece, divisor: float) -> Piece:
 
 def check_pieces(record: Record) -> None:
     """That each lies inside its parameter."""
-    with _reading():
+    with reading():
         for name, pieces in record.pieces.items():
             placement = record.placements[name]
             width = math.prod(placement.shard_shape)
@@ -184,11 +199,11 @@ def check_pieces(record: Record) -> None:
 
 
 class Unsuitable(ValueError):
-    """Its message is whole, so `_reading` lets it through."""
+    """Its message is whole, so `reading` lets it through."""
 
 
 @contextlib.contextmanager
-def _reading() -> Iterator[None]:
+def reading() -> Iterator[None]:
     try:
         yield
     except Unsuitable:

@@ -54,6 +54,8 @@ def all_to_all(
     received, sent = (_listed(sizes) for sizes in (output_split_sizes, input_split_sizes))
     for size in received:
         _torch.check_at_run_time(size >= 0)
+    if received and not sent:
+        sent = _equal_sizes(x, groups[0])
     rows = sum(received) if received else x.shape[0]
     return _op(x, rows, received, sent, groups[0].group_name, fmt.spec, backward_fmt.spec)
 
@@ -68,7 +70,7 @@ def _checked_sizes(
     input_split_sizes: Sequence[int] | None,
     group: dist.ProcessGroup,
 ) -> tuple[list[int], list[int]]:
-    """The rows received and sent. None becomes an empty list."""
+    """The rows received and sent. An empty list stands for equal ones."""
     world = group.size()
     arguments.splits("input_split_sizes", input_split_sizes, "x", x, world)
     sent = arguments.row_counts("input_split_sizes", input_split_sizes, world)
@@ -77,7 +79,13 @@ def _checked_sizes(
         raise ValueError(
             f"output_split_sizes is None, but input_split_sizes={sent} is uneven; pass both"
         )
+    if received and not sent:  # backward receives these, and cannot tell them from its input
+        sent = _equal_sizes(x, group)
     return received or [], sent or []
+
+
+def _equal_sizes(x: Tensor, group: dist.ProcessGroup) -> list[int]:
+    return [x.shape[0] // group.size()] * group.size()
 
 
 def _exchange(

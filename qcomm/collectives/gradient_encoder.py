@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qcomm.collectives.encoder import Encoder, decode, decode_sum, encode, recode
 from qcomm.collectives.feedback import Feedback
-from qcomm.collectives.layout import Layout
+from qcomm.collectives.layout import Layout, Segment
 from qcomm.collectives.nodes import Route
 from qcomm.collectives.observer import Observer
 from qcomm.collectives.slicing import length
@@ -20,12 +20,13 @@ from qcomm.formats import Format
 
 @dataclass
 class GradientEncoder(Encoder):
-    """For one padded buffer in one step."""
+    """For one padded buffer in one backward pass."""
 
     route: Route
     layout: Layout
     noise_key: str  # the same on every rank of the route
-    flags: Tensor | None  # of the rows that this rank carries
+    exponents: Tensor | None  # by which the buffer was balanced
+    shards: Tensor | None  # those that this rank carries between nodes, unless it is all
     feedback: Feedback | None = None
     scales: tuple[Tensor, Tensor] | tuple[None, None] = (None, None)  # of its two residuals
     observer: Observer | None = None  # in a step that it samples
@@ -37,12 +38,12 @@ class GradientEncoder(Encoder):
         columns = columns or slice(0, self.layout.width)
         residual = self.feedback.before_sum_at(columns) if self.feedback else None
         # Which rank of a node rounds a value depends on the buckets, so the node picks the noise.
-        node = self.route.across.rank if self.route.across else 0
-        seed = self._numbers(fmt, columns, values.numel() // length(columns), f"node {node}")
-        with self._keeping_idle(residual, columns):
-            encode(values, out, fmt, residual, self.scales[0], seed)
+        rows = torch.atleast_2d(values)
+        seed = self._numbers(fmt, columns, len(rows), f"node {self.route.node}")
+        with self._lending(residual, rows, columns, self.scales[0]) as lent:
+            encode(values, out, fmt, lent, self.scales[0], seed)
         if self.observer and self.shows_first:
-            self._show(self.observer, torch.atleast_2d(values), out, fmt, columns, False)
+            self._show(self.observer, rows, out, fmt, columns, False)
 
     def recode(
         self,
@@ -54,25 +55,45 @@ class GradientEncoder(Encoder):
         columns: slice,
     ) -> None:
         residual = self.feedback.after_sum_at(columns) if self.feedback else None
-        feedback = residual, self.scales[1], self._numbers(out_fmt, columns, 1, "sum")
-        with self._keeping_idle(residual, columns):
-            recode(payloads, out, fmt, out_fmt, length(columns), divisor, *feedback)
-        if self.observer:
-            total = out.new_empty(1, length(columns), dtype=torch.float32)
+        seed = self._numbers(out_fmt, columns, 1, "sum")
+        if residual is None and self.observer is None:
+            recode(payloads, out, fmt, out_fmt, length(columns), divisor, None, None, seed)
+            return
+        with self.route.scratch:  # both need to see the sum
+            total = self.route.scratch.take(1, length(columns), dtype=torch.float32)
             decode_sum(payloads, total[0], fmt, divisor)
-            self._show(self.observer, total, out, out_fmt, columns, True)
+            with self._lending(residual, total, columns, self.scales[1]) as lent:
+                encode(total, out, out_fmt, lent, self.scales[1], seed)
+            if self.observer:
+                self._show(self.observer, total, out, out_fmt, columns, True)
 
     @contextlib.contextmanager
-    def _keeping_idle(self, residual: Tensor | None, columns: slice) -> Iterator[None]:
-        """Nothing is delivered to an idle row, so its residual waits until it is used again."""
-        if residual is None or self.flags is None:
-            yield
+    def _lending(
+        self, residual: Tensor | None, values: Tensor, columns: slice, scale: Tensor | None
+    ) -> Iterator[Tensor | None]:
+        """Gives the residuals for the encoder to add and replace, in the balanced values' units.
+
+        Those of zeros are held back until their values have a gradient again. fp32 makes no new
+        residuals, so it pays out at once all that it is given.
+        """
+        if residual is None or not self._segment_at(columns).is_rounded(torch.float32):
+            yield residual
             return
         with self.route.scratch:
-            kept = self.route.scratch.take(*residual.shape, dtype=residual.dtype)
-            self.layout.fill_idle(kept, residual, self.flags, columns.start)
-            yield
-            self.layout.fill_idle(residual, kept, self.flags, columns.start)
+            lent = self.route.scratch.take(*residual.shape, dtype=residual.dtype)
+            units = self.exponents, self.shards
+            self.layout.lend(lent, residual, columns.start, *units, values, scale)
+            yield lent
+            self.layout.repay(lent, residual, columns.start, *units)
+
+    def _segment_at(self, columns: slice) -> Segment:
+        return self.layout.segments[self._overlapping(columns).start]
+
+    def _overlapping(self, columns: slice) -> slice:
+        """The numbers of the segments that have any of these columns."""
+        spans = list(self.layout.spans.values())
+        low = bisect.bisect_right(spans, columns.start, key=lambda span: span.start) - 1
+        return slice(low, bisect.bisect_left(spans, columns.stop, key=lambda span: span.start))
 
     def _numbers(self, fmt: Format, columns: slice, height: int, who: str) -> Tensor | None:
         if not fmt.is_stochastic:
@@ -93,12 +114,13 @@ class GradientEncoder(Encoder):
     ) -> None:
         decoded = torch.empty(values.shape, dtype=torch.float32, device=values.device)
         decode(payload, decoded, fmt)
-        if self.flags is not None:
-            self.layout.fill_idle(decoded, None, self.flags, columns.start)
-            if is_sum:  # which holds the first rounding's blur
-                self.layout.fill_idle(values, None, self.flags, columns.start)
-        names, spans = list(self.layout.spans), list(self.layout.spans.values())
-        low = bisect.bisect_right(spans, columns.start, key=lambda span: span.start) - 1
-        high = bisect.bisect_left(spans, columns.stop, key=lambda span: span.start)
-        table = self.layout.table[low : high + 1]
-        observer.record(names[low:high], table, columns.start, values, decoded, fmt, is_sum)
+        if self.exponents is not None:
+            values, decoded = (self._unbalanced(each, columns) for each in (values, decoded))
+        some = self._overlapping(columns)
+        names, table = list(self.layout.spans)[some], self.layout.table[some.start : some.stop + 1]
+        observer.record(names, table, columns.start, values, decoded, fmt, is_sum)
+
+    def _unbalanced(self, values: Tensor, columns: slice) -> Tensor:
+        total = torch.zeros(values.shape, dtype=torch.float32, device=values.device)
+        self.layout.repay(values.float(), total, columns.start, self.exponents, self.shards)
+        return total

@@ -33,20 +33,20 @@ def add(buffer: Tensor, pieces: Iterable[Piece], scale: Tensor | float = 1) -> N
 def for_reduce_scatter(route: Route, pieces: Sequence[Piece], feedback: Feedback) -> None:
     """Residuals stay in their node, where links are fast, and most often on their rank."""
     kept = feedback.before_sum
-    if route.inside is None:
+    if route.inside is None and route.order is None:
         add(kept, pieces)
         return
     spread = kept.new_zeros(route.size, kept.shape[1])
     add(spread, pieces)
-    for window in slicing.windows(slice(0, kept.shape[1]), 1, route.size):
+    for window in slicing.windows(slice(0, kept.shape[1]), 1, route.size * route.spread):
         with route.scratch:
             kept[:, window] = sum_in_node(route, spread[:, window])
 
 
 def for_all_reduce(
     route: Route, windows: Sequence[Window], pieces: Sequence[Piece], feedback: Feedback
-) -> int:
-    """Only what an owner lost can leave its node. Returns the bytes of that."""
+) -> None:
+    """Only what an owner lost can leave its node."""
     places = [
         (slicing.part(window.span, place, window.room), place)
         for window in windows
@@ -65,21 +65,19 @@ def for_all_reduce(
             for piece in pieces
             if piece.stage == stage
         ]
-        return _deliver(route.inside, parcels, places)[0]
+        return _deliver(route.inside, parcels, places)
 
     device = feedback.before_sum.device
     for columns, values in in_place(BEFORE_SUM):
         feedback.before_sum_at(columns).add_(values)
-    parcels, sent = _deliver(route.across, in_place(AFTER_SUM), owners)
-    for columns, values in parcels:
+    for columns, values in _deliver(route.across, in_place(AFTER_SUM), owners):
         feedback.after_sum_at(columns).add_(values)
-    return sent
 
 
 def _deliver(
     link: Link | None, parcels: Sequence[_Parcel], homes: Sequence[_Home]
-) -> tuple[list[_Parcel], int]:
-    """The parcels whose home is this rank, and the bytes of residuals that left its node.
+) -> list[_Parcel]:
+    """The parcels whose home is this rank.
 
     Their number goes first, then their columns, then their values. On a GPU the host waits.
     """
@@ -87,7 +85,7 @@ def _deliver(
     for rank, parcel in _cut(parcels, homes):
         by_rank[rank].append(parcel)
     if link is None:
-        return by_rank[0], 0
+        return by_rank[0]
 
     arrived, by_rank[link.rank] = by_rank[link.rank], []
     nothing = torch.empty(0, dtype=torch.float32, device=link.device)
@@ -103,8 +101,7 @@ def _deliver(
     incoming = _swap(link, outgoing, [sum(map(length, each)) for each in spans])
     for some, values in zip(spans, incoming, strict=True):
         arrived += zip(some, values.split_with_sizes(list(map(length, some))), strict=True)
-    sent = sum(each.nbytes for rank, each in enumerate(outgoing) if rank not in link.neighbours)
-    return arrived, sent
+    return arrived
 
 
 def _cut(parcels: Sequence[_Parcel], homes: Sequence[_Home]) -> Iterator[tuple[int, _Parcel]]:

@@ -34,8 +34,7 @@ def all_reduce(
     def algorithm(network: Network, values: Tensor, _: Tensor) -> None:
         is_mesh = len(network.families) > 1
         if not is_mesh and reduction.fits_one_phase(network, values, fmt, gather_fmt):
-            link = network.links[0]
-            reduction.in_one_phase(link, settings, values, fmt, gather_fmt, divisor, encoder)
+            reduction.in_one_phase(network, settings, values, fmt, gather_fmt, divisor, encoder)
         else:
             _on_route(network, settings, encoder, in_two_phases, values)
 
@@ -86,12 +85,12 @@ def all_to_all(
     received, sent = (None, None) if is_even else (splits.received, splits.sent)
 
     def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
-        link, most_sent = network.links[0], 0
-        if agreement.wanted(network.device):
-            most_sent = agreement.check_splits(link, settings, splits)
-        exchange.all_to_all(
-            link, network.scratch, out, values, received, sent, fmt, most_sent, encoder
-        )
+        link, most_sent = network.links[0], network.agree(settings, splits)
+        buffers = link, network.scratch, out, values, received, sent
+        if splits.row % fmt.group_size:
+            exchange.by_rows(*buffers, fmt, splits.row, encoder)
+        else:
+            exchange.all_to_all(*buffers, fmt, most_sent, encoder)
 
     return _job(algorithm, output, input)
 
@@ -119,8 +118,7 @@ def _on_route(
     *tensors: Tensor,
 ) -> None:
     """Call `function(route, *tensors)` once ranks agree, or play a tape of it."""
-    if agreement.wanted(network.device):
-        agreement.check(network.links, settings)
+    network.agree(settings)
     route = network.route
     if route.can_be_taped and not encoder.is_seeded:
         network.tape_of(*settings.values()).run(None, functools.partial(function, route), *tensors)

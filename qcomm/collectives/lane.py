@@ -91,10 +91,11 @@ class Lane:
         self._last.set_result(None)
         self._turn = threading.Lock()
         self._failure = ""
+        self._has_started = False  # anything on the side stream
 
     def run(self, job: Callable[[Network], _Result], errand: Errand | None = None) -> _Result:
         """Run `job` here, after all earlier ones."""
-        self.drain()
+        self.join()
         return self._execute(self._scoped(job, errand))
 
     def start(
@@ -108,6 +109,7 @@ class Lane:
         """Queue `job`, which writes `outputs`. It may hold `inputs` once the caller drops them."""
         job, work, ready = self._scoped(job, errand), Work(outputs, bare), None
         if self._stream is not None:
+            self._has_started = True
             ready = torch.accelerator.current_stream(outputs[0].get_device()).record_event()
             for tensor in (*outputs, *inputs):
                 if not tensor.is_sparse:
@@ -128,8 +130,15 @@ class Lane:
     def join(self) -> None:
         """`drain`, and make the current stream wait for the side stream."""
         self.drain()
-        if self._stream is not None:
-            torch.accelerator.current_stream(self._stream.device_index).wait_stream(self._stream)
+        stream = self._stream
+        if stream is None or not self._has_started:
+            return
+        # A graph cannot wait for work from before its capture, which begins once that is done.
+        if torch.cuda.is_current_stream_capturing():
+            with stream:
+                if not torch.cuda.is_current_stream_capturing():
+                    return
+        torch.accelerator.current_stream(stream.device_index).wait_stream(stream)
 
     def shut_down(self) -> None:
         """Shut the private groups down, once the jobs that are queued have run."""

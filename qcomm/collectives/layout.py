@@ -1,8 +1,9 @@
-"""Keep the parameters of a buffer apart, and their idle rows at zero.
+"""Keep the parameters of a buffer apart, and bring their rows and columns to one size.
 
-Each parameter is padded to whole groups, so none shares a scale with another. Rows of one parameter
-may share a scale, and a residual can outlast its row's gradient. Where either could disturb a row
-that is zero on every rank, ranks exchange a flag for each row, and write zeros over the idle ones.
+Each parameter is padded to whole groups, so none shares a scale with another. Within a parameter,
+neighbouring values do share one, and a large row or column would swamp a small one, which Adam then
+magnifies. So ranks agree on a power of two for each row and column, divide by it before rounding, and
+multiply afterwards. `segment_table.py` says how those powers are chosen.
 """
 
 import itertools
@@ -17,38 +18,56 @@ from torch import Tensor
 from qcomm import backends
 from qcomm.collectives import slicing, tape
 from qcomm.collectives.nodes import Route
-from qcomm.formats import Format, get_format, round_up
-from qcomm.segment_table import COLUMNS, FILL_IDLE, MARK, NO_FLAGS, PAD, UNPAD, Entry
+from qcomm.formats import Format, get_format, keeping_zeros, round_up
+from qcomm.segment_table import COLUMNS, LEND, PAD, REPAY, UNPAD, Entry
 
-_SHORTEST_INNER_ROW = 32  # values; so a convolution has a flag for each filter, not for each tap
+_SHORTEST_INNER_ROW = 32  # values; so a convolution has a row for each filter, not for each tap
+# A vector has an exponent for each value, which for a long one would cost most of the saving.
+_LONGEST_BALANCED_VECTOR = 2**16 - 1
+_WIDEST_BALANCED_ROW = 2**30  # a GPU finds a value's column in 32 bits
 _NATIVE = {torch.float16: get_format("fp16"), torch.bfloat16: get_format("bf16")}
 
 
 class Segment(NamedTuple):
-    """Columns of a buffer that belong to one parameter. Value i is in row i // row_width % rows."""
+    """Columns of a buffer that belong to one parameter: rows of it, one after the other."""
 
     name: str
     width: int
     fmt: Format
     gather_fmt: Format  # for an all-reduce's second rounding
-    row_width: int
-    rows: int
+    row_width: int = 0  # 0 if it is not balanced
+    taps: int = 1  # neighbouring values of a row that count as one column
+    shares_columns: bool = False  # with the parameter's other shards
 
     @classmethod
-    def of(cls, name: str, like: Tensor, fmt: Format, gather_fmt: Format) -> "Segment":
-        """For values in the order in which the dense `like` has them in memory."""
-        if like.is_complex():
-            like = torch.view_as_real(like)
-        while like.dim() > 2 and len(like) == 1:  # as in a table of positions, [1, length, width]
-            like = like[0]
-        width = like.numel()
-        if like.dim() < 2 or len(like) == 1 or not width:
-            return cls(name, width, fmt, gather_fmt, max(width, 1), 1)
-        if not like.is_contiguous():
-            return cls(name, width, fmt, gather_fmt, like.stride(0), len(like))
-        inner = [like.shape[dim:].numel() for dim in range(1, like.dim())]
-        row_width = min((size for size in inner if size >= _SHORTEST_INNER_ROW), default=inner[0])
-        return cls(name, width, fmt, gather_fmt, row_width, width // row_width)
+    def of(
+        cls,
+        name: str,
+        like: Tensor,
+        fmt: Format,
+        gather_fmt: Format,
+        shard_dim: int = 0,
+        shards: int = 1,
+    ) -> "Segment":
+        """For values in the order in which the dense `like` has them in memory.
+
+        `like` is the parameter, or one of the `shards` that FSDP cuts along `shard_dim`.
+        """
+        whole = cls(name, like.numel(), fmt, gather_fmt)
+        dims = [
+            d for d in range(like.dim()) if like.shape[d] > 1 or (d == shard_dim and shards > 1)
+        ]
+        dims.sort(key=like.stride, reverse=True)
+        if len(dims) < 2 or not whole.width:
+            is_short = whole.width * shards <= _LONGEST_BALANCED_VECTOR
+            return whole._replace(row_width=whole.width * is_short)
+        inner = [math.prod(like.shape[d] for d in dims[k:]) for k in range(len(dims) + 1)]
+        cut = max((k for k in range(1, len(dims)) if inner[k] >= _SHORTEST_INNER_ROW), default=1)
+        return whole._replace(
+            row_width=inner[cut] * (inner[cut] <= _WIDEST_BALANCED_ROW),
+            taps=inner[cut + 1],
+            shares_columns=shard_dim in dims[:cut],
+        )
 
     @property
     def unit(self) -> int:
@@ -62,12 +81,15 @@ class Segment(NamedTuple):
     def in_formats(self, fmt: Format, gather_fmt: Format) -> "Segment":
         return self._replace(fmt=fmt, gather_fmt=gather_fmt)
 
-    def needs_flags(self, error_feedback: bool) -> bool:
-        if error_feedback:  # fp32 makes no residuals, and pays out at once any that it is given
-            return any(fmt.dtype is not torch.float32 for fmt in self.formats)
-        rows_share_blocks = any(self.row_width % fmt.block_size for fmt in self.formats)
-        blurs = not all(fmt.keeps_zeros for fmt in self.formats)
-        return self.rows > 1 and rows_share_blocks and blurs
+    def is_rounded(self, dtype: torch.dtype) -> bool:
+        """Whether its formats are coarser than values of this dtype."""
+        return any(fmt.dtype not in (torch.float32, dtype) for fmt in self.formats)
+
+    def for_gradients(self, dtype: torch.dtype) -> "Segment":
+        """With formats that keep zeros, and balanced unless they have fp32's range or the dtype's."""
+        has_range = all(f.dtype in (torch.float32, torch.bfloat16, dtype) for f in self.formats)
+        keeping = self.in_formats(*map(keeping_zeros, self.formats))
+        return keeping._replace(row_width=0) if has_range else keeping
 
 
 def no_wider(fmt: Format, dtype: torch.dtype) -> Format:
@@ -98,33 +120,39 @@ class Layout:
     groups come first, which keeps the others aligned.
     """
 
-    def __init__(
-        self, segments: Sequence[Segment], device: torch.device, error_feedback: bool = False
-    ) -> None:
+    def __init__(self, segments: Sequence[Segment], device: torch.device, height: int = 1) -> None:
         starts = [0, *itertools.accumulate(segment.width for segment in segments)]
         order = sorted(range(len(segments)), key=lambda index: _rank(segments[index]))
         self.segments = [segments[index] for index in order]
         self.spans: dict[str, slice] = {}  # each segment's values, without its padding
-        self.width = self.flag_count = 0
+        # The exponents of all rows come first, and then those of all columns.
+        self._row_count = height * sum(s.width // s.row_width for s in segments if s.row_width)
+        self.width, first_row, self.exponent_count = 0, 0, self._row_count
         entries = []
         for index, segment in zip(order, self.segments, strict=True):
-            flagged = segment.needs_flags(error_feedback)
+            rows = segment.row_width and segment.width // segment.row_width
+            columns = segment.row_width // segment.taps
             entries.append(
                 Entry(
                     start=self.width,
                     length=segment.width,
                     packed_start=starts[index],
                     pads_with_last=segment.fmt.pads_with_last,
-                    first_flag=self.flag_count if flagged else NO_FLAGS,
-                    row_width=segment.row_width,
-                    rows=segment.rows,
+                    rows=rows,
+                    row_width=segment.row_width or 1,
+                    taps=segment.taps if rows else 1,
+                    first_row=first_row,
+                    first_column=self.exponent_count,
+                    column_step=0 if segment.shares_columns else columns,
                 )
             )
             self.spans[segment.name] = slice(self.width, self.width + segment.width)
             self.width += round_up(segment.width, segment.unit)
-            self.flag_count += segment.rows * flagged
+            first_row += height * rows
+            self.exponent_count += columns * (1 if segment.shares_columns else height)
+        last = Entry(self.width, first_row=first_row, first_column=self.exponent_count)
         self.is_copied = self.width > starts[-1] or order != sorted(order)
-        self.table = torch.tensor([*entries, Entry(self.width)], device=device)
+        self.table = torch.tensor([*entries, last], device=device)
         self._keys = torch.tensor([zlib.crc32(name.encode()) for name in self.spans], device=device)
 
     def runs(self) -> Iterator[tuple[slice, Format, Format]]:
@@ -141,36 +169,50 @@ class Layout:
             return packed
         return route.scratch.take(len(packed), self.width, dtype=packed.dtype)
 
-    def pad(self, packed: Tensor, route: Route) -> Tensor:
-        padded = self.room_for(packed, route)
-        if self.is_copied:
-            self._run("pad", PAD, padded, packed)
-        return padded
-
-    def unpad(self, padded: Tensor, packed: Tensor) -> None:
-        if self.is_copied:
-            self._run("unpad", UNPAD, padded, packed)
-
-    def find_used(self, padded: Tensor, route: Route) -> Tensor | None:
-        """The flags of the rows that are not zero on every rank. This is a collective."""
-        if not self.flag_count or route.across is None:
+    def find_exponents(self, packed: Tensor, route: Route) -> Tensor | None:
+        """The largest that any rank has for each row and column. This is a collective."""
+        if not self.exponent_count or not route.crosses:
             return None
-        count = len(padded) * self.flag_count
-        share = round_up(math.ceil(count / route.node_size), route.across.alignment)
+        share = round_up(math.ceil(self.exponent_count / route.places), route.alignment)
         shares = route.scratch.take(route.node_size, share)
         tape.do(Tensor.zero_, shares)
-        flags = shares.view(-1)[:count].view(len(padded), -1)
-        self._run("mark rows", MARK, padded, None, flags)
+        kernels, counts = (
+            backends.kernels("balance", "measure", packed),
+            (self._row_count, self.exponent_count),
+        )
+        tape.launch(kernels.measure, packed, shares.view(-1), self.table, *counts)
         if route.inside:
             route.inside.largest(shares)
-        route.across.largest(shares[route.place])
+        if route.across:
+            route.across.largest(shares[route.place])
         if route.inside:
             route.inside.all_gather(shares).send().wait()
-        return flags
+        return shares.view(-1)
 
-    def fill_idle(self, target: Tensor, source: Tensor | None, flags: Tensor, first: int) -> None:
-        """Copy `source`, or zeros, to the idle rows and the padding of columns `first` and on."""
-        self._run("fill idle rows", FILL_IDLE, target, source, flags, first)
+    def pad(self, packed: Tensor, route: Route, exponents: Tensor | None = None) -> Tensor:
+        """With `exponents`, it is also balanced: in place, if it needs no padding."""
+        padded = self.room_for(packed, route)
+        if self.is_copied or exponents is not None:
+            self._run("pad", PAD, padded, packed, 0, exponents)
+        return padded
+
+    def unpad(
+        self,
+        padded: Tensor,
+        packed: Tensor,
+        exponents: Tensor | None = None,
+        shards: Tensor | None = None,
+    ) -> None:
+        if self.is_copied or exponents is not None:
+            self._run("unpad", UNPAD, padded, packed, 0, exponents, shards)
+
+    def lend(self, lent: Tensor, residual: Tensor, first: int, *others: Tensor | None) -> None:
+        """The job LEND, on columns `first` and on. `others` are its remaining tensors."""
+        self._run("lend residuals", LEND, lent, residual, first, *others)
+
+    def repay(self, balanced: Tensor, total: Tensor, first: int, *others: Tensor | None) -> None:
+        """The job REPAY, likewise."""
+        self._run("undo balancing", REPAY, balanced, total, first, *others)
 
     def group_numbers(self, columns: slice, fmt: Format) -> Tensor:
         """A number for each group in `columns`, from its parameter's name and its place there."""
@@ -180,16 +222,10 @@ class Layout:
         return self._keys[segment] + (firsts - starts[segment]) // fmt.group_size
 
     def _run(
-        self,
-        name: str,
-        job: int,
-        padded: Tensor,
-        other: Tensor | None,
-        flags: Tensor | None = None,
-        first: int = 0,
+        self, name: str, job: int, padded: Tensor, other: Tensor, first: int, *others: Tensor | None
     ) -> None:
         kernels = backends.kernels("segments", name, padded)
-        tape.launch(kernels.run, job, padded, other, flags, self.table, first)
+        tape.launch(kernels.run, job, padded, other, self.table, first, *others)
 
 
 def _rank(segment: Segment) -> tuple[int, str, str]:

@@ -23,7 +23,7 @@ MOST_ATTACHED = 1 << 17  # bytes in a `Notice`, to all peers together
 
 @dataclass
 class Traffic:
-    """This rank's bytes between nodes: what it sent, and its part of an uncompressed ring's."""
+    """This rank's bytes between nodes: what it sent, and the fewest that plain bf16 could."""
 
     sent: int = 0
     plain: int = 0
@@ -128,14 +128,17 @@ class Link:
 
     def gather_ints(self, value: int) -> list[int]:
         """Every rank's `value`. On a GPU the host waits for them."""
+        self.check_host_may_wait()
+        rows = torch.full((self.size, 1), value, dtype=torch.int64, device=self.device)
+        all_gather_single(rows.view(-1), rows[self.rank], self.group)
+        return rows.view(-1).tolist()
+
+    def check_host_may_wait(self) -> None:
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "qcomm's ranks must compare notes, which a CUDA graph cannot capture; run this "
                 "collective or step before capturing it, and unset QCOMM_CHECK"
             )
-        rows = torch.full((self.size, 1), value, dtype=torch.int64, device=self.device)
-        all_gather_single(rows.view(-1), rows[self.rank], self.group)
-        return rows.view(-1).tolist()
 
     def gather_bytes(self, ours: Tensor) -> Tensor:
         rows = ours.new_empty(self.size, len(ours))

@@ -1,17 +1,20 @@
 """Learn which ranks share a node, and choose the route that a sum or a gather takes."""
 
 import functools
+import math
 import os
 import socket
 import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm.collectives.agreement import digest
+from qcomm.collectives import agreement
+from qcomm.collectives.agreement import Settings, digest
 from qcomm.collectives.gloo_link import GlooLink
 from qcomm.collectives.link import Link
 from qcomm.collectives.private_groups import BUILDERS, Family
@@ -23,33 +26,83 @@ _MOST_TAPES = 256
 
 @dataclass(frozen=True, eq=False)
 class Route:
-    """The ranks as a grid of [nodes, ranks in a node]. A level of one rank has no link.
+    """The ranks of each node, and the links among them. A level of one rank has no link.
 
-    In a flat route, every rank counts as a node.
+    As many ranks of each node as the smallest has are *carriers*, which send between nodes. In a
+    flat route, every rank counts as a node.
     """
 
     scratch: Scratch
-    across: Link | None  # this rank's column of the grid, on which values are compressed
-    inside: Link | None  # its row, on which they are exact
+    links: Sequence[Link]  # those that together reach every rank, for checks
+    across: Link | None  # a carrier's, to those in its place on other nodes; values are compressed
+    inside: Link | None  # to this node's ranks; values are exact
     grid: Sequence[Sequence[int]]
-    order: Tensor | None = None  # the grid's ranks, unless they are 0, 1, 2, ...
+    node: int  # this rank's
 
     @property
     def nodes(self) -> int:
         return len(self.grid)
 
     @property
-    def node_size(self) -> int:
-        return len(self.grid[0])
+    def crosses(self) -> bool:
+        """Whether anything is compressed. Every rank has the same answer."""
+        return self.nodes > 1
 
     @property
+    def node_size(self) -> int:
+        return len(self.grid[self.node])
+
+    @functools.cached_property
     def size(self) -> int:
-        return self.nodes * self.node_size
+        return sum(map(len, self.grid))
+
+    @functools.cached_property
+    def places(self) -> int:
+        """The number of carriers in each node."""
+        return min(map(len, self.grid))
+
+    @property
+    def is_even(self) -> bool:
+        return self.size == self.nodes * self.places
+
+    @functools.cached_property
+    def spread(self) -> int:
+        """The most ranks that one carrier serves. Buffers inside a node grow by up to as much."""
+        return math.ceil(max(map(len, self.grid)) / self.places)
 
     @property
     def place(self) -> int:
         """This rank's place in its node."""
         return self.inside.rank if self.inside else 0
+
+    @property
+    def rank(self) -> int:
+        return self.grid[self.node][self.place]
+
+    @property
+    def alignment(self) -> int:
+        link = self.across or self.inside
+        return link.alignment if link and self.crosses else 1
+
+    def served(self, place: int) -> list[Sequence[int]]:
+        """For each node, the ranks whose values go through its carrier in this place."""
+        return [node[place :: self.places] if place < self.places else () for node in self.grid]
+
+    def carried(self, place: int) -> list[int]:
+        """`served`, as one list."""
+        return [rank for some in self.served(place) for rank in some]
+
+    @functools.cached_property
+    def order(self) -> "Order | None":
+        """None if that is the transpose of ranks 0, 1, 2, ... as [nodes, ranks in a node]."""
+        if self.is_even and [r for node in self.grid for r in node] == list(range(self.size)):
+            return None
+        depth = len(self.carried(0))
+        rows = [self.carried(place) for place in range(self.node_size)]
+        slots = {r: place * depth + k for place, row in enumerate(rows) for k, r in enumerate(row)}
+        ranks = [rank for row in rows for rank in row + [0] * (depth - len(row))]
+        tables = ranks, [slots[rank] for rank in range(self.size)]
+        return Order(*(torch.tensor(each, device=self.links[0].device) for each in tables))
 
     @property
     def can_be_taped(self) -> bool:
@@ -60,12 +113,31 @@ class Route:
     def sent(self) -> int:
         return self.across.sent if self.across else 0
 
+    def fewest_bytes(self, collective: str, whole: Tensor) -> int:
+        """This rank's part of the fewest bytes that could leave its node, if `whole` went as bf16.
+
+        No algorithm does better than to reduce inside each node, and send between nodes once.
+        """
+        neighbours = len(self.across.neighbours) if self.across else 1
+        here, nodes = self.node_size * neighbours, self.nodes // neighbours
+        nbytes = whole.numel() * min(whole.element_size(), 2)
+        if collective == "all_reduce":
+            return 2 * nbytes * (nodes - 1) // nodes // here
+        if collective == "reduce_scatter":
+            return nbytes * (self.size - here) // self.size // here
+        return nbytes * (nodes - 1) // self.size
+
     def ring_bytes(self, nbytes: int) -> int:
         """This rank's part of what leaves its node when `nbytes` go once round a ring."""
-        if self.across is None:
-            return 0
-        ranks_here = self.node_size * len(self.across.neighbours)
-        return nbytes * (self.size - 1) // self.size // ranks_here
+        here = self.node_size * (len(self.across.neighbours) if self.across else 1)
+        return nbytes * (self.size - 1) // self.size // here if self.crosses else 0
+
+
+class Order(NamedTuple):
+    """Rows as [ranks in this node, the most rows that one carries], with gaps where it has fewer."""
+
+    ranks: Tensor  # whose row is in each slot, or 0 in a gap
+    slots: Tensor  # of each rank's row
 
 
 class Network:
@@ -82,6 +154,7 @@ class Network:
         # What standalone collectives keep, by their settings.
         self.tape_of = functools.lru_cache(_MOST_TAPES)(lambda *settings: Tape())
         self.reducer_of = functools.lru_cache(_MOST_TAPES)(lambda new, *settings: new())
+        self.kinds_seen: set[Hashable] = set()  # of calls, on whose settings ranks have agreed
         self.found_on_one_node = False  # until `route` has looked
         # Not cached_property: in Python 3.11, all lanes would wait for their peers under one lock.
         self._links: list[Link] | None = None
@@ -118,7 +191,17 @@ class Network:
         route = self.route
         if not self.found_on_one_node:
             return route
-        return Route(self.scratch, None, route.across, [range(route.size)])
+        return Route(self.scratch, self.links, None, route.across, [range(route.size)], 0)
+
+    def agree(self, settings: Settings, splits: agreement.Splits | None = None) -> int:
+        """Check a standalone call. A GPU's host waits for the answer only in the first of a kind.
+
+        Returns the most values that any rank sends in an all-to-all, where that is known.
+        """
+        kind = tuple(value for key, value in settings.items() if key != "length")
+        most_sent = agreement.check(self.links, settings, kind not in self.kinds_seen, splits)
+        self.kinds_seen.add(kind)
+        return most_sent
 
     def spans_nodes(self) -> bool:
         """Whether the ranks are on more than one node. This is a collective."""
@@ -136,34 +219,35 @@ class Network:
         across = self.links[0] if nodes > 1 else None
         inside = self.links[-1] if node_size > 1 else None
         grid = [range(node * node_size, (node + 1) * node_size) for node in range(nodes)]
-        return Route(self.scratch, across, inside, grid)
+        return Route(self.scratch, self.links, across, inside, grid, across.rank if across else 0)
 
     def _discover(self) -> Route:
         link, family = self.links[0], self.families[0]
         grid = ranks_by_node(link.gather_ints(digest(node_name())))
         ours = next(node for node in grid if link.rank in node)
-        flat = [[rank] for rank in range(link.size)]
+        flat = Route(self.scratch, [link], link, None, [[r] for r in range(link.size)], link.rank)
         if len(grid) in (1, link.size):
             self.found_on_one_node = len(grid) == 1
-            return Route(self.scratch, link, None, flat)
-        if obstacle := _obstacle(grid, family.backend):
+            return flat
+        if family.backend not in BUILDERS:
             warnings.warn(
-                f"qcomm cannot sum inside each node first, since {obstacle}. Every rank sends its "
+                "qcomm cannot sum inside each node first, since it makes no groups on the "
+                f"{family.backend} back end (use {' or '.join(BUILDERS)}). Every rank sends its "
                 "own bytes between nodes, which can be more than with no compression",
                 RuntimeWarning,
                 stacklevel=2,
             )
             link.neighbours = ours
-            return Route(self.scratch, link, None, flat)
+            return flat
 
-        place = ours.index(link.rank)
-        inside = self._open(family, f"node {ours[0]}", ours)
-        across = self._open(family, f"place {place}", [node[place] for node in grid])
-        for level in (inside, across):
+        place, inside, across = ours.index(link.rank), None, None
+        if len(ours) > 1:
+            inside = self._open(family, f"node {ours[0]}", ours)
+        if all(place < len(node) for node in grid):
+            across = self._open(family, f"place {place}", [node[place] for node in grid])
+        for level in filter(None, (inside, across)):
             level.gather_ints(0)  # NCCL connects on first use, which should not be in backward
-        ranks = [rank for node in grid for rank in node]
-        order = None if ranks == sorted(ranks) else torch.tensor(ranks, device=self.device)
-        return Route(self.scratch, across, inside, grid, order)
+        return Route(self.scratch, [link], across, inside, grid, grid.index(ours))
 
     def _open(self, family: Family, name: str, members: Sequence[int]) -> Link:
         group = family.open(name, members)
@@ -183,15 +267,3 @@ def ranks_by_node(labels: Sequence[Hashable]) -> list[list[int]]:
     for rank, label in enumerate(labels):
         members.setdefault(label, []).append(rank)
     return list(members.values())
-
-
-def _obstacle(grid: Sequence[Sequence[int]], backend: str) -> str:
-    sizes = sorted({len(node) for node in grid})
-    if len(sizes) > 1:
-        return (
-            f"the group's nodes hold from {sizes[0]} to {sizes[-1]} of its ranks (give each node "
-            "the same number, or set QCOMM_NODE to cut them into equal parts)"
-        )
-    if backend not in BUILDERS:
-        return f"it makes no groups on the {backend} back end (use {' or '.join(BUILDERS)})"
-    return ""

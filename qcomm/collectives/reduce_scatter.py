@@ -1,5 +1,7 @@
 """Reduce-scatter: row r of every rank's input is summed on rank r, after one rounding."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -22,18 +24,24 @@ def reduce_scatter(
 ) -> None:
     """Sum those `columns` of the [ranks, length] `rows`, and divide, into the flat `output`."""
     unit = slicing.unit(Link.alignment, fmt)
-    for window in slicing.windows(columns, unit, route.size):
+    for window in slicing.windows(columns, unit, route.size * route.spread):
         with route.scratch:
             share = sum_in_node(route, rows[:, window])
-            if route.across:
-                _between_nodes(route, route.across, window, share, output, fmt, divisor, encoder)
-            else:
+            if not route.crosses:
                 tape.do(divide, output[window], share[0], divisor)
+                continue
+            served = len(route.served(route.place)[route.node])
+            others = route.scratch.take(max(served - 1, 0), length(window), dtype=output.dtype)
+            if route.across:
+                results = [output[window], *others]
+                _between_nodes(route, route.across, window, share, results, fmt, divisor, encoder)
+            if route.inside and route.node_size > route.places:
+                _pass_on(route, route.inside, others, output[window])
 
 
 def rows_carried(route: Route) -> list[int]:
-    """The rows that this rank carries between nodes: those of the ranks in its place."""
-    return [node[route.place] for node in route.grid] if route.across else []
+    """The rows that this rank carries between nodes."""
+    return route.carried(route.place) if route.crosses else []
 
 
 def pick_rows(route: Route, rows: Tensor, indices: Tensor) -> Tensor:
@@ -44,20 +52,21 @@ def pick_rows(route: Route, rows: Tensor, indices: Tensor) -> Tensor:
 
 
 def sum_in_node(route: Route, rows: Tensor) -> Tensor:
-    """This node's sum of the rows that this rank carries, as [nodes, width]."""
-    if route.inside is None:
-        return rows
-    take, dtype, width = route.scratch.take, sum_dtype(rows), rows.shape[1]
+    """This node's sum of the rows that this rank carries."""
+    width = rows.shape[1]
     if route.order is not None:
-        rows = pick_rows(route, rows, route.order)
+        by_place = pick_rows(route, rows, route.order.ranks).view(route.node_size, -1, width)
+    else:
+        by_place = rows.unflatten(0, (route.nodes, -1)).transpose(0, 1)
+    if route.inside is None:
+        return by_place[0]
+    take, dtype, depth = route.scratch.take, sum_dtype(rows), by_place.shape[1]
     room = round_up(width, route.inside.alignment)
-    by_place = take(route.node_size, route.nodes, room, dtype=dtype)
-    tape.do(
-        Tensor.copy_, by_place[..., :width], rows.unflatten(0, (route.nodes, -1)).transpose(0, 1)
-    )
-    share = take(route.nodes, room, dtype=dtype)
-    route.inside.sum_rows(share.view(-1), by_place.flatten(1), take)
-    return share[:, :width]
+    widened = take(route.node_size, depth, room, dtype=dtype)
+    tape.do(Tensor.copy_, widened[..., :width], by_place)
+    share = take(depth, room, dtype=dtype)
+    route.inside.sum_rows(share.view(-1), widened.flatten(1), take)
+    return share[: len(route.carried(route.place)), :width]
 
 
 def _between_nodes(
@@ -65,22 +74,40 @@ def _between_nodes(
     link: Link,
     window: slice,
     share: Tensor,
-    output: Tensor,
+    results: Sequence[Tensor],
     fmt: Format,
     divisor: float,
     encoder: Encoder,
 ) -> None:
+    """`results` has a row for each rank that this carrier serves, itself first."""
     unit, nbytes = slicing.unit(link.alignment, fmt), link.size * fmt.nbytes(length(window))
     trips = []
     for span in slicing.slices(link, window, unit, nbytes):
-        room = round_up(fmt.nbytes(length(span)), link.alignment)
-        outbox, inbox = route.scratch.take(link.size, room), route.scratch.take(link.size, room)
-        transfer = link.all_to_all(inbox, outbox)
-        encoder.encode_rows(
-            share[:, slicing.relative(span, window)], outbox, fmt, span, route.scratch
+        room, within = (
+            round_up(fmt.nbytes(length(span)), link.alignment),
+            slicing.relative(span, window),
         )
-        trips.append((span, inbox, transfer.send()))
+        outbox = route.scratch.take(len(share), room)
+        inbox = route.scratch.take(link.size, len(results), room)
+        sent = [len(some) * room for some in route.served(route.place)]
+        sizes = (None, None) if route.is_even else ([len(results) * room] * link.size, sent)
+        transfer = link.all_to_all(inbox.view(-1), outbox.view(-1), *sizes)
+        encoder.encode_rows(share[:, within], outbox, fmt, span, route.scratch)
+        trips.append((within, inbox, transfer.send()))
 
-    for span, inbox, transfer in trips:
+    for within, inbox, transfer in trips:
         transfer.wait()
-        decode_sum(inbox, output[span], fmt, divisor)
+        for index, result in enumerate(results):
+            decode_sum(inbox[:, index], result[within], fmt, divisor)
+
+
+def _pass_on(route: Route, inside: Link, others: Tensor, output: Tensor) -> None:
+    """Each carrier sends the rows of `others` to the further ranks that it serves."""
+    places, width = range(route.node_size), len(output)
+    carriers = {place: place % route.places for place in places[route.places :]}
+    sent = [width * (carriers.get(place) == route.place) for place in places]
+    received = [width * (carriers.get(route.place) == place) for place in places]
+    inbox = route.scratch.take(sum(received), dtype=output.dtype)
+    inside.all_to_all(inbox, others.view(-1), received, sent).send().wait()
+    if len(inbox):
+        tape.do(Tensor.copy_, output, inbox)

@@ -7,20 +7,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm.collectives import agreement, all_reduce, handover, tape
+from qcomm.collectives import accumulation, agreement, all_reduce, handover, tape
+from qcomm.collectives.accumulation import Earlier
 from qcomm.collectives.feedback import BEFORE_SUM, SCATTER, Feedback, Residuals
 from qcomm.collectives.gradient_encoder import GradientEncoder
 from qcomm.collectives.layout import Layout, Segment, no_wider, parts
 from qcomm.collectives.link import Traffic
 from qcomm.collectives.nodes import Route
 from qcomm.collectives.observer import Observer
-from qcomm.collectives.reduce_scatter import pick_rows, reduce_scatter, rows_carried
+from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
 from qcomm.collectives.slicing import length
 from qcomm.collectives.tape import Tape
 
 
 class Reduction(NamedTuple):
-    """One buffer's, apart from its values."""
+    """Settings for reducing one buffer."""
 
     segments: Sequence[Segment]
     divisor: float
@@ -28,13 +29,14 @@ class Reduction(NamedTuple):
     later_divisor: float = 1  # by which the wrapper goes on to divide the result
     observed: bool = True  # if not, its first rounding goes unseen
     noise_key: str = ""  # tells apart the groups of ranks whose results will be summed
+    is_off: bool = False  # compression, so that bf16 travels as bf16 even after a node's sum
+    earlier: Earlier | None = None  # for a buffer that backward passes add up in
 
 
 class _Part(NamedTuple):
     span: slice  # of the packed buffer
     layout: Layout
     windows: list[all_reduce.Window]  # for an all-reduce
-    carried: Tensor | None  # the rows that this rank carries between nodes, unless it is all
     widths: dict[str, int]  # of its segments, and the key to its residuals
 
 
@@ -45,14 +47,22 @@ class _Plan(NamedTuple):
     summary: str  # of the segments, for ranks to compare
     numel: int  # of the buffer
     dtype: torch.dtype
+    is_off: bool
+    rounds: bool  # any value more coarsely than its dtype does
+    carried: Tensor | None  # the rows of a reduce-scatter that this rank carries between nodes
+    own_row: Tensor | None  # and the one that it ends with
     tape: Tape | None  # unless its kernels draw noise, or its route cannot be taped
 
 
 class Reducer:
     """Owns the residuals, the counters and the step.
 
-    A step's reductions lie between `begin_step` and `end_step`, and may run on a lane's thread.
+    A step has one backward pass or several. A pass's reductions lie between `begin_pass` and
+    `end_pass`, and may run on a lane's thread.
     """
+
+    in_pass = False
+    passes = 0  # that have ended in this step
 
     def __init__(
         self,
@@ -63,26 +73,33 @@ class Reducer:
         self.traffic, self.observer, self.grad_scaler = Traffic(), observer, grad_scaler
         self.residuals = Residuals() if error_feedback else None
         self.step = 0
-        self.in_step = False
-        self._loss_scale: Tensor | None = None  # of the latest step
+        self._loss_scale: Tensor | None = None  # of the latest pass
         self._plans: dict[tuple[str, str], _Plan] = {}  # by stage and first parameter
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "observer": None, "_plans": {}}
 
-    def begin_step(self, device: torch.device) -> None:
+    def begin_pass(self, device: torch.device) -> None:
         """Call it before each reduction, on backward's own thread and stream."""
-        if not self.in_step:
-            self.in_step = True
+        if not self.in_pass:
+            self.in_pass = True
             self.follow_loss_scale(device)
 
-    def end_step(self, overflowed: Tensor | None) -> None:
+    def end_pass(self, overflowed: Tensor | None) -> None:
         """Its reductions must have run. `overflowed` is the same on all ranks, if it is needed."""
-        self.step, self.in_step = self.step + 1, False
+        self.passes, self.in_pass = self.passes + 1, False
         if self.residuals and overflowed is not None:
             self.residuals.drop_if(overflowed)
-        if self.observer is not None:
+        if self.observer is not None and self.passes == 1:
             self.observer.end_step()
+
+    def go_to(self, step: int) -> None:
+        self.step, self.passes = step, 0
+
+    @property
+    def _sampling(self) -> bool:
+        """An observer sees the first pass of the steps that it samples."""
+        return self.observer is not None and not self.passes and self.observer.sampling
 
     def follow_loss_scale(self, device: torch.device | None = None) -> None:
         """If the scaler backed off, it skipped a step: perhaps for gradients that we never see."""
@@ -97,7 +114,8 @@ class Reducer:
             self.residuals.drop_if(torch.isclose(self._loss_scale, backed_off, atol=0))
 
     def restore(self, step: int, traffic: Traffic, residuals: Residuals) -> None:
-        self.step, self.in_step, self._loss_scale = step, False, None
+        self.go_to(step)
+        self.in_pass, self._loss_scale = False, None
         self.traffic.sent, self.traffic.plain = traffic.sent, traffic.plain  # tapes add to this one
         if self.residuals:
             self.residuals, self._plans = residuals, {}
@@ -105,7 +123,10 @@ class Reducer:
     def all_reduce(self, route: Route, values: Tensor, reduction: Reduction) -> None:
         """Sum the flat `values` and divide, in place."""
         plan = self._plan(BEFORE_SUM, route, values, reduction)
-        self._run(BEFORE_SUM, self._all_reduce, plan, reduction, values)
+        with contextlib.ExitStack() as stack:
+            if reduction.earlier and plan.rounds:
+                stack.enter_context(accumulation.taken_out(route.links, values, reduction.earlier))
+            self._run(BEFORE_SUM, self._all_reduce, plan, reduction, values)
 
     def reduce_scatter(
         self, route: Route, output: Tensor, input: Tensor, reduction: Reduction
@@ -127,7 +148,7 @@ class Reducer:
         renews = residuals and not all(residuals.of(stage, part.widths) for part in plan.parts)
         if plan.tape and (renews or (scale is not None and scale.device != buffers[0].device)):
             plan.tape.erase()  # it holds the residuals of before, and makes no copy of the scale
-        elif plan.tape and not (self.observer and self.observer.sampling):
+        elif plan.tape and not self._sampling:
             plan.tape.run(
                 (reduction.divisor, reduction.later_divisor),
                 lambda *_: function(plan, reduction, *buffers),
@@ -140,11 +161,9 @@ class Reducer:
         route = plan.route
         for part in plan.parts:
             packed, layout = values[None, part.span], part.layout
-            with self._reducing(BEFORE_SUM, route, part, packed, reduction) as (padded, encoder):
+            with self._reducing(BEFORE_SUM, plan, part, packed, reduction) as (padded, encoder):
                 all_reduce.all_reduce(route, part.windows, padded[0], reduction.divisor, encoder)
-                if encoder.flags is not None:
-                    layout.fill_idle(padded, None, encoder.flags, 0)
-                layout.unpad(padded, packed)
+                layout.unpad(padded, packed, encoder.exponents)
 
     def _reduce_scatter(
         self, plan: _Plan, reduction: Reduction, output: Tensor, input: Tensor
@@ -153,99 +172,112 @@ class Reducer:
         rows = input.view(route.size, len(output))
         for part in plan.parts:
             packed, layout = output[None, part.span], part.layout
-            with self._reducing(SCATTER, route, part, rows[:, part.span], reduction) as prepared:
+            with self._reducing(SCATTER, plan, part, rows[:, part.span], reduction) as prepared:
                 padded, encoder = prepared
                 result = layout.room_for(packed, route)
                 for span, fmt, _ in layout.runs():
                     reduce_scatter(route, result[0], padded, span, fmt, reduction.divisor, encoder)
-                if encoder.flags is not None and route.across:
-                    layout.fill_idle(result, None, encoder.flags[None, route.across.rank], 0)
-                layout.unpad(result, packed)
+                layout.unpad(result, packed, encoder.exponents, plan.own_row)
 
     @contextlib.contextmanager
     def counting(
-        self, route: Route, ring_bytes: int, sampled: dict[str, int] | None = None
+        self, route: Route, plain: int, sampled: dict[str, int] | None = None
     ) -> Iterator[None]:
         """Count the traffic caused inside. The observer divides it by the `sampled` widths."""
         before = route.sent
         yield
-        sent, plain = route.sent - before, route.ring_bytes(ring_bytes)
+        sent = route.sent - before
         tape.do(self.traffic.add, sent, plain)
         if self.observer is not None and sampled:
             self.observer.count(sampled, sent, plain - sent)
 
     @contextlib.contextmanager
     def _reducing(
-        self, stage: str, route: Route, part: _Part, packed: Tensor, reduction: Reduction
+        self, stage: str, plan: _Plan, part: _Part, packed: Tensor, reduction: Reduction
     ) -> Iterator[tuple[Tensor, GradientEncoder]]:
-        """Gives the padded values and their encoder, with the residuals in place."""
-        layout, observer = part.layout, self.observer
-        encoder = GradientEncoder(route, layout, f"{stage} {self.step} {reduction.noise_key}", None)
-        sampled = part.widths if observer and observer.sampling else None
+        """Gives the padded and balanced values and their encoder, with the residuals in place."""
+        route, layout = plan.route, part.layout
+        noise_key = f"{stage} {self.step} {self.passes} {reduction.noise_key}"
+        encoder = GradientEncoder(route, layout, noise_key, None, plan.carried)
+        sampled = part.widths if self._sampling else None
         if sampled:
-            encoder.observer, encoder.shows_first = observer, reduction.observed
-        with route.scratch:
-            padded = layout.pad(packed, route)
+            encoder.observer, encoder.shows_first = self.observer, reduction.observed
+        plain = route.fewest_bytes("reduce_scatter" if stage == SCATTER else "all_reduce", packed)
+        with route.scratch, self.counting(route, plain, sampled):
+            encoder.exponents = layout.find_exponents(packed, route)
+            padded = layout.pad(packed, route, encoder.exponents)
             if self.residuals:
                 self._add_feedback(self.residuals, encoder, stage, part, padded, reduction)
-            with self.counting(route, packed.nbytes * (1 if stage == SCATTER else 2), sampled):
-                encoder.flags = layout.find_used(padded, route)
-                if encoder.flags is not None and part.carried is not None:
-                    encoder.flags = pick_rows(route, encoder.flags, part.carried)
-                yield padded, encoder
+            yield padded, encoder
 
     def _plan(self, stage: str, route: Route, values: Tensor, reduction: Reduction) -> _Plan:
-        """Ranks check that they agree: each time, unless the host would have to wait for it."""
-        segments, device = reduction.segments, values.device
+        """Ranks check that they agree. A GPU's host waits for the answer only for a new plan."""
+        segments = reduction.segments
         key = (stage, segments[0].name)
         plan = self._plans.get(key)
-        wanted = route, segments, values.dtype
-        is_new = plan is None or (plan.route, plan.segments, plan.dtype) != wanted
+        wanted = route, segments, values.dtype, reduction.is_off
+        is_new = plan is None or (plan.route, plan.segments, plan.dtype, plan.is_off) != wanted
         if plan is None or is_new:
-            plan = self._new_plan(stage, route, segments, values)
+            plan = self._new_plan(stage, route, reduction, values)
         if values.numel() != plan.numel:
             raise RuntimeError(
                 f"torch {torch.__version__} has put {len(values)} gradients in a buffer for "
                 f"{plan.summary}, in a way that qcomm does not know; upgrade qcomm"
             )
-        if is_new or agreement.wanted(device):
-            links = [link for link in (route.inside, route.across) if link]
-            settings = {**reduction.settings, "gradients": plan.summary, "dtype": values.dtype}
-            if self.residuals:
-                settings["residuals"] = "new or just loaded" if is_new else "in use"
-            agreement.check(links, settings)
+        settings = {**reduction.settings, "gradients": plan.summary, "dtype": values.dtype}
+        settings["compression"] = "off" if reduction.is_off else "on"
+        if self.residuals:
+            settings["residuals"] = "new or just loaded" if is_new else "in use"
+        agreement.check(route.links, settings, waits=is_new)
         self._plans[key] = plan
         return plan
 
-    def _new_plan(
-        self, stage: str, route: Route, segments: Sequence[Segment], like: Tensor
-    ) -> _Plan:
-        device = like.device
-        planned, carried, height = [], None, route.size if stage == SCATTER else 1
-        if stage == SCATTER and route.inside and route.across:
-            carried = torch.tensor(rows_carried(route), device=device)
-        for span, some in parts(self._narrowed(route, segments, like.dtype), height):
-            layout = Layout(some, device, self.residuals is not None)
+    def _new_plan(self, stage: str, route: Route, reduction: Reduction, like: Tensor) -> _Plan:
+        device, dtype, segments = like.device, like.dtype, reduction.segments
+        as_sent = [s.for_gradients(dtype) for s in self._narrowed(route, reduction, dtype)]
+        planned, height = [], route.size if stage == SCATTER else 1
+        for span, some in parts(as_sent, height):
+            layout = Layout(some, device, height)
             runs = [] if stage == SCATTER else layout.runs()
             windows = [window for run in runs for window in all_reduce.plan(route, *run)]
             widths = {segment.name: segment.width for segment in layout.segments}
-            planned.append(_Part(span, layout, windows, carried, widths))
+            planned.append(_Part(span, layout, windows, widths))
+        carried = own_row = None
+        if stage == SCATTER:
+            carried = torch.tensor(rows_carried(route), dtype=torch.int64, device=device)
+            own_row = torch.tensor([route.rank], device=device)
         values = sum(segment.width for segment in segments)
         digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
-        summary = f"{len(segments)} parameters of {values} values (layout {digest:08x})"
-        is_noisy = any(each.fmt.is_stochastic or each.gather_fmt.is_stochastic for each in segments)
-        recorder = Tape() if route.can_be_taped and not is_noisy else None
-        return _Plan(route, segments, planned, summary, height * values, like.dtype, recorder)
+        is_noisy = any(fmt.is_stochastic for each in segments for fmt in each.formats)
+        return _Plan(
+            route=route,
+            segments=segments,
+            parts=planned,
+            summary=f"{len(segments)} parameters of {values} values (layout {digest:08x})",
+            numel=height * values,
+            dtype=dtype,
+            is_off=reduction.is_off,
+            rounds=route.crosses and any(each.is_rounded(dtype) for each in as_sent),
+            carried=carried,
+            own_row=own_row,
+            tape=Tape() if route.can_be_taped and not is_noisy else None,
+        )
 
     def _narrowed(
-        self, route: Route, segments: Sequence[Segment], dtype: torch.dtype
+        self, route: Route, reduction: Reduction, dtype: torch.dtype
     ) -> Sequence[Segment]:
-        """A residual, or a node's sum, has more bits than the buffer's own values."""
+        """A residual, or a node's sum, has more bits than the buffer's own values.
+
+        With compression off, a sum of bf16 is narrowed all the same, as torch narrows it. One of
+        fp16 is not, since it could overflow where the mean would not.
+        """
         if self.residuals:
-            return segments
-        first = torch.float32 if route.inside else dtype
+            return reduction.segments
+        is_plain = route.size == route.nodes or (reduction.is_off and dtype is torch.bfloat16)
+        first = dtype if is_plain else torch.float32
         return [
-            s.in_formats(no_wider(s.fmt, first), no_wider(s.gather_fmt, dtype)) for s in segments
+            s.in_formats(no_wider(s.fmt, first), no_wider(s.gather_fmt, dtype))
+            for s in reduction.segments
         ]
 
     def _add_feedback(
@@ -267,12 +299,12 @@ class Reducer:
             piece._replace(start=piece.start + part.layout.spans[name].start)
             for name, piece in residuals.replace(feedback)
         ]
-        if route.across is None:  # nothing is rounded here, so what is owed is paid at once
+        if not route.crosses:  # nothing is rounded here, so what is owed is paid at once
             handover.add(padded, pieces, encoder.scales[0])
         elif stage == SCATTER:
             handover.for_reduce_scatter(route, pieces, feedback)
         else:
-            self.traffic.sent += handover.for_all_reduce(route, part.windows, pieces, feedback)
+            handover.for_all_reduce(route, part.windows, pieces, feedback)
 
     def _scale(self, route: Route, divisor: float) -> Tensor:
         """What takes a residual to the units of values that are still to be divided."""

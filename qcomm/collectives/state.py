@@ -21,6 +21,7 @@ class State:
 
     _kind: str
     _reducer: Reducer
+    _formats: Mapping[str, Any] = {}  # what `set_format` has changed, as plain data
 
     def __setattr__(self, name: str, value: Any) -> None:
         checks.settable(self, name, value)
@@ -28,8 +29,8 @@ class State:
 
     @property
     def step(self) -> int:
-        """The number of the next step. For a hook, a step is a backward pass that reduces."""
-        return self._reducer.step
+        """The number of the next step. For a hook, a step is an optimiser step."""
+        return self._next_step()
 
     @property
     def bytes_sent(self) -> int:
@@ -38,16 +39,18 @@ class State:
 
     @property
     def bytes_saved(self) -> int:
-        """This rank's part of what an uncompressed ring would have sent, less `bytes_sent`."""
+        """This rank's part of the fewest bytes that plain bf16 could send, less `bytes_sent`."""
         return self._reducer.traffic.saved
 
     def state_dict(self) -> dict[str, Any]:
-        """A copy of this rank's counters, step and residuals, on the CPU. Nothing is sent.
+        """A copy of this rank's counters, step, formats and residuals. Nothing is sent.
 
         It suits `torch.distributed.checkpoint`, and `torch.load` with `weights_only=True`.
         """
         rank, world_size = self._rank_in_job()
-        return checkpoint.write(self._kind, self._reducer.step, world_size, {rank: self._record()})
+        return checkpoint.write(
+            self._kind, self._formats, self.step, world_size, {rank: self._record()}
+        )
 
     def gather_state_dict(self, *, summed: bool = False) -> dict[str, Any] | None:
         """Every rank's state as one, for rank 0 alone to save. Every rank of the job calls it.
@@ -72,13 +75,14 @@ class State:
         if dist.get_rank() != 0:
             return None
         return checkpoint.write(
-            self._kind, self._reducer.step, len(records), dict(enumerate(records))
+            self._kind, self._formats, self.step, len(records), dict(enumerate(records))
         )
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restore a saved state, on every rank. The format, buckets and nodes may differ.
+        """Restore a saved state, on every rank. The options, buckets and nodes may differ.
 
         The world size may too, if it comes from a distributed checkpoint or `gather_state_dict`.
+        The formats become those of this state's options, with what `set_format` had changed.
 
         Raises:
             ValueError: it is damaged, newer than this qcomm, or from another model, wrapper or
@@ -88,6 +92,8 @@ class State:
         version = checkpoint.version_of(state_dict, self._kind)
         arguments.groups(None)
         self._prepare_to_load()
+        formats = checkpoint.formats_in(state_dict) if version >= 3 else self._formats
+        self._check_formats(formats)
         if version == 1:
             step, records = 0, [self._read_version_1(state_dict)]
         else:
@@ -102,7 +108,14 @@ class State:
         for record in records:
             traffic.add(record.traffic.sent, record.traffic.plain)
         self._reducer.restore(step, traffic, residuals)
+        self._formats = formats
         self._loaded()
+
+    def _next_step(self) -> int:
+        return self._reducer.step
+
+    def _check_formats(self, formats: Mapping[str, Any]) -> None:
+        pass
 
     def _record(self) -> Record:
         reducer = self._reducer

@@ -61,8 +61,7 @@ def start(
 
     @torch.inference_mode()  # which alone can write any mix of tensors, and residuals made in it
     def job(network: Network) -> None:
-        if agreement.wanted(network.device):
-            agreement.check(network.links, settings)
+        network.agree(settings)
         reducer = with_residuals or network.reducer_of(_without_residuals, *settings.values())
         _all_reduce(network.route, reducer, buckets, targets, divisor)
 
@@ -126,4 +125,5 @@ def _all_reduce(
                 each.copy_(view)
         if reducer.residuals:
             peaks.append(overflow.peak(flat))
-    reducer.end_step(~(torch.stack(peaks).amax() < math.inf) if peaks else None)
+    reducer.end_pass(~(torch.stack(peaks).amax() < math.inf) if peaks else None)
+    reducer.go_to(reducer.step + 1)

@@ -1,133 +1,178 @@
-"""The kernel that `segment_table.py` describes.
+"""The kernel that pads and balances, as `segment_table.py` describes it. It is staged code."""
 
-It moves 16-bit units, so it compiles once for all dtypes. MARK leaves a row at its first value that
-is not zero, and FILL_IDLE touches only idle rows, so a dense gradient costs next to nothing.
-"""
-
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-import numba
 import numpy as np
+import torch
 from torch import Tensor
 
 from qcomm.cpu import jit, threads
-from qcomm.cpu.jit import pointer
-from qcomm.segment_table import COLUMNS, FIELDS, MARK, NO_FLAGS, PAD, UNPAD
-
-_BLOCK = 256  # units that are searched at once; whole values of every dtype
+from qcomm.cpu.simd.floats import STORAGE, narrow, widen
+from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
+from qcomm.cpu.simd.vector import F32, F64, I32, I64, U8, Vector, constant, maximum, minimum, where
+from qcomm.cpu.table import load_entry, power, vectors
+from qcomm.segment_table import COLUMNS, LEND, MOST_LENT, PAD, REPAY, UNPAD
 
 
 class _Call(NamedTuple):
-    """Addresses, or 0 for a tensor that is absent, and the bytes from one row to the next."""
+    """Addresses, or 0 for a tensor that is absent, and the values from one row to the next."""
 
-    job: int
-    height: int
-    itemsize: int
-    first: int
-    table: int
-    entries: int
-    padded: int
-    padded_row: int
-    other: int
-    other_row: int
-    flags: int
-    flags_row: int
+    begin: Any  # the columns of the padded buffer that this thread takes
+    end: Any
+    spread: Any  # room for a byte for each value in a row of a convolution
+    height: Any
+    first: Any
+    table: Any
+    entries: Any
+    exponents: Any
+    shards: Any
+    scale: Any
+    padded: Any
+    padded_row: Any
+    other: Any
+    other_row: Any
+    values: Any
+    values_row: Any
 
 
 def run(
-    job: int, padded: Tensor, other: Tensor | None, flags: Tensor | None, table: Tensor, first: int
+    job: int,
+    padded: Tensor,
+    other: Tensor,
+    table: Tensor,
+    first: int,
+    exponents: Tensor | None = None,
+    shards: Tensor | None = None,
+    values: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> None:
     height, width = padded.shape
-    rows = [number for tensor in (padded, other, flags) for number in _rows(tensor)]
-    call = _Call(job, height, padded.element_size(), first, table.data_ptr(), len(table) - 1, *rows)
-    threads.run(lambda begin, end: _walk(first + begin, first + end, call), width, height * width)
+    kernel = _kernel(job, (padded if values is None else values).dtype)
+    flat = [0 if each is None else each.data_ptr() for each in (exponents, shards, scale)]
+    rows = [number for tensor in (padded, other, values) for number in _rows(tensor)]
+    shared = (height, first, table.data_ptr(), len(table) - 1, *flat, *rows)
+    widest = table.numpy()[:, COLUMNS.row_width].max()
+
+    def task(begin: int, end: int) -> None:
+        spread = np.empty(widest, np.uint8)
+        kernel((first + begin, first + end, spread.ctypes.data, *shared))
+
+    threads.run(task, width, height * width)
 
 
 def _rows(tensor: Tensor | None) -> tuple[int, int]:
-    if tensor is None:
-        return 0, 0
-    return tensor.data_ptr(), tensor.stride(0) * tensor.element_size()
+    return (0, 0) if tensor is None else (tensor.data_ptr(), tensor.stride(0))
 
 
-def _columns(begin: int, end: int, call: _Call) -> None:
-    size = call.itemsize
-    for number in range(call.entries):
-        entry = pointer(call.table + 8 * FIELDS * number, np.int64)
-        start, length = entry[COLUMNS.start], entry[COLUMNS.length]
+@functools.cache
+def _kernel(job: int, dtype: torch.dtype) -> Callable[[tuple[int, ...]], None]:
+    def body(*arguments: Vector) -> None:
+        _walk(job, dtype, _Call(*arguments))
+
+    return jit.kernel(f"segments {job} {dtype}", body, [I64] * len(_Call._fields))
+
+
+def _walk(job: int, dtype: torch.dtype, call: _Call) -> None:
+    moves = job in (PAD, UNPAD)
+    lane = STORAGE[dtype] if moves else F32
+    for number in loop(0, call.entries):
+        entry, following = load_entry(call.table, number), load_entry(call.table, number + 1)
         # The parameter's own values are `low` to `middle`, and its padding goes on to `high`.
-        low, high = max(begin, start) - start, min(end, entry[FIELDS + COLUMNS.start]) - start
-        middle = max(low, min(high, length))
-        for row in range(call.height if low < high else 0):
-            padded = call.padded + row * call.padded_row + (start - call.first) * size
-            other = call.other + row * call.other_row
-            if call.job in (PAD, UNPAD):
-                other += entry[COLUMNS.packed_start] * size
-            else:
-                other += (start - call.first) * size
+        low = maximum(call.begin, entry.start) - entry.start
+        high = minimum(call.end, following.start) - entry.start
+        middle = maximum(low, minimum(high, entry.length))
+        balanced = (entry.rows > 0) & (call.exponents != 0)
+        place = entry.start - call.first
+        padded_at, other_at = place, entry.packed_start if moves else place
+        for row in loop(0, where(low < high, call.height, 0)):
+            padded = Pointer(call.padded, lane) + (row * call.padded_row + padded_at)
+            other = Pointer(call.other, lane) + (row * call.other_row + other_at)
+            values = Pointer(call.values, STORAGE[dtype]) + (row * call.values_row + place)
+            work = functools.partial(_work, job, dtype, call, padded, other, values)
 
-            if call.job == UNPAD:
-                _copy(other + low * size, padded + low * size, (middle - low) * size)
-            elif call.job == PAD:
-                _copy(padded + low * size, other + low * size, (middle - low) * size)
-                filler = entry[COLUMNS.pads_with_last] and other + (length - 1) * size
-                for index in range(middle, high):
-                    _copy(padded + index * size, filler, size)
-            else:
-                if entry[COLUMNS.first_flag] != NO_FLAGS:
-                    flags = call.flags + row * call.flags_row + entry[COLUMNS.first_flag]
-                    _by_flag(call, entry, pointer(flags, np.uint8), padded, other, low, middle)
-                if call.job != MARK:
-                    source = call.other and other + middle * size
-                    _copy(padded + middle * size, source, (high - middle) * size)
+            with when(balanced):
+                for index, lanes, biased in _units(call, entry, row, low, middle):
+                    work(index, lanes, biased)
+            with when(~balanced & (call.padded != call.other)):
+                for index, lanes in vectors(low, middle):
+                    work(index, lanes, None)
+
+            if job in (PAD, LEND):
+                filler = Variable(constant(0, lane))
+                with when((entry.pads_with_last != 0) & (middle < high) & (job == PAD)):
+                    filler.set(other.load(entry.length - 1))
+                    with when(balanced):
+                        for _, _, biased in _units(
+                            call, entry, row, entry.length - 1, entry.length
+                        ):
+                            filler.set(
+                                _times(
+                                    filler.get(), 254 - biased[0], dtype if moves else torch.float32
+                                )
+                            )
+                for index in loop(middle, high):
+                    padded.store(index, filler.get())
 
 
-@jit.helper
-def _by_flag(
-    call: _Call, entry: Any, flags: Any, padded: int, other: int, low: int, high: int
+def _units(
+    call: _Call, entry: Any, row: Vector, low: Vector, high: Vector
+) -> Iterator[tuple[Vector, int, Vector]]:
+    """(index, lanes, the units' exponent fields) over some values of one shard of a parameter."""
+    shard = Variable(row)
+    with when(call.shards != 0):
+        shard.set(Pointer(call.shards, I64).load(row))
+    of_rows = Pointer(call.exponents + entry.first_row + shard.get() * entry.rows, U8)
+    address = call.exponents + entry.first_column + shard.get() * entry.column_step
+    width, spreads = entry.row_width, entry.taps > 1
+    for column in loop(0, where(spreads, width // entry.taps, 0)):
+        for tap in loop(0, entry.taps):
+            Pointer(call.spread, U8).store(
+                column * entry.taps + tap, Pointer(address, U8).load(column)
+            )
+    of_columns = Pointer(where(spreads, call.spread, address), U8)
+
+    for line in loop(low // width, (high + width - 1) // width):
+        start, offset = line * width, of_rows.load(line).to(I32) - 127
+        for column, lanes in vectors(maximum(low - start, 0), minimum(high - start, width)):
+            biased = of_columns.load(column, lanes).to(I32) + offset
+            yield start + column, lanes, minimum(maximum(biased, 1), 253)
+
+
+def _work(
+    job: int,
+    dtype: torch.dtype,
+    call: _Call,
+    padded: Pointer,
+    other: Pointer,
+    values: Pointer,
+    index: Vector,
+    lanes: int,
+    biased: Vector | None,
 ) -> None:
-    size, width, rows = call.itemsize, entry[COLUMNS.row_width], entry[COLUMNS.rows]
-    flag, count = low // width % rows, width - low % width
-    while low < high:
-        at, nbytes = low * size, min(count, high - low) * size
-        if not flags[flag]:
-            if call.job != MARK:
-                _copy(padded + at, call.other and other + at, nbytes)
-            elif _any_value(pointer(padded + at, np.uint16), nbytes // 2, size // 2):
-                flags[flag] = 1
-        low, count, flag = low + count, width, flag + 1 if flag + 1 < rows else 0
-
-
-@jit.helper
-def _any_value(units: Any, count: int, per_value: int) -> bool:
-    """A value's sign, which -0.0 has too, is the top bit of its last unit."""
-    last = np.uint16(per_value - 1)
-    if units[last] & 0x7FFF:  # most rows need just this one cache line
-        return True
-    for block in range(0, count, _BLOCK):
-        seen = np.uint16(0)
-        for i in range(min(_BLOCK, count - block)):
-            mask = np.uint16(0x7FFF if np.uint16(i) & last == last else 0xFFFF)
-            seen = np.uint16(seen | units[block + i] & mask)
-        if seen:
-            return True
-    return False
-
-
-@jit.helper
-def _copy(target: int, source: int, nbytes: int) -> None:
-    """A source of 0 stands for zeros."""
-    to, units = pointer(target, np.uint16), pointer(source, np.uint16)
-    if source:
-        for i in range(nbytes // 2):
-            to[i] = units[i]
+    """Do the job on some values. `biased` is None where they are not balanced."""
+    inverse = None if biased is None else 254 - biased
+    if job == PAD:
+        padded.store(index, _times(other.load(index, lanes), inverse, dtype))
+    elif job == UNPAD:
+        other.store(index, _times(padded.load(index, lanes), biased, dtype))
+    elif job == REPAY:
+        other.store(index, other.load(index, lanes) + _times(padded.load(index, lanes), biased))
     else:
-        for i in range(nbytes // 2):
-            to[i] = 0
+        held, x = other.load(index, lanes), values.load(index, lanes)
+        lent = _times(held, inverse)
+        if biased is not None:
+            limit = MOST_LENT / Pointer(call.scale, F32).load()
+            lent = minimum(maximum(lent, -limit), limit)
+        lent = where((x if x.lane == F64 else widen(x, dtype)) != 0, lent, 0)
+        padded.store(index, lent)
+        other.store(index, held - _times(lent, biased))
 
 
-_walk = jit.function(
-    _columns,
-    numba.int64,
-    numba.int64,
-    numba.types.NamedUniTuple(numba.int64, len(_Call._fields), _Call),
-)
+def _times(x: Vector, biased: Vector | None, dtype: torch.dtype = torch.float32) -> Vector:
+    if biased is None:
+        return x
+    if dtype is torch.float64:
+        return x * power(biased).to(F64)
+    return narrow(widen(x, dtype) * power(biased), dtype)

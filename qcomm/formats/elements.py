@@ -130,6 +130,11 @@ class Companded(Element):
         return (3 * (2 ** (self.bits - 1) - 0.5) - self.knee) / 2
 
     @property
+    def unrotated_peak(self) -> float:
+        """`peak` for a group that keeps its zeros, whose cells are centred on whole numbers."""
+        return (3 * (2 ** (self.bits - 1) - 1) - self.knee) / 2 + 0.5
+
+    @property
     def planes(self) -> list[tuple[int, int]]:
         """The lowest bit and the width of each part that a code is packed in: 7 is 4 + 2 + 1."""
         return [(self.bits & -2 * width, width) for width in (8, 4, 2, 1) if self.bits & width]

@@ -8,7 +8,7 @@ import torch
 
 from qcomm.formats.elements import Companded, Element
 from qcomm.formats.rotations import Hadamard
-from qcomm.formats.scales import BlockSteps, RoundingMode, Scale, StepAndMinimum, rounding_offset
+from qcomm.formats.scales import BlockSteps, RoundingMode, Scale, rounding_offset
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -22,7 +22,8 @@ class Format:
         name: such as "mx4", without its options.
         group_size: the values that share a scale or its exponent, or 1 if there is none.
         bits_per_value: on the wire, for a whole group with its scale.
-        rounding, clamp, stochastic_casting, ebits, mbits, bias: the options of `get_format`.
+        rounding, clamp, stochastic_casting, keep_zeros, ebits, mbits, bias: the options of
+            `get_format`.
     """
 
     name: str
@@ -128,9 +129,8 @@ class Format:
         return self.scale is not None or (self.dtype.is_floating_point and not self.clamp)
 
     @property
-    def keeps_zeros(self) -> bool:
-        """Whether a zero decodes to zero beside any finite values. A group of zeros always does."""
-        return self.rotation is None and not isinstance(self.scale, StepAndMinimum)
+    def keep_zeros(self) -> bool:
+        return self.scale is not None and self.scale.keep_zeros
 
     @property
     def block_size(self) -> int:

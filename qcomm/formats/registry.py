@@ -29,7 +29,7 @@ _FORMATS = (
         element=elements.Unsigned(),
         scale=scales.StepAndMinimum(),
         group_size=32,
-        options=("group_size",),
+        options=("group_size", "keep_zeros"),
     ),
     Format(
         name="fp8",
@@ -77,6 +77,7 @@ _FORMATS = (
         scale=scales.SignedPeak(),
         rotation=Hadamard(flips=tables.ROTATION_FLIPS),
         group_size=32,
+        options=("keep_zeros",),
     ),
     *(
         Format(
@@ -86,6 +87,7 @@ _FORMATS = (
             scale=scales.BlockSteps(),
             rotation=Hadamard(flips=tables.ROTATION_FLIPS),
             group_size=256,
+            options=("keep_zeros",),
         )
         for bits, (knee, peak) in tables.ROT_SHAPES.items()
     ),
@@ -100,6 +102,7 @@ def get_format(
     rounding: RoundingMode | int | str | None = None,
     clamp: bool | None = None,
     stochastic_casting: bool | None = None,
+    keep_zeros: bool | None = None,
     ebits: int | None = None,
     mbits: int | None = None,
     bias: int | None = None,
@@ -114,6 +117,7 @@ def get_format(
         rounding: how mx4 picks its scale: a `RoundingMode`, its name or its number.
         clamp: make fp16 or bf16 saturate, even Inf, where they would overflow.
         stochastic_casting: round mx4's values up or down at random, without bias.
+        keep_zeros: make a zero decode to zero in int8, int4 and rot, as it does in all others.
         ebits, mbits: the element type of mx4, (2, 1) or (3, 0), or of hfp8.
         bias: hfp8's exponent bias.
 
@@ -129,13 +133,15 @@ def get_format(
         raise TypeError(
             f"format must be a name or a Format, not {format!r}; use one of {', '.join(_NAMED)}"
         )
-    if group_size is rounding is clamp is stochastic_casting is ebits is mbits is bias is None:
+    flags_unset = clamp is stochastic_casting is keep_zeros is None
+    if flags_unset and group_size is rounding is ebits is mbits is bias is None:
         return format if isinstance(format, Format) else _NAMED.get(format) or format_with(format)
     given = {
         "group_size": group_size,
         "rounding": rounding,
         "clamp": clamp,
         "stochastic_casting": stochastic_casting,
+        "keep_zeros": keep_zeros,
         "ebits": ebits,
         "mbits": mbits,
         "bias": bias,
@@ -163,6 +169,11 @@ def format_with(format: str, **options: Any) -> Format:
     return find(format, **options)
 
 
+def keeping_zeros(fmt: Format) -> Format:
+    """The variant of `fmt`, of the same size, in which a zero always decodes to zero."""
+    return cached_format(fmt, keep_zeros=True) if "keep_zeros" in fmt.options else fmt
+
+
 def format_names() -> tuple[str, ...]:
     return tuple(_NAMED)
 
@@ -179,7 +190,7 @@ def _parse(format: str) -> tuple[Format, dict[str, Any]]:
 def _typed(key: str, value: Any) -> Any:
     if key == "rounding":
         return as_rounding_mode(value)
-    if key in ("clamp", "stochastic_casting"):
+    if key in ("clamp", "stochastic_casting", "keep_zeros"):
         if value not in (True, False):
             raise TypeError(f"{key} must be True or False, not {value!r}")
         return bool(value)

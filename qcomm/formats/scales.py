@@ -54,6 +54,7 @@ class Scale:
     poison: bytes  # stands in a group that holds NaN or Inf; every scale is this long
     alignment: int = 1  # the codes before it are zero-padded to a multiple of this many bytes
     pads_with_last: bool = False  # a short group is filled with its last value, not with zeros
+    keep_zeros: bool = False  # a group that holds a zero gets codes of which one is exactly zero
 
 
 @dataclass(frozen=True, kw_only=True)

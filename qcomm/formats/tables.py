@@ -26,3 +26,8 @@ ROT_SHAPES = {2: (1, 2.375), 3: (2, 4.625), **{b: (5 << b - 4, 9 << b - 4) for b
 # See ref/noise.py: 2**32 over the golden ratio, and the multipliers of MurmurHash3's mixer.
 NOISE_STEP = 0x9E3779B9
 NOISE_MIXERS = (0x85EBCA6B, 0xC2B2AE35)
+
+# Under `keep_zeros`, an int8 step has 16 significant bits, so its product with a code is exact.
+INT8_STEP_MASK = -(2**8)
+INT8_LEAST_STEP = 2.0**-100
+INT8_ALIGNED_SPAN = 2.0**126  # from this range up, moving `lo` outwards could overflow

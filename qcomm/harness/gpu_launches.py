@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from qcomm.formats import Format, get_format
-from qcomm.segment_table import FIELDS, FILL_IDLE, MARK
-from qcomm.triton import codec, segments
+from qcomm.segment_table import FIELDS, LEND
+from qcomm.triton import balance, codec, segments
 
 NUMEL = 2**22
 
@@ -92,8 +92,17 @@ def recode(
     )
 
 
-def segment_job(job: int, dtype: torch.dtype, has_other: bool = True) -> None:
-    padded = empty(8, NUMEL, dtype=dtype)
-    flags = empty(8, 1000, dtype=torch.uint8) if job in (MARK, FILL_IDLE) else None
-    table = empty(5, FIELDS, dtype=torch.int64)
-    segments.run(job, padded, torch.empty_like(padded) if has_other else None, flags, table, 0)
+def segment_job(job: int, dtype: torch.dtype, balanced: bool = True) -> None:
+    padded, table = empty(8, NUMEL, dtype=dtype), empty(5, FIELDS, dtype=torch.int64)
+    units = (
+        (empty(1000, dtype=torch.uint8), empty(8, dtype=torch.int64)) if balanced else (None, None)
+    )
+    if job == LEND:
+        segments.run(job, empty(8, NUMEL), empty(8, NUMEL), table, 0, *units, padded, empty())
+    else:
+        segments.run(job, padded, torch.empty_like(padded), table, 0, *units)
+
+
+def measure(dtype: torch.dtype) -> None:
+    table, exponents = empty(5, FIELDS, dtype=torch.int64), empty(1000, dtype=torch.uint8)
+    balance.measure(empty(8, NUMEL, dtype=dtype), exponents, table, 400, 1000)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from qcomm.formats import Format
 from qcomm.integrations import trainer_files
 from qcomm.integrations.ddp import HookState
 from qcomm.integrations.fsdp import FSDPState
+from qcomm.integrations.policy import Formats
 from qcomm.integrations.trainers import Compression, framework
 
 __all__ = ["compress_prepared"]
@@ -18,7 +18,7 @@ _models: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by
 
 
 def compress_prepared(
-    accelerator: Any, model: nn.Module, format: str | Format, **options: Any
+    accelerator: Any, model: nn.Module, format: Formats | None = None, **options: Any
 ) -> HookState | FSDPState:
     """Send the gradients of what `accelerator.prepare` returned as `format`, under DDP or FSDP2.
 
@@ -26,6 +26,7 @@ def compress_prepared(
     `save_state` and `load_state`.
 
     Args:
+        format: as for `compress_ddp`.
         options: any of `compress_ddp`'s or `compress_fsdp`'s. `grad_scaler` is by default the
             accelerator's.
 

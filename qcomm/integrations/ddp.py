@@ -4,7 +4,7 @@
 import math
 import warnings
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch, _torch_c10d, _torch_ddp, backends
 from qcomm.collectives import agreement, arguments, checkpoint, overflow
+from qcomm.collectives.accumulation import Earlier
 from qcomm.collectives.api import never_compiled
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.checkpoint import Record
@@ -24,16 +25,17 @@ from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.placement import Placement
 from qcomm.collectives.reducer import Reducer, Reduction
 from qcomm.collectives.scope import Errand
-from qcomm.collectives.state import State
 from qcomm.formats import Format
+from qcomm.integrations.ddp_accumulation import Accumulation
 from qcomm.integrations.ddp_guard import Guard
 from qcomm.integrations.ddp_parameters import Parameters, find_model
-from qcomm.integrations.options import changed, new_reducer
-from qcomm.integrations.policy import Overrides, Policy
+from qcomm.integrations.hook_state import GradientState, new_reducer
+from qcomm.integrations.policy import Formats, Overrides, Policy
+from qcomm.integrations.steps import Steps
 from qcomm.metrics.monitor import Monitor
 
 
-class HookState(State):
+class HookState(GradientState):
     """The state for `allreduce_hook`. `compress_ddp` describes the arguments.
 
     It can be made before there is a process group. On first use it finds the model that it was
@@ -41,15 +43,15 @@ class HookState(State):
 
     Raises:
         TypeError: an option has the wrong type.
-        ValueError: a format hides NaN or Inf, `start_step` is negative, or this rank is outside
-            `group`.
+        ValueError: a format hides NaN or Inf, a schedule lacks step 0, `start_step` is negative, or
+            this rank is outside `group`.
     """
 
     _kind = "DDP"
 
     def __init__(
         self,
-        format: str | Format,
+        format: Formats | None = None,
         group: Group = None,
         *,
         gather_format: str | Format | None = None,
@@ -60,16 +62,21 @@ class HookState(State):
         monitor: Monitor | None = None,
     ) -> None:
         options = {"gather_format": gather_format or None, "overrides": overrides}
-        self._policy = Policy.of(format, start_step, **options)
+        self._built = self._policy = Policy.of(format, start_step, **options)
         self._reducer = new_reducer(error_feedback, grad_scaler, monitor)
         if group is not None and not arguments.groups(group, most=2):
             raise ValueError("this rank is outside group; pass the group that DDP was given")
-        self._parameters = Parameters()
         self._copied_from: tuple[int, int] | None = None  # a rank and a world size, once used
+        self._begin(group)
+
+    def _begin(self, group: Group) -> None:
+        self._parameters = Parameters()
+        self._steps = Steps(self._reducer, self._parameters.arrived)
+        self._accumulation = Accumulation(self._reducer, self._steps)
         self._unbind(group)
 
     def _unbind(self, group: Group) -> None:
-        """Forget all that cannot be pickled."""
+        """Forget the model and its ranks."""
         self._chosen_group = group
         self._model: weakref.ref[DistributedDataParallel] | None = None
         self._guard: Guard | None = None
@@ -79,14 +86,15 @@ class HookState(State):
         self._models_group: dist.ProcessGroup | None = None  # when those were chosen
         self._unchecked = True  # whether ranks have yet to compare their options
         self._refusal: Exception | None = None
-        self._latest: Work | None = None  # of this step's buckets
+        self._latest: Work | None = None  # of this pass's buckets
         self._peaks: list[Tensor] = []  # one for each of them
 
     def __getstate__(self) -> dict[str, Any]:
         """Let a DDP model be copied or pickled, which as with any hook leaves it without one."""
         return {
             "reducer": self._reducer,
-            "policy": self._policy._asdict(),
+            "policy": self._built._asdict(),
+            "formats": self._formats,
             "placements": {name: each._asdict() for name, each in self._placements().items()},
             "used_as": self._rank_in_job() if self._groups else self._copied_from,
             "of_subclass": _public(vars(self)),
@@ -96,17 +104,18 @@ class HookState(State):
         if "reducer" not in fields:
             fields = _from_release_1(fields)
         self._reducer, self._copied_from = fields["reducer"], fields["used_as"]
-        self._policy, self._parameters = Policy(**fields["policy"]), Parameters()
+        self._built, self._formats = Policy(**fields["policy"]), fields.get("formats", {})
+        self._policy = self._in_force()
+        self._begin(None)
         self._parameters.accept(
             {name: Placement(**each) for name, each in fields["placements"].items()}
         )
-        self._unbind(None)
         vars(self).update(fields["of_subclass"])
 
     @never_compiled
     def set_format(
         self,
-        format: str | Format,
+        format: Formats,
         *,
         gather_format: str | Format | None = None,
         overrides: Overrides | None = None,
@@ -114,7 +123,8 @@ class HookState(State):
         """Send the next steps as `format`. Every rank calls it, between the same two steps.
 
         Options that are left out stay as they were, and residuals go into the next step. "fp32"
-        with no option turns all compression off, overrides too, until the next call.
+        with no option turns all compression off, overrides too, until the next call. A schedule
+        counts from the run's step 0. The change is saved with the state.
 
         Raises:
             TypeError: an option has the wrong type.
@@ -122,15 +132,16 @@ class HookState(State):
                 disagree. Nothing is changed.
             RuntimeError: it is called during backward.
         """
-        options = {"gather_format": gather_format, "overrides": overrides}
-        policy = changed(self._policy, self._reducer, format, **options)
+        policy = self._asked_for(format, gather_format=gather_format, overrides=overrides)
         if self._groups and self._device:  # or else the first bucket makes both checks
             lane_of(self._groups, self._device).run(lambda network: self._agree(network, policy))
             self._parameters.check_matches(policy)
-        self._policy = policy
+        self._policy, self._formats = policy, policy.changes_from(self._built)
 
     def _loaded(self) -> None:
-        if self._policy.start_step:  # the step now decides the format
+        super()._loaded()
+        self._policy = self._in_force()
+        if self._policy.last_change:  # the step now decides the format
             self._unchecked = True
 
     def attach(self, model: DistributedDataParallel) -> None:
@@ -138,13 +149,14 @@ class HookState(State):
         self._bind(model)
         self._lane(next(p for p in model.parameters() if p.requires_grad)).run(self._route)
         self._parameters.check_matches(self._policy)
-        self._loaded()  # some ranks may yet load a state, and all must then compare their steps
+        self._unchecked = True  # some ranks may yet load a state, and all must then compare again
         self._watch(model)
 
     @never_compiled
     def check_parameters(self, model: DistributedDataParallel, inputs: object) -> None:
         """For DDP alone, as a hook before each forward pass."""
         if self._guard and torch.is_grad_enabled():
+            self._accumulation.syncs = model.require_backward_grad_sync
             self._guard.check(model, self._parameters.arrived())
 
     def reduce_bucket(self, bucket: Any) -> Future[Tensor]:
@@ -167,9 +179,10 @@ class HookState(State):
             self._parameters.check_all_arrived()
         if not _torch.in_backward():  # Join calls hooks outside backward
             if last:
-                self._end_step()
+                self._end_pass()
+                self._steps.go_to(self._reducer.step + 1)  # as the other ranks' optimisers do
         elif last or alone or model is None or model.skip_all_reduce_unused_params:
-            _torch.after_backward(self._end_step)
+            _torch.after_backward(self._end_pass)
         return _torch_c10d.future_for_cpp(work)
 
     def _bound_model(self, parameter: Tensor) -> DistributedDataParallel | None:
@@ -180,11 +193,9 @@ class HookState(State):
             self._unbind(self._chosen_group)
         if not self._groups and not self._look_for_model(parameter):
             if self._chosen_group is None:
-                warnings.warn(
-                    "qcomm cannot find the DistributedDataParallel that this HookState serves, so "
-                    "it averages over the default process group; pass group=, or use compress_ddp",
-                    RuntimeWarning,
-                    stacklevel=2,
+                raise RuntimeError(
+                    "qcomm cannot tell which DistributedDataParallel this HookState serves, and so "
+                    "which ranks to average over; pass it group=, or use compress_ddp"
                 )
             self._groups = arguments.groups(self._chosen_group, most=2)
         model = self._model() if self._model else None
@@ -207,6 +218,7 @@ class HookState(State):
 
     def _watch(self, model: DistributedDataParallel) -> None:
         self._guard = Guard(model)
+        weakref.finalize(model, _call_if_alive, weakref.WeakMethod(self._accumulation.close))
         model.register_forward_pre_hook(self.check_parameters)
 
     def _take_ranks(self, model: DistributedDataParallel) -> None:
@@ -249,24 +261,33 @@ class HookState(State):
         reducer, lane, has_data = self._reducer, self._lane(gradient), _torch.in_backward()
         if self._unchecked:
             self._parameters.check_matches(self._policy)
-        reducer.begin_step(gradient.device)
+        if not reducer.in_pass:
+            self._steps.before_gradients()
+            if model is not None and _torch_ddp.has_met_join(model):
+                self._follow_ranks_with_data(lane, has_data)
+            reducer.begin_pass(gradient.device)
+        counts_ranks = model is not None and _torch_ddp.divides_by_ranks_with_data(model)
+        policy, earlier = self._policy.at(reducer.step), None
         if not gradient.is_sparse:
-            policy = self._policy.at(reducer.step)
             segments, names = self._parameters.segments(parameters, policy, packed=alone)
             if names and reducer.residuals:
                 reducer.residuals.rename(names)
-        counts_ranks = model is not None and _torch_ddp.divides_by_ranks_with_data(model)
+            earlier = self._accumulation.take(parameters, gradient, alone) if has_data else None
         settings = {"DDP's bucket (see bucket_cap_mb and skip_all_reduce_unused_params)": place}
 
         def reduce(network: Network) -> None:
             route = self._route(network)
-            ranks = _count(network, has_data) if counts_ranks else route.size
+            ranks = _over_ranks(sum, has_data, network) if counts_ranks else route.size
             if gradient.is_sparse:  # it is small already, so it goes as it is
                 gradient.div_(ranks)
                 for link in network.links:
                     dist.all_reduce(gradient, dist.ReduceOp.SUM, link.group)
             else:
-                reducer.all_reduce(route, gradient, Reduction(segments, float(ranks), settings))
+                held = Earlier(earlier, abstains=counts_ranks and not has_data)
+                reduction = Reduction(
+                    segments, float(ranks), settings, is_off=policy.is_off, earlier=held
+                )
+                reducer.all_reduce(route, gradient, reduction)
             if reducer.residuals:
                 self._peaks.append(overflow.peak(gradient))
 
@@ -280,10 +301,22 @@ class HookState(State):
                 raise
 
         errand = Errand("all_reduce", gradient, "the DDP hook")
-        self._latest = lane.start(job, [gradient], bare=True, errand=errand)
+        inputs = [] if earlier is None else [earlier]
+        self._latest = lane.start(job, [gradient], *inputs, bare=True, errand=errand)
         return self._latest
 
-    def _end_step(self) -> None:
+    def _follow_ranks_with_data(self, lane: Lane, has_data: bool) -> None:
+        """Under `Join`, a rank that has run out of data runs no optimiser to count the steps by."""
+
+        def highest(network: Network) -> int:
+            self._route(network)
+            return _over_ranks(max, self._reducer.step if has_data else -1, network)
+
+        step = lane.run(highest)
+        if step != self._reducer.step:
+            self._steps.go_to(step)
+
+    def _end_pass(self) -> None:
         latest, self._latest = self._latest, None
         if latest is None:
             return
@@ -294,7 +327,9 @@ class HookState(State):
             device = peaks[0].device
             highest = torch.stack([peak.to(device) for peak in peaks]).amax()
             overflowed = overflow.on_any_rank(~(highest < math.inf), self._tensor_parallel)
-        self._reducer.end_step(overflowed)
+        self._reducer.end_pass(overflowed)
+        if _torch.in_backward():  # DDP writes the gradients in a callback that is queued by now
+            _torch.after_backward(self._steps.after_pass)
 
     def _rank_in_job(self) -> tuple[int, int]:
         return self._copied_from or super()._rank_in_job()
@@ -330,12 +365,16 @@ class HookState(State):
         return min(dist.get_process_group_ranks(groups[0])) if groups else 0
 
 
-def _count(network: Network, counted: bool) -> int:
-    """The ranks that are `counted`. On a GPU the host waits, as it does in DDP's own `Join`."""
-    count = int(counted)
+def _over_ranks(combine: Callable[[list[int]], int], ours: int, network: Network) -> int:
+    """On a GPU the host waits, as it does in DDP's own `Join`."""
     for link in network.links:
-        count = sum(link.gather_ints(count))
-    return count
+        ours = combine(link.gather_ints(ours))
+    return int(ours)
+
+
+def _call_if_alive(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
+    if alive := method():
+        alive()
 
 
 def _from_release_1(fields: dict[str, Any]) -> dict[str, Any]:
@@ -373,13 +412,13 @@ def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
         TypeError: `state` is not a `HookState`.
     """
     if not isinstance(state, HookState):
-        raise TypeError(f"state must be a qcomm.HookState, not {state!r}; pass HookState(format)")
+        raise TypeError(f"state must be a qcomm.HookState, not {state!r}; pass HookState()")
     return state.reduce_bucket(bucket)
 
 
 def compress_ddp(
     model: torch.nn.Module,
-    format: str | Format,
+    format: Formats | None = None,
     *,
     gather_format: str | Format | None = None,
     overrides: Overrides | None = None,
@@ -394,10 +433,12 @@ def compress_ddp(
     Args:
         model: a `DistributedDataParallel`, or TorchRec's `DistributedModelParallel` for its dense
             part. Either may be compiled.
+        format: a format, or a schedule of them by first optimiser step, such as
+            `{0: "rot8", 100: "rot4"}`. By default, "rot5" after a warm-up in "rot8".
         gather_format: the format of the averaged gradients on their way back; by default `format`.
         overrides: other formats for some parameters, both ways, such as `{"*.bias": "fp32"}`. Keys
             are shell patterns of names, and the first that matches wins.
-        start_step: send this many steps uncompressed first.
+        start_step: send this many optimiser steps uncompressed first.
         group: a 2-D `DeviceMesh` of the model's ranks, [nodes, ranks in a node], to say which
             ranks share a node. By default, qcomm finds that out.
         error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
@@ -410,8 +451,9 @@ def compress_ddp(
 
     Raises:
         TypeError: `model` is not wrapped in DDP, or an option has the wrong type.
-        ValueError: a format hides NaN or Inf, a pattern matches no parameter, `group` does not hold
-            the model's ranks, the ranks disagree, or DDP delays every parameter.
+        ValueError: a format hides NaN or Inf, a schedule lacks step 0, a pattern matches no
+            parameter, `group` does not hold the model's ranks, the ranks disagree, or DDP delays
+            every parameter.
         RuntimeError: the model already has a communication hook.
     """
     ddp = _wrapper_of(model)

@@ -2,13 +2,18 @@
 
 DDP hooks the autograd node of each parameter that needs a gradient as it wraps the model. It never
 learns of a later parameter, nor of the new node that a cast or a parametrisation gives an old one.
+Such a parameter does no harm while no gradient reaches it, so backward raises when one does.
 """
 
+import functools
+import weakref
 from collections.abc import Iterable, Set
+from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from qcomm import _torch, _torch_ddp
 
@@ -20,6 +25,7 @@ class Guard:
         # Of every parameter that has been seen to need a gradient.
         self._nodes: dict[Tensor, Node] = {p: get_gradient_edge(p).node for p in _trained(model)}
         self._passed: _Snapshot | None = None
+        self._traps: list[tuple[Node, RemovableHandle]] = []  # a node lasts while it is held
 
     def check(self, model: DistributedDataParallel, arrived: Set[Tensor]) -> None:
         """`arrived` are those that the hook has had. This must not run inside it."""
@@ -32,20 +38,29 @@ class Guard:
         hooked = self._nodes if _torch_ddp.hooks_autograd_nodes(model) else {}
         renewed = {p for p, node in nodes.items() if hooked.get(p, node) is not node}
         suspects = [p for p in trained if p not in wrapped or p in renewed]
-        if not suspects and len(nodes.keys() | (wrapped & arrived)) > count:
-            suspects = [p for p in trained if p not in self._nodes]
-            suspects = suspects or [p for p in trained if p not in arrived]
-        if suspects:
-            names = [trained[parameter] for parameter in suspects]
-            listed = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED)
-            raise RuntimeError(
-                f"a parameter ({listed}) was added, replaced, cast or unfrozen after the model was "
-                "wrapped in DistributedDataParallel, which will not average its gradient; wrap and "
-                "compress the model again. If you average it yourself, add its name to "
-                "model.parameters_to_ignore"
-            )
-        self._nodes |= nodes
+        averaged = (nodes.keys() - set(suspects)) | (wrapped & arrived)
+        for known in (self._nodes, arrived):  # DDP says how many it averages, but not which
+            if len(averaged) > count:
+                suspects += [p for p in trained if p in averaged and p not in known]
+                averaged -= set(suspects)
+        for _, handle in self._traps:
+            handle.remove()
+        refuse = functools.partial(_refuse, weakref.ref(model), [trained[p] for p in suspects])
+        self._traps = [(nodes[p], nodes[p].register_prehook(refuse)) for p in suspects]
+        self._nodes |= {p: nodes[p] for p in averaged & nodes.keys()}
         self._passed = _Snapshot(model, trained, arrived)
+
+
+def _refuse(model: "weakref.ref[DistributedDataParallel]", names: list[str], new: Any) -> None:
+    if new[0] is None or model() is None:
+        return
+    listed = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED)
+    raise RuntimeError(
+        f"a parameter ({listed}) was added, replaced, cast or unfrozen after the model was "
+        "wrapped in DistributedDataParallel, which will not average its gradient; wrap and "
+        "compress the model again. If you average it yourself, add its name to "
+        "model.parameters_to_ignore"
+    )
 
 
 class _Snapshot:

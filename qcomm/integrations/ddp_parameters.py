@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from qcomm import _torch, _torch_ddp
 from qcomm.collectives.layout import Segment
 from qcomm.collectives.placement import Placement, check_same, check_same_model
-from qcomm.integrations.policy import EXACT, FP32, Policy, Spellings, spellings
+from qcomm.integrations.policy import FP32, OFF, Policy, Spellings, spellings
 
 
 def find_model(state: object, parameter: Tensor | None) -> DistributedDataParallel | None:
@@ -20,6 +20,18 @@ def find_model(state: object, parameter: Tensor | None) -> DistributedDataParall
     That is one that holds `parameter`, if given. Another hook may wrap ours, so if none of those
     holds `state`, they will do if they all have the same process group.
     """
+    model = _search(state, parameter)
+    if model is None and parameter is not None and gc.get_freeze_count():  # which hides objects
+        gc.collect()  # or freezing again would keep garbage for good
+        gc.unfreeze()
+        try:
+            model = _search(state, parameter)
+        finally:
+            gc.freeze()
+    return model
+
+
+def _search(state: object, parameter: Tensor | None) -> DistributedDataParallel | None:
     # `isinstance` would run code of every object's and every class's own.
     is_model = functools.partial(type.__subclasscheck__, DistributedDataParallel)
     models = [each for each in gc.get_objects() if is_model(type(each))]
@@ -46,7 +58,7 @@ class Parameters:
         self._names: dict[Tensor, str] = {}  # from the model
         self._spellings: dict[Tensor, Spellings] = {}
         self._segments: dict[Tensor, Segment] = {}  # in the order of arrival, and in fp32
-        self._policy = EXACT  # of the next field
+        self._policy = OFF  # of the next field
         self._buckets: dict[tuple[int, ...], list[Segment]] = {}  # by their parameters' ids
 
     def learn(self, model: DistributedDataParallel) -> None:
@@ -84,11 +96,8 @@ class Parameters:
     def segments(
         self, parameters: Sequence[Tensor], policy: Policy, packed: bool
     ) -> tuple[list[Segment], dict[str, str]]:
-        """A bucket's segments, and the names for any numbers that were awaited.
-
-        A bucket keeps each parameter's own strides, unless it is `packed` in row-major order.
-        """
-        if policy is not self._policy:
+        """A bucket's segments, and the names for any numbers that were awaited."""
+        if policy != self._policy:
             self._policy, self._buckets = policy, {}
         key = tuple(map(id, parameters))
         if key in self._buckets:
@@ -101,9 +110,7 @@ class Parameters:
                 self.placements.setdefault(name, _placement(parameter))
                 if self._matching:
                     names[self._match(self.awaited, number, name)] = name
-                like = torch.empty_like(parameter, device="meta")
-                if packed or like.stride() != parameter.stride():  # which then has gaps
-                    like = like.contiguous()
+                like = bucket_layout(parameter, packed)
                 self._segments[parameter] = Segment.of(name, like, FP32, FP32)
         self._buckets[key] = [
             self._segments[p].in_formats(*policy.gradient_formats(self._spellings.get(p, ())))
@@ -123,6 +130,17 @@ class Parameters:
         key = number if number in awaited else name
         check_same(name, awaited.pop(key, None), self.placements[name])
         return key
+
+
+def bucket_layout(parameter: Tensor, packed: bool) -> Tensor:
+    """A meta tensor of real numbers, with the strides that the gradient has in its bucket.
+
+    Those are the parameter's own, unless it has gaps or the bucket is `packed` in row-major order.
+    """
+    like = torch.empty_like(parameter, device="meta")
+    if packed or like.stride() != parameter.stride():
+        like = like.contiguous()
+    return torch.view_as_real(like) if like.is_complex() else like
 
 
 def _placement(parameter: Tensor) -> Placement:

@@ -17,17 +17,17 @@ from qcomm.collectives.checkpoint import Record
 from qcomm.collectives.feedback import Piece
 from qcomm.collectives.placement import Placement
 from qcomm.collectives.reducer import Reducer
-from qcomm.collectives.state import State
 from qcomm.formats import Format
 from qcomm.integrations.fsdp_collectives import Gradients, Replicas
 from qcomm.integrations.fsdp_meshes import Meshes
-from qcomm.integrations.fsdp_steps import Steps
-from qcomm.integrations.options import changed, new_reducer
-from qcomm.integrations.policy import Overrides, Policy, spellings
+from qcomm.integrations.fsdp_passes import Passes
+from qcomm.integrations.hook_state import GradientState, new_reducer
+from qcomm.integrations.policy import Formats, Overrides, Policy, spellings
+from qcomm.integrations.steps import Steps
 from qcomm.metrics.monitor import Monitor
 
 
-class FSDPState(State):
+class FSDPState(GradientState):
     """What `compress_fsdp` returns, and the only way to get one.
 
     From when it has a `param_format`, its counters cover the parameters' all-gathers too.
@@ -38,21 +38,27 @@ class FSDPState(State):
     def __init__(
         self,
         reducer: Reducer,
+        steps: Steps,
         placements: Mapping[str, Placement],
         gradients: Mapping[str, Gradients],
         meshes: Meshes,
     ) -> None:
         self._reducer, self._known, self._gradients = reducer, placements, gradients
+        self._steps, self._built = steps, meshes.policy
         self._meshes: Meshes | None = meshes
 
     def __getstate__(self) -> dict[str, Any]:
         """FSDP's modules cannot be copied."""
-        return {**self.__dict__, "_gradients": {}, "_meshes": None}
+        fields = {k: v for k, v in vars(self).items() if k not in ("_steps", "_built")}
+        return {**fields, "_gradients": {}, "_meshes": None}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields, _steps=Steps(fields["_reducer"], tuple))
 
     @never_compiled
     def set_format(
         self,
-        format: str | Format,
+        format: Formats,
         *,
         param_format: str | Format | None = None,
         overrides: Overrides | None = None,
@@ -60,7 +66,8 @@ class FSDPState(State):
         """Send the next steps as `format`. Every rank calls it, between the same two steps.
 
         Options that are left out stay as they were, and residuals go into the next step. "fp32"
-        with no option turns all compression off, of parameters too, until the next call.
+        with no option turns all compression off, of parameters too, until the next call. A schedule
+        counts from the run's step 0. The change is saved with the state.
 
         Raises:
             TypeError: an option has the wrong type.
@@ -74,14 +81,19 @@ class FSDPState(State):
                 "this FSDPState is a copy, or its collectives were replaced; call set_format on "
                 "what the last compress_fsdp returned"
             )
-        options = {"param_format": param_format, "overrides": overrides}
-        meshes.adopt(changed(meshes.policy, self._reducer, format, **options))
-        for each in modules:
-            each.gather_parameters()
+        meshes.adopt(self._asked_for(format, param_format=param_format, overrides=overrides))
+        self._formats = meshes.policy.changes_from(self._built)
+        self._gather_parameters()
 
     def _loaded(self) -> None:
+        super()._loaded()
         if self._meshes:
-            self._meshes.compare_steps()
+            self._meshes.restore(self._in_force())
+            self._gather_parameters()
+
+    def _gather_parameters(self) -> None:
+        for each in dict.fromkeys(self._gradients.values()):
+            each.gather_parameters()
 
     def _placements(self) -> Mapping[str, Placement]:
         return self._known
@@ -109,7 +121,7 @@ class FSDPState(State):
 
 def compress_fsdp(
     model: nn.Module,
-    format: str | Format,
+    format: Formats | None = None,
     *,
     param_format: str | Format | None = None,
     overrides: Overrides | None = None,
@@ -124,12 +136,14 @@ def compress_fsdp(
     replaces it.
 
     Args:
+        format: a format, or a schedule of them by first optimiser step, such as
+            `{0: "rot8", 100: "rot4"}`. By default, "rot5" after a warm-up in "rot8".
         param_format: also send parameters in this format. The model then computes with rounded
             weights, while the optimiser keeps exact ones.
         overrides: other formats for some gradients, such as `{"*.bias": "fp32"}`. Keys are shell
             patterns of names, and the first that matches wins. One that is "bf16", "fp16" or "fp32"
             also replaces a narrower `param_format`.
-        start_step: send this many steps uncompressed first.
+        start_step: send this many optimiser steps uncompressed first.
         error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
             four bytes for each parameter of the whole model between them; on one node, each does.
         grad_scaler: the scaler, if there is one, so that residuals follow its scale and its skips.
@@ -140,9 +154,9 @@ def compress_fsdp(
 
     Raises:
         TypeError: `model` is not a module, or an option has the wrong type.
-        ValueError: nothing in `model` is sharded, a format hides NaN or Inf, `param_format` is
-            stochastic, a pattern matches no parameter, `model` splits modules that were sharded
-            together, or the ranks disagree.
+        ValueError: nothing in `model` is sharded, a format hides NaN or Inf, a schedule lacks step
+            0, `param_format` is stochastic, a pattern matches no parameter, `model` splits modules
+            that were sharded together, or the ranks disagree.
         NotImplementedError: a module shards its parameters over several meshes.
     """
     policy = Policy.of(format, start_step, param_format=param_format, overrides=overrides)
@@ -166,23 +180,24 @@ def compress_fsdp(
         "length": sum(parameter.numel() for parameter in names),
     }
     spelt = {names[parameter]: each for parameter, each in spellings(model).items()}
-    meshes = Meshes(reducer, policy, spelt, groups, settings)
+    steps = Steps(reducer, lambda: [p for group in groups for p in group.sharded_parameters])
+    meshes = Meshes(reducer, steps, policy, spelt, groups, settings)
     _warn_of_custom_collectives(groups, with_all_gather=policy.param_fmt is not None)
 
     placements = {name: Placement.whole(parameter.shape) for parameter, name in names.items()}
     by_name: dict[str, Gradients] = {}
-    steps = Steps(reducer, model, groups)
+    passes = Passes(reducer, steps, model, groups)
     for group, own in own_names.items():
         placements |= zip(own, _placements(group), strict=True)
         gradients = Gradients(meshes, group, own)
         by_name |= dict.fromkeys(own, gradients)
         group.module.set_custom_reduce_scatter(gradients)
-        group.before_reducing(functools.partial(steps.begin, gradients))
-        group.after_last_backward(functools.partial(steps.finish, gradients))
+        group.before_reducing(functools.partial(passes.begin, gradients))
+        group.after_last_backward(functools.partial(passes.finish, gradients))
         if group.replicas > 1:
             group.replace_replica_group(functools.partial(Replicas, gradients=gradients))
         gradients.gather_parameters()
-    return FSDPState(reducer, placements, by_name, meshes)
+    return FSDPState(reducer, steps, placements, by_name, meshes)
 
 
 def _names_in(group: ShardedGroup, names: Mapping[Tensor, str]) -> list[str]:

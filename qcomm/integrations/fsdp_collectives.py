@@ -25,7 +25,7 @@ from qcomm.collectives.scope import Errand, Scope
 from qcomm.collectives.tape import Tape
 from qcomm.formats import Format
 from qcomm.integrations.fsdp_meshes import Meshes
-from qcomm.integrations.policy import EXACT, FP32, Policy, Spellings
+from qcomm.integrations.policy import FP32, OFF, Policy, Spellings
 
 _NAMED = 4  # the most parameters that an error names
 _HOOK = "the FSDP2 hook"
@@ -35,9 +35,11 @@ class _Collective:
     def __init__(self, meshes: Meshes, sharded: ShardedGroup, names: list[str]) -> None:
         self.meshes, self._reducer, self.sharded = meshes, meshes.reducer, sharded
         self._routes, self._names = meshes.routes[sharded.mesh], names
-        self._policy = EXACT  # that the segments follow
+        self._policy = OFF  # that the segments follow
         self._segments = [
-            Segment.of(name, torch.empty(cut.shape, device="meta"), FP32, FP32)
+            Segment.of(
+                name, torch.empty(cut.shape, device="meta"), FP32, FP32, cut.dim, sharded.shards
+            )
             for name, cut in zip(names, sharded.cuts, strict=True)
         ]
         self._width = sum(segment.width for segment in self._segments)
@@ -45,7 +47,7 @@ class _Collective:
     def _follow_policy(self, formats: Callable[[Policy, Spellings], tuple[Format, Format]]) -> bool:
         """Give the segments this step's formats, and say whether those are another policy's."""
         policy = self.meshes.current(self._routes)
-        if policy is self._policy:
+        if policy == self._policy:
             return False
         self._policy, spellings = policy, self.meshes.spellings
         self._segments = [s.in_formats(*formats(policy, spellings[s.name])) for s in self._segments]
@@ -101,7 +103,7 @@ class Gradients(_Collective):
             lambda _: self._reducer.reduce_scatter(route, output_tensor, input_tensor, reduction),
             Errand("reduce_scatter", input_tensor, _HOOK),
         )
-        self._rounded = route.across is not None
+        self._rounded = route.crosses
 
     def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
         route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=2)
@@ -113,7 +115,8 @@ class Gradients(_Collective):
 
     def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
         later = self.divisors()[stages_done] if self._reducer.residuals else 1
-        return Reduction(self._reduced, _divisor(op, group.size()), self._settings, later)
+        divisor = _divisor(op, group.size())
+        return Reduction(self._reduced, divisor, self._settings, later, is_off=self._policy.is_off)
 
 
 class Replicas:
@@ -154,14 +157,14 @@ class AllGather(_Collective):
         # rounded a second time.
         if not _torch.in_backward() and self._follow_policy(_weight_formats):
             self._parts = None
+        plain = route.fewest_bytes("all_gather", output_tensor)
         if (
-            route.across is None
+            not route.crosses
             or (self._policy.param_fmt or FP32).dtype is torch.float32
             or self.sharded.gathers_again
             or not self._holds_weights(input_tensor)
         ):
-            plain = route.ring_bytes(output_tensor.nbytes)
-            self._reducer.traffic.add(plain, plain)
+            self._reducer.traffic.add(route.ring_bytes(output_tensor.nbytes), plain)
             with scope.entered((scope.current() or Scope())._replace(rules=())):  # no region's
                 return all_gather_single(output_tensor, input_tensor, group, async_op)
         if self._parts is None:
@@ -176,7 +179,7 @@ class AllGather(_Collective):
 
         def gather(output: Tensor, input: Tensor) -> None:
             rows = output.view(route.size, len(input))
-            with self._reducer.counting(route, output.nbytes):
+            with self._reducer.counting(route, plain):
                 for span, layout in layouts:
                     with route.scratch:
                         ours = layout.pad(input[None, span], route)[0]

@@ -13,6 +13,7 @@ from qcomm.collectives.lane import lane_of
 from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.reducer import Reducer
 from qcomm.integrations.policy import Policy, Spellings
+from qcomm.integrations.steps import Steps
 
 
 class Routes:
@@ -41,17 +42,18 @@ class Meshes:
     def __init__(
         self,
         reducer: Reducer,
+        steps: Steps,
         policy: Policy,
         spellings: Mapping[str, Spellings],
         groups: Sequence[ShardedGroup],
         settings: agreement.Settings,
     ) -> None:
         self.reducer, self.policy, self.spellings = reducer, policy, spellings
-        self._settings = settings
+        self._steps, self._settings = steps, settings
         devices = {group.mesh: group.device for group in groups}
         self.routes = {mesh: Routes(mesh, on, self._all(policy)) for mesh, on in devices.items()}
         policy.check_matches(spellings)
-        self.compare_steps()  # some ranks may yet load a state
+        self._unchecked = set(self.routes.values())  # some ranks may yet load a state
 
     def adopt(self, policy: Policy) -> None:
         for routes in self.routes.values():
@@ -59,16 +61,19 @@ class Meshes:
         policy.check_matches(self.spellings)
         self.policy = policy
 
-    def compare_steps(self) -> None:
-        """Before each mesh's next collective, if the step decides the format."""
-        self._unchecked = set(self.routes.values()) if self.policy.start_step else set()
+    def restore(self, policy: Policy) -> None:
+        """If the step decides the format, ranks compare theirs before each mesh's next collective."""
+        self.policy = policy
+        if policy.last_change or policy.param_fmt:
+            self._unchecked = set(self.routes.values())
 
     def current(self, routes: Routes) -> Policy:
         """This step's policy, for a collective on these routes."""
+        self._steps.look()
         if routes in self._unchecked:
             routes.check(self._all(self.policy))
             self._unchecked.remove(routes)
         return self.policy.at(self.reducer.step)
 
     def _all(self, policy: Policy) -> agreement.Settings:
-        return {**self._settings, **policy.settings(self.reducer.step)}
+        return {**self._settings, **policy.settings(self._steps.next)}

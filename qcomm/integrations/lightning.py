@@ -3,9 +3,9 @@
 import importlib.util
 from typing import Any
 
-from qcomm.formats import Format
 from qcomm.integrations.ddp import HookState
 from qcomm.integrations.fsdp import FSDPState
+from qcomm.integrations.policy import Formats
 from qcomm.integrations.trainers import Compression, framework, restart
 
 __all__ = ["CompressionCallback"]
@@ -23,6 +23,7 @@ class CompressionCallback(_Callback):
     The state goes into the trainer's checkpoints, and comes back with `ckpt_path`.
 
     Args:
+        format: as for `compress_ddp`. A step is one of the trainer's `global_step`.
         options: any of `compress_ddp`'s or `compress_fsdp`'s. `grad_scaler` is by default the
             precision plugin's.
 
@@ -32,7 +33,7 @@ class CompressionCallback(_Callback):
         ValueError: a format hides NaN or Inf.
     """
 
-    def __init__(self, format: str | Format, **options: Any) -> None:
+    def __init__(self, format: Formats | None = None, **options: Any) -> None:
         self._compression = Compression(format, options)
         self._loaded: dict[str, Any] | None = None  # until there is a hook to take it
         self._fitted: int | None = None  # the id of the module
@@ -53,13 +54,26 @@ class CompressionCallback(_Callback):
         self._fitted = id(pl_module)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loaded, self._loaded, state = self._loaded, None, self.state
-        if state is None or not self._compression.is_hooked or trainer.ckpt_path is None:
-            return
-        if loaded:
-            state.load_state_dict(loaded)
+        is_missing = self._loaded is None and trainer.ckpt_path is not None
+        if is_missing and self.state is not None and self._compression.is_hooked:
+            reason = f"{trainer.ckpt_path} has no state of qcomm's"
+            restart(self.state, {"step": trainer.global_step}, reason)
+        self._follow(trainer)
+
+    def on_train_batch_start(self, trainer: Any, *_: Any) -> None:
+        self._follow(trainer)
+
+    def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
+        self._follow(trainer)
+
+    def _follow(self, trainer: Any) -> None:
+        """Lightning may restore a checkpoint at any time, as its learning rate finder does."""
+        loaded, self._loaded = self._loaded, None
+        if loaded and self.state is not None and self._compression.is_hooked:
+            self.state.load_state_dict(loaded)
+            self._compression.resumed(trainer.global_step)
         else:
-            restart(state, trainer.global_step, f"{trainer.ckpt_path} has no state of qcomm's")
+            self._compression.follow(trainer.global_step)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._loaded = None
@@ -68,7 +82,7 @@ class CompressionCallback(_Callback):
         """Lightning calls this on every rank, and saves rank 0's."""
         if self.state is None or not self._compression.is_hooked:
             return {}
-        return self.state.gather_state_dict() or {}
+        return self._loaded or self.state.gather_state_dict() or {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loaded = state_dict

@@ -30,7 +30,7 @@ def load(state: HookState | FSDPState, folder: Folder, name: str, trainers_step:
     ours = _read(_path(folder, name, rank))
     header = _from_all(ours and {key: ours[key] for key in ours.keys() - {"ranks"}})[0]
     if header is None:
-        restart(state, trainers_step, f"{folder} has no {_path('', name, 0)}")
+        restart(state, {"step": trainers_step}, f"{folder} has no {_path('', name, 0)}")
         return
     ranks, missing = {}, None
     for number in range(rank, header["world_size"], world):
@@ -41,7 +41,7 @@ def load(state: HookState | FSDPState, folder: Folder, name: str, trainers_step:
             ranks[str(number)] = saved["ranks"].get(str(number))
     if absent := [number for number in _from_all(missing) if number is not None]:
         reason = f"{folder} has no {_path('', name, absent[0])} of the same step as rank 0's"
-        restart(state, header["step"], reason)
+        restart(state, {key: header[key] for key in ("step", "kind")}, reason)
     else:
         state.load_state_dict({**header, "ranks": ranks})
 

@@ -14,10 +14,9 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch, _torch_fsdp
-from qcomm.formats import Format
 from qcomm.integrations.ddp import HookState, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
-from qcomm.integrations.policy import Policy
+from qcomm.integrations.policy import Formats, Policy
 
 _DDP, _FSDP2 = (
     [
@@ -42,7 +41,7 @@ def framework(module: str, extra: str) -> ModuleType:
 class Compression:
     """A format and options, checked at once, for a model that may be wrapped later and again."""
 
-    def __init__(self, format: str | Format, options: Mapping[str, Any]) -> None:
+    def __init__(self, format: Formats | None, options: Mapping[str, Any]) -> None:
         known = list(dict.fromkeys(_DDP + _FSDP2))
         for name in options.keys() - known:
             raise TypeError(f"{name}={options[name]!r} is no option; use any of {', '.join(known)}")
@@ -52,6 +51,7 @@ class Compression:
         self.state: HookState | FSDPState | None = None
         self.is_hooked = False  # which on one process it never is
         self._model: weakref.ref[nn.Module] | None = None
+        self._trainers_step: int | None = None  # when it was last read
 
     def __getstate__(self) -> dict[str, Any]:
         """Trainers pickle themselves to start their ranks, which hook their own models."""
@@ -80,23 +80,37 @@ class Compression:
                 "Accelerate wraps no model that was first prepared for evaluation, and then "
                 "averages no gradient; with Trainer, use eval_on_start=True"
             )
-        self.is_hooked, self._model = not is_alone, weakref.ref(wrapped)
+        self.is_hooked, self._model, self._trainers_step = not is_alone, weakref.ref(wrapped), None
         return self.state
+
+    def follow(self, step: int) -> None:
+        """Take the trainer's count of optimiser steps, whenever that has changed.
+
+        It may have counted a step that a loss scaler skipped, or have gone back to an earlier one.
+        """
+        before, self._trainers_step = self._trainers_step, step
+        if self.state is not None and self.is_hooked and step != before:
+            self.state.follow_trainer(step, rewound=before is not None and step < before)
+
+    def resumed(self, step: int) -> None:
+        """The state is now that of the trainer's checkpoint, which is of this step."""
+        self._trainers_step = None
+        self.follow(step)
 
     def _idle_state(self) -> HookState:
         """It counts nothing, but lets code for several ranks run on one."""
         return HookState(self._format, **{k: v for k, v in self._options.items() if k in _DDP})
 
 
-def restart(state: HookState | FSDPState, step: int, reason: str) -> None:
-    """For a checkpoint without the state: go on from `step`, with no residuals."""
+def restart(state: HookState | FSDPState, header: Mapping[str, Any], reason: str) -> None:
+    """For a checkpoint without the whole state: take `header`'s fields, and no residuals."""
     saved, rank = state.state_dict(), str(dist.get_rank())
     (record,) = saved["ranks"][rank]
     saved["ranks"][rank] = ({**record, "residuals": {}, "residual_count": 0},)
-    state.load_state_dict({**saved, "step": step})
+    state.load_state_dict({**saved, **header})
     if dist.get_rank() == 0:
         warnings.warn(
-            f"{reason}, so qcomm goes on from step {step} with no residuals",
+            f"{reason}, so qcomm goes on from step {state.step} with no residuals",
             RuntimeWarning,
             stacklevel=2,
         )

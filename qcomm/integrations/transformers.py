@@ -4,10 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from qcomm.formats import Format
 from qcomm.integrations import trainer_files
 from qcomm.integrations.ddp import HookState
 from qcomm.integrations.fsdp import FSDPState
+from qcomm.integrations.policy import Formats
 from qcomm.integrations.trainers import Compression, framework
 
 __all__ = ["TrainerCompression", "compress_trainer"]
@@ -33,6 +33,10 @@ class TrainerCompression(_Callback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._hook()
+        self._compression.follow(self._trainer.state.global_step)
+
+    def on_step_end(self, *_: Any, **__: Any) -> None:
+        self._compression.follow(self._trainer.state.global_step)
 
     def _hook(self) -> HookState | FSDPState:
         trainer = self._trainer  # a callback's own `model` is the unwrapped one
@@ -45,7 +49,9 @@ class TrainerCompression(_Callback):
     def _load(self, folder: str | None) -> None:
         state = self._hook()
         if folder is not None and self._compression.is_hooked:
-            trainer_files.load(state, folder, _FILES, self._trainer.state.global_step)
+            step = self._trainer.state.global_step
+            trainer_files.load(state, folder, _FILES, step)
+            self._compression.resumed(step)
 
     def _follow(self, method: str, ours: Callable[[Any], None]) -> None:
         setattr(
@@ -58,12 +64,15 @@ def _both(theirs: Callable[..., Any], ours: Callable[[Any], None], folder: Any) 
     ours(folder)
 
 
-def compress_trainer(trainer: Any, format: str | Format, **options: Any) -> TrainerCompression:
+def compress_trainer(
+    trainer: Any, format: Formats | None = None, **options: Any
+) -> TrainerCompression:
     """Send a `Trainer`'s gradients as `format`, under DDP or FSDP2. Call it before `train()`.
 
     The state goes into the trainer's checkpoints, and comes back with `resume_from_checkpoint`.
 
     Args:
+        format: as for `compress_ddp`. A step is one of the trainer's `global_step`.
         options: any of `compress_ddp`'s or `compress_fsdp`'s. `grad_scaler` is by default the
             trainer's.
 

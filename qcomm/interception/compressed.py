@@ -185,6 +185,7 @@ def _splits(call: Call) -> agreement.Splits:
     return agreement.Splits(
         arguments.splits("input_split_sizes", call.splits[1], "input", inputs[0], ranks),
         arguments.splits("output_split_sizes", call.splits[0], "output", outputs[0], ranks),
+        row=arguments.row_length(outputs[0], inputs[0]),
     )
 
 

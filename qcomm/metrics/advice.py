@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from qcomm.formats import Format, get_format
 from qcomm.metrics.reports import ErrorStatistics
 
+# The hooks' format when none is given: the fewest bits within 0.1% of fp32's loss in the study.
+DEFAULT_SCHEDULE = {0: "rot8", 16: "rot5"}
 # The two steps of docs/choosing-a-format.md, and an SNR that the first just gives most tensors.
 FIRST, SECOND, FIRST_SNR_DB = "rot6", "rot4", 31.0
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, cast
 import torch
 from torch import Tensor
 
-from qcomm.formats import FLOAT32_MAX, Format, RoundingMode
+from qcomm.formats import FLOAT32_MAX, Format, RoundingMode, tables
 from qcomm.formats.elements import Codebook, Companded, Float4
 from qcomm.formats.rotations import Hadamard
 from qcomm.formats.tables import LEAST_PEAK, TINY_RANGE
@@ -117,9 +117,15 @@ def _encode_int8(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     hi = x.amax(dim=1, keepdim=True) + 0.0
     half = torch.where((hi - lo).isinf(), constant(0.5, x), constant(1, x))
     span = hi * half - lo * half
-    inverse = constant(255, x) / (span + TINY_RANGE)
+    step, inverse = span / (255 * half), constant(255, x) / (span + TINY_RANGE)
+    if fmt.keep_zeros:  # `lo` moves down to a whole number of steps from zero
+        aligned = (x == 0).any(dim=1, keepdim=True) & (span < tables.INT8_ALIGNED_SPAN)
+        wider = (span / constant(254, x)).clamp(min=tables.INT8_LEAST_STEP)
+        wider = (wider.view(torch.int32) & tables.INT8_STEP_MASK).view(torch.float32)
+        step, inverse = wider.where(aligned, step), (constant(1, x) / wider).where(aligned, inverse)
+        lo = (0.0 - (0.5 - lo * inverse).round() * step).where(aligned, lo)
     codes = ((x * half - lo * half) * inverse).round().byte()
-    return codes, _reinterpret(torch.cat([span / (255 * half), lo], dim=1), torch.uint8)
+    return codes, _reinterpret(torch.cat([step, lo], dim=1), torch.uint8)
 
 
 def _decode_int8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
@@ -179,9 +185,13 @@ def _signs(fmt: Format, like: Tensor) -> Tensor:
 
 def _encode_int4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     y = _butterflies(x * _signs(fmt, x) * 2**-5)
+    unrotated = (x == 0).any(dim=1, keepdim=True) & fmt.keep_zeros
+    y = x.where(unrotated, y)
     lo, hi = y.amin(dim=1, keepdim=True), y.amax(dim=1, keepdim=True)
     peak = torch.where(hi >= -lo, hi, lo)
     scale = (peak * 2**-7).bfloat16()
+    if fmt.keep_zeros:
+        scale = (scale.view(torch.int16) & -2 | unrotated).view(torch.bfloat16)
     reached = _count_reached(y / scale.float(), cast(Codebook, fmt.element).thresholds)
     codes = ((reached + 9) % 16).byte()  # seven thresholds lie below zero, whose nibble is 0
     visible = peak.abs() >= LEAST_PEAK
@@ -191,7 +201,9 @@ def _encode_int4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
 def _decode_int4(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
     scale = _reinterpret(scales, torch.bfloat16).float()
     levels = constant(cast(Codebook, fmt.element).levels, codes)[codes.long()]
-    return _keep_finite(_butterflies(levels) * _signs(fmt, codes) * scale + 0.0, scale.isfinite())
+    unrotated = (scales[:, :1] & 1 == 1) & fmt.keep_zeros
+    sums = levels.where(unrotated, _butterflies(levels) * _signs(fmt, codes))
+    return _keep_finite(sums * scale + 0.0, scale.isfinite())
 
 
 def _rot_steps(fields: Tensor, exponent: Tensor) -> Tensor:
@@ -205,17 +217,27 @@ def _rot_steps(fields: Tensor, exponent: Tensor) -> Tensor:
 def _encode_rot(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     element, middle = cast(Companded, fmt.element), 2 ** (fmt.code_bits - 1)
     y = _butterflies(x.view(-1, 32) * _signs(fmt, x) * 2**-5).view(-1, 8, 32)
+    blocks = x.view(y.shape)
+    blurred = (blocks == 0).any(dim=2) & (y.abs().amax(dim=2) >= LEAST_PEAK)
+    unrotated = blurred.any(dim=1, keepdim=True) & fmt.keep_zeros
+    y = blocks.where(unrotated[..., None], y)
     amax = y.abs().amax(dim=2)
     visible = amax >= LEAST_PEAK
-    wanted = amax * (constant(1, x) / constant(element.peak, x))
-    eighths = (wanted.view(torch.int32).long() + 2**19 >> 20).where(visible, 0)  # 3 mantissa bits
+    peak = constant(element.unrotated_peak, x).where(unrotated, constant(element.peak, x))
+    wanted = (amax * (constant(1, x) / peak)).view(torch.int32).long()
+    # The step keeps 3 mantissa bits: the nearest, or in an unrotated group the next above.
+    eighths = (wanted + torch.where(unrotated, 2**20 - 1, 2**19) >> 20).where(visible, 0)
     exponent = eighths.amax(dim=1, keepdim=True) >> 3
+    if fmt.keep_zeros:  # an even exponent marks an unrotated group
+        exponent += (exponent & 1) == unrotated
     below = 8 * exponent + 7 - eighths
     fields = (127 - torch.minimum(below, (below >> 2) + 48)).clamp(min=0).where(visible, 0)
 
     t = y * (constant(1, x) / _rot_steps(fields, exponent))[..., None]
     thirds = t + t + t.clamp(-element.knee, element.knee)  # of a cell, in cells of either width
-    cells = _fma(thirds, constant(1 / 3, x), constant(middle, x)).clamp(0, 2 * middle - 1)
+    cells = _fma(thirds, constant(1 / 3, x), middle + 0.5 * unrotated[..., None]).clamp(
+        0, 2 * middle - 1
+    )
     codes = cells.where(fields[..., None] > 0, 0).byte().flatten(1)
     places = torch.arange(0, 63, 7, device=x.device)
     scales = (torch.cat([fields, exponent], dim=1) << places).sum(dim=1, keepdim=True)
@@ -226,9 +248,11 @@ def _decode_rot(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
     knee, middle = cast(Companded, fmt.element).knee, 2 ** (fmt.code_bits - 1)
     fields = _reinterpret(scales, torch.int64) >> torch.arange(0, 56, 7, device=codes.device) & 127
     exponent = scales[:, 7:].long()
-    v = codes.float() - (middle - 0.5)
-    sums = _butterflies(3 * v - v.clamp(-knee, knee))  # twice the levels; every sum is exact
-    x = sums * (_rot_steps(fields, exponent).view(-1, 1) * 0.5) * _signs(fmt, codes) + 0.0
+    unrotated = ((exponent & 1 == 0) & fmt.keep_zeros).repeat_interleave(8, dim=0)
+    v = codes.reshape(-1, 32).float() - (middle - 0.5) - 0.5 * unrotated
+    levels = 3 * v - v.clamp(-knee, knee)  # doubled, so that every sum is exact
+    sums = levels.where(unrotated, _butterflies(levels) * _signs(fmt, codes))
+    x = sums * (_rot_steps(fields, exponent).view(-1, 1) * 0.5) + 0.0
     return x.clamp(-FLOAT32_MAX, FLOAT32_MAX).view(codes.shape).where(exponent < 255, torch.nan)
 
 

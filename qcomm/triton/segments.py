@@ -1,4 +1,4 @@
-"""The kernel that `segment_table.py` describes.
+"""The kernel that pads and balances, as `segment_table.py` describes it.
 
 Each program takes TILE columns of one row, and goes through the parameters that have any of them.
 """
@@ -12,43 +12,55 @@ from torch import Tensor
 from qcomm import segment_table
 from qcomm.segment_table import COLUMNS
 from qcomm.triton import INTERPRETED
-from qcomm.triton.floats import widen
+from qcomm.triton.floats import from_bits, narrow, widen
 from qcomm.triton.runtime import launch
 
 _TILE = 2**13 if INTERPRETED else 1024
 
-_PAD, _UNPAD, _MARK, _NO_FLAGS, _FIELDS = (
+_PAD, _UNPAD, _LEND, _MOST_LENT, _FIELDS = (
     tl.constexpr(getattr(segment_table, name))
-    for name in ("PAD", "UNPAD", "MARK", "NO_FLAGS", "FIELDS")
+    for name in ("PAD", "UNPAD", "LEND", "MOST_LENT", "FIELDS")
 )
-_START, _LENGTH, _PACKED_START, _PADS_WITH_LAST, _FIRST_FLAG, _ROW_WIDTH, _ROWS = map(
-    tl.constexpr, COLUMNS
-)
+_START, _LENGTH, _PACKED_START, _PADS_WITH_LAST = map(tl.constexpr, COLUMNS[:4])
+ROWS, ROW_WIDTH, TAPS, FIRST_ROW, FIRST_COLUMN, COLUMN_STEP = map(tl.constexpr, COLUMNS[4:])
 
 
 def run(
-    job: int, padded: Tensor, other: Tensor | None, flags: Tensor | None, table: Tensor, first: int
+    job: int,
+    padded: Tensor,
+    other: Tensor,
+    table: Tensor,
+    first: int,
+    exponents: Tensor | None = None,
+    shards: Tensor | None = None,
+    values: Tensor | None = None,
+    scale: Tensor | None = None,
 ) -> Callable[..., None]:
     height, width = padded.shape
-    strides = [0 if tensor is None else tensor.stride(0) for tensor in (padded, other, flags)]
-    arguments = (padded, other, flags, table, *strides, len(table) - 1, first, first + width)
+    strides = [0 if tensor is None else tensor.stride(0) for tensor in (padded, other, values)]
+    tensors = (padded, other, table, exponents, shards, values, scale)
+    sizes = (*strides, len(table) - 1, first, first + width)
+    grid = (-(-width // _TILE), height)
     return launch(
-        _kernel, (-(-width // _TILE), height), padded.get_device(), *arguments, job, _TILE
+        _kernel, grid, padded.get_device(), *tensors, *sizes, job, _TILE, enable_fp_fusion=False
     )
 
 
-_SIZES = ["padded_row", "other_row", "flags_row", "count", "first", "stop"]
+_SIZES = ["padded_row", "other_row", "values_row", "count", "first", "stop"]
 
 
-@triton.jit(do_not_specialize=["padded", "other", "flags", *_SIZES])
+@triton.jit(do_not_specialize=["padded", "other", "exponents", "shards", "values", *_SIZES])
 def _kernel(
     padded: tl.tensor,
-    other: "tl.tensor | None",
-    flags: "tl.tensor | None",
+    other: tl.tensor,
     table: tl.tensor,
+    exponents: "tl.tensor | None",
+    shards: "tl.tensor | None",
+    values: "tl.tensor | None",
+    scale: "tl.tensor | None",
     padded_row: tl.int64,
     other_row: tl.int64,
-    flags_row: tl.int64,
+    values_row: tl.int64,
     count: tl.int32,
     first: tl.int64,
     stop: tl.int64,
@@ -56,62 +68,99 @@ def _kernel(
     TILE: tl.constexpr,
 ) -> None:
     row = tl.program_id(1).to(tl.int64)
+    shard = row if shards is None else tl.load(shards + row)
     column = first + tl.program_id(0).to(tl.int64) * TILE
     end = tl.minimum(column + TILE, stop)
     lane = tl.arange(0, TILE)
-    entry = table + find_entry(table, count, column) * _FIELDS
+    entry = table + find_entry(table, count, column, _START) * _FIELDS
 
     while column < end:
-        index, length = column - tl.load(entry + _START), tl.load(entry + _LENGTH)
+        length = tl.load(entry + _LENGTH)
+        index = column - tl.load(entry + _START)
         following = tl.minimum(tl.load(entry + _FIELDS + _START), end)
         within = lane < (following - column).to(tl.int32)
         real = within & (lane < tl.minimum(length - index, TILE).to(tl.int32))
         ours = padded + (row * padded_row + column - first) + lane
+        # Padding counts as the parameter's last value, which it may repeat.
+        index = tl.minimum(index, length - 1)
+        near = tl.minimum(lane, tl.minimum(length - 1 - index, TILE).to(tl.int32))
+        biased = _units(exponents, entry, shard, index, near, within)
 
-        if flags is None:
-            packed = other + (row * other_row + tl.load(entry + _PACKED_START))
+        if JOB <= _UNPAD:
+            packed = other + (row * other_row + tl.load(entry + _PACKED_START) + index) + near
             if JOB == _PAD:
-                repeats = (tl.load(entry + _PADS_WITH_LAST) != 0) & (length > 0)
-                kept = real | (within & repeats)
-                x = tl.load(packed + tl.minimum(index + lane, length - 1), kept)
+                kept = real | (within & (tl.load(entry + _PADS_WITH_LAST) != 0))
+                x = _times(tl.load(packed, kept), 254 - biased, exponents)
                 tl.store(ours, tl.where(kept, x, tl.zeros_like(x)), within)
             else:
-                tl.store(packed + index + lane, tl.load(ours, real), real)
+                tl.store(packed, _times(tl.load(ours, real), biased, exponents), real)
         else:
-            first_flag = tl.load(entry + _FIRST_FLAG)
-            flagged = real & (first_flag != _NO_FLAGS)
-            flag = flags + (row * flags_row + first_flag) + _row_of(entry, index, lane, TILE)
-            if JOB == _MARK:
-                x = tl.load(ours, flagged)
-                tl.store(flag, 1, flagged & ((x if x.dtype == tl.float64 else widen(x)) != 0))
+            theirs = other + (row * other_row + column - first) + lane
+            held = tl.load(theirs, real, 0.0)
+            if JOB == _LEND:
+                lent = _times(held, 254 - biased, exponents)
+                if exponents is not None:
+                    limit = tl.div_rn(_MOST_LENT, tl.load(scale))
+                    limit = tl.where(tl.load(entry + ROWS) > 0, limit, float("inf"))
+                    lent = tl.minimum(tl.maximum(lent, -limit), limit)
+                x = tl.load(values + (row * values_row + column - first) + lane, real)
+                lent = tl.where(real & ((x if x.dtype == tl.float64 else widen(x)) != 0), lent, 0.0)
+                tl.store(ours, lent, within)
+                tl.store(theirs, held - _times(lent, biased, exponents), real)
             else:
-                idle = within & (~real | (tl.load(flag, flagged, 1) == 0))
-                if other is None:
-                    tl.store(ours, tl.zeros((TILE,), padded.dtype.element_ty), idle)
-                else:
-                    theirs = other + (row * other_row + column - first) + lane
-                    tl.store(ours, tl.load(theirs, idle), idle)
+                tl.store(theirs, held + _times(tl.load(ours, real), biased, exponents), real)
 
         column = following
         entry += _FIELDS
 
 
 @triton.jit
-def find_entry(table: tl.tensor, count: tl.tensor, column: tl.tensor) -> tl.tensor:
-    """The last entry that starts at or before `column`."""
+def find_entry(
+    table: tl.tensor, count: tl.tensor, place: tl.tensor, FIELD: tl.constexpr
+) -> tl.tensor:
+    """The last entry whose FIELD is at most `place`."""
     low, high = count * 0, count
     while high - low > 1:
         middle = (low + high) // 2
-        reached = tl.load(table + middle * _FIELDS + _START) <= column
+        reached = tl.load(table + middle * _FIELDS + FIELD) <= place
         low, high = tl.where(reached, middle, low), tl.where(reached, high, middle)
     return low
 
 
 @triton.jit
-def _row_of(entry: tl.tensor, index: tl.tensor, lane: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
-    """(index + lane) // row_width % rows, with no 64-bit division for each lane."""
-    width, rows = tl.load(entry + _ROW_WIDTH), tl.load(entry + _ROWS)
-    left = tl.minimum(width - index % width, TILE).to(tl.int32)  # in the row of `index`
-    further = tl.where(lane < left, 0, 1 + (lane - left) // tl.minimum(width, TILE).to(tl.int32))
-    row = index // width % rows + further % tl.minimum(rows, TILE).to(tl.int32)
-    return tl.where(row < rows, row, row - rows)
+def _units(
+    exponents: "tl.tensor | None",
+    entry: tl.tensor,
+    shard: tl.tensor,
+    index: tl.tensor,
+    near: tl.tensor,
+    mask: tl.tensor,
+) -> tl.tensor:
+    """The exponent fields of the units of values `index + near`, with 32-bit division for each."""
+    if exponents is None:
+        biased = tl.full(near.shape, 127, tl.int32)
+    else:
+        rows, width = tl.load(entry + ROWS), tl.load(entry + ROW_WIDTH)
+        along = ((index % width).to(tl.int32) + near).to(tl.uint32)
+        further = along // width.to(tl.uint32)
+        column = (along - further * width.to(tl.uint32)) // tl.load(entry + TAPS).to(tl.uint32)
+        of_rows = exponents + (tl.load(entry + FIRST_ROW) + shard * rows + index // width)
+        of_columns = exponents + (
+            tl.load(entry + FIRST_COLUMN) + shard * tl.load(entry + COLUMN_STEP)
+        )
+        mask &= rows > 0
+        both = tl.load(of_rows + further.to(tl.int32), mask, 127).to(tl.int32)
+        both += tl.load(of_columns + column.to(tl.int32), mask, 127).to(tl.int32)
+        biased = tl.minimum(tl.maximum(both - 127, 1), 253)
+    return biased
+
+
+@triton.jit
+def _times(x: tl.tensor, biased: tl.tensor, exponents: "tl.tensor | None") -> tl.tensor:
+    if exponents is None:
+        product = x
+    elif x.dtype == tl.float64:
+        product = x * from_bits(biased << 23).to(tl.float64)
+    else:
+        product = narrow(widen(x) * from_bits(biased << 23), x.dtype)
+    return product

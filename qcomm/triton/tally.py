@@ -78,7 +78,7 @@ def _tally(
     program = tl.program_id(0).to(tl.int64)
     begin = first + program * span
     end = tl.minimum(begin + span, stop)
-    number = find_entry(table, count, begin)
+    number = find_entry(table, count, begin, _START)
     start = tl.load(table + number * _FIELDS + _START)
 
     while (number < count) & (start < end):

@@ -9,6 +9,7 @@ import qcomm
 from qcomm import ops
 from tests.codecs.samples import (
     EVERY_NAME,
+    KEEPING_ZEROS,
     NAMES,
     SCALED,
     VARIANTS,
@@ -63,7 +64,14 @@ def test_awkward_values(compiled_backend, format):
     check_round_trip(awkward()[:-3], format, compiled_backend.device)
 
 
-@pytest.mark.parametrize("format", EVERY_NAME + VARIANTS[2:4] + ["mx4:ebits=3:mbits=0"])
+@pytest.mark.parametrize("format", [*KEEPING_ZEROS, "int8:group_size=100:keep_zeros=true"])
+def test_awkward_values_among_zeros(compiled_backend, format):
+    x = awkward(64)
+    holed = x.where(torch.rand(len(x)) > 0.02, 0)
+    check_round_trip(torch.cat([x, holed])[:-3], format, compiled_backend.device)
+
+
+@pytest.mark.parametrize("format", EVERY_NAME + VARIANTS[2:4] + ["mx4:ebits=3:mbits=0"] + KEEPING_ZEROS[1:3])
 def test_any_bytes_decode_alike(compiled_backend, format):
     fmt = qcomm.get_format(format)
     numel = 2048 * 32

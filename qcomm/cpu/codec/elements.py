@@ -33,6 +33,7 @@ from qcomm.cpu.simd.vector import (
     U64,
     Lane,
     Vector,
+    any_lane,
     constant,
     floor,
     fma,
@@ -44,7 +45,7 @@ from qcomm.cpu.simd.vector import (
     multiply_add,
     where,
 )
-from qcomm.formats import FLOAT32_MAX, RoundingMode
+from qcomm.formats import FLOAT32_MAX, RoundingMode, tables
 from qcomm.formats.elements import Codebook, Float, Float4, Float8
 from qcomm.formats.rotations import Hadamard
 from qcomm.formats.scales import RoundedExponent, rounding_offset
@@ -64,7 +65,7 @@ class Plan(NamedTuple):
 class Codec:
     """An element codec. One with no scale needs only `quantize` and `dequantize`."""
 
-    # What `plan` needs of each group: the lane type to compare `measure`'s bits as, and how.
+    # What `plan` needs of each group: the lane type to compare each of `measure`'s as, and how.
     extremes: Sequence[tuple[Lane, Callable[[Vector, Vector], Vector]]] = ((I32, maximum),)
 
     def __init__(self, wire: Wire) -> None:
@@ -73,12 +74,14 @@ class Codec:
         self.element: Any = wire.element
         self.scale: Any = wire.scale
         self.rotation: Any = wire.rotation
+        if wire.keep_zeros:
+            self.extremes = (*self.extremes, (I32, minimum))  # the least magnitude
 
     def rotate(self, x: Vector) -> Vector:
         return x
 
-    def measure(self, x: Vector) -> Vector:
-        return magnitude_bits(x)
+    def measure(self, x: Vector, rotated: Vector) -> Sequence[Vector]:
+        return [magnitude_bits(x)]
 
     def plan(self, extremes: Sequence[Vector], noise: Noise) -> Plan:
         raise NotImplementedError
@@ -197,18 +200,25 @@ class Int8(Codec):
     # As integers, the bits give both ends of the range, and NaN is never lost in a comparison.
     extremes = ((I32, maximum), (U32, maximum), (U32, minimum))
 
-    def measure(self, x: Vector) -> Vector:
-        return x
+    def measure(self, x: Vector, rotated: Vector) -> Sequence[Vector]:
+        return [x, x, x, *[magnitude_bits(x)] * self.wire.keep_zeros]
 
     def plan(self, extremes: Sequence[Vector], noise: Noise) -> Plan:
-        most_positive, most_negative, least = (bits.view(I32) for bits in extremes)
+        most_positive, most_negative, least = (bits.view(I32) for bits in extremes[:3])
         hi = where(most_positive >= 0, most_positive, least).view(F32) + 0.0
         lo = where(most_negative < 0, most_negative, least).view(F32) + 0.0
         half = where(hi - lo == math.inf, constant(0.5, F32), 1.0)  # keeps the span finite
         span = hi * half - lo * half
-        scale = (span / (255 * half)).view(U32).to(U64) | lo.view(U32).to(U64) << 32
         finite = maximum(magnitude_bits(hi), magnitude_bits(lo)) < INFINITY
-        return Plan(finite, scale, [half, lo * half, 255 / (span + TINY_RANGE)])
+        step, inverse = span / (255 * half), 255 / (span + TINY_RANGE)
+        if self.wire.keep_zeros:  # `lo` moves down to a whole number of steps from zero
+            aligned = (extremes[3] == 0) & (span < tables.INT8_ALIGNED_SPAN)
+            wider = maximum(span / 254, tables.INT8_LEAST_STEP).view(I32) & tables.INT8_STEP_MASK
+            step = where(aligned, wider.view(F32), step)
+            inverse = where(aligned, 1 / step, inverse)
+            lo = where(aligned, 0.0 - (0.5 - lo * inverse + 2.0**23 - 2.0**23) * step, lo)
+        scale = step.view(U32).to(U64) | lo.view(U32).to(U64) << 32
+        return Plan(finite, scale, [half, lo * half, inverse])
 
     def quantize(self, x: Vector, factors: Sequence[Vector], noise: Noise) -> Vector:
         half, start, inverse = factors
@@ -314,16 +324,19 @@ class Int4(Codec):
 
     def rotate(self, x: Vector) -> Vector:
         """Dividing by 32 first keeps the sums finite, and leaves none for the way back."""
-        return _butterflies(x * constant([sign * 2**-5 for sign in self.rotation.signs], F32))
+        y = _butterflies(x * constant([sign * 2**-5 for sign in self.rotation.signs], F32))
+        return where(any_lane(x == 0), x, y) if self.wire.keep_zeros else y
 
-    def measure(self, x: Vector) -> Vector:
-        return x
+    def measure(self, x: Vector, rotated: Vector) -> Sequence[Vector]:
+        return [rotated, rotated, *[magnitude_bits(x)] * self.wire.keep_zeros]
 
     def plan(self, extremes: Sequence[Vector], noise: Noise) -> Plan:
-        most_positive, most_negative = (bits.view(I32) for bits in extremes)
+        most_positive, most_negative = (bits.view(I32) for bits in extremes[:2])
         peak = where(most_positive >= most_negative & MAGNITUDE, most_positive, most_negative)
         visible = peak & MAGNITUDE >= bits_of(LEAST_PEAK)  # a smaller group is sent as zeros
         scale = narrow(peak.view(F32) * 2**-7, torch.bfloat16)  # the peak is 128 steps
+        if self.wire.keep_zeros:  # an odd scale marks an unrotated group
+            scale = scale & 0xFFFE | (extremes[2] == 0).to(U16)
         divisor = where(visible, widen(scale, torch.bfloat16), math.inf)  # Inf gives nibbles of 0
         return Plan(peak & MAGNITUDE < INFINITY, where(visible, scale, 0), [divisor])
 
@@ -337,9 +350,10 @@ class Int4(Codec):
 
     def dequantize(self, codes: Vector, scale: Vector) -> Vector:
         step = widen(scale.view(U16), torch.bfloat16)
-        sums = _butterflies(lookup(self.element.levels, codes).to(I16)) * constant(
-            self.rotation.signs, I16
-        )
+        levels = lookup(self.element.levels, codes).to(I16)
+        sums = _butterflies(levels) * constant(self.rotation.signs, I16)
+        if self.wire.keep_zeros:
+            sums = where(scale.view(U16) & 1 == 1, levels, sums)
         values = multiply_add(sums.to(I32).to(F32), step, 0.0)  # the product is exact; -0 goes
         return _keep_finite(values, _is_huge(magnitude_bits(step)))
 

@@ -105,15 +105,18 @@ def _encode_scaled(
 def _measure(codec: Codec, groups: Groups, source: Pointer, first: Vector) -> list[Vector]:
     """Each of a group's extremes, narrowed down to `_BATCH` candidates."""
 
-    def candidates(x: Vector) -> list[Vector]:
-        bits = codec.measure(x)[[lane % x.lanes for lane in range(max(x.lanes, _BATCH))]]
-        return [reduce(bits.view(lane), pick, _BATCH) for lane, pick in codec.extremes]
+    def candidates(x: Vector, rotated: Vector) -> list[Vector]:
+        lanes = [lane % x.lanes for lane in range(max(x.lanes, _BATCH))]
+        measured = zip(codec.measure(x, rotated), codec.extremes, strict=True)
+        return [reduce(bits[lanes].view(lane), pick, _BATCH) for bits, (lane, pick) in measured]
 
+    of_first = candidates(source.load(0, groups.lanes), first)
     if groups.one_vector:
-        return candidates(first)
-    best = [Variable(candidate) for candidate in candidates(first)]
+        return of_first
+    best = [Variable(candidate) for candidate in of_first]
     for column in loop(groups.lanes, groups.size, groups.lanes):
-        more = candidates(source.load(minimum(column, groups.size - groups.lanes), groups.lanes))
+        x = source.load(minimum(column, groups.size - groups.lanes), groups.lanes)
+        more = candidates(x, x)
         for variable, candidate, (_, pick) in zip(best, more, codec.extremes, strict=True):
             variable.set(pick(variable.get(), candidate))
     return [variable.get() for variable in best]

@@ -2,12 +2,13 @@
 
 Each of a group's eight blocks has a lane, and *column* j holds value j of every block. So the
 rotation needs no shuffles. Codes and levels fit 16 bits, so columns j and j + 16 share a vector, a
-*pair*, which halves the work on them.
+*pair*, which halves the work on them. Under `keep_zeros`, each group branches on whether it is
+unrotated.
 """
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import cast
 
 from qcomm.cpu.codec.wire import Wire
@@ -21,6 +22,7 @@ from qcomm.cpu.simd.vector import (
     U16,
     U64,
     Vector,
+    any_lane,
     constant,
     dot_pairs,
     fma,
@@ -48,30 +50,53 @@ def encode(
 ) -> None:
     element, signs = cast(Companded, wire.element), cast(Hadamard, wire.rotation).signs
     rotated, peaks = stack(F32, _RUN * _GROUP), stack(I32, _RUN * _BLOCKS)
-    inverses = stack(F32, _RUN * _BLOCKS)
+    inverses, marks = stack(F32, _RUN * _BLOCKS), stack(U8, _RUN)
     for run in loop(0, count, _RUN):
         filled = minimum(count - run, _RUN)
         for slot in loop(0, filled):
-            source = Pointer(values, F32) + (run + slot) * _GROUP
-            peaks.store(slot * _BLOCKS, _rotate(source, rotated + slot * _GROUP, signs))
+            source, out = Pointer(values, F32) + (run + slot) * _GROUP, rotated + slot * _GROUP
+            peak, has_zero = _rotate(source, out, signs)
+            peaks.store(slot * _BLOCKS, peak)
+            if wire.keep_zeros:
+                blurred = any_lane(has_zero & (peak >= bits_of(LEAST_PEAK)))
+                marks.store(slot, blurred.to(U8))
+                with when(blurred):
+                    peaks.store(slot * _BLOCKS, _copy_columns(source, out))
         for slot in loop(0, filled):
-            scale, inverse = _plan(peaks.load(slot * _BLOCKS, _BLOCKS), element)
-            _scale(payload, run + slot, element).store(0, scale)
-            inverses.store(slot * _BLOCKS, inverse)
+            for unrotated in _branches(wire, marks.load(slot) != 0):
+                scale, inverse = _plan(peaks.load(slot * _BLOCKS, _BLOCKS), wire, unrotated)
+                _scale(payload, run + slot, element).store(0, scale)
+                inverses.store(slot * _BLOCKS, inverse)
         for slot in loop(0, filled):
             inverse = inverses.load(slot * _BLOCKS, _BLOCKS)
             wanted = Pointer(ahead, F32) + (run + slot) * _GROUP
-            pairs = _quantize(rotated + slot * _GROUP, inverse, element, wanted)
-            _store_codes(_codes(payload, run + slot, element), pairs, element)
+            pairs = stack(U16, _GROUP)
+            for unrotated in _branches(wire, marks.load(slot) != 0):
+                _quantize(rotated + slot * _GROUP, pairs, inverse, element, wanted, unrotated)
+            codes = [pairs.load(j * 16, 16) for j in range(16)]
+            _store_codes(_codes(payload, run + slot, element), codes, element)
 
 
-def _rotate(source: Pointer, out: Pointer, signs: Sequence[int]) -> Vector:
+def _branches(wire: Wire, unrotated: Vector) -> Iterator[bool]:
+    """Emit a loop's body for each kind of group that the format has. `unrotated` picks one."""
+    if not wire.keep_zeros:
+        yield False
+        return
+    for kind in (False, True):
+        with when(unrotated if kind else ~unrotated):
+            yield kind
+
+
+def _rotate(source: Pointer, out: Pointer, signs: Sequence[int]) -> tuple[Vector, Vector]:
     """Write a group's columns to `out`, rotated but for the last butterflies, between j and j + 16.
 
-    Gives the bits of each block's peak. The larger of |a + b| and |a - b| is |a| + |b|, to the bit.
+    Gives the bits of each block's peak, and whether the block holds a zero. The larger of |a + b|
+    and |a - b| is |a| + |b|, to the bit.
     """
+    zeros = []
     for first in (0, 16):
         columns = [x for j in range(first, first + 16, 4) for x in _load_columns(source + j)]
+        zeros += [where(x == 0, constant(-1, I32), 0) for x in columns]
         flipped = [x * (signs[j] * 2**-5) for j, x in enumerate(columns, first)]
         for j, column in enumerate(_butterflies(flipped), first):
             out.store(j * _BLOCKS, column)
@@ -80,16 +105,29 @@ def _rotate(source: Pointer, out: Pointer, signs: Sequence[int]) -> Vector:
         + magnitude_bits(out.load(at + _GROUP // 2, _WIDE)).view(F32)
         for at in range(0, _GROUP // 2, _WIDE)
     ]
-    return reduce(functools.reduce(maximum, [x.view(I32) for x in sums]), maximum, _BLOCKS)
+    peaks = reduce(functools.reduce(maximum, [x.view(I32) for x in sums]), maximum, _BLOCKS)
+    return peaks, functools.reduce(operator.or_, zeros) < 0
 
 
-def _plan(peaks: Vector, element: Companded) -> tuple[Vector, Vector]:
+def _copy_columns(source: Pointer, out: Pointer) -> Vector:
+    """Write a group's columns to `out` as they are, and give the bits of each block's peak."""
+    columns = [x for j in range(0, _BLOCK, 4) for x in _load_columns(source + j)]
+    for j, column in enumerate(columns):
+        out.store(j * _BLOCKS, column)
+    return functools.reduce(maximum, map(magnitude_bits, columns))
+
+
+def _plan(peaks: Vector, wire: Wire, unrotated: bool) -> tuple[Vector, Vector]:
     """The group's scale, and the inverse of each block's step, or 0 if it is sent as zeros."""
+    element = cast(Companded, wire.element)
     finite = reduce(peaks, maximum) < INFINITY
     visible = peaks >= bits_of(LEAST_PEAK)
-    wanted = peaks.view(F32) * (1 / constant(element.peak, F32))
-    eighths = where(visible, wanted.view(I32) + 2**19 >> 20, 0)  # keeps 3 mantissa bits
+    peak, rounder = (element.unrotated_peak, 2**20 - 1) if unrotated else (element.peak, 2**19)
+    wanted = peaks.view(F32) * (1 / constant(peak, F32))
+    eighths = where(visible, wanted.view(I32) + rounder >> 20, 0)  # keeps 3 mantissa bits
     exponent = reduce(eighths, maximum) >> 3
+    if wire.keep_zeros:  # an even exponent marks an unrotated group
+        exponent = exponent + 1 & -2 if unrotated else exponent | 1
     below = 8 * exponent + 7 - eighths
     fields = where(visible & finite, maximum(127 - minimum(below, (below >> 2) + 48), 0), 0)
     packed = reduce(fields.to(U64) << constant(_PLACES, U64), operator.or_)
@@ -104,9 +142,14 @@ def _steps(fields: Vector, exponent: Vector) -> Vector:
 
 
 def _quantize(
-    columns: Pointer, inverse: Vector, element: Companded, ahead: Pointer
-) -> list[Vector]:
-    """The 16 pairs of codes, in the order of `pack`."""
+    columns: Pointer,
+    pairs: Pointer,
+    inverse: Vector,
+    element: Companded,
+    ahead: Pointer,
+    unrotated: bool,
+) -> None:
+    """Write the 16 pairs of codes, in the order of `pack`."""
     middle, knee = 2 ** (element.bits - 1), element.knee
     tops = where(inverse > 0, constant(2 * middle - 1, I32), 0)  # the highest code of each block
     factors = inverse[[lane % _BLOCKS for lane in range(_WIDE)]]
@@ -114,18 +157,16 @@ def _quantize(
     def cells(y: Vector) -> Vector:
         t = y * factors  # NaN only in a poisoned group, whose codes `tops` clears
         within = minimum(maximum(t, -knee), knee)
-        return fma(multiply_add(t, 2, within), 1 / 3, middle).to(I32)
+        return fma(multiply_add(t, 2, within), 1 / 3, middle + 0.5 * unrotated).to(I32)
 
-    pairs = stack(U16, _GROUP)
     for at in loop(0, _GROUP // 2, _WIDE):
         for offset in range(0, 2 * _WIDE, 16):  # fp32 values in a cache line
             ahead.prefetch(2 * at + offset)
         a, b = columns.load(at, _WIDE), columns.load(at + _GROUP // 2, _WIDE)
-        low, high = cells(a + b), cells(a - b)
+        low, high = (cells(a), cells(b)) if unrotated else (cells(a + b), cells(a - b))
         for lane in range(0, _WIDE, _BLOCKS):
             pair = pack(low[lane : lane + _BLOCKS], high[lane : lane + _BLOCKS])
             pairs.store(2 * (at + lane), minimum(pair, pack(tops, tops)))
-    return [pairs.load(j * 16, 16) for j in range(16)]
 
 
 def _store_codes(out: Pointer, pairs: Sequence[Vector], element: Companded) -> None:
@@ -155,20 +196,33 @@ def decode(
 
         _prefetch_half(Pointer(ahead, F32) + group * _GROUP)
         pairs = _load_codes(_codes(payload, group, element), element)
-        sums = _butterflies([_levels(pair, element) for pair in pairs])
-        sums[0] -= 16 * 2 * (2**element.bits - 1)  # what `_levels` left in each
-        _prefetch_half(Pointer(ahead, F32) + (group * _GROUP + _GROUP // 2))
-        for first in (0, 8):
-            for block, row in enumerate(_rows([x.view(I32) for x in sums[first : first + 8]])):
-                # The last butterflies are within each pair. They also widen it and flip signs.
-                for start, other in ((first, 1), (first + 16, -1)):
-                    weights = [w for sign in signs[start : start + 8] for w in (sign, sign * other)]
-                    whole = dot_pairs(row.view(I16), weights).to(F32)
-                    # The product is exact, and adding 0 removes -0.
-                    out.store(block * _BLOCK + start, multiply_add(whole, units[block], 0.0))
+        for unrotated in _branches(wire, exponent & 1 == 0):
+            if unrotated:
+                sums = [_centred_levels(pair, element) for pair in pairs]
+                mixes = [(1, 0)] * 16 + [(0, 1)] * 16
+            else:
+                sums = _butterflies([_levels(pair, element) for pair in pairs])
+                sums[0] -= 16 * 2 * (2**element.bits - 1)  # what `_levels` left in each
+                # The last butterflies are within each pair. They also flip signs.
+                mixes = [(sign, sign if j < 16 else -sign) for j, sign in enumerate(signs)]
+            _prefetch_half(Pointer(ahead, F32) + (group * _GROUP + _GROUP // 2))
+            _store_values(out, sums, mixes, units)
         with when(exponent >= 127 + 110, likely=False):  # a sum is under 2**15 units
             for at in loop(0, _GROUP, _BLOCK):
                 out.store(at, maximum(minimum(out.load(at, _BLOCK), FLOAT32_MAX), -FLOAT32_MAX))
+
+
+def _store_values(
+    out: Pointer, pairs: Sequence[Vector], mixes: Sequence[tuple[int, int]], units: Vector
+) -> None:
+    """Value j of a block is pair j % 16, weighted by `mixes[j]`, in the block's unit."""
+    for first in (0, 8):
+        for block, row in enumerate(_rows([x.view(I32) for x in pairs[first : first + 8]])):
+            for start in (first, first + 16):
+                weights = [weight for mix in mixes[start : start + 8] for weight in mix]
+                whole = dot_pairs(row.view(I16), weights).to(F32)
+                # The product is exact, and adding 0 removes -0.
+                out.store(block * _BLOCK + start, multiply_add(whole, units[block], 0.0))
 
 
 def _load_codes(source: Pointer, element: Companded) -> list[Vector]:
@@ -189,6 +243,12 @@ def _levels(doubled: Vector, element: Companded) -> Vector:
     """Levels in quarters of a step, which are whole, plus twice the highest code."""
     highest, knee = 2**element.bits - 1, 2 * element.knee
     return 3 * doubled - minimum(maximum(doubled, highest - knee), highest + knee)
+
+
+def _centred_levels(doubled: Vector, element: Companded) -> Vector:
+    """An unrotated group's levels, in quarters of a step. The middle code is zero."""
+    v, knee = doubled - 2**element.bits, 2 * element.knee
+    return 3 * v - minimum(maximum(v, -knee), knee)
 
 
 def _butterflies(columns: Sequence[Vector]) -> list[Vector]:

@@ -23,6 +23,10 @@ class Wire(NamedTuple):
     lanes: int
     one_vector: bool  # is the whole group, so the group size is a constant
 
+    @property
+    def keep_zeros(self) -> bool:
+        return self.scale is not None and self.scale.keep_zeros
+
 
 def describe(fmt: Format) -> Wire:
     lanes = min(LANES, 1 << fmt.group_size.bit_length() - 1)

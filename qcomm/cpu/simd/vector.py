@@ -209,6 +209,10 @@ def where(mask: Vector, yes: Operand, no: Operand) -> Vector:
     return Vector(builder().select(mask.value, a.value, b.value), a.lane)
 
 
+def any_lane(mask: Vector) -> Vector:
+    return mask.view(Lane("u", mask.lanes)) != 0
+
+
 def minimum(x: Vector, limit: Operand) -> Vector:
     """The smaller of the two, lane by lane. A NaN in `x` stays."""
     return where(x > limit, limit, x)

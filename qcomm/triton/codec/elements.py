@@ -33,16 +33,20 @@ Encoded = tuple[tl.tensor, tl.tensor, tl.tensor]  # codes, scales, finite
 
 
 class Extent(NamedTuple):
-    """Columns of integers that bound each row's values. NaN lies beyond Inf in all three."""
+    """Columns of integers that bound each row's values. NaN lies beyond Inf in all of them."""
 
     amax: tl.tensor  # the bits of the largest magnitude
     low: tl.tensor  # the least `_rank`
     high: tl.tensor
+    amin: tl.tensor  # the bits of the smallest magnitude
 
 
 _FLOAT32_MAX = tl.constexpr(tables.FLOAT32_MAX)
 _LEAST_PEAK = tl.constexpr(tables.LEAST_PEAK)
 _TINY_RANGE = tl.constexpr(tables.TINY_RANGE)
+_INT8_STEP_MASK = tl.constexpr(tables.INT8_STEP_MASK)
+_INT8_LEAST_STEP = tl.constexpr(tables.INT8_LEAST_STEP)
+_INT8_ALIGNED_SPAN = tl.constexpr(tables.INT8_ALIGNED_SPAN)
 _NOISE_STEP = tl.constexpr(tables.NOISE_STEP)
 _NOISE_FIRST_MIXER, _NOISE_SECOND_MIXER = map(tl.constexpr, tables.NOISE_MIXERS)
 # Adding this to a small number rounds it to a whole one, and adds that to these bits.
@@ -69,7 +73,7 @@ def encode(
     elif F.codec == "fp8":
         encoded = _encode_fp8(x, extent, F)
     elif F.codec == "int8":
-        encoded = _encode_int8(x, extent)
+        encoded = _encode_int8(x, extent, F)
     elif F.codec == "mx4":
         encoded = _encode_mx4(x, extent, group, lane, seed, F)
     elif F.codec == "mxfp8":
@@ -106,18 +110,29 @@ def measure(x: tl.tensor, valid: "tl.tensor | None") -> "Extent":
     bits = x.to(tl.int32, bitcast=True)
     magnitude = bits & MAGNITUDE
     low = _rank(bits)
-    high = low
+    high, least = low, magnitude
     if valid is not None:
+        least = tl.where(valid, least, MAGNITUDE)
         magnitude = tl.where(valid, magnitude, 0)
         low = tl.where(valid, low, MAGNITUDE)
         high = tl.where(valid, high, NEGATIVE_ZERO)
-    return Extent(tl.max(magnitude, 1)[:, None], tl.min(low, 1)[:, None], tl.max(high, 1)[:, None])
+    return Extent(
+        tl.max(magnitude, 1)[:, None],
+        tl.min(low, 1)[:, None],
+        tl.max(high, 1)[:, None],
+        tl.min(least, 1)[:, None],
+    )
 
 
 @triton.jit
 def merge(a: "Extent", b: "Extent") -> "Extent":
     """The extent of two pieces of a group."""
-    return Extent(tl.maximum(a.amax, b.amax), tl.minimum(a.low, b.low), tl.maximum(a.high, b.high))
+    return Extent(
+        tl.maximum(a.amax, b.amax),
+        tl.minimum(a.low, b.low),
+        tl.maximum(a.high, b.high),
+        tl.minimum(a.amin, b.amin),
+    )
 
 
 @triton.jit
@@ -212,15 +227,21 @@ def _decode_fp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _encode_int8(x: tl.tensor, extent: "Extent") -> "Encoded":
+def _encode_int8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
     lo = from_bits(_rank(extent.low)) + 0.0  # turns -0.0 into +0.0
     hi = from_bits(_rank(extent.high)) + 0.0
     half = tl.where(hi - lo == float("inf"), 0.5, 1.0)  # keeps the span finite
     span = hi * half - lo * half
-    inverse = tl.div_rn(255.0, span + _TINY_RANGE)
+    step, inverse = tl.div_rn(span, 255.0 * half), tl.div_rn(255.0, span + _TINY_RANGE)
+    if F.keep_zeros:  # `lo` moves down to a whole number of steps from zero
+        aligned = (extent.amin == 0) & (span < _INT8_ALIGNED_SPAN)
+        wider = to_bits(tl.maximum(tl.div_rn(span, 254.0), _INT8_LEAST_STEP)) & _INT8_STEP_MASK
+        step = tl.where(aligned, from_bits(wider), step)
+        inverse = tl.where(aligned, tl.div_rn(1.0, step), inverse)
+        lo = tl.where(aligned, (2.0**23 - (0.5 - lo * inverse + 2.0**23)) * step, lo)
     codes = to_bits((x * half - lo * half) * inverse + 2.0**23)  # RNE into the low bits
-    step = tl.div_rn(span, 255.0 * half).to(tl.uint32, bitcast=True)
-    return codes, step.to(tl.int64) | (to_bits(lo).to(tl.int64) << 32), _is_finite(span)
+    scale = step.to(tl.uint32, bitcast=True).to(tl.int64) | (to_bits(lo).to(tl.int64) << 32)
+    return codes, scale, _is_finite(span)
 
 
 @triton.jit
@@ -322,11 +343,17 @@ def signs(lane: tl.tensor, F: tl.constexpr) -> tl.tensor:
 def _encode_int4(x: tl.tensor, lane: tl.tensor, F: tl.constexpr) -> "Encoded":
     tl.static_assert(x.shape[1] == 32, "a row is one whole rotation")
     y = butterflies(x * (signs(lane, F) * 2.0**-5))  # dividing by 32 first keeps the sums finite
+    if F.keep_zeros:
+        unrotated = measure(x, None).amin == 0
+        y = tl.where(unrotated, x, y)
     extent = measure(y, None)
     lo = from_bits(_rank(extent.low))
     hi = from_bits(_rank(extent.high))
     peak = tl.where(hi >= -lo, hi, lo)
     scale = narrow(peak * 2.0**-7, tl.bfloat16)  # the peak is 128 steps
+    if F.keep_zeros:  # an odd scale marks an unrotated group
+        marked = (scale.to(tl.int16, bitcast=True) & -2) | unrotated.to(tl.int16)
+        scale = marked.to(tl.bfloat16, bitcast=True)
 
     # floor(y / scale) with no division for each value: the nearest integer, then an exact check.
     step = tl.abs(widen(scale))
@@ -354,4 +381,6 @@ def _decode_int4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tens
         tl.int8
     )
     x = butterflies(levels.to(tl.float32)) * signs(tl.arange(0, 32)[None, :], F) * step
+    if F.keep_zeros:
+        x = tl.where(scale & 1 == 1, levels.to(tl.float32) * step, x)
     return _keep_finite(x + 0.0, _is_finite(step))

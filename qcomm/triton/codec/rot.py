@@ -26,16 +26,28 @@ def encode(x: tl.tensor, F: tl.constexpr) -> "Encoded":
     y = tl.reshape(butterflies(tl.reshape(x, (8 * GROUPS, 32)) * factors), (GROUPS, 8, 32))
 
     peak = from_bits(tl.max(to_bits(y) & MAGNITUDE, 2))
+    inverse_peak, rounder, middle = F.inverse_peak, 2**19, tl.full((), MIDDLE, tl.float32)
+    if F.keep_zeros:
+        blocks = tl.reshape(x, y.shape)
+        blurred = (tl.min(to_bits(blocks) & MAGNITUDE, 2) == 0) & (peak >= _LEAST_PEAK)
+        unrotated = tl.max(blurred.to(tl.int32), 1)[:, None]
+        y = tl.where(unrotated[:, :, None] == 1, blocks, y)
+        peak = from_bits(tl.max(to_bits(y) & MAGNITUDE, 2))
+        inverse_peak = tl.where(unrotated == 1, F.inverse_unrotated_peak, inverse_peak)
+        rounder += unrotated * (2**19 - 1)
+        middle += 0.5 * unrotated[:, :, None].to(tl.float32)
     visible = ~(peak < _LEAST_PEAK)
-    eighths = tl.where(visible, (to_bits(peak * F.inverse_peak) + 2**19) >> 20, 0)
+    eighths = tl.where(visible, (to_bits(peak * inverse_peak) + rounder) >> 20, 0)
     exponent = tl.max(tl.where(to_bits(peak) < INFINITY, eighths, 255 * 8), 1)[:, None] >> 3
+    if F.keep_zeros:  # an even exponent marks an unrotated group
+        exponent = ((exponent + unrotated) | 1) - unrotated
     below = 8 * exponent + 7 - eighths
     fields = tl.where(visible, tl.maximum(127 - tl.minimum(below, (below >> 2) + 48), 0), 0)
     packed = tl.sum(fields.to(tl.int64) << (7 * tl.arange(0, 8)[None, :]), 1)[:, None]
 
     t = y * tl.where(fields > 0, tl.div_rn(1.0, _steps(fields, exponent)), 0.0)[:, :, None]
     thirds = tl.fma(t, 2.0, tl.clamp(t, -1.0 * F.knee, 1.0 * F.knee))
-    cells = fma(thirds, tl.full((), 1 / 3, tl.float32), tl.full((), MIDDLE, tl.float32))
+    cells = fma(thirds, tl.full((), 1 / 3, tl.float32), middle)
     highest = tl.where(fields > 0, 2 * MIDDLE - 1.0, 0.0)[:, :, None]
     codes = tl.minimum(tl.maximum(cells, 0.0), highest).to(tl.int32)
     return tl.reshape(codes, x.shape), packed | (exponent.to(tl.int64) << 56), exponent < 255
@@ -45,7 +57,7 @@ def encode(x: tl.tensor, F: tl.constexpr) -> "Encoded":
 def decode(codes: tl.tensor, scales: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """Undo `encode`, from a column of scales."""
     BLOCKS: tl.constexpr = 8 * codes.shape[0]
-    half_steps = tl.reshape(_half_steps(scales, tl.arange(0, 8)[None, :]), (BLOCKS,))
+    half_steps = tl.reshape(_half_steps(scales, tl.arange(0, 8)[None, :], F), (BLOCKS,))
     return tl.reshape(_decode(tl.reshape(codes, (BLOCKS, 32)), half_steps, F), codes.shape)
 
 
@@ -57,18 +69,24 @@ def _steps(fields: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _half_steps(scales: tl.tensor, place: tl.tensor) -> tl.tensor:
-    """Of the blocks at these places in their groups."""
+def _half_steps(scales: tl.tensor, place: tl.tensor, F: tl.constexpr) -> tl.tensor:
+    """Of the blocks at these places in their groups. Those of an unrotated group are negated."""
     exponent, fields = (scales >> 56).to(tl.int32) & 255, (scales >> (7 * place)).to(tl.int32) & 127
-    return tl.where(exponent < 255, _steps(fields, exponent) * 0.5, float("nan"))
+    half = tl.where(exponent & 1 == 0, -0.5, 0.5) if F.keep_zeros else 0.5
+    return tl.where(exponent < 255, _steps(fields, exponent) * half, float("nan"))
 
 
 @triton.jit
 def _decode(codes: tl.tensor, half_steps: tl.tensor, F: tl.constexpr) -> tl.tensor:
     """[blocks, 32]. Every product and sum is exact, unless it overflows."""
     v = from_bits((codes << 1) | _HALVES_BITS) - (_HALVES + 2 ** (F.code_bits - 1) - 0.5)
-    sums = butterflies(tl.fma(v, 3.0, -tl.clamp(v, -1.0 * F.knee, 1.0 * F.knee)))
-    x = tl.fma(sums, half_steps[:, None] * signs(tl.arange(0, 32)[None, :], F), 0.0)
+    unrotated = half_steps[:, None] < 0
+    if F.keep_zeros:
+        v -= tl.where(unrotated, 0.5, 0.0)
+    levels = tl.fma(v, 3.0, -tl.clamp(v, -1.0 * F.knee, 1.0 * F.knee))
+    x = tl.fma(butterflies(levels), half_steps[:, None] * signs(tl.arange(0, 32)[None, :], F), 0.0)
+    if F.keep_zeros:
+        x = tl.where(unrotated, tl.fma(levels, -half_steps[:, None], 0.0), x)
     return tl.clamp(x, -_FLOAT32_MAX, _FLOAT32_MAX, propagate_nan=tl.PropagateNan.ALL)
 
 
@@ -85,7 +103,7 @@ def decode_staged(
     low, high = tl.split(pick_words(words, _count_up(group + F.code_bytes // 4, 1, 2)))
     scales = (high.to(tl.int64) << 32) | low.to(tl.int64)
     codes = _unpack(pick_words(words, index).to(tl.int32), F)
-    return tl.reshape(_decode(codes, _half_steps(scales, block & 7), F), (GROUPS, 256))
+    return tl.reshape(_decode(codes, _half_steps(scales, block & 7, F), F), (GROUPS, 256))
 
 
 @triton.jit
@@ -98,7 +116,7 @@ def decode_blocks(
     at = (group + 4 * place)[:, None] + 32 * word
     words = load_integers(at, mask[:, None] & (word < F.code_bits), 4, F.code_alignment)
     scales = load_integers(group + F.code_bytes, mask, 8, F.code_alignment)
-    return _decode(_unpack(words, F), _half_steps(scales, place), F)
+    return _decode(_unpack(words, F), _half_steps(scales, place, F), F)
 
 
 @triton.jit

@@ -39,6 +39,8 @@ class Wire(NamedTuple):
     top: float
     knee: int
     inverse_peak: float
+    keep_zeros: bool
+    inverse_unrotated_peak: float
     rounding_offset: int
     stochastic_scale: bool
     stochastic_casting: bool
@@ -87,6 +89,8 @@ def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = F
         top=fmt.top,
         knee=getattr(fmt.element, "knee", 0),
         inverse_peak=1 / getattr(fmt.element, "peak", 1),
+        keep_zeros=fmt.keep_zeros,
+        inverse_unrotated_peak=1 / getattr(fmt.element, "unrotated_peak", 1),
         rounding_offset=fmt.rounding_offset,
         stochastic_scale=fmt.rounding == RoundingMode.stochastic,
         stochastic_casting=fmt.stochastic_casting,

@@ -1,4 +1,4 @@
-"""Find where an FSDP2 step ends, and whether its gradients overflowed on any rank."""
+"""Find where an FSDP2 backward pass ends, and whether its gradients overflowed on any rank."""
 
 import warnings
 import weakref
@@ -11,13 +11,16 @@ from qcomm._torch_fsdp import ShardedGroup
 from qcomm.collectives import overflow
 from qcomm.collectives.reducer import Reducer
 from qcomm.integrations.fsdp_collectives import Gradients
+from qcomm.integrations.steps import Steps
 
 
-class Steps:
-    """A step ends with the last backward pass in which any of the groups reduced."""
+class Passes:
+    """A pass ends once every group that reduced in it has finished."""
 
-    def __init__(self, reducer: Reducer, model: nn.Module, groups: Sequence[ShardedGroup]) -> None:
-        self._reducer, self._groups = reducer, groups
+    def __init__(
+        self, reducer: Reducer, steps: Steps, model: nn.Module, groups: Sequence[ShardedGroup]
+    ) -> None:
+        self._reducer, self._steps, self._groups = reducer, steps, groups
         self._unsearched: weakref.ref[nn.Module] | None = weakref.ref(model)
         self._unfinished: set[Gradients] = set()
         sharded = {parameter: None for group in groups for parameter in group.parameters}
@@ -25,13 +28,14 @@ class Steps:
         self._levels = overflow.levels_of(dict.fromkeys(each.device_mesh for each in sharded))
 
     def begin(self, gradients: Gradients, indices: list[int]) -> None:
-        self._reducer.begin_step(gradients.sharded.device)
+        self._steps.before_gradients()
+        self._reducer.begin_pass(gradients.sharded.device)
         self._unfinished.add(gradients)
         gradients.expect(indices)
 
     def finish(self, gradients: Gradients) -> None:
         self._unfinished.discard(gradients)
-        if self._unfinished or not self._reducer.in_step:
+        if self._unfinished or not self._reducer.in_pass:
             return
         if _torch.in_backward():  # FSDP may yet reduce a module whose inputs needed no gradient
             _torch.after_backward(self._end)
@@ -39,8 +43,9 @@ class Steps:
             self._end()
 
     def _end(self) -> None:
-        if self._reducer.in_step and not self._unfinished:
-            self._reducer.end_step(self._overflowed() if self._reducer.residuals else None)
+        if self._reducer.in_pass and not self._unfinished:
+            self._reducer.end_pass(self._overflowed() if self._reducer.residuals else None)
+            self._steps.after_pass()
             self._warn_of_later_sharding()
 
     def _overflowed(self) -> Tensor:

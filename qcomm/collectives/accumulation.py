@@ -1,0 +1,67 @@
+"""Round only what is new in a buffer that also holds the average of earlier backward passes.
+
+Rounding that average again in each pass would make the error grow with their number. So it is taken
+out before the all-reduce, and put back afterwards. That is right only if every rank takes out the same
+values, which the user may have changed. So ranks compare checksums, without the host waiting, and take
+out nothing unless all match.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qcomm.collectives.link import Link
+
+_WORDS = 1024  # of 64 bits, in each row that a checksum folds into one
+ROW_BYTES = 8 * _WORDS
+_MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd, with bits that look random
+
+
+class Earlier(NamedTuple):
+    """What this rank's buffer held before its own passes were added."""
+
+    values: Tensor | None = None  # flat, and then any zeros; None is all zeros
+    abstains: bool = False  # this rank's buffer is not counted, so any values suit it
+
+
+@contextlib.contextmanager
+def taken_out(links: Sequence[Link], buffer: Tensor, earlier: Earlier) -> Iterator[None]:
+    """This is a collective, whether or not this rank has earlier values."""
+    values = earlier.values
+    if values is not None:
+        ours = checksum(values)
+        extremes = torch.stack([ours, ~ours])  # the largest complement is that of the least
+    elif earlier.abstains:
+        extremes = torch.full((2,), -(2**63), dtype=torch.int64, device=buffer.device)
+    else:
+        extremes = torch.arange(0, -2, -1, device=buffer.device)
+    for link in links:
+        dist.all_reduce(extremes, dist.ReduceOp.MAX, link.group)
+    if values is not None:
+        values = values[: len(buffer)].masked_fill_(extremes[0] != ~extremes[1], 0)
+        buffer.sub_(values)
+    yield
+    if values is not None:
+        buffer.add_(values)
+
+
+def checksum(values: Tensor) -> Tensor:
+    """One int64 that depends on every bit of the flat `values` and its place. Zeros give 0."""
+    while True:
+        data = values.view(torch.uint8)
+        if len(data) % ROW_BYTES:
+            data = torch.nn.functional.pad(data, (0, -len(data) % ROW_BYTES))
+        words = data.view(torch.int64).view(-1, _WORDS)
+        values = (words >> 32).bitwise_xor_(words).mul_(_weights(words.device)).sum(1)
+        if len(values) <= 1:
+            return values.sum()
+
+
+def _weights(device: torch.device) -> Tensor:
+    """Made anew in each call, since a kept tensor would belong to one stream."""
+    spread = torch.arange(1, _WORDS + 1, device=device).mul_(_MIXERS[0])
+    return (spread >> 31).bitwise_xor_(spread).mul_(_MIXERS[1]).bitwise_or_(1)
