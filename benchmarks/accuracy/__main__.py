@@ -1,4 +1,4 @@
-"""Train three models under each recipe, and compare their losses with fp32's.
+"""Train five workloads under each recipe, and compare their losses with fp32's.
 
 Runs that the results file already holds are skipped, so the study resumes where it stopped. To
 repeat it from nothing, name a new file. It runs on CPUs; requirements.txt lists what it needs.

@@ -5,16 +5,12 @@ The first word is ddp, fsdp or all_to_all. The second is a format, or one of tor
 arguments of qcomm's call, except these:
 
     *.bias=rot8      an entry of `overrides`
-    warm_up=rot8:25  the format of the first 25 steps, after which `set_format` is called
-    finish=rot3:200  the format from step 200 on
-    damping=0.5      multiply the residuals by this after each step
-    adam_scaled      divide each gradient by the root of Adam's second moment while it is rounded
+    warm_up=rot8:25  the format of the first 25 steps, in a schedule
 """
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
@@ -34,7 +30,6 @@ class Job(NamedTuple):
     model: nn.Module
     optimizer: Optimizer
     bits: Callable[[], float]  # for each value sent so far
-    before_step: Callable[[int], None] = lambda step: None
 
 
 def apply(recipe: str, module: nn.Module, new_optimizer: NewOptimizer) -> Job:
@@ -83,44 +78,18 @@ def _powersgd(job: Job, rank: int) -> Job:
     return job._replace(bits=bits)
 
 
-def _hook(
-    job: Job,
-    format: str,
-    warm_up: str = "",
-    finish: str = "",
-    damping: str | None = None,
-    adam_scaled: bool = False,
-    **options: Any,
-) -> Job:
-    first_format, _, switch = warm_up.partition(":")
-    last_format, _, last_switch = finish.partition(":")
-    changes = {switch: format, last_switch: last_format}
-    state = qcomm.HookState(first_format or format, **options)
+def _hook(job: Job, format: str, warm_up: str = "", **options: Any) -> Job:
+    state = qcomm.compress_ddp(job.model, _schedule(format, warm_up), **options)
+    return job._replace(bits=lambda: _bits_sent(state))
 
-    def scaled_hook(state: qcomm.HookState, bucket: dist.GradBucket) -> Future[Tensor]:
-        moments = [job.optimizer.state[p].get("exp_avg_sq") for p in bucket.parameters()]
-        if moments[0] is None:
-            return qcomm.allreduce_hook(state, bucket)
-        roots = [moment.sqrt().flatten() for moment in moments]
-        # The floor is for values that have had no gradient so far.
-        divisors = torch.cat([root.add_(0.01 * root.mean() + 1e-12) for root in roots])
-        bucket.buffer().div_(divisors)
-        return qcomm.allreduce_hook(state, bucket).then(lambda f: f.value().mul_(divisors))
 
-    def before_step(step: int) -> None:
-        if str(step) in changes:
-            state.set_format(changes[str(step)])
-        if damping:
-            for feedback in state._reducer.residuals._distinct:  # qcomm has no such option
-                feedback.before_sum.mul_(float(damping))
-                feedback.after_sum.mul_(float(damping))
-
-    job.model.register_comm_hook(state, scaled_hook if adam_scaled else qcomm.allreduce_hook)
-    return job._replace(bits=lambda: _bits_sent(state), before_step=before_step)
+def _schedule(format: str, warm_up: str) -> dict[int, str]:
+    first, _, steps = warm_up.partition(":")
+    return {0: first, int(steps): format} if warm_up else {0: format}
 
 
 def _bits_sent(state: Any) -> float:
-    return 32 * state.bytes_sent / (state.bytes_sent + state.bytes_saved)
+    return 16 * state.bytes_sent / (state.bytes_sent + state.bytes_saved)
 
 
 def _fsdp(module: nn.Module, new_optimizer: NewOptimizer, format: str, **options: Any) -> Job:

@@ -14,7 +14,7 @@ from benchmarks.accuracy.workloads import Workload
 class Outcome(NamedTuple):
     training: float  # the mean loss of the last fifth of the steps
     validation: float  # with the final weights, in an uncompressed model
-    bits: float  # for each value sent, over the whole run, with padding and flags
+    bits: float  # for each value sent, over the whole run, with padding and exponents
     initial: float | None  # validation loss before the first step; only the baseline takes it
 
 
@@ -32,13 +32,13 @@ def train(workload: Workload, recipe: str, seed: int) -> Outcome:
     )
     losses = torch.zeros(steps, dtype=torch.float64)
     for step in range(steps):
-        job.before_step(step)
         job.optimizer.zero_grad()
-        loss = job.model(workload.batch(generator))
-        loss.backward()
+        for microbatch in workload.batch(generator).chunk(workload.microbatches):
+            loss = job.model(microbatch) / workload.microbatches
+            loss.backward()
+            losses[step] += loss.detach()
         job.optimizer.step()
         schedule.step()
-        losses[step] = loss.detach()
 
     twin.load_state_dict({name: _whole(value) for name, value in module.state_dict().items()})
     training = _mean_over_ranks(losses[-steps // 5 :].mean())

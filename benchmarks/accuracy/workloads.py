@@ -19,6 +19,7 @@ class Workload(abc.ABC):
     ranks = 4
     steps: int
     batch_size: int  # on each rank
+    microbatches = 1  # that a batch is cut into, each reduced by itself with no `no_sync`
     _training: Tensor
     validation: Tensor  # whole batches for every rank
 
@@ -49,10 +50,32 @@ class Transformer(Workload):
         return torch.optim.AdamW(model.parameters(), self.learning_rate, (0.9, 0.95), fused=True)
 
 
-class ChaoticTransformer(Transformer):
-    """It learns more at this rate, but any noise moves its loss either way."""
+class AccumulatingTransformer(Transformer):
+    """A narrower one, whose gradients are added up over eight backward passes."""
 
-    learning_rate = 3e-3
+    ranks, steps, batch_size, microbatches = 2, 150, 16, 8
+
+    def model(self) -> nn.Module:
+        return language_model.Transformer(width=96)
+
+
+class LargeBatch(Workload):
+    """A small network that predicts a byte from the eight before it.
+
+    Its batches are so large that their own noise hides little of the rounding.
+    """
+
+    steps, batch_size, learning_rate = 300, 512, 5e-3
+
+    def __init__(self) -> None:
+        training, held_out = (torch.tensor(list(text.encode())) for text in _python_source())
+        self._training, self.validation = _windows(training, held_out, _NextByte.CONTEXT, 2**15)
+
+    def model(self) -> nn.Module:
+        return _NextByte()
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(model.parameters(), self.learning_rate, (0.9, 0.95), fused=True)
 
 
 class ConvNet(Workload):
@@ -104,7 +127,8 @@ WORKLOADS: dict[str, type[Workload]] = {
     "transformer": Transformer,
     "convnet": ConvNet,
     "distilgpt2": DistilGPT2,
-    "chaotic": ChaoticTransformer,
+    "large_batch": LargeBatch,
+    "accumulation": AccumulatingTransformer,
 }
 
 
@@ -123,6 +147,18 @@ class _DigitClassifier(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         features = self.layers(rows[:, :-1].view(-1, 1, 28, 28) / 255)
         return F.cross_entropy(self.head(features.flatten(1)), rows[:, -1].long())
+
+
+class _NextByte(nn.Module):
+    CONTEXT = 8
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layers = nn.Sequential(nn.Embedding(256, 16), nn.Flatten())
+        self.layers.extend([nn.Linear(16 * self.CONTEXT, 256), nn.GELU(), nn.Linear(256, 256)])
+
+    def forward(self, windows: Tensor) -> Tensor:
+        return F.cross_entropy(self.layers(windows[:, :-1]), windows[:, -1])
 
 
 class _NextToken(nn.Module):

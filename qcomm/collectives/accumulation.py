@@ -1,20 +1,17 @@
 """Round only what is new in a buffer that also holds the average of earlier backward passes.
 
 Rounding that average again in each pass would make the error grow with their number. So it is taken
-out before the all-reduce, and put back afterwards. That is right only if every rank takes out the same
-values, which the user may have changed. So ranks compare checksums, without the host waiting, and take
-out nothing unless all match.
+out before the all-reduce, and put back afterwards. That is right only if every rank takes out the
+same values, which the user may have changed. So ranks compare checksums, without the host waiting,
+and take out nothing unless all match.
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-
-from qcomm.collectives.link import Link
 
 _WORDS = 1024  # of 64 bits, in each row that a checksum folds into one
 ROW_BYTES = 8 * _WORDS
@@ -27,25 +24,24 @@ class Earlier(NamedTuple):
     values: Tensor | None = None  # flat, and then any zeros; None is all zeros
     abstains: bool = False  # this rank's buffer is not counted, so any values suit it
 
+    def ballot(self, device: torch.device) -> Tensor:
+        """The checksum and its complement. The largest complement is that of the least checksum."""
+        if self.values is not None:
+            ours = checksum(self.values)
+            return torch.stack([ours, ~ours])
+        if self.abstains:
+            return torch.full((2,), -(2**63), dtype=torch.int64, device=device)
+        return torch.arange(0, -2, -1, device=device)
 
-@contextlib.contextmanager
-def taken_out(links: Sequence[Link], buffer: Tensor, earlier: Earlier) -> Iterator[None]:
-    """This is a collective, whether or not this rank has earlier values."""
-    values = earlier.values
-    if values is not None:
-        ours = checksum(values)
-        extremes = torch.stack([ours, ~ours])  # the largest complement is that of the least
-    elif earlier.abstains:
-        extremes = torch.full((2,), -(2**63), dtype=torch.int64, device=buffer.device)
-    else:
-        extremes = torch.arange(0, -2, -1, device=buffer.device)
-    for link in links:
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, link.group)
-    if values is not None:
-        values = values[: len(buffer)].masked_fill_(extremes[0] != ~extremes[1], 0)
+    @contextlib.contextmanager
+    def taken_out(self, buffer: Tensor, largest: Tensor) -> Iterator[None]:
+        """`largest` holds the largest of all ranks' ballots."""
+        if self.values is None:
+            yield
+            return
+        values = self.values[: len(buffer)].masked_fill_(largest[0] != ~largest[1], 0)
         buffer.sub_(values)
-    yield
-    if values is not None:
+        yield
         buffer.add_(values)
 
 

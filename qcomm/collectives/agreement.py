@@ -54,21 +54,33 @@ def wanted(device: torch.device) -> bool:
 
 
 def check(
-    links: Sequence[Link], settings: Settings, waits: bool = True, splits: Splits | None = None
+    links: Sequence[Link],
+    settings: Settings,
+    waits: bool = True,
+    splits: Splits | None = None,
+    largest: Tensor | None = None,
 ) -> int:
     """Raise on every rank unless they agree. Each rank may choose by itself whether it `waits`.
 
+    A few int64 in `largest` become the largest of all ranks', on the CPU in the same round trip.
     Returns the most values that any rank sends in an all-to-all, or 0 where that is not known.
     """
     if not links or (not wanted(links[0].device) and _on_device(links, settings, waits, splits)):
+        for link in links if largest is not None else ():
+            dist.all_reduce(largest, dist.ReduceOp.MAX, link.group)
         return 0
     if splits:
         return check_splits(links[0], settings, splits)
     found = ""
     for link in links:  # each dimension of a mesh in turn, so that the news reaches every rank
-        rows = link.notice().exchange(-1 if found else _digest_settings(*settings.items()))
+        notice = link.notice(0 if largest is None else largest.nbytes)
+        if largest is not None:
+            notice.ours.view(torch.int64).copy_(largest)
+        rows = notice.exchange(-1 if found else _digest_settings(*settings.items()))
         if found or rows is None:
             found = _explain(link, settings, _NO_SPLITS, found)
+        elif largest is not None:
+            torch.amax(rows.view(torch.int64), 0, out=largest)
     if found:
         raise Disagreement(found)
     return 0

@@ -126,6 +126,20 @@ class GlooLink(Link):
         for row in inbox[2:]:
             out.add_(row)
 
+    def largest(self, values: Tensor) -> None:
+        """Two ranks swap their values. More first reduce a part each, which sends fewer bytes."""
+        if self.size > 2:
+            ours = torch.nn.functional.pad(values.view(-1), (0, -values.numel() % self.size))
+            rows = torch.empty_like(ours).view(self.size, -1)
+            self.all_to_all(rows, ours).send().wait()
+            rows[self.rank] = rows.amax(0)
+            self.all_gather(rows).send().wait()
+            values.view(-1).copy_(rows.view(-1)[: values.numel()])
+        else:
+            rows = values.expand(self.size, *values.shape).contiguous()
+            self.all_gather(rows).send().wait()
+            torch.amax(rows, 0, out=values)
+
     def notice(self, nbytes: int = 0) -> Notice:
         return _Notice(self, nbytes)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm.collectives import accumulation, agreement, all_reduce, handover, tape
+from qcomm.collectives import agreement, all_reduce, handover, tape
 from qcomm.collectives.accumulation import Earlier
 from qcomm.collectives.feedback import BEFORE_SUM, SCATTER, Feedback, Residuals
 from qcomm.collectives.gradient_encoder import GradientEncoder
@@ -122,10 +122,12 @@ class Reducer:
 
     def all_reduce(self, route: Route, values: Tensor, reduction: Reduction) -> None:
         """Sum the flat `values` and divide, in place."""
-        plan = self._plan(BEFORE_SUM, route, values, reduction)
+        earlier = reduction.earlier if route.crosses and not reduction.is_off else None
+        ballot = earlier.ballot(values.device) if earlier else None
+        plan = self._plan(BEFORE_SUM, route, values, reduction, ballot)
         with contextlib.ExitStack() as stack:
-            if reduction.earlier and plan.rounds:
-                stack.enter_context(accumulation.taken_out(route.links, values, reduction.earlier))
+            if earlier and ballot is not None and plan.rounds:
+                stack.enter_context(earlier.taken_out(values, ballot))
             self._run(BEFORE_SUM, self._all_reduce, plan, reduction, values)
 
     def reduce_scatter(
@@ -210,7 +212,7 @@ class Reducer:
                 self._add_feedback(self.residuals, encoder, stage, part, padded, reduction)
             yield padded, encoder
 
-    def _plan(self, stage: str, route: Route, values: Tensor, reduction: Reduction) -> _Plan:
+    def _plan(self, stage: str, route: Route, values: Tensor, reduction: Reduction, ballot: Tensor | None = None) -> _Plan:
         """Ranks check that they agree. A GPU's host waits for the answer only for a new plan."""
         segments = reduction.segments
         key = (stage, segments[0].name)
@@ -228,7 +230,7 @@ class Reducer:
         settings["compression"] = "off" if reduction.is_off else "on"
         if self.residuals:
             settings["residuals"] = "new or just loaded" if is_new else "in use"
-        agreement.check(route.links, settings, waits=is_new)
+        agreement.check(route.links, settings, waits=is_new, largest=ballot)
         self._plans[key] = plan
         return plan
 

@@ -31,6 +31,7 @@ from qcomm.cpu.table import LANES, WIDTHS, load_entry, power, vectors
 from qcomm.segment_table import COLUMNS
 
 _ARRAYS = 4  # of a 32-bit number for each value in a row
+_TOGETHER = 4  # rows whose peaks are taken in one pass over the columns
 _AHEAD = 1024  # values that are prefetched
 
 
@@ -76,18 +77,15 @@ def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, hi
     peaks, counts, sums, squares = (Pointer(call.room, I32) + k * width for k in range(_ARRAYS))
     sums, squares = sums.view(F32), squares.view(F32)
 
-    def rows() -> Iterator[tuple[Vector, Pointer]]:
-        """Each row's place among the exponents, and its values."""
+    def shards() -> Iterator[tuple[Vector, Pointer]]:
+        """The place of each one's first row among the exponents, and its values."""
         for shard in loop(low, high):
-            start = Pointer(call.packed, STORAGE[dtype]) + (
-                shard * call.packed_row + entry.packed_start
-            )
-            for row in loop(0, entry.rows):
-                yield entry.first_row + shard * entry.rows + row, start + row * width
+            start = shard * call.packed_row + entry.packed_start
+            yield entry.first_row + shard * entry.rows, Pointer(call.packed, STORAGE[dtype]) + start
 
-    def magnitudes(values: Pointer, column: Vector, lanes: int) -> Vector:
-        bits = magnitude_bits(widen(values.load(column, lanes), dtype))
-        return where(bits < INFINITY, bits, 0)
+    def load(values: Pointer, column: Vector, lanes: int, is_finite: bool) -> Vector:
+        x = widen(values.load(column, lanes), dtype)
+        return x if is_finite else where(magnitude_bits(x) < INFINITY, x, 0)
 
     def over_taps(array: Pointer, first: Vector, combine: Any) -> Vector:
         total = Variable(array.load(first))
@@ -95,48 +93,73 @@ def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, hi
             total.set(combine(total.get(), array.load(tap)))
         return total.get()
 
-    for column, lanes in vectors(0, 3 * width):
-        peaks.store(column, constant([0] * lanes, I32))
-    for _, values in rows():
-        for column, lanes in vectors(0, width):
-            if lanes == LANES:
-                values.prefetch(column + _AHEAD)
-            bits = magnitudes(values, column, lanes)
-            peaks.store(column, maximum(peaks.load(column, lanes), bits))
-            counts.store(column, counts.load(column, lanes) + minimum(bits, 1))
-    for first in loop(0, width, entry.taps):  # each peak becomes the bits of its power's inverse
-        biased = minimum(maximum(over_taps(peaks, first, maximum) >> 23, 1), 253)
-        for tap in loop(first, first + entry.taps):
-            peaks.store(tap, 254 - biased << 23)
+    def find_peaks(is_finite: bool) -> Vector:
+        """Leaves the bits of each peak's inverse power in `peaks`, and gives the highest power."""
+        for column, lanes in vectors(0, 3 * width):
+            peaks.store(column, constant([0] * lanes, I32))
+        for _, values in shards():
+            for row in loop(0, entry.rows, _TOGETHER):
+                rows = [values + minimum(row + k, entry.rows - 1) * width for k in range(_TOGETHER)]
+                for column, lanes in vectors(0, width):
+                    peak = peaks.load(column, lanes)
+                    for each in rows:
+                        if lanes == LANES:
+                            each.prefetch(column + _TOGETHER * width)
+                        peak = maximum(peak, magnitude_bits(load(each, column, lanes, is_finite)))
+                    peaks.store(column, peak)
+        highest = Variable(constant(0, I32))
+        for first in loop(0, width, entry.taps):
+            biased = over_taps(peaks, first, maximum) >> 23
+            highest.set(maximum(highest.get(), biased))
+            for tap in loop(first, first + entry.taps):
+                peaks.store(tap, 254 - minimum(maximum(biased, 1), 253) << 23)
+        return highest.get()
 
-    for place, values in rows():
-        totals: dict[int, tuple[Variable, Variable]] = {
+    def add_row(place: Vector, values: Pointer, is_finite: bool) -> None:
+        totals = {
             lanes: (Variable(constant([0] * lanes, F32)), Variable(constant([0] * lanes, I32)))
             for lanes in WIDTHS
         }
         for column, lanes in vectors(0, width):
             if lanes == LANES:
                 values.prefetch(column + _AHEAD)
-            bits, (total, count) = magnitudes(values, column, lanes), totals[lanes]
-            scaled = bits.view(F32) * peaks.view(F32).load(column, lanes)
+            x, (total, zeros) = load(values, column, lanes, is_finite), totals[lanes]
+            scaled = x * peaks.view(F32).load(column, lanes)
             squares.store(column, square := scaled * scaled)
             total.set(total.get() + square)
-            count.set(count.get() + minimum(bits, 1))
-        row_total, row_count = (
+            zeros.set(zeros.get() + (x == 0).to(I32))
+        row_total, row_zeros = (
             functools.reduce(operator.add, [reduce(each.get(), operator.add) for each in kind])
             for kind in zip(*totals.values(), strict=True)
         )
-        exponent = _root_mean(row_total, row_count)
+        count = width.to(I32) - row_zeros
+        exponent = _root_mean(row_total, count)
         exponents.store(place, (exponent + 127).to(U8))
-        weight = power(127 - 2 * exponent)
-        with when(row_count > 0):
+        with when(count > 0):
+            weight = power(127 - 2 * exponent)
             for column, lanes in vectors(0, width):
                 sums.store(column, sums.load(column, lanes) + squares.load(column, lanes) * weight)
+            used_rows.set(used_rows.get() + 1)
+            with when(row_zeros > 0):  # `counts` holds each column's zeros in those rows
+                for column, lanes in vectors(0, width):
+                    is_zero = load(values, column, lanes, is_finite) == 0
+                    counts.store(column, counts.load(column, lanes) + is_zero.to(I32))
+
+    used_rows = Variable(constant(0, I32))
+    has_overflow = find_peaks(is_finite=True) == 255
+    for is_finite in (True, False):  # leaving NaN and Inf out is slower, and seldom needed
+        with when(~has_overflow if is_finite else has_overflow):
+            if not is_finite:
+                find_peaks(is_finite)
+            for place, values in shards():
+                for row in loop(0, entry.rows):
+                    add_row(place + row, values + row * width, is_finite)
 
     of_columns = exponents + (entry.first_column + low * entry.column_step)
     for column in loop(0, width // entry.taps):
         first = column * entry.taps
-        size = _root_mean(*(over_taps(array, first, operator.add) for array in (sums, counts)))
+        total, zeros = (over_taps(array, first, operator.add) for array in (sums, counts))
+        size = _root_mean(total, used_rows.get() * entry.taps.to(I32) - zeros)
         biased = 254 - (peaks.load(first) >> 23) + size
         of_columns.store(column, minimum(maximum(biased, 0), 254).to(U8))
 

@@ -12,8 +12,10 @@ from qcomm.cpu import jit, threads
 from qcomm.cpu.simd.floats import STORAGE, narrow, widen
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import F32, F64, I32, I64, U8, Vector, constant, maximum, minimum, where
-from qcomm.cpu.table import load_entry, power, vectors
+from qcomm.cpu.table import LANES, load_entry, power, vectors
 from qcomm.segment_table import COLUMNS, LEND, MOST_LENT, PAD, REPAY, UNPAD
+
+_AHEAD = 1024  # values
 
 
 class _Call(NamedTuple):
@@ -153,6 +155,9 @@ def _work(
 ) -> None:
     """Do the job on some values. `biased` is None where they are not balanced."""
     inverse = None if biased is None else 254 - biased
+    if lanes == LANES:  # the processor's own prefetching stops at every page
+        for source in {PAD: [other], UNPAD: [padded], LEND: [other, values]}.get(job, [other]):
+            source.prefetch(index + _AHEAD)
     if job == PAD:
         padded.store(index, _times(other.load(index, lanes), inverse, dtype))
     elif job == UNPAD:
