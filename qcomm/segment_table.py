@@ -10,15 +10,15 @@ of the parameter, times one for its column. `exponents` holds a byte for each ro
 bytes r and c, the unit is 2**(r + c - 254), kept within 2**-126 and 2**126. Each back end has three
 kernels that walk a table.
 
-`balance.measure(packed, exponents, table, rows, count)` writes the first `count` exponents, of which
-the first `rows` are those of rows. It ignores NaN and Inf. Means are over values that are not zero,
-and the root of a mean is rounded to a power of two.
+`balance.measure(packed, exponents, table, rows, count)` writes the first `count` exponents. The
+first `rows` of them are those of rows. It ignores NaN and Inf, and its means leave out zeros.
 
 1. Divide each column by the power of two at or under its largest magnitude, so that a few large
    columns do not decide the size of a row.
-2. A row's exponent is its root mean square.
+2. A row's power is then the one at or under its mean magnitude. A root mean square would follow any
+   column whose largest value is small by chance.
 3. Divide each row by that, so that a few large rows do not decide the size of a column. A column's
-   exponent is its root mean square then, times the power of step 1.
+   power is the one nearest to its root mean square, times that of step 1.
 
 In `segments.run(job, padded, other, table, first, exponents, shards, values, scale)`, `padded` holds
 the columns from `first` on. With no `exponents`, every unit is 1. `shards` numbers the rows of

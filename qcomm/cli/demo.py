@@ -92,7 +92,7 @@ def _compare(
     launch.say(f"\n{_table(results)}\n")
     sender = "node sends to the others" if len(nodes) > 1 else "rank sends"
     launch.say("Every run has the same initial weights and batches. Step times are medians.")
-    launch.say(f"Bytes are what each {sender}; for plain DDP, in a ring of fp32.")
+    launch.say(f"Bytes are what each {sender}; for plain DDP, the fewest in fp32.")
     launch.say(
         f"The SNR counts both roundings. Start with {FIRST}; use {SECOND} after a warm-up in rot8."
     )
@@ -130,8 +130,9 @@ def _train(
     if fmt:  # in the last step, since the second also hands residuals over to DDP's new buckets
         dist.all_reduce(total := torch.tensor(totals[-1] - totals[-2], device=device))
         sent = total.item() / senders
-    else:  # a ring leaves a node once, so a node sends what a rank does
-        sent = 2 * (world - 1) / world * sum(parameter.nbytes for parameter in module.parameters())
+    else:  # the fewest that any algorithm sends
+        nbytes = sum(parameter.nbytes for parameter in module.parameters())
+        sent = 2 * (senders - 1) / senders * nbytes
     return Result(
         name,
         language_model.validation_loss(module, corpus),

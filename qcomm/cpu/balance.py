@@ -74,8 +74,8 @@ def _kernel(dtype: torch.dtype) -> Callable[[tuple[int, ...]], None]:
 def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, high: Vector) -> None:
     """Of shards `low` to `high`, which have the same columns."""
     width, exponents = entry.row_width, Pointer(call.exponents, U8)
-    peaks, counts, sums, squares = (Pointer(call.room, I32) + k * width for k in range(_ARRAYS))
-    sums, squares = sums.view(F32), squares.view(F32)
+    peaks, counts, sums, scaled = (Pointer(call.room, I32) + k * width for k in range(_ARRAYS))
+    sums, scaled = sums.view(F32), scaled.view(F32)
 
     def shards() -> Iterator[tuple[Vector, Pointer]]:
         """The place of each one's first row among the exponents, and its values."""
@@ -124,21 +124,21 @@ def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, hi
             if lanes == LANES:
                 values.prefetch(column + _AHEAD)
             x, (total, zeros) = load(values, column, lanes, is_finite), totals[lanes]
-            scaled = x * peaks.view(F32).load(column, lanes)
-            squares.store(column, square := scaled * scaled)
-            total.set(total.get() + square)
+            magnitudes = magnitude_bits(x).view(F32) * peaks.view(F32).load(column, lanes)
+            scaled.store(column, magnitudes)
+            total.set(total.get() + magnitudes)
             zeros.set(zeros.get() + (x == 0).to(I32))
         row_total, row_zeros = (
             functools.reduce(operator.add, [reduce(each.get(), operator.add) for each in kind])
             for kind in zip(*totals.values(), strict=True)
         )
         count = width.to(I32) - row_zeros
-        exponent = _root_mean(row_total, count)
-        exponents.store(place, (exponent + 127).to(U8))
+        biased = maximum(_exponent_of_mean(row_total, count), 1)
+        exponents.store(place, biased.to(U8))
         with when(count > 0):
-            weight = power(127 - 2 * exponent)
             for column, lanes in vectors(0, width):
-                sums.store(column, sums.load(column, lanes) + squares.load(column, lanes) * weight)
+                y = scaled.load(column, lanes) * power(254 - biased)
+                sums.store(column, sums.load(column, lanes) + y * y)
             used_rows.set(used_rows.get() + 1)
             with when(row_zeros > 0):  # `counts` holds each column's zeros in those rows
                 for column, lanes in vectors(0, width):
@@ -159,11 +159,11 @@ def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, hi
     for column in loop(0, width // entry.taps):
         first = column * entry.taps
         total, zeros = (over_taps(array, first, operator.add) for array in (sums, counts))
-        size = _root_mean(total, used_rows.get() * entry.taps.to(I32) - zeros)
+        count = used_rows.get() * entry.taps.to(I32) - zeros
+        size = _exponent_of_mean(total, count) - 126 >> 1  # of the root, to nearest
         biased = 254 - (peaks.load(first) >> 23) + size
         of_columns.store(column, minimum(maximum(biased, 0), 254).to(U8))
 
 
-def _root_mean(total: Vector, count: Vector) -> Vector:
-    mean = total / maximum(count, 1).to(F32)
-    return (mean.view(I32) >> 23) - 126 >> 1
+def _exponent_of_mean(total: Vector, count: Vector) -> Vector:
+    return (total / maximum(count, 1).to(F32)).view(I32) >> 23

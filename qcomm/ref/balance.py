@@ -14,10 +14,11 @@ def measure(packed: Tensor, exponents: Tensor, table: Tensor, rows: int, count: 
         matrices = len(packed) if entry.column_step else 1
         x = x.reshape(matrices, -1, entry.row_width // entry.taps, entry.taps)
         peaks = _exponent(x.amax((1, 3), keepdim=True)).clamp(1, 253)
-        squares = (x * _power(-peaks + 127)).square()
-        of_rows = _root_mean(squares, x, (2, 3))
-        of_columns = _root_mean(squares * _power(-2 * of_rows), x, (1, 3))
-        exponents[entry.first_row :][: of_rows.numel()] = of_rows.flatten() + 127
+        scaled = x * _inverse_power(peaks)
+        of_rows = _exponent(_mean(scaled, x, (2, 3))).clamp(min=1)
+        squares = (scaled * _inverse_power(of_rows)).square()
+        of_columns = _exponent(_mean(squares, x, (1, 3))) - 126 >> 1  # of the root, to nearest
+        exponents[entry.first_row :][: of_rows.numel()] = of_rows.flatten()
         exponents[entry.first_column :][: peaks.numel()] = (
             (peaks + of_columns).clamp(0, 254).flatten()
         )
@@ -28,11 +29,9 @@ def _exponent(x: Tensor) -> Tensor:
     return x.view(torch.int32) >> 23
 
 
-def _power(exponent: Tensor) -> Tensor:
-    return (exponent + 127 << 23).view(torch.float32)
+def _inverse_power(biased: Tensor) -> Tensor:
+    return (254 - biased << 23).view(torch.float32)
 
 
-def _root_mean(squares: Tensor, x: Tensor, dims: tuple[int, int]) -> Tensor:
-    """The e for which the mean is from 2**(2e - 1) up to 2**(2e + 1)."""
-    mean = squares.sum(dims, keepdim=True) / (x != 0).sum(dims, keepdim=True).clamp(min=1)
-    return _exponent(mean) - 126 >> 1
+def _mean(terms: Tensor, x: Tensor, dims: tuple[int, int]) -> Tensor:
+    return terms.sum(dims, keepdim=True) / (x != 0).sum(dims, keepdim=True).clamp(min=1)

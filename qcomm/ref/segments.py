@@ -49,6 +49,6 @@ def run(
         limit = (torch.full_like(scale, MOST_LENT) / scale).where(balanced, torch.inf)
         lent = (other / unit).clamp(-limit, limit).where(real & (values != 0), 0)
         padded.copy_(lent)
-        other -= lent * unit
+        other.copy_((other - lent * unit).where(real, other))
     else:
-        other += (padded * unit).where(real, 0)
+        other.copy_((other + padded * unit).where(real, other))

@@ -90,20 +90,21 @@ def _columns(
                 at = packed + (shard * packed_row + start[None, :]) + row * width
                 if not PEAKS:
                     of_rows = exponents + (tl.load(entry + FIRST_ROW) + shard * rows) + row
-                    weight = from_bits((381 - 2 * tl.load(of_rows, mask, 127).to(tl.int32)) << 23)
+                    weight = _inverse_power(tl.load(of_rows, mask, 127))
                 for tap in range(taps):
                     bits = _magnitudes(at + tap, mask)
                     if PEAKS:
                         peaks = tl.maximum(peaks, bits)
                     else:
-                        sums += _squares(bits, biased[None, :]) * weight
+                        scaled = from_bits(bits) * _inverse_power(biased)[None, :] * weight
+                        sums += scaled * scaled
                         counts += tl.minimum(bits, 1)
 
         if PEAKS:
             result = tl.minimum(tl.maximum(tl.max(peaks, 0) >> 23, 1), 253)
         else:
-            result = biased + _root_mean(tl.sum(sums, 0), tl.sum(counts, 0))
-            result = tl.minimum(tl.maximum(result, 0), 254)
+            size = (_exponent_of_mean(tl.sum(sums, 0), tl.sum(counts, 0)) - 126) >> 1  # of the root
+            result = tl.minimum(tl.maximum(biased + size, 0), 254)
             tl.debug_barrier()  # several warps have read the byte that one writes
         tl.store(exponents + place + lane, result.to(tl.uint8), owned)
         place = following
@@ -144,10 +145,10 @@ def _rows(
             mask = owned[:, None] & (column < width.to(tl.int32))
             bits = _magnitudes(packed + start[:, None] + column, mask)
             biased = tl.load(exponents + of_columns[:, None] + column // taps, mask, 127)
-            sums += _squares(bits, biased.to(tl.int32))
+            sums += from_bits(bits) * _inverse_power(biased)
             counts += tl.minimum(bits, 1)
 
-        result = _root_mean(tl.sum(sums, 1), tl.sum(counts, 1)) + 127
+        result = tl.maximum(_exponent_of_mean(tl.sum(sums, 1), tl.sum(counts, 1)), 1)
         tl.store(exponents + place + lane, result.to(tl.uint8), owned)
         place = following
         entry += _FIELDS
@@ -161,13 +162,10 @@ def _magnitudes(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _squares(bits: tl.tensor, biased: tl.tensor) -> tl.tensor:
-    """Of magnitudes that are first divided by the power of two with exponent field `biased`."""
-    scaled = from_bits(bits) * from_bits((254 - biased) << 23)
-    return scaled * scaled
+def _inverse_power(biased: tl.tensor) -> tl.tensor:
+    return from_bits((254 - biased.to(tl.int32)) << 23)
 
 
 @triton.jit
-def _root_mean(total: tl.tensor, count: tl.tensor) -> tl.tensor:
-    mean = tl.div_rn(total, tl.maximum(count, 1).to(tl.float32))
-    return ((to_bits(mean) >> 23) - 126) >> 1
+def _exponent_of_mean(total: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return to_bits(tl.div_rn(total, tl.maximum(count, 1).to(tl.float32))) >> 23

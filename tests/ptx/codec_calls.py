@@ -23,6 +23,9 @@ VARIANTS = [
     "int8:group_size=100",
     "fp8:group_size=2500",
     "hfp8:ebits=5:mbits=2:bias=31",
+    "int8:keep_zeros=true",
+    "int4:keep_zeros=true",
+    "rot5:keep_zeros=true",
     STOCHASTIC,
     "mx4:group_size=6:rounding=ceil:ebits=3:mbits=0",
 ]

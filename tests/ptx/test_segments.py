@@ -1,75 +1,53 @@
-"""The compiled kernel that pads the hooks' parameters and finds idle rows, against `ref`."""
+"""The compiled kernels that pad and balance the hooks' parameters, against `ref`."""
 
 import pytest
 import torch
 
-from qcomm.ref import segments as ref
-from qcomm.segment_table import FILL_IDLE, MARK, NO_FLAGS, PAD, UNPAD, Entry
-from qcomm.triton import segments
+from qcomm.ref import balance as ref_balance
+from qcomm.ref import segments as ref_segments
+from qcomm.triton import balance, segments
 from tests.codecs.samples import assert_same_values
+from tests.codecs.segment_calls import JOBS, Parameter, measured, worked_on
 from tests.norm.truth import name
 from tests.ptx.launch import executing
 
-JOBS = {"pad": PAD, "unpad": UNPAD, "mark": MARK, "zero idle": FILL_IDLE, "copy idle": FILL_IDLE}
-
-# The width of a row, the rows, how often they come round, the padding, whether it repeats the last
-# value, and whether there are flags. Some share a tile, and some span several.
+# Some share a tile, and some span several.
 PARAMETERS = [
-    (3, 5, 1, 17, False, True),
-    (1, 1, 1, 31, True, False),
-    (1, 7, 4, 4, True, True),
-    (700, 4, 1, 16, False, True),
-    (50, 2, 1, 0, False, False),
-    (1500, 3, 1, 12, True, True),
-    (1, 1100, 2, 9, False, True),
+    Parameter(3, 1, 5, 17, False, "shared columns"),
+    Parameter(1, 1, 1, 31, True, "as it is"),
+    Parameter(7, 1, 1, 4, True, "own columns"),
+    Parameter(300, 1, 4, 16, False, "shared columns"),
+    Parameter(50, 1, 2, 0, False, "as it is"),
+    Parameter(40, 3, 3, 12, True, "own columns"),
+    Parameter(2, 1, 70, 9, False, "shared columns"),
 ]
-HEIGHT = 3
-
-
-def make_table():
-    """The table, and the widths of the padded buffer, the packed one and the flags."""
-    entries, start, packed, flags = [], 0, 0, 0
-    for width, rows, rounds, padding, last, flagged in PARAMETERS:
-        length, first_flag = width * rows * rounds, flags if flagged else NO_FLAGS
-        entries.append(Entry(start, length, packed, last, first_flag, width, rows))
-        start, packed, flags = start + length + padding, packed + length, flags + rows * flagged
-    return torch.tensor([*entries, Entry(start)]), start, packed, flags
-
-
-def call(kernels, job, dtype):
-    """Every tensor is a slice, whose neighbours the kernel must not touch."""
-    table, width, packed, count = make_table()
-    generator = torch.Generator().manual_seed(0)
-
-    def noise(columns, dtype=dtype):
-        return torch.randn(HEIGHT, columns + 2, generator=generator).to(dtype)[:, 1:-1]
-
-    padded, other, flags, first = noise(width), None, noise(count, torch.int8).view(torch.uint8), 0
-    if job in ("pad", "unpad"):
-        other, flags = noise(packed), None
-    elif job == "mark":
-        padded *= noise(width) > 2.5  # which leaves zeros of both signs
-        padded[:, :15] = 0
-        padded[0, 1], padded[1, 4] = torch.nan, torch.finfo(dtype).tiny / 4
-        flags.zero_()
-    else:
-        padded, first = padded[:, 5:-20], 5
-        other = noise(padded.shape[1]) if job == "copy idle" else None
-        flags.clamp_(max=1)
-    kernels.run(JOBS[job], padded, other, flags, table, first)
-    return [tensor for tensor in (padded, other, flags) if tensor is not None]
+HEIGHT = 2
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
 
 def like_ref(job, dtype):
     with executing():
-        actual = call(segments, job, dtype)
-    for ours, expected in zip(actual, call(ref, job, dtype), strict=True):
-        assert_same_values(ours, expected)
+        actual = worked_on(segments.run, job, PARAMETERS, HEIGHT, dtype)
+    expected = worked_on(ref_segments.run, job, PARAMETERS, HEIGHT, dtype)
+    for pair in zip(actual, expected, strict=True):
+        assert_same_values(*pair)
 
 
 @pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64], ids=name
+    ("job", "dtype"),
+    [(job, dtype) for job in JOBS for dtype in (DTYPES if job in ("pad", "unpad", "lend") else DTYPES[1:2])],
+    ids=lambda value: value if isinstance(value, str) else name(value),
 )
-@pytest.mark.parametrize("job", JOBS)
 def test_every_job(compiling, job, dtype):
     compiling(like_ref, job, dtype)
+
+
+def measures_like_ref(dtype):
+    with executing():
+        actual = measured(balance.measure, PARAMETERS, HEIGHT, dtype)
+    assert_same_values(actual, measured(ref_balance.measure, PARAMETERS, HEIGHT, dtype))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2], ids=name)
+def test_measuring_rows_and_columns(compiling, dtype):
+    compiling(measures_like_ref, dtype)

@@ -12,7 +12,7 @@ from qcomm.harness import gpu_compiler
 from qcomm.harness import gpu_launches as launches
 from qcomm.harness.gpu_compiler import TARGETS
 from qcomm.harness.gpu_launches import NUMEL
-from qcomm.segment_table import FILL_IDLE, MARK, PAD, UNPAD
+from qcomm.segment_table import LEND, PAD, REPAY, UNPAD
 from qcomm.triton import codec
 
 ROT = [name for name in format_names() if name.startswith("rot")]
@@ -71,18 +71,17 @@ def test_every_kernel_compiles_with_every_option(build, target):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_segment_kernel_compiles_for_every_job(compiler, target):
-    for job in [
-        (PAD, torch.bfloat16),
-        (UNPAD, torch.float32),
-        (MARK, torch.bfloat16, False),
-        (MARK, torch.float64, False),
-        (FILL_IDLE, torch.float32),
-        (FILL_IDLE, torch.float16, False),
-    ]:
-        (kernel,) = compiler.compile(target, launches.segment_job, *job)
-        assert kernel.spill_bytes == 0
-        assert ".ftz" not in kernel.assembly  # or a subnormal would leave its row idle
+def test_the_kernels_that_pad_and_balance_compile(compiler, target):
+    kernels = compiler.compile(target, launches.measure, torch.bfloat16)
+    for job in [(PAD, torch.bfloat16), (UNPAD, torch.float64, False), (LEND, torch.float16), (REPAY, torch.float32)]:
+        kernels += compiler.compile(target, launches.segment_job, *job)
+    assert [kernel.spill_bytes for kernel in kernels] == [0] * 7
+    assert not any(".ftz" in kernel.assembly for kernel in kernels)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_default_format_compiles_keeping_zeros(build, target):
+    build(launches.recode, "rot5:keep_zeros=true", target=target)
 
 
 @pytest.mark.parametrize("format", NAMES)

@@ -87,19 +87,30 @@ def training_step(
     return step
 
 
+def _balanced(length: int, step: int) -> list[Tensor]:
+    """Every rank's values, with magnitudes from 1 to 1.375 or else zero, so that their units are 1."""
+    values = every_ranks_values(length, step)
+    return [(x.sign() * (1 + x.abs() % 0.375)) * (torch.arange(length) % 50 > 0) for x in values]
+
+
+def _units(length: int) -> Tensor:
+    """Powers of two that set rows and columns apart, and that the hooks must find."""
+    return 2.0 ** (torch.arange(length) % 7 * 3 - torch.arange(dist.get_world_size())[:, None] % 2)
+
+
 class _Rounder:
     """One place where a gradient is rounded. It holds a residual in the units of the mean."""
 
     def __init__(self, feedback: bool, scale: int) -> None:
         self._feedback, self._scale = feedback, torch.tensor(float(scale))
-        self._residual: Tensor | None = None
+        self._residual = torch.zeros(())
 
     def __call__(self, x: Tensor) -> Tensor:
-        if self._residual is not None:
-            x = x + self._residual * self._scale
+        lent = self._residual.where(x != 0, 0)
+        x = x + lent * self._scale
         sent = rounded(x)
         if self._feedback:
-            self._residual = (x - sent) / self._scale
+            self._residual = self._residual - lent + (x - sent) / self._scale
         return sent
 
 
@@ -108,11 +119,11 @@ def _expected(kind: str, feedback: bool, nodes: Nodes, length: int) -> Iterator[
     world, rank = dist.get_world_size(), dist.get_rank()
     senders, owner = [_Rounder(feedback, world) for _ in range(world)], _Rounder(feedback, 1)
     for step in range(_STEPS):
-        sums = node_sums(every_ranks_values(length, step), nodes)
+        sums = node_sums(_balanced(length, step), nodes)
         parts = sums if kind == "DDP" else [total[rank, None] for total in sums]
         total = in_order([send(part) for send, part in zip(senders, parts, strict=False)])
         mean = total / torch.tensor(float(world))
-        yield owner(mean) if kind == "DDP" else mean
+        yield owner(mean) * _units(length) if kind == "DDP" else mean * _units(length)[rank]
 
 
 def _compare(kind: str, feedback: bool, compile: bool, nodes: Nodes, device: torch.device) -> None:
@@ -120,7 +131,7 @@ def _compare(kind: str, feedback: bool, compile: bool, nodes: Nodes, device: tor
     with group_on(nodes) as group:
         run = training_step(kind, feedback, compile, group, device)
         actual = [
-            run([every_ranks_values(length, step)[rank].to(device) for length in LENGTHS])
+            run([(_balanced(n, step)[rank] * _units(n)).to(device) for n in LENGTHS])
             for step in range(_STEPS)
         ]
     for index, length in enumerate(LENGTHS):

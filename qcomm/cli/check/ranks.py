@@ -64,8 +64,8 @@ def every_ranks_values(length: int, step: int = 0) -> list[Tensor]:
 
 
 def node_sums(values: list[Tensor], nodes: Nodes) -> list[Tensor]:
-    """What is rounded first. On one node, or on uneven ones, that is each rank's own values."""
-    if len(nodes) == 1 or len(set(map(len, nodes))) > 1:
+    """What is rounded first. On one node, that is each rank's own values."""
+    if len(nodes) == 1:
         return values
     return [torch.stack([values[rank] for rank in node]).sum(0) for node in nodes]
 
