@@ -62,10 +62,12 @@ INTERNAL = {
     },
     "CompressionCallback": {
         *("on_fit_start", "on_train_start", "teardown", "state_dict", "load_state_dict"),
+        *("on_train_batch_start", "on_train_batch_end"),
     },
-    "TrainerCompression": {"on_train_begin"},
+    "TrainerCompression": {"on_train_begin", "on_step_end"},
     "ErrorFeedback": {"reducer_for"},
-    "HookState": {"attach", "check_parameters", "reduce_bucket"},
+    "FSDPState": {"follow_trainer"},
+    "HookState": {"follow_trainer", "attach", "check_parameters", "reduce_bucket"},
     "Monitor": {"sampling", "record", "count", "end_step"},
 }
 NOT_CONSTRUCTED = {"Format", "FSDPState", "Comparison", "ErrorReport", "GradientReport", "Sample"}

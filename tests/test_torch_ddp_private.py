@@ -95,6 +95,17 @@ def test_divides_by_ranks_with_data(ranks):
     assert ranks(1).run(_joined) == [[False, False, True, False]]
 
 
+def _met_join(rank, world):
+    model = DDP(nn.Linear(1, 1))
+    before = _torch_ddp.has_met_join(model)
+    with model.join():
+        return before, _torch_ddp.has_met_join(model)
+
+
+def test_has_met_join(ranks):
+    assert ranks(1).run(_met_join) == [(False, True)]
+
+
 def _torchrecs(rank, world):
     from qcomm.harness.layouts import Size, recommender
 

@@ -75,6 +75,17 @@ def test_gradients(ranks):
     assert ranks(2).run(_accumulated) == [[[[2] * 3] * rows] for rows in (3, 2)]
 
 
+def _while_unsharded(rank, world):
+    model, group = sharded(2)
+    before = list(model.parameters())
+    model.unshard()
+    return [ours is theirs for ours, theirs in zip(group.sharded_parameters, before, strict=True)]
+
+
+def test_sharded_parameters(ranks):
+    assert set(ranks(2).run(_while_unsharded)[0]) == {True}
+
+
 def _collectives(rank, world):
     model, group = sharded(2)
     model.set_custom_reduce_scatter("ours"), model.set_custom_all_gather("mine")

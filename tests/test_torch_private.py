@@ -112,6 +112,19 @@ def backward_with(hook):
     y.backward()
 
 
+def test_version():
+    x = torch.ones(2)
+    before = _torch.version(x)
+    x.data.zero_()
+    assert _torch.version(x) == before != _torch.version(x.zero_())
+
+
+def test_assert_on_device():
+    _torch.assert_on_device(torch.tensor(1), "never shown")
+    with pytest.raises(RuntimeError, match="shown"):
+        _torch.assert_on_device(torch.tensor(0), "shown")
+
+
 def test_in_backward():
     seen = [_torch.in_backward()]
     backward_with(lambda x: seen.append(_torch.in_backward()))

@@ -88,6 +88,7 @@ def _deliver(
         return by_rank[0]
 
     arrived, by_rank[link.rank] = by_rank[link.rank], []
+    counted = link.sent
     nothing = torch.empty(0, dtype=torch.float32, device=link.device)
     theirs, ours = torch.tensor([[0] * link.size, list(map(len, by_rank))], device=link.device)
     link.all_to_all(theirs.view(torch.uint8), ours.view(torch.uint8)).send().wait()
@@ -97,6 +98,7 @@ def _deliver(
         [slice(*pair) for pair in each.view(-1, 2).tolist()]
         for each in _swap(link, labels, [2 * count for count in theirs.tolist()])
     ]
+    link.sent = counted  # only residuals count, so a resumed run has the same counters
     outgoing = [torch.cat([nothing, *(values for _, values in each)]) for each in by_rank]
     incoming = _swap(link, outgoing, [sum(map(length, each)) for each in spans])
     for some, values in zip(spans, incoming, strict=True):

@@ -114,18 +114,12 @@ class Route:
         return self.across.sent if self.across else 0
 
     def fewest_bytes(self, collective: str, whole: Tensor) -> int:
-        """This rank's part of the fewest bytes that could leave its node, if `whole` went as bf16.
-
-        No algorithm does better than to reduce inside each node, and send between nodes once.
-        """
+        """This rank's part of the fewest bytes that could leave its node if `whole` were bf16."""
         neighbours = len(self.across.neighbours) if self.across else 1
-        here, nodes = self.node_size * neighbours, self.nodes // neighbours
-        nbytes = whole.numel() * min(whole.element_size(), 2)
-        if collective == "all_reduce":
-            return 2 * nbytes * (nodes - 1) // nodes // here
-        if collective == "reduce_scatter":
-            return nbytes * (self.size - here) // self.size // here
-        return nbytes * (nodes - 1) // self.size
+        share = least_share(
+            collective, self.nodes // neighbours, self.node_size * neighbours, self.size
+        )
+        return round(whole.numel() * min(whole.element_size(), 2) * share)
 
     def ring_bytes(self, nbytes: int) -> int:
         """This rank's part of what leaves its node when `nbytes` go once round a ring."""
@@ -254,6 +248,17 @@ class Network:
         if family.backend == "gloo" and self.device.type == "cpu":
             return GlooLink(group, self.device, family)
         return Link(group, self.device)
+
+
+def least_share(collective: str, nodes: int, here: int, ranks: int) -> float:
+    """The share of a sum's or a gather's whole tensor that must leave a node, for each rank there.
+
+    No algorithm sends less than one that sums inside each node, and sends between nodes once. For an
+    all-reduce on two nodes, NCCL's tree does so.
+    """
+    if collective == "all_reduce":
+        return 2 * (nodes - 1) / nodes / here
+    return (ranks - here) / ranks / here if collective == "reduce_scatter" else (nodes - 1) / ranks
 
 
 def node_name() -> str:

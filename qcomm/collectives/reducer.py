@@ -212,7 +212,14 @@ class Reducer:
                 self._add_feedback(self.residuals, encoder, stage, part, padded, reduction)
             yield padded, encoder
 
-    def _plan(self, stage: str, route: Route, values: Tensor, reduction: Reduction, ballot: Tensor | None = None) -> _Plan:
+    def _plan(
+        self,
+        stage: str,
+        route: Route,
+        values: Tensor,
+        reduction: Reduction,
+        ballot: Tensor | None = None,
+    ) -> _Plan:
         """Ranks check that they agree. A GPU's host waits for the answer only for a new plan."""
         segments = reduction.segments
         key = (stage, segments[0].name)
@@ -323,7 +330,7 @@ def _zero_feedback(stage: str, route: Route, part: _Part, device: torch.device) 
     layout = part.layout
     owned = [each.owned for window in part.windows for each in window.slices]
     if stage == SCATTER:
-        rows, columns = rows_carried(route), [slice(0, layout.width)] if route.across else []
+        rows, columns = rows_carried(route), [slice(0, layout.width)] if route.crosses else []
     else:
         rows, columns = [0], [window.share for window in part.windows if window.slices]
     return Feedback(

@@ -1,6 +1,7 @@
 """How many bytes the back ends send for a call, and to whom.
 
-Gloo's are tested against its sockets' counters. Any other is taken to use NCCL's rings.
+Gloo's are tested against its sockets' counters. Any other is taken to use NCCL's rings;
+`summary.py`, which knows the nodes, allows for its tree.
 """
 
 from collections.abc import Sequence

@@ -29,7 +29,7 @@ _CALL_SECONDS = {"cpu": 5e-4}  # of Python and agreement in a call; see docs/per
 _OTHER_CALL_SECONDS = 1e-4  # the host's, where kernels are only queued
 _SAMPLE = 1 << 22  # values on which to time the kernels
 
-_GRADIENTS, _OTHERS = get_format("rot6"), get_format("rot8")
+_GRADIENTS, _OTHERS, _BF16 = map(get_format, ("rot6", "rot8", "bf16"))
 _TRAINER_LINES = {
     "transformers": "qcomm.integrations.transformers.compress_trainer(trainer, {})",
     "accelerate": "qcomm.integrations.accelerate.compress_prepared(accelerator, model, {})",
@@ -44,6 +44,8 @@ class Estimate:
     Attributes:
         gbits: the speed of each node's link.
         bytes_before, bytes_after: the most that leave any node, as profiled and as compressed.
+        bytes_in_bf16: the same if what would be compressed went as plain bf16, in the fewest bytes
+            that any algorithm could send. The verdict compares with this.
         seconds_before, seconds_after: the profiled steps' time on that link.
         speedup: their ratio.
         pays: whether it is at least 1.05.
@@ -54,6 +56,7 @@ class Estimate:
     gbits: float
     bytes_before: int
     bytes_after: int
+    bytes_in_bf16: int
     seconds_before: float
     seconds_after: float
     speedup: float
@@ -95,14 +98,18 @@ def estimate(
     saved = waited * (1 - most(compressed) / before) if before else 0
     shortened = seconds - saved + most(lambda row: _kernel_seconds(row, fmt, device))
 
-    def leaving(row: Row) -> float:
-        return row.bytes_between_nodes * _link_bytes(row, fmt) / (row.link_bytes or 1)
+    def leaving(row: Row, instead: Format | None = None) -> float:
+        link_bytes = _link_bytes(row, fmt, instead)
+        if row.collective != "send":  # whose two ways take turns on the link
+            return link_bytes
+        return row.bytes_between_nodes * link_bytes / (row.link_bytes or 1)
 
     rows = [row for node in nodes for row in node.rows if _format(row, fmt)]
     return Estimate(
         gbits=gbits,
         bytes_before=round(most(lambda row: row.bytes_between_nodes)),
         bytes_after=round(most(leaving)),
+        bytes_in_bf16=round(most(lambda row: leaving(row, _BF16))),
         seconds_before=seconds,
         seconds_after=shortened,
         speedup=seconds / shortened,
@@ -119,8 +126,8 @@ def describe(estimates: Sequence[Estimate]) -> list[str]:
         return ["Compression will not pay: no bytes leave a node."]
     if not first.lines:
         return ["More compression will not pay: nothing else that leaves a node can shrink."]
-    fewer = first.bytes_before / max(1, first.bytes_after)
-    text = [f"{fewer:.2f} times fewer bytes would leave a node with:"]
+    fewer = first.bytes_in_bf16 / max(1, first.bytes_after)
+    text = [f"{fewer:.2f} times fewer bytes than plain bf16 at its best would leave a node with:"]
     text += [f"    {line}" for line in first.lines]
     for each in estimates:
         times = f"{each.seconds_before:.3g} s would become {each.seconds_after:.3g} s"
@@ -144,9 +151,10 @@ def _format(row: Row, fmt: Format | None) -> Format | None:
     return fmt if fmt.bits_per_value < 8 * getattr(torch, row.dtype).itemsize else None
 
 
-def _link_bytes(row: Row, fmt: Format | None) -> float:
+def _link_bytes(row: Row, fmt: Format | None, instead: Format | None = None) -> float:
+    """A row that would be compressed is counted in the format `instead`, if one is given."""
     chosen = _format(row, fmt)
-    return row.link_values * chosen.bits_per_value / 8 if chosen else row.link_bytes
+    return row.link_values * (instead or chosen).bits_per_value / 8 if chosen else row.link_bytes
 
 
 def _kernel_seconds(row: Row, fmt: Format | None, device: torch.device) -> float:

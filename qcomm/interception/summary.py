@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from qcomm.collectives.nodes import ranks_by_node
+from qcomm.collectives.nodes import least_share, ranks_by_node
 from qcomm.interception import rules
-from qcomm.interception.ledger import COULD, Entry, Key, Members
+from qcomm.interception.ledger import COMPRESSED, COULD, Entry, Key, Members
 from qcomm.metrics.text import counted
 
 _LABELS = 6  # the fields of a `Row` that tell it from others
@@ -47,21 +47,22 @@ def row(key: Key, entry: Entry, rank: int, nodes: Sequence[int]) -> Row:
     def is_away(peer: int) -> bool:
         return nodes[peer] != nodes[rank]
 
-    leaving = sum(nbytes for peer, nbytes in entry.sent.items() if is_away(peer))
-    leaving += sum(n for ring, n in entry.rings.items() if _ring_leaves(ring, rank, nodes))
+    size, grid = len(key.members.ranks), ranks_by_node([nodes[r] for r in key.members.ranks])
+    leaving = sum(n for ring, n in entry.rings.items() if _ring_leaves(ring, rank, nodes))
+    is_tree = (key.collective, key.members.backend, len(grid)) == ("all_reduce", "nccl", 2)
+    if is_tree and key.status != COMPRESSED:  # which sends the tensor once, and a ring nearly twice
+        leaving = leaving * size // (2 * (size - 1))
+    leaving += sum(nbytes for peer, nbytes in entry.sent.items() if is_away(peer))
     link_bytes: float = leaving
     if key.collective == "send":
         arriving = sum(nbytes for peer, nbytes in entry.received.items() if is_away(peer))
         peers = set(filter(is_away, entry.sent | entry.received))
         link_bytes = (leaving + arriving) / max(1, len(peers))
 
-    grid = ranks_by_node([nodes[member] for member in key.members.ranks])
     link_values = 0.0
     if key.status == COULD and key.collective in (*rules.SUMS, "all_gather"):
-        size, here = len(key.members.ranks), sum(not is_away(r) for r in key.members.ranks)
-        has_levels = len(set(map(len, grid))) == 1
-        share = (len(grid) - 1) / size if has_levels else (size - here) / size
-        link_values = entry.values * share * (2 if key.collective == "all_reduce" else 1)
+        here = sum(not is_away(r) for r in key.members.ranks)
+        link_values = entry.values * least_share(key.collective, len(grid), here, size)
     elif key.status == COULD and key.dtype:
         link_values = link_bytes / key.dtype.itemsize
     return Row(

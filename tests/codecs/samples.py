@@ -24,7 +24,9 @@ VARIANTS = [
     "mx4:rounding=stochastic:stochastic_casting=true:ebits=3:mbits=0",
 ]
 KEEPING_ZEROS = [
-    f"{name}:keep_zeros=true" for name in EVERY_NAME if "keep_zeros" in qcomm.get_format(name).options
+    f"{name}:keep_zeros=true"
+    for name in EVERY_NAME
+    if "keep_zeros" in qcomm.get_format(name).options
 ]
 INF, NAN = float("inf"), float("nan")
 FLT_MAX = torch.finfo(torch.float32).max

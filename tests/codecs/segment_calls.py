@@ -31,7 +31,9 @@ def make_table(parameters, height):
         entry = Entry(start, width * each.rows, packed, each.pads_with_last, 0, 1, 1, row, column)
         if is_balanced:
             step = each.columns * (each.kind == "own columns")
-            entry = entry._replace(rows=each.rows, row_width=width, taps=each.taps, column_step=step)
+            entry = entry._replace(
+                rows=each.rows, row_width=width, taps=each.taps, column_step=step
+            )
             row, column = row + height * each.rows, column + each.columns + (height - 1) * step
         entries.append(entry)
         start, packed = start + entry.length + each.padding, packed + entry.length
@@ -43,7 +45,11 @@ def _values(generator, height, width, dtype, device, spoilt=True):
     normal, other = torch.randn(2, height, width + 2, generator=generator)
     x = normal * 4.0**other * (other.abs() > 0.1)
     if spoilt:
-        x[0, 1::1777], x[-1, 2::2500], x[0, 3::900] = torch.nan, -torch.inf, torch.finfo(dtype).tiny / 4
+        x[0, 1::1777], x[-1, 2::2500], x[0, 3::900] = (
+            torch.nan,
+            -torch.inf,
+            torch.finfo(dtype).tiny / 4,
+        )
     return x.to(device, dtype)
 
 

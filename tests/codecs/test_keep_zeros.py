@@ -14,7 +14,9 @@ from tests.codecs.samples import KEEPING_ZEROS, assert_same_values
 
 GOLDEN = json.loads(Path(__file__).with_name("golden_keep_zeros_v1.json").read_text())
 # The SNR of Gaussian values with a zero in every block.
-SNR_DB = dict(zip(KEEPING_ZEROS, (46.5, 21.8, 6.3, 14.1, 20.9, 27.2, 33.4, 39.5, 45.5), strict=True))
+SNR_DB = dict(
+    zip(KEEPING_ZEROS, (46.5, 21.8, 6.3, 14.1, 20.9, 27.2, 33.4, 39.5, 45.5), strict=True)
+)
 
 
 def round_trip(x, format):
@@ -35,7 +37,9 @@ def test_a_zero_decodes_to_zero_beside_any_finite_values(format, seed, exponent,
 def test_it_costs_no_bytes_and_gives_the_documented_snr(format):
     x, name = torch.randn(2**18), format.partition(":")[0]
     assert qcomm.encoded_size(1001, format) == qcomm.encoded_size(1001, name)
-    assert qcomm.measure_error(x, format).snr_db == pytest.approx(qcomm.measure_error(x, name).snr_db, abs=0.05)
+    assert qcomm.measure_error(x, format).snr_db == pytest.approx(
+        qcomm.measure_error(x, name).snr_db, abs=0.05
+    )
     x[::32] = 0
     error = round_trip(x, format) - x
     assert 20 * math.log10(x.norm() / error.norm()) == pytest.approx(SNR_DB[format], abs=0.15)
@@ -45,9 +49,19 @@ def test_it_costs_no_bytes_and_gives_the_documented_snr(format):
     ("name", "values", "payload", "decoded"),
     [
         # The step is 1, and `lo` is 101 steps under zero.
-        ("int8", [-100.25, 0, 153.75], "01 65 FF" + " FF" * 29 + " 00 00 80 3F 00 00 CA C2", [-100, 0, 154]),
+        (
+            "int8",
+            [-100.25, 0, 153.75],
+            "01 65 FF" + " FF" * 29 + " 00 00 80 3F 00 00 CA C2",
+            [-100, 0, 154],
+        ),
         # The step is 1 with its last bit set, which is 129 / 128.
-        ("int4", [128, 0, -28], "08 0E" + " 00" * 14 + " 81 3F", [126 * 129 / 128, 0, -28 * 129 / 128]),
+        (
+            "int4",
+            [128, 0, -28],
+            "08 0E" + " 00" * 14 + " 81 3F",
+            [126 * 129 / 128, 0, -28 * 129 / 128],
+        ),
         # The step is 1, and the exponent goes up from 127 to an even 128.
         (
             "rot4",

@@ -71,7 +71,9 @@ def test_awkward_values_among_zeros(compiled_backend, format):
     check_round_trip(torch.cat([x, holed])[:-3], format, compiled_backend.device)
 
 
-@pytest.mark.parametrize("format", EVERY_NAME + VARIANTS[2:4] + ["mx4:ebits=3:mbits=0"] + KEEPING_ZEROS[1:3])
+@pytest.mark.parametrize(
+    "format", EVERY_NAME + VARIANTS[2:4] + ["mx4:ebits=3:mbits=0"] + KEEPING_ZEROS[1:3]
+)
 def test_any_bytes_decode_alike(compiled_backend, format):
     fmt = qcomm.get_format(format)
     numel = 2048 * 32

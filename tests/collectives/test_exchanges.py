@@ -1,5 +1,7 @@
 """Reduce-scatter, all-gather and all-to-all."""
 
+import functools
+import math
 from unittest import mock
 
 import pytest
@@ -10,7 +12,14 @@ from hypothesis import strategies as st
 
 import qcomm
 from qcomm.collectives import slicing
-from tests.collectives.truth import WIRE_FORMATS, data, rounded, total
+from tests.collectives.truth import (
+    WIRE_FORMATS,
+    assert_identical,
+    data,
+    rounded,
+    rounded_rows,
+    total,
+)
 from tests.ranks import device
 
 transports = pytest.mark.parametrize("transport", ["gloo", "native"])
@@ -50,7 +59,7 @@ def _even_all_to_all(rank, world, format, lengths):
         sizes = [[1] * world] * 2 if rank == 0 else [None, []]
         work = qcomm.all_to_all_single(out, parts[rank], *sizes, None, async_op, format=format)
         _finish(work, async_op)
-        assert torch.equal(out, torch.stack([rounded(part[rank], format) for part in parts]))
+        assert torch.equal(out, rounded_rows(torch.stack([part[rank] for part in parts]), format))
 
 
 EXCHANGES = [_reduce_scatter, _all_gather, _even_all_to_all]
@@ -71,7 +80,7 @@ def test_slices_change_nothing(ranks, exchange):
 def _uneven(rank, world, counts, trailing, format, async_op=False):
     """Rank a sends `counts[a][b]` rows to rank b."""
     parts = [data(world, sum(row), *trailing)[a].split(row) for a, row in enumerate(counts)]
-    expected = torch.cat([rounded(part[rank], format) for part in parts])
+    expected = torch.cat([rounded_rows(part[rank], format) for part in parts])
     out = torch.full_like(expected, float("nan"))
     sizes = [row[rank] for row in counts], counts[rank]
     x = torch.cat(parts[rank])
@@ -99,7 +108,7 @@ def test_uneven_splits_reach_their_owners(ranks, counts, trailing, format, trans
 
 @given(
     counts=st.lists(st.lists(st.integers(0, 70), min_size=3, max_size=3), min_size=3, max_size=3),
-    width=st.sampled_from([1, 3, 32]),
+    width=st.sampled_from([1, 3, 32, 70]),
     format=st.sampled_from(WIRE_FORMATS),
 )
 @transports
@@ -171,8 +180,8 @@ def _autograd(rank, world):
     y = qcomm.all_to_all(x, received[rank], counts[rank], format="mx4", backward_format="fp8_bwd")
     y.backward(gradients[rank])
 
-    forward = [rounded(part.split(counts[r])[rank], "mx4") for r, part in enumerate(inputs)]
-    back = [rounded(g.split(received[r])[rank], "fp8_bwd") for r, g in enumerate(gradients)]
+    forward = [rounded_rows(part.split(counts[r])[rank], "mx4") for r, part in enumerate(inputs)]
+    back = [rounded_rows(g.split(received[r])[rank], "fp8_bwd") for r, g in enumerate(gradients)]
     assert torch.equal(y, torch.cat(forward))
     assert torch.equal(x.grad, torch.cat(back))
 
@@ -185,6 +194,46 @@ def _autograd(rank, world):
 
 def test_gradients_go_back_in_their_own_format(ranks):
     ranks(2).run(_autograd)
+
+
+def _among_padding(rank, world, width, format):
+    """Every other row is padding, in the tokens and in their gradients."""
+    results = []
+    for filler in (0, float("nan"), 1e30):
+        x, gradient = (data(world, 10, width + 1)[rank][:, k:][:, :width].clone() for k in (0, 1))
+        x[1::2] = gradient[1::2] = filler
+        y = qcomm.all_to_all(
+            x.requires_grad_(), [[4, 6], [6, 4]][rank], [[4, 6], [6, 4]][rank], format=format
+        )
+        y.backward(gradient)
+        results.append([y[::2].detach(), x.grad[::2]])
+        assert y[1::2].isnan().all() == (filler != filler)
+    assert_identical(results)
+    assert 0 < results[0][0].norm() < math.inf
+
+
+@pytest.mark.parametrize(
+    ("width", "format"),
+    [(2880, "rot8"), (64, "rot4"), (5, "rot8"), (50, "mx4"), (40, "int8:group_size=64")],
+)
+@transports
+def test_one_row_never_spoils_another(ranks, transport, width, format):
+    ranks(2, transport).run(_among_padding, width, format)
+
+
+def _only_output_sizes(rank, world, compiled):
+    """Rank 0 has two rows for each rank, and rank 1 has three."""
+    x = torch.ones(4 + 2 * rank, 8, device=device(), requires_grad=True)
+    exchange = functools.partial(qcomm.all_to_all, output_split_sizes=[2, 3], format="bf16")
+    y = (torch.compile(exchange, backend="aot_eager", fullgraph=True) if compiled else exchange)(x)
+    (y * (1 + rank)).sum().backward()
+    return len(y), x.grad[:, 0].tolist()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_backward_with_uneven_output_sizes_alone(ranks, compiled):
+    expected = [(5, [1, 1, 2, 2]), (5, [1, 1, 1, 2, 2, 2])]
+    assert ranks(2).run(_only_output_sizes, compiled) == expected
 
 
 def _alone(rank, world):

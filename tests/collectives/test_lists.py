@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import qcomm
 from qcomm.collectives import slicing
-from tests.collectives.truth import all_reduced, assert_identical, data, node_sums
+from tests.collectives.truth import all_reduced, assert_identical, balanced, data, node_sums
 from tests.ranks import checking_every_call, device
 
 AVG = dist.ReduceOp.AVG
@@ -28,11 +28,13 @@ def _lists(world, step=0):
 
 def _each_by_itself(rank, world, layout):
     nodes = layout if isinstance(layout, str) else range(world)
-    parts = _lists(world)
+    parts = [balanced(each) for each in _lists(world)]
     for each in parts:
         each[0], each[3] = each[0].bfloat16(), each[3].t().contiguous().t()
     expected = [
-        all_reduced(node_sums(column, nodes), "rot5", False, "mx4").to(column[0].dtype)
+        all_reduced(node_sums(column, nodes), "rot5:keep_zeros=true", False, "mx4").to(
+            column[0].dtype
+        )
         for column in zip(*parts, strict=True)
     ]
     for window, async_op in [(slicing.WINDOW, False)] * 3 + [(600, True)]:
@@ -51,7 +53,7 @@ def test_each_tensor_of_a_list_gets_what_it_would_alone(ranks, layout, transport
 
 def _drift(rank, world, feedback, steps=40):
     state, total = qcomm.ErrorFeedback() if feedback else None, 0
-    parts = data(world, 2000)
+    parts = data(world, 40, 50)
     for _ in range(steps):
         ours = parts[rank].clone()
         qcomm.all_reduce(ours, AVG, format="rot3", error_feedback=state)

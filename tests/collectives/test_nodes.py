@@ -2,7 +2,6 @@
 
 import os
 import socket
-import warnings
 from unittest import mock
 
 import pytest
@@ -11,7 +10,6 @@ import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.device_mesh import init_device_mesh
-from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
 from qcomm.collectives import slicing
@@ -21,13 +19,16 @@ from qcomm.collectives.reducer import Reducer, Reduction
 from tests.collectives.truth import (
     WIRE_FORMATS,
     all_reduced,
+    balanced,
     data,
     divided,
+    keeping_zeros,
     node_sums,
+    relative_error,
     rounded,
     total,
 )
-from tests.integrations.models import Given
+from tests.integrations.models import Table, arriving, compress, wrap
 from tests.ranks import device
 
 AVG = dist.ReduceOp.AVG
@@ -65,6 +66,7 @@ def _against_truth(
 
 # With two ranks in a node, the order of a native sum cannot matter.
 LAYOUTS = [("aabb", None), ("abba", "gloo"), ("aaabbb", None), ("abcabc", "native")]
+LAYOUTS += [("aaabbc", None), ("abacb", "native"), ("aaabb", None)]
 layouts = pytest.mark.parametrize(("layout", "transport"), LAYOUTS)
 
 
@@ -85,7 +87,7 @@ def _in_windows(rank, world, window, *args):
         _against_truth(rank, world, *args)
 
 
-@pytest.mark.parametrize(("layout", "transport"), LAYOUTS[1::2])
+@pytest.mark.parametrize(("layout", "transport"), [*LAYOUTS[1::2], LAYOUTS[-1]])
 @given(
     window=st.sampled_from([1000, 5000, 2**25]),
     formats=st.tuples(*[st.sampled_from([*WIRE_FORMATS, "int8:group_size=30"])] * 2),
@@ -149,24 +151,28 @@ def _count_groups():
     return len(dist.distributed_c10d._world.pg_names)
 
 
-def _uneven(rank, world):
-    group = dist.new_group([0, 1, 2])
-    if rank == 3:
-        return None
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        for width in (1000, 1001):
-            _against_truth(rank, 3, "abc", "int8", width, group=group)
-        model = DDP(Given(3072), process_group=group)
-        state = qcomm.compress_ddp(model, "int8")
-        model(torch.ones(3072, device=device())).backward()
-    (warning,) = [str(each.message) for each in caught if "qcomm" in str(each.message)]
-    assert "nodes hold from 1 to 2 of its ranks" in warning
-    return state.bytes_sent, state.bytes_sent + state.bytes_saved
+def _uneven(rank, world, kind, format, options):
+    model = wrap(Table({"a": (1536, 512)}, torch.bfloat16), kind)
+    state = compress(model, format, **options)
+    parts = data(world, 1536, 512, dtype=torch.bfloat16)
+    gradient = arriving(model, {"a": parts[rank]})["a"]
+    error = relative_error(gradient, sum(part.float() for part in parts) / world)
+    return error, state.bytes_sent, state.bytes_sent + state.bytes_saved
 
 
-def test_uneven_nodes_go_flat_with_one_warning_and_honest_counters(ranks):
-    chunk, ring = 2 * 1024 * 10 // 8, 2 * 2048 * 4  # each way to one rank; out of one node
-    assert ranks("aabb").run(_uneven)[:3] == [(chunk, ring // 2)] * 2 + [(2 * chunk, ring)]
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+@pytest.mark.parametrize(
+    ("format", "options", "bits", "bound"),
+    [("rot6", {}, 6.25, 0.04), ("int8", {}, 10, 0.01), ("rot6", {"start_step": 1}, 16, 0.004)],
+)
+def test_unequal_nodes_get_the_formats_saving(ranks, kind, format, options, bits, bound):
+    errors, sent, plain = zip(*ranks("aaabbc").run(_uneven, kind, format, options), strict=True)
+    assert max(errors) < bound  # two roundings, or for bf16 three
+    for node in (slice(0, 3), slice(3, 5), slice(5, 6)):
+        # Each of three nodes must send two thirds of the values twice, or its peers' shards once.
+        share = 4 / 3 if kind == "ddp" else 1 - (node.stop - node.start) / 6
+        assert sum(plain[node]) == pytest.approx(2 * 1536 * 512 * share, abs=3)
+        assert bits <= 16 * sum(sent[node]) / sum(plain[node]) + 1e-4 < bits * 1.02
 
 
 def _named(rank, world, hosts, agents, override, layout):
@@ -208,13 +214,14 @@ def _segments(rank, world, layout):
         (slice(77, 82), "fp32", "fp32"),
         (slice(82, None), "mx4", "bf16"),
     ]
-    parts, lane = data(world, world, 1082), lane_of([dist.group.WORLD], device())
+    parts, lane = balanced(data(world, world, 1082)), lane_of([dist.group.WORLD], device())
     sums, reducer = node_sums(parts, layout), Reducer(error_feedback=True)
     reduced, scattered = parts[rank][0].clone(), torch.empty(1082, device=device())
     reduction, rows = Reduction(segments, 1.0, {}), parts[rank].view(-1)
     lane.run(lambda network: reducer.all_reduce(network.route, reduced, reduction))
     lane.run(lambda network: reducer.reduce_scatter(network.route, scattered, rows, reduction))
-    for span, first, second in runs:
+    for span, *both in runs:
+        first, second = map(keeping_zeros, both)
         assert torch.equal(
             reduced[span], all_reduced([s[0, span] for s in sums], first, False, second)
         )

@@ -146,7 +146,8 @@ def test_nodes_of_eight_never_save_less_than_the_formats_ratio(prepare, format, 
     assert watcher.leaving == once_for_each_node
     assert ring / watcher.leaving >= 32 / qcomm.get_format(format).bits_per_value
     if state:
-        assert (state.bytes_sent, state.bytes_saved) == (watcher.leaving, ring - watcher.leaving)
+        in_bf16 = passes * 2 * NUMEL * (count - 1) / count / 8
+        assert (state.bytes_sent, state.bytes_saved) == (watcher.leaving, in_bf16 - watcher.leaving)
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "mx4", "mxfp8", "rot6"])

@@ -62,3 +62,22 @@ def assert_identical(results):
 
 def relative_error(actual, expected):
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def balanced(parts):
+    """With magnitudes from 1 to 1.375, for which the hooks' every row and column has a unit of 1."""
+    return [part.sign() * (1 + part.abs() % 0.375) for part in parts]
+
+
+def keeping_zeros(format):
+    """What the hooks send for `format`."""
+    return f"{format}:keep_zeros=true" if format.startswith(("int", "rot")) else format
+
+
+def rounded_rows(x, format):
+    """As an all-to-all rounds it: each row alone, in a finer format where that takes fewer bytes."""
+    if x.dim() < 2 or not x.numel():
+        return rounded(x, format)
+    finer = ["int8"] * format.startswith("rot") + [{torch.bfloat16: "bf16"}.get(x.dtype, "fp32")]
+    format = min(format, *finer, key=lambda each: qcomm.encoded_size(x.shape[-1], each))
+    return torch.stack([rounded(row, format) for row in x.flatten(0, -2)]).view(x.shape)

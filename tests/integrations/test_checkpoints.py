@@ -224,6 +224,9 @@ def _damages(saved):
         changed(saved, "version", "2", "version is '2'"),
         changed(saved, "version", 99, "version 99.*upgrade"),
         changed(saved, "kind", "other", "wrapper other"),
+        changed(saved, "kind", lambda kind: (kind,)),
+        changed(saved, "kind", lambda kind: (kind, {"format": "rot4"}), "lacks 'is_off'"),
+        changed(saved, "kind", lambda kind: (kind, {"format": "rot9", "is_off": False}), "rot9"),
         changed(saved, "ranks", lambda ranks: dict.fromkeys(ranks), "holds rank none"),
         changed(saved, "ranks", {"7": (record,)}, "holds rank 7 .* gather_state_dict"),
         changed(record["parameters"]["a"], "shape", [8], "another model: parameter 'a'"),
@@ -318,7 +321,9 @@ def test_a_numbered_state_of_version_1_loads_or_is_refused(ranks):
 def test_the_ranks_have_the_same_keys_between_them_at_any_world_size(sizes):
     record = checkpoint.Record(Traffic(), {}, {})
     keys = [
-        sorted(key for r in range(n) for key in checkpoint.write("DDP", 0, n, {r: record})["ranks"])
+        sorted(
+            key for r in range(n) for key in checkpoint.write("DDP", {}, 0, n, {r: record})["ranks"]
+        )
         for n in sizes
     ]
     assert all(each == keys[0] for each in keys)

@@ -292,6 +292,7 @@ def _weights(rank, world):
 
     def check(*formats, between=lambda: None):
         x = torch.ones(64, device=device(), requires_grad=True)
+        model.zero_grad()
         loss = model(x)
         between()
         loss.backward()

@@ -22,7 +22,9 @@ import qcomm
 from tests.collectives.truth import (
     all_reduced,
     assert_identical,
+    balanced,
     data,
+    keeping_zeros,
     node_sums,
     relative_error,
     rounded,
@@ -129,7 +131,8 @@ def _scenario(rank, world, name, by_hand):
     # Error feedback sends the last step's error beside this step's own.
     bound = INT8_ERROR * (2**0.5 if by_hand else 1)
     assert all(0 < relative_error(a, e) < bound for a, e in zip(actual, expected, strict=True))
-    assert state.bytes_saved > state.bytes_sent > 0
+    assert state.bytes_sent > 0  # 10 bits a value, and 1.3 of padding and exponents
+    assert by_hand or 16 * state.bytes_sent / (state.bytes_sent + state.bytes_saved) < 11.8
     return torch.stack(actual)
 
 
@@ -142,36 +145,39 @@ def test_gradients_match_stock_ddp_and_replicas_stay_identical(ranks, name, by_h
 
 
 def _exactly(rank, world, format, gather_format, dtype):
-    model, parts = DDP(Given(1001).to(dtype)), data(world, 1001, dtype=dtype)
+    model, parts = DDP(Given(1001).to(dtype)), balanced(data(world, 1001, dtype=dtype))
     state = qcomm.compress_ddp(model, format, gather_format=gather_format)
-    model(parts[rank]).backward()
+    sizes = 2.0 ** (torch.arange(1001, device=device()) % 20).to(dtype)
+    model(parts[rank] * sizes).backward()
     padded = [nn.functional.pad(part, (0, 23)) for part in parts]  # to whole groups
-    expected = all_reduced(padded, format, True, gather_format)[:1001]
+    formats = [keeping_zeros(each) for each in (format, gather_format or format)]
+    expected = all_reduced(padded, formats[0], True, formats[1])[:1001] * sizes
     assert torch.equal(model.module.weight.grad, expected)
     return state.bytes_sent, state.bytes_saved
 
 
 def test_the_gradient_is_the_compressed_mean(ranks):
-    # Each rank sends one chunk of 512 values each way, where fp32 would send 1001 values in all.
-    sent = 16 * 17 + 16 * 40
-    assert ranks(2).run(_exactly, "mx4", "int8", torch.float32) == [(sent, 4004 - sent)] * 2
+    # Each rank sends 1002 exponents and one chunk of 512 values each way. bf16 would send 1001 values.
+    sent = 1002 + 16 * 17 + 16 * 40
+    assert ranks(2).run(_exactly, "mx4", "int8", torch.float32) == [(sent, 2002 - sent)] * 2
     ranks(3).run(_exactly, "int4", None, torch.bfloat16)
 
 
 def _on_two_nodes(rank, world):
-    model, parts = DDP(Given(4096)), data(world, 4096)
+    model, parts = DDP(Given(64, 64)), balanced(data(world, 64, 64))
     state = qcomm.compress_ddp(model, "int8")
     model(parts[rank]).backward()
-    expected = rounded(total(node_sums(parts, "abab"), "int8") / world, "int8")
+    format = keeping_zeros("int8")
+    expected = rounded(total(node_sums(parts, "abab"), format) / world, format)
     assert torch.equal(model.module.weight.grad, expected)
     return state.bytes_sent, state.bytes_saved
 
 
 def test_nodes_are_found_with_no_option(ranks):
-    # Each rank carries half of its node's sum, and sends half of that each way. A ring of four
-    # would pass 3/4 of the fp32 values out of the node twice, for two ranks.
-    sent, ring = 2 * 1024 * 10 // 8, 2 * 3072 * 4 // 2
-    assert ranks("abab").run(_on_two_nodes) == [(sent, ring - sent)] * 4
+    # Each rank carries half of its node's sum and of 128 exponents, and sends half of that each way.
+    # At best, a node would send all the values once in bf16.
+    sent, plain = 2 * 1024 * 10 // 8 + 64, 4096 * 2 // 2
+    assert ranks("abab").run(_on_two_nodes) == [(sent, plain - sent)] * 4
 
 
 def _overlap(rank, world):
@@ -297,7 +303,7 @@ def _on_groups(rank, world):
     # Between nodes, each rank sends half of the 6 layers at 10 bits a value, and some padding.
     assert 1 < state.bytes_sent / (4 * 6 * 34 * 33 / 2 * 10 / 8) < 1.2
 
-    model, parts = DDP(Given(64), process_group=mesh.get_group(1)), data(world, 64)
+    model, parts = DDP(Given(64), process_group=mesh.get_group(1)), balanced(data(world, 64))
     with pytest.raises(ValueError, match="does not hold the model's ranks"):
         qcomm.compress_ddp(model, "mx4", group=mesh.get_group(0))
     qcomm.compress_ddp(model, "mx4")

@@ -234,6 +234,34 @@ def test_a_parameter_that_ddp_would_not_average_is_refused(ranks, name, by_hand)
     ranks(4).run(_unfollowed, name, by_hand)
 
 
+def _unreached(rank, world, by_hand):
+    def build():
+        module = mlp(3)
+        module[0][0].adapter = nn.Linear(4, 4, device=device()).requires_grad_(False)
+        module[1].requires_grad_(False)
+        return DDP(module)
+
+    def unfreeze(model):
+        model.module[0][0].adapter.requires_grad_(True)
+        model.module[2][0].spare = nn.Linear(4, 4, device=device())
+
+    for when in (0, 2):
+        _beside_stock(rank, by_hand, build, unfreeze, when)
+
+    _hook(model := build(), by_hand)
+    _step(model, rank, 0)
+    unfreeze(model)
+    _step(model, rank, 1)
+    model.module[1].requires_grad_(True)  # which the loss does reach
+    with pytest.raises(RuntimeError, match="added, replaced, cast or unfrozen"):
+        _step(model, rank, 2)
+
+
+@by_hand
+def test_such_a_parameter_does_no_harm_while_the_loss_does_not_reach_it(ranks, by_hand):
+    ranks(4).run(_unreached, by_hand)
+
+
 def _refusals(rank, world):
     def refused(error, message, model):
         with pytest.raises(error, match=message):
@@ -373,16 +401,44 @@ def test_a_state_follows_a_module_that_is_wrapped_anew(ranks):
     ranks(4).run(_wrapped_anew)
 
 
-def _unfindable(rank, world):
-    stock, model = DDP(mlp(2)), DDP(mlp(2))
-    state = _hook(model, by_hand=True)
+def _frozen(rank, world):
+    """`gc.freeze()` hides the model from a plain search."""
+    model = DDP(Table({"a": (64,)}), process_group=_halves().get_group(1))
+    _hook(model, by_hand=True)
     gc.freeze()
-    try:
-        with pytest.warns(RuntimeWarning, match="averages over the default process group"):
-            actual = _step(model, rank, 0)
-    finally:
-        gc.unfreeze()
-    expected, saved = _step(stock, rank, 0), state.state_dict()
+    gradient = arriving(model, {"a": torch.full((64,), 2.0 + 4 * rank, device=device())})["a"]
+    return float(gradient.mean()), gc.get_freeze_count() > 0
+
+
+def test_a_frozen_model_is_averaged_over_its_own_ranks(ranks):
+    means, still_frozen = zip(*ranks(4).run(_frozen), strict=True)
+    assert means == pytest.approx([4, 4, 12, 12], rel=0.01)
+    assert all(still_frozen)
+
+
+def _unfindable(rank, world):
+    """Two wrappers with other ranks hold the parameters, and neither is seen to hold the state."""
+
+    def hidden(module, state, **options):
+        model = DDP(module, **options)
+        model.register_comm_hook(None, lambda _, bucket: qcomm.allreduce_hook(state, bucket))
+        return model
+
+    def ambiguous(**options):
+        state, module = qcomm.HookState("int8", error_feedback=True, **options), mlp(2)
+        return (
+            state,
+            hidden(module, state),
+            hidden(module, state, process_group=_halves().get_group(0)),
+        )
+
+    _, model, _other = ambiguous()
+    with pytest.raises(RuntimeError, match="which ranks to average over; pass it group="):
+        _step(model, rank, 0)
+
+    state, model, _other = ambiguous(group=dist.group.WORLD)
+    actual, expected = _step(model, rank, 0), _step(DDP(mlp(2)), rank, 0)
+    saved = state.state_dict()
     assert all(relative_error(actual[name], expected[name]) < BOUND for name in expected)
     assert list(still_owed(saved)) == ["#0", "#1", "#2", "#3"]
 
@@ -391,7 +447,7 @@ def _unfindable(rank, world):
     assert_equal(_step(resumed, rank, 1), _step(model, rank, 1))
 
 
-def test_a_model_that_cannot_be_found_has_its_parameters_numbered(ranks):
+def test_a_model_that_cannot_be_found_needs_a_group_and_has_numbered_parameters(ranks):
     ranks(4).run(_unfindable)
 
 

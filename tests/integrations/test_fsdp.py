@@ -7,6 +7,7 @@ import qcomm
 from tests.collectives.truth import (
     all_reduced,
     assert_identical,
+    balanced,
     data,
     relative_error,
     rounded,
@@ -62,7 +63,7 @@ def _against_one_process(
     bound = INT8_ERROR + 4 * torch.finfo(dtype or torch.float32).eps
     gradients = flat_gradients(model)
     assert 1e-4 < relative_error(gradients, flat_gradients(truth) / (factor or world)) < bound
-    # Every module is compressed, not the root alone: 10 bits a value, and the rows' flags.
+    # Every module is compressed, not the root alone: 10 bits a value, and exponents.
     assert 1 < state.bytes_sent / (share * _padded_size(shape[-1]) * 10 / 8) < 1.15
     return gradients
 
@@ -101,7 +102,8 @@ def test_on_two_nodes_only_what_crosses_is_compressed(ranks, name, layout):
 
 def _hsdp_exactly(rank, world, shape):
     mesh = fsdp_mesh(*shape)
-    model, parts = fully_shard(Given(4, 1024), mesh=mesh), data(world, 4, 1024)
+    model, parts = fully_shard(Given(4, 1024), mesh=mesh), balanced(data(world, 4, 1024))
+    parts = [parts[other // shape[1]] for other in range(world)]  # so a node's mean is balanced too
     seen = []
     state = qcomm.compress_fsdp(model, "mx4", param_format="mx4")
     model.set_all_reduce_hook(lambda shard: seen.append(shard.clone()))
@@ -123,17 +125,17 @@ def _hsdp_exactly(rank, world, shape):
 @pytest.mark.parametrize(("layout", "shape"), [("aabb", (2, 2)), ("ab", (2, 1))])
 def test_hsdp_is_exact_in_a_node_and_compressed_between_replicas(ranks, layout, shape):
     shard = 4096 // shape[1]  # two replicas each send half of it twice
-    sent = shard * 17 // 32
-    assert set(ranks(layout).run(_hsdp_exactly, shape)) == {(sent, 4 * shard - sent)}
+    sent = shard * 17 // 32 + 1024 + 4 // shape[1]  # and an exponent for each column and row
+    assert set(ranks(layout).run(_hsdp_exactly, shape)) == {(sent, 2 * shard - sent)}
 
 
 def _exactly(rank, world):
-    model, parts = fully_shard(Given(2, 50), mesh=fsdp_mesh(2)), data(2, 2, 50)
+    model, parts = fully_shard(Given(2, 50), mesh=fsdp_mesh(2)), balanced(data(2, 2, 50))
     state = qcomm.compress_fsdp(model, "mx4")
     model(parts[rank]).backward()
     expected = total([part[rank] for part in parts], "mx4", average=True)
     assert torch.equal(model.weight.grad.to_local()[0], expected)
-    assert (state.bytes_sent, state.bytes_saved) == (34, 200 - 34)
+    assert (state.bytes_sent, state.bytes_saved) == (34 + 52, 100 - 34 - 52)  # with exponents
 
 
 def test_a_shard_gets_the_compressed_mean(ranks):

@@ -264,7 +264,7 @@ def _launches(rank, world, kind, count):
 def test_launches_do_not_grow_with_the_parameters(ranks, kind):
     few, many = (ranks(3).run(_launches, kind, count)[0] for count in (20, 200))
     assert few == many
-    assert few.count("encode int8") == few.count("pad") == few.count("mark rows") == 1
+    assert few.count("measure") == few.count("pad") == few.count("unpad") == 1
 
 
 def _gpt2():
@@ -278,14 +278,18 @@ def _resnet50():
 
 
 @pytest.mark.parametrize(("build", "millions"), [(_gpt2, 124), (_resnet50, 25)])
-def test_padding_and_flags_are_under_one_percent(build, millions):
+def test_padding_is_under_one_percent_and_exponents_under_two(build, millions):
     with torch.device("meta"):
         parameters = dict(build().named_parameters())
     assert sum(map(torch.numel, parameters.values())) // 10**6 == millions
-    fmt = qcomm.get_format("int4")  # against whose bytes a flag counts most
-    for shards in (1, 8, 32):
-        segments = [Segment.of(n, p.chunk(shards)[0], fmt, fmt) for n, p in parameters.items()]
-        layout = Layout(segments, torch.device("meta"), error_feedback=True)
-        flags = layout.flag_count * (1 if shards == 1 else 2)  # a reduce-scatter has one phase
-        plain = sum(segment.width for segment in segments) * fmt.bits_per_value / 8
-        assert 1 < (fmt.nbytes(layout.width) + flags) / plain < 1.01
+    fmt = qcomm.get_format("rot5")
+    # DDP, FSDP2 and HSDP. A reduce-scatter sends its values once, but its exponents twice.
+    for shards, height, passes in ((1, 1, 1), (8, 8, 2), (8, 1, 1)):
+        segments = [
+            Segment.of(name, each.chunk(shards)[0], fmt, fmt, 0, shards)
+            for name, each in parameters.items()
+        ]
+        layout = Layout(segments, torch.device("meta"), height)
+        plain = height * sum(segment.width for segment in segments) * fmt.bits_per_value / 8
+        assert 1 <= height * fmt.nbytes(layout.width) / plain < 1.01
+        assert 0 < passes * layout.exponent_count / plain < 0.02

@@ -106,7 +106,7 @@ def _work(call):
 
 def _added_by_sampling(rank, world, kind, count, size):
     """To the one buffer of a step, and to the step's end."""
-    monitor, model = Postponing(every=2), Several(count, size)
+    monitor, model = Postponing(every=2), Several(count, 2, size // 2)
     if kind == "fsdp":
         model = fully_shard(model, mesh=fsdp_mesh(world))
         qcomm.compress_fsdp(model, "int8", monitor=monitor)
@@ -116,7 +116,7 @@ def _added_by_sampling(rank, world, kind, count, size):
 
     def backward():
         model.zero_grad()
-        return _work(model(dict.fromkeys(range(count), torch.ones(size))).backward)
+        return _work(model(dict.fromkeys(range(count), torch.ones(size // 2))).backward)
 
     for _ in range(4):  # which compile, and let DDP rebuild its bucket and the scratch grow
         backward()

@@ -1,9 +1,11 @@
-"""What release 4212b55 saved still opens, whole. Never change the files in golden/.
+"""What releases 4212b55 and 1a8ee1b saved still opens, whole. Never change the files in golden/.
 
-They come from three steps of the model below on four ranks, in mx4 with error feedback: each
-rank's `state_dict` for each wrapper, and rank 0's pickled DDP model.
+They come from three steps of the model below, in mx4 with error feedback. Version 1 has each of four
+ranks' `state_dict` for each wrapper, and rank 0's pickled DDP model. Version 2 has each of two ranks',
+and rank 0's pickled state.
 """
 
+import pickle
 from pathlib import Path
 
 import pytest
@@ -15,7 +17,15 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import qcomm
-from tests.integrations.models import flat_gradients, fsdp_mesh, own_record, still_owed
+from tests.integrations.models import (
+    assert_equal,
+    compress,
+    flat_gradients,
+    fsdp_mesh,
+    own_record,
+    still_owed,
+    wrap,
+)
 from tests.ranks import device
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -52,7 +62,7 @@ def _paid_out(rank, world, kind, scale):
         state = qcomm.compress_fsdp(model, "fp32", **options)
     saved = _saved(kind)[rank]
     state.load_state_dict(saved)
-    state.load_state_dict(state.state_dict())  # as version 2
+    state.load_state_dict(state.state_dict())  # as the present version
     assert (state.bytes_sent, state.bytes_saved) == (saved["bytes_sent"], saved["bytes_saved"])
     steps = []
     for _ in range(2):
@@ -112,3 +122,37 @@ def _through_a_distributed_checkpoint(rank, world, folder):
 
 def test_version_1_opens_from_a_converted_distributed_checkpoint(ranks, tmp_path):
     ranks(4).run(_through_a_distributed_checkpoint, tmp_path)
+
+
+def _of_version_2(rank, world, kind, folder):
+    golden = torch.load(GOLDEN / "states_v2.pt", weights_only=True)
+    saved = golden[kind][rank]
+    assert any(owed.any() for owed in still_owed(saved).values())
+    dcp.save({"qcomm": saved}, checkpoint_id=folder)
+    for load in (
+        lambda state: state.load_state_dict(saved),
+        lambda state: dcp.load({"qcomm": state}, checkpoint_id=folder),
+    ):
+        model = wrap(nn.Sequential(nn.Linear(16, 8), nn.Linear(8, 4)), kind)
+        state = compress(model, "rot4", error_feedback=True)
+        state.set_format("rot6")  # which that version knows nothing of, and so leaves alone
+        load(state)
+        actual = state.state_dict()
+        assert (actual["step"], actual["kind"][1]["format"]) == (3, {0: "rot6"})
+        _assert_same_record(actual, saved)
+        model(torch.ones(1, 16, device=device())).sum().backward()
+    if rank == 0:
+        actual = pickle.loads(bytes(golden[f"{kind} pickle"].tolist())).state_dict()
+        assert (actual["step"], actual["kind"]) == (3, saved["kind"])
+        _assert_same_record(actual, saved)
+
+
+def _assert_same_record(actual, saved):
+    assert_equal(still_owed(actual), still_owed(saved))
+    for key in ("bytes_sent", "bytes_saved", "parameters"):
+        assert own_record(actual)[key] == own_record(saved)[key]
+
+
+@pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+def test_version_2_opens_from_a_file_a_distributed_checkpoint_and_a_pickle(ranks, tmp_path, kind):
+    ranks(2).run(_of_version_2, kind, tmp_path)

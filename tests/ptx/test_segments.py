@@ -35,7 +35,11 @@ def like_ref(job, dtype):
 
 @pytest.mark.parametrize(
     ("job", "dtype"),
-    [(job, dtype) for job in JOBS for dtype in (DTYPES if job in ("pad", "unpad", "lend") else DTYPES[1:2])],
+    [
+        (job, dtype)
+        for job in JOBS
+        for dtype in (DTYPES if job in ("pad", "unpad", "lend") else DTYPES[1:2])
+    ],
     ids=lambda value: value if isinstance(value, str) else name(value),
 )
 def test_every_job(compiling, job, dtype):

@@ -73,7 +73,7 @@ def forward_and_backward(norm, x, gradient):
     return y, *torch.autograd.grad(y, [x, *norm.parameters()], gradient)
 
 
-def training_step(model, scaler=None):
+def training_step(model, scaler=None, microbatches=1):
     x = values()
 
     @torch.no_grad()
@@ -86,8 +86,9 @@ def training_step(model, scaler=None):
 
     def step():
         model.zero_grad()
-        loss = model(x)
-        (scaler.scale(loss) if scaler else loss).backward()
+        for _ in range(microbatches):
+            loss = model(x)
+            (scaler.scale(loss) if scaler else loss).backward()
         if scaler:  # not `scaler.step`, which reads a flag back to the host
             scaler.unscale_(optimizer)
             scaler.update()
@@ -96,7 +97,16 @@ def training_step(model, scaler=None):
     return step
 
 
-def ddp_step(numel=SMALL, *, bucket_view=False, nodes=1, scaled=False, format=FORMAT, **options):
+def ddp_step(
+    numel=SMALL,
+    *,
+    bucket_view=False,
+    nodes=1,
+    scaled=False,
+    microbatches=1,
+    format=FORMAT,
+    **options,
+):
     """A step of three buckets, each of four parameters."""
     model = models.ddp(3, models.uneven(4, numel), gradient_as_bucket_view=bucket_view)
     model._set_ddp_runtime_logging_sample_rate(10**9)  # DDP's own timers stall the host
@@ -104,7 +114,7 @@ def ddp_step(numel=SMALL, *, bucket_view=False, nodes=1, scaled=False, format=FO
         options["group"] = torch.distributed.init_device_mesh("cuda", (nodes, RANKS // nodes))
     scaler = torch.amp.GradScaler() if scaled else None
     qcomm.compress_ddp(model, format, grad_scaler=scaler, **options)
-    return training_step(model, scaler)
+    return training_step(model, scaler, microbatches)
 
 
 def fsdp_step(numel=SMALL, *, async_unshard=False):
@@ -124,6 +134,7 @@ HOOKS = {
         ddp_step, bucket_view=True, error_feedback=True, scaled=True
     ),
     "ddp-two-nodes": functools.partial(ddp_step, nodes=2),
+    "ddp-accumulating": functools.partial(ddp_step, microbatches=2),
     "fsdp": fsdp_step,
     "fsdp-async-unshard": functools.partial(fsdp_step, async_unshard=True),
 }

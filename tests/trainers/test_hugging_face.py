@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 
 import qcomm
 from tests.collectives.truth import assert_identical
-from tests.integrations.models import fsdp_mesh, own_record
+from tests.integrations.models import fsdp_mesh, own_record, still_owed
 from tests.trainers.shared import (
     OPTIONS,
     STEPS,
@@ -48,6 +48,20 @@ def _compressed(folder, **options):
     return trainer, qcomm.integrations.transformers.compress_trainer(trainer, "rot4", **OPTIONS)
 
 
+def _steps_seen(trainer, callback):
+    """As each step begins: the trainer's count, qcomm's, and whether it has residuals."""
+    import transformers
+
+    class Recorder(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            owed = still_owed(callback.state.state_dict()).values()
+            seen.append((state.global_step, callback.state.step, any(each.any() for each in owed)))
+
+    seen = []
+    trainer.add_callback(Recorder())
+    return seen
+
+
 def _train_and_resume(rank, world, folder):
     as_torchrun_would(rank, world)
     (twin := _trainer(folder / "twin", gradient_accumulation_steps=2)).train()
@@ -66,9 +80,10 @@ def _train_and_resume(rank, world, folder):
         each.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
         assert torch.equal(weights(each.model), ours)
         assert hooked.state.step == STEPS
-    trainer.train()
+    steps = _steps_seen(trainer, callback)
+    trainer.train()  # which starts its count again
     assert callback.state is state
-    assert state.step == 2 * STEPS
+    assert steps == [(step, step, step > 1) for step in range(STEPS)]
 
     dist.barrier()
     fresh, callback = _compressed(folder / "twin")
@@ -87,6 +102,25 @@ def _train_and_resume(rank, world, folder):
 
 def test_trainer_trains_resumes_and_trains_again(ranks, tmp_path):
     assert_identical(ranks(2).run(_train_and_resume, tmp_path))
+
+
+def _default_and_set_format(rank, world, folder):
+    as_torchrun_would(rank, world)
+    compress = qcomm.integrations.transformers.compress_trainer
+    callback = compress(trainer := _trainer(folder, max_steps=2))
+    trainer.train()
+    callback.state.set_format("fp32")
+    trainer.train()
+    dist.barrier()
+    later = compress(resumed := _trainer(folder / "resumed"))
+    resumed.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
+    # fp32 sends twice bf16's bytes. The counters hold the first two runs.
+    sent = later.state.bytes_sent - callback.state.bytes_sent
+    return sent / (callback.state.bytes_saved - later.state.bytes_saved)
+
+
+def test_a_trainers_checkpoint_holds_the_format(ranks, tmp_path):
+    assert ranks(2).run(_default_and_set_format, tmp_path) == [2, 2]
 
 
 def _line_for_a_trainer(rank, world, folder):
@@ -197,8 +231,8 @@ def _sharded_by_accelerate(rank, world, folder):
     from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
 
     as_torchrun_would(rank, world)
-    (twin := _trainer(folder / "twin")).train()
-    trainer, callback = _compressed(folder)
+    (twin := _trainer(folder / "twin", gradient_accumulation_steps=2)).train()
+    trainer, callback = _compressed(folder, gradient_accumulation_steps=2)
     trainer.is_fsdp_enabled, state = True, trainer.accelerator.state
     state.distributed_type = DistributedType.FSDP
     state.fsdp_plugin = FullyShardedDataParallelPlugin(

@@ -30,14 +30,16 @@ if not importlib.util.find_spec("lightning"):
 class Job:
     """Each epoch is two steps on the same rows, so that a run can stop after one."""
 
-    def __init__(self, strategy, folder, compressed=True, package="lightning.pytorch"):
+    def __init__(
+        self, strategy, folder, compressed=True, package="lightning.pytorch", finder=False
+    ):
         lightning = importlib.import_module(package)
         logging.getLogger(package).setLevel(logging.ERROR)
 
         class Module(lightning.LightningModule):
             def __init__(self):
                 super().__init__()
-                self.model = Model()
+                self.model, self.lr = Model(), 0.5
 
             def configure_model(self):
                 if strategy == "fsdp2" and not hasattr(self.model, "reshard"):
@@ -55,13 +57,17 @@ class Job:
             chosen = lightning.strategies.ModelParallelStrategy(world, 1)
         self.callback = qcomm.integrations.lightning.CompressionCallback("rot4", **OPTIONS)
         self.callback = pickle.loads(pickle.dumps(self.callback))  # as `ddp_spawn` does
-        self.module = Module()
+        self.module, others = Module(), []
+        if finder:
+            others = [
+                lightning.callbacks.LearningRateFinder(num_training_steps=5, update_attr=False)
+            ]
         self.trainer = lightning.Trainer(
             accelerator="cpu",
             devices=world,
             strategy=chosen,
             default_root_dir=folder,
-            callbacks=[self.callback] * compressed,
+            callbacks=[self.callback] * compressed + others,
             use_distributed_sampler=False,
             logger=False,
             enable_checkpointing=False,
@@ -105,6 +111,18 @@ def _fit_and_resume(rank, world, folder, strategy, package):
 )
 def test_it_fits_resumes_and_fits_again(ranks, tmp_path, strategy, package):
     assert_identical(ranks(2).run(_fit_and_resume, tmp_path, strategy, package))
+
+
+def _after_a_search(rank, world, folder):
+    """The learning rate finder trains for some steps, and then restores a checkpoint."""
+    as_torchrun_would(rank, world)
+    plain, searching = Job("ddp", folder), Job("ddp", folder, finder=True)
+    assert torch.equal(searching.fit(STEPS), plain.fit(STEPS))
+    return searching.callback.state.step
+
+
+def test_it_follows_a_trainer_that_rewinds(ranks, tmp_path):
+    assert ranks(2).run(_after_a_search, tmp_path) == [STEPS] * 2
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

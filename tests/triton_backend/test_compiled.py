@@ -73,7 +73,12 @@ def test_every_kernel_compiles_with_every_option(build, target):
 @pytest.mark.parametrize("target", TARGETS)
 def test_the_kernels_that_pad_and_balance_compile(compiler, target):
     kernels = compiler.compile(target, launches.measure, torch.bfloat16)
-    for job in [(PAD, torch.bfloat16), (UNPAD, torch.float64, False), (LEND, torch.float16), (REPAY, torch.float32)]:
+    for job in [
+        (PAD, torch.bfloat16),
+        (UNPAD, torch.float64, False),
+        (LEND, torch.float16),
+        (REPAY, torch.float32),
+    ]:
         kernels += compiler.compile(target, launches.segment_job, *job)
     assert [kernel.spill_bytes for kernel in kernels] == [0] * 7
     assert not any(".ftz" in kernel.assembly for kernel in kernels)

@@ -75,6 +75,17 @@ def check_sync_and_async_calls_on_one_group_do_not_race():
     assert_clean(step)
 
 
+def check_a_sync_call_comes_after_an_async_one_on_the_same_tensor():
+    x = values(SMALL)
+
+    def step():
+        work = qcomm.all_reduce(x, format=FORMAT, async_op=True)
+        qcomm.all_reduce(x, format=FORMAT)
+        work.wait()
+
+    assert_clean(step)
+
+
 def check_calls_on_two_streams_do_not_race():
     tensors = {torch.cuda.Stream(): values(SMALL) for _ in range(2)}
 
