@@ -31,6 +31,8 @@ LEND   Move the fp32 residuals in `other` to `padded`, divided by their units. A
        most `MOST_LENT / scale` units move, so that none swamps a gradient that has since shrunk.
 REPAY  Add `padded`, times its units, to `other`, which has its shape. Both are fp32.
 
+The CPU back end also has `segments.convert`, which joins PAD to encoding and UNPAD to decoding.
+
 `tally.run(values, decoded, table, first, limit, units)` compares those columns, `values`, with the
 fp32 `decoded` of the same shape. It gives a float64 *tally* for each parameter, without its
 padding: a `Totals`, then a `Magnitudes` for each of `SPREADS`. `limit` is an fp32 number, the

@@ -119,9 +119,9 @@ def _weight(rank: int, size: int) -> int:
 
 def _balance(rank: int, splits: Splits) -> int:
     """Each pair's count is added by its sender and taken off by its receiver."""
-    row = splits.row  # `hash` of integers is the same in every process
-    sent = sum(hash((rank, peer, n, row)) for peer, n in enumerate(splits.sent) if n)
-    return sent - sum(hash((peer, rank, n, row)) for peer, n in enumerate(splits.received) if n)
+    row, sent, received = splits.row, enumerate(splits.sent), enumerate(splits.received)
+    added = sum(digest((rank, peer, count, row)) for peer, count in sent if count)
+    return added - sum(digest((peer, rank, count, row)) for peer, count in received if count)
 
 
 def check_and_gather(

@@ -127,7 +127,7 @@ def _between_nodes(
     for each, trip in trips:
         trip.gather.wait()
         if route.inside is None:
-            decode(trip.replies, values[each.span], gather_fmt)
+            encoder.decode(trip.replies, values[each.span], gather_fmt, each.span)
 
     if route.inside:  # the shares are smaller while they are still encoded
         route.inside.all_gather(result).send().wait()

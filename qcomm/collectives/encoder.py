@@ -33,6 +33,10 @@ class Encoder:
         """Encode one row or several, each padded to whole groups, into the start of `out`."""
         encode(values, out, fmt, None, None, self._seed(fmt, out.device))
 
+    def decode(self, payload: Tensor, out: Tensor, fmt: Format, columns: slice) -> None:
+        """Decode an all-reduce's result."""
+        decode(payload, out, fmt)
+
     def encode_rows(
         self, rows: Tensor, out: Tensor, fmt: Format, columns: slice, scratch: Scratch
     ) -> None:

@@ -30,6 +30,7 @@ class _Exchange(Transfer):
         link.tag = (link.tag + 1) % 2**30  # gloo spreads tags over its network interfaces
         self._group, self._peers, self._tag = link.group, link.peers, link.tag
         self._timeout = link.family.timeout  # left alone, gloo keeps the one that it began with
+        self._is_brief = outbox[link.rank].nbytes <= MOST_ATTACHED
         self._outbox, self._own = outbox, (inbox[link.rank], outbox[link.rank])
         self._works = self._post(self._group.recv, inbox)
 
@@ -45,18 +46,20 @@ class _Exchange(Transfer):
             work.wait(self._timeout)
 
     def _post(self, call: Callable[..., dist.Work], buffers: Sequence[Tensor]) -> list[dist.Work]:
-        _let_gloo_run()
+        _let_gloo_run(self._is_brief)
         works = [call([buffers[r]], r, self._tag) for r in self._peers if buffers[r].numel()]
-        _let_gloo_run()
+        _let_gloo_run(self._is_brief)
         return works
 
 
-def _let_gloo_run() -> None:
+def _let_gloo_run(is_brief: bool) -> None:
     """With no core to spare, a post that meets gloo's thread at work can stall for milliseconds.
 
-    So that thread gets the core before and after each. A lane's would hand it to backward instead.
+    So that thread gets the core before and after each. A lane's thread may hand it to backward
+    instead, so it yields only around a brief message, whose answer it is about to wait for anyway.
     """
-    if threading.current_thread() is threading.main_thread() and hasattr(os, "sched_yield"):
+    yields = is_brief or threading.current_thread() is threading.main_thread()
+    if yields and hasattr(os, "sched_yield"):
         os.sched_yield()
 
 

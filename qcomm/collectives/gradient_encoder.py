@@ -4,7 +4,8 @@ import bisect
 import contextlib
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from qcomm.collectives.nodes import Route
 from qcomm.collectives.observer import Observer
 from qcomm.collectives.slicing import length
 from qcomm.formats import Format
+from qcomm.segment_table import PAD, UNPAD
 
 
 @dataclass
@@ -124,3 +126,21 @@ class GradientEncoder(Encoder):
         total = torch.zeros(values.shape, dtype=torch.float32, device=values.device)
         self.layout.repay(values.float(), total, columns.start, self.exponents, self.shards)
         return total
+
+
+@dataclass
+class PaddingEncoder(GradientEncoder):
+    """Pads and balances `packed` as it encodes, and undoes that as it decodes.
+
+    The padded buffer then only stands for its columns, and is never touched.
+    """
+
+    packed: Tensor = field(kw_only=True)
+
+    def encode(
+        self, values: Tensor, out: Tensor, fmt: Format, columns: slice | None = None
+    ) -> None:
+        self.layout.convert(PAD, out, self.packed, cast(slice, columns), self.exponents, fmt)
+
+    def decode(self, payload: Tensor, out: Tensor, fmt: Format, columns: slice) -> None:
+        self.layout.convert(UNPAD, payload, self.packed, columns, self.exponents, fmt)

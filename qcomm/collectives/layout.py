@@ -10,7 +10,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -205,6 +205,13 @@ class Layout:
     ) -> None:
         if self.is_copied or exponents is not None:
             self._run("unpad", UNPAD, padded, packed, 0, exponents, shards)
+
+    def convert(
+        self, job: int, payload: Tensor, packed: Tensor, columns: slice, *others: Any
+    ) -> None:
+        """On the CPU back end, the job PAD and then encoding, or decoding and then UNPAD."""
+        kernels = backends.kernels("segments", "convert", packed)
+        kernels.convert(job, payload, packed, self.table, columns, *others)
 
     def lend(self, lent: Tensor, residual: Tensor, first: int, *others: Tensor | None) -> None:
         """The job LEND, on columns `first` and on. `others` are its remaining tensors."""

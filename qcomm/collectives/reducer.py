@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from qcomm import backends
 from qcomm.collectives import agreement, all_reduce, handover, tape
 from qcomm.collectives.accumulation import Earlier
 from qcomm.collectives.feedback import BEFORE_SUM, SCATTER, Feedback, Residuals
-from qcomm.collectives.gradient_encoder import GradientEncoder
+from qcomm.collectives.gradient_encoder import GradientEncoder, PaddingEncoder
 from qcomm.collectives.layout import Layout, Segment, no_wider, parts
 from qcomm.collectives.link import Traffic
 from qcomm.collectives.nodes import Route
@@ -49,6 +50,7 @@ class _Plan(NamedTuple):
     dtype: torch.dtype
     is_off: bool
     rounds: bool  # any value more coarsely than its dtype does
+    is_direct: bool  # its values go straight to the codec, which draws no noise and is not taped
     carried: Tensor | None  # the rows of a reduce-scatter that this rank carries between nodes
     own_row: Tensor | None  # and the one that it ends with
     tape: Tape | None  # unless its kernels draw noise, or its route cannot be taped
@@ -160,11 +162,21 @@ class Reducer:
         function(plan, reduction, *buffers)
 
     def _all_reduce(self, plan: _Plan, reduction: Reduction, values: Tensor) -> None:
-        route = plan.route
+        route, divisor = plan.route, reduction.divisor
+        # The CPU's kernels can pad and balance each tile on its way, if only they need it so.
+        in_tiles = plan.is_direct and not (self.residuals or self._sampling)
+        in_tiles = in_tiles and backends.resolve(values) == "cpu"
         for part in plan.parts:
             packed, layout = values[None, part.span], part.layout
+            if in_tiles:
+                with route.scratch, self.counting(route, route.fewest_bytes("all_reduce", packed)):
+                    exponents = layout.find_exponents(packed, route)
+                    padding = PaddingEncoder(route, layout, "", exponents, None, packed=packed)
+                    columns = torch.empty(layout.width, device="meta")
+                    all_reduce.all_reduce(route, part.windows, columns, divisor, padding)
+                continue
             with self._reducing(BEFORE_SUM, plan, part, packed, reduction) as (padded, encoder):
-                all_reduce.all_reduce(route, part.windows, padded[0], reduction.divisor, encoder)
+                all_reduce.all_reduce(route, part.windows, padded[0], divisor, encoder)
                 layout.unpad(padded, packed, encoder.exponents)
 
     def _reduce_scatter(
@@ -267,6 +279,7 @@ class Reducer:
             dtype=dtype,
             is_off=reduction.is_off,
             rounds=route.crosses and any(each.is_rounded(dtype) for each in as_sent),
+            is_direct=not (route.inside or route.can_be_taped or is_noisy),
             carried=carried,
             own_row=own_row,
             tape=Tape() if route.can_be_taped and not is_noisy else None,

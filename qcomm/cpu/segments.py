@@ -1,4 +1,8 @@
-"""The kernel that pads and balances, as `segment_table.py` describes it. It is staged code."""
+"""The kernel that pads and balances, as `segment_table.py` describes it. It is staged code.
+
+Its passes over memory would take a third as long as the codec's. So `convert` runs it inside the
+codec's own loop, on each tile while that is in cache.
+"""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -9,10 +13,13 @@ import torch
 from torch import Tensor
 
 from qcomm.cpu import jit, threads
+from qcomm.cpu.codec.launch import through_mover
+from qcomm.cpu.codec.tiles import GroupCoder, Side
 from qcomm.cpu.simd.floats import STORAGE, narrow, widen
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import F32, F64, I32, I64, U8, Vector, constant, maximum, minimum, where
 from qcomm.cpu.table import LANES, load_entry, power, vectors
+from qcomm.formats import Format
 from qcomm.segment_table import COLUMNS, LEND, MOST_LENT, PAD, REPAY, UNPAD
 
 _AHEAD = 1024  # values
@@ -23,7 +30,7 @@ class _Call(NamedTuple):
 
     begin: Any  # the columns of the padded buffer that this thread takes
     end: Any
-    spread: Any  # room for a byte for each value in a row of a convolution
+    spread: Any  # the address of some columns' exponents, and then a copy with one for each tap
     height: Any
     first: Any
     table: Any
@@ -55,13 +62,63 @@ def run(
     flat = [0 if each is None else each.data_ptr() for each in (exponents, shards, scale)]
     rows = [number for tensor in (padded, other, values) for number in _rows(tensor)]
     shared = (height, first, table.data_ptr(), len(table) - 1, *flat, *rows)
-    widest = table.numpy()[:, COLUMNS.row_width].max()
 
     def task(begin: int, end: int) -> None:
-        spread = np.empty(widest, np.uint8)
+        spread = _new_spread(table)
         kernel((first + begin, first + end, spread.ctypes.data, *shared))
 
     threads.run(task, width, height * width)
+
+
+def convert(
+    job: int,
+    payload: Tensor,
+    packed: Tensor,
+    table: Tensor,
+    columns: slice,
+    exponents: Tensor | None,
+    fmt: Format,
+) -> None:
+    """PAD these columns of one row and encode them, or decode them and UNPAD, with no padded buffer."""
+    numel, size = columns.stop - columns.start, packed.element_size()
+    if not payload.is_contiguous() or payload.numel() < fmt.nbytes(numel):
+        raise ValueError(
+            f"payload has {payload.numel()} bytes, too few for {numel} values in {fmt}"
+        )
+    fields = dict.fromkeys(_Call._fields, 0) | {
+        "first": columns.start,
+        "table": table.data_ptr(),
+        "entries": len(table) - 1,
+        "exponents": 0 if exponents is None else exponents.data_ptr(),
+        "other": packed.data_ptr(),
+    }
+    mover, nearby = _mover(job, packed.dtype), packed.data_ptr() + size * columns.start
+
+    def side(groups: GroupCoder) -> tuple[object, Side]:
+        spread = _new_spread(table)
+        call = np.array(_Call(**fields)._replace(spread=spread.ctypes.data), np.int64)
+        return (spread, call), Side(nearby, groups, layout=call.ctypes.data, mover=mover)
+
+    through_mover(payload, fmt, numel, packed.dtype, job == PAD, side)
+
+
+@functools.cache
+def _mover(job: int, dtype: torch.dtype) -> int:
+    def body(fields: Vector, position: Vector, count: Vector, staging: Vector, *_: Vector) -> None:
+        call = _Call(*(Pointer(fields, I64).load(k) for k in range(len(_Call._fields))))
+        begin, one = call.first + position, constant(1, I64)
+        tile = call._replace(
+            begin=begin, end=begin + count, first=begin, padded=staging, height=one
+        )
+        _walk(job, dtype, tile, prefetches=False)
+
+    return jit.routine(f"segments {job} {dtype}", body)
+
+
+def _new_spread(table: Tensor) -> np.ndarray:
+    fields = table.numpy()
+    widths = fields[fields[:, COLUMNS.taps] > 1, COLUMNS.row_width]
+    return np.zeros(8 + widths.max(initial=0), np.uint8)
 
 
 def _rows(tensor: Tensor | None) -> tuple[int, int]:
@@ -71,15 +128,15 @@ def _rows(tensor: Tensor | None) -> tuple[int, int]:
 @functools.cache
 def _kernel(job: int, dtype: torch.dtype) -> Callable[[tuple[int, ...]], None]:
     def body(*arguments: Vector) -> None:
-        _walk(job, dtype, _Call(*arguments))
+        _walk(job, dtype, _Call(*arguments), prefetches=True)
 
     return jit.kernel(f"segments {job} {dtype}", body, [I64] * len(_Call._fields))
 
 
-def _walk(job: int, dtype: torch.dtype, call: _Call) -> None:
+def _walk(job: int, dtype: torch.dtype, call: _Call, prefetches: bool) -> None:
     moves = job in (PAD, UNPAD)
     lane = STORAGE[dtype] if moves else F32
-    for number in loop(0, call.entries):
+    for number in loop(_entry_at(call, call.begin), _entry_at(call, call.end - 1) + 1):
         entry, following = load_entry(call.table, number), load_entry(call.table, number + 1)
         # The parameter's own values are `low` to `middle`, and its padding goes on to `high`.
         low = maximum(call.begin, entry.start) - entry.start
@@ -96,6 +153,9 @@ def _walk(job: int, dtype: torch.dtype, call: _Call) -> None:
 
             with when(balanced):
                 for index, lanes, biased in _units(call, entry, row, low, middle):
+                    if prefetches and lanes == LANES:  # the processor's own stops at every page
+                        for source in (other, values) if job == LEND else (other,):
+                            source.prefetch(index + _AHEAD)
                     work(index, lanes, biased)
             with when(~balanced & (call.padded != call.other)):
                 for index, lanes in vectors(low, middle):
@@ -118,6 +178,17 @@ def _walk(job: int, dtype: torch.dtype, call: _Call) -> None:
                     padded.store(index, filler.get())
 
 
+def _entry_at(call: _Call, column: Vector) -> Vector:
+    """The last entry that starts at or before `column`, by bisection."""
+    found, step = Variable(constant(0, I64)), Variable(call.entries)
+    bits = (call.entries.to(F64).view(I64) >> 52) - 1022  # in the number of entries
+    for _ in loop(0, bits):
+        step.set(step.get() + 1 >> 1)
+        trial = minimum(found.get() + step.get(), call.entries - 1)
+        found.set(where(load_entry(call.table, trial).start <= column, trial, found.get()))
+    return found.get()
+
+
 def _units(
     call: _Call, entry: Any, row: Vector, low: Vector, high: Vector
 ) -> Iterator[tuple[Vector, int, Vector]]:
@@ -128,12 +199,12 @@ def _units(
     of_rows = Pointer(call.exponents + entry.first_row + shard.get() * entry.rows, U8)
     address = call.exponents + entry.first_column + shard.get() * entry.column_step
     width, spreads = entry.row_width, entry.taps > 1
-    for column in loop(0, where(spreads, width // entry.taps, 0)):
-        for tap in loop(0, entry.taps):
-            Pointer(call.spread, U8).store(
-                column * entry.taps + tap, Pointer(address, U8).load(column)
-            )
-    of_columns = Pointer(where(spreads, call.spread, address), U8)
+    with when(spreads & (Pointer(call.spread, I64).load() != address)):
+        Pointer(call.spread, I64).store(0, address)
+        for column in loop(0, width // entry.taps):
+            for tap in loop(column * entry.taps, (column + 1) * entry.taps):
+                Pointer(call.spread + 8, U8).store(tap, Pointer(address, U8).load(column))
+    of_columns = Pointer(where(spreads, call.spread + 8, address), U8)
 
     for line in loop(low // width, (high + width - 1) // width):
         start, offset = line * width, of_rows.load(line).to(I32) - 127
@@ -155,9 +226,6 @@ def _work(
 ) -> None:
     """Do the job on some values. `biased` is None where they are not balanced."""
     inverse = None if biased is None else 254 - biased
-    if lanes == LANES:  # the processor's own prefetching stops at every page
-        for source in {PAD: [other], UNPAD: [padded], LEND: [other, values]}.get(job, [other]):
-            source.prefetch(index + _AHEAD)
     if job == PAD:
         padded.store(index, _times(other.load(index, lanes), inverse, dtype))
     elif job == UNPAD:

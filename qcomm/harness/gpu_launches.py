@@ -94,13 +94,11 @@ def recode(
 
 def segment_job(job: int, dtype: torch.dtype, balanced: bool = True) -> None:
     padded, table = empty(8, NUMEL, dtype=dtype), empty(5, FIELDS, dtype=torch.int64)
-    units = (
-        (empty(1000, dtype=torch.uint8), empty(8, dtype=torch.int64)) if balanced else (None, None)
-    )
-    if job == LEND:
-        segments.run(job, empty(8, NUMEL), empty(8, NUMEL), table, 0, *units, padded, empty())
-    else:
-        segments.run(job, padded, torch.empty_like(padded), table, 0, *units)
+    exponents = empty(1000, dtype=torch.uint8) if balanced else None
+    shards = empty(8, dtype=torch.int64) if balanced else None
+    values, scale = (padded, empty()) if job == LEND else (None, None)
+    padded = padded.float() if job == LEND else padded
+    segments.run(job, padded, torch.empty_like(padded), table, 0, exponents, shards, values, scale)
 
 
 def measure(dtype: torch.dtype) -> None:

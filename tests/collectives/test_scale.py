@@ -50,6 +50,8 @@ class Cluster(TorchDispatchMode):
             if args[1].item() == agreement.digest(nodes.node_name()):
                 args[0].add_(torch.tensor(members) // self.node_size)
             self.checks += (len(members) - 1) * 8
+        elif op is c10d._allgather_base_ and args[1].shape == (16,):  # DDP's checksums
+            self.checks += (len(members) - 1) * 16
         elif op is c10d.alltoall_base_:
             sizes = args[4] or [args[1].nbytes // len(members)] * len(members)
             self.splits.append(args[4])

@@ -57,6 +57,23 @@ def test_a_value_that_is_zero_on_every_rank_arrives_as_zero(ranks, kind, layout,
     assert_identical(ranks(layout, transport).run(_zeros, kind))
 
 
+def _many_tiles(rank, world, dtype):
+    shapes = SHAPES | {"large": (700, 1001), "convolution": (64, 300, 3, 3)}
+    sizes = {name: 4 ** each for name, each in drawn(shapes, 99).items()}
+    model = wrap(Table(shapes, dtype), "ddp")
+    compress(model, "int8:group_size=100", gather_format="rot3", overrides={"table": "mx4"})
+    torch.set_num_threads(2)
+    given = {name: (each * sizes[name]).to(dtype) for name, each in drawn(shapes, rank).items()}
+    gradients = arriving(model, given)
+    torch.set_num_threads(1)
+    return gradients
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_balancing_tile_by_tile_on_gloo_gives_the_same_bits(ranks, dtype):
+    assert_identical([ranks(2, each).run(_many_tiles, dtype)[0] for each in ("gloo", "native")])
+
+
 SIZED = {"aligned": (96, 128), "ragged": (90, 50), "adapter": (300, 12), "filters": (48, 40, 3, 3)}
 SIZED |= {"vector": (60, 50)}  # which is flattened
 # The error of one rounding of Gaussian values, from docs/formats.md.

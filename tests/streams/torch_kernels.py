@@ -21,9 +21,15 @@ class Recorder(TorchDispatchMode):
             return op(*args, **kwargs)
         if any(t is not Tensor for t in types):
             return NotImplemented  # a DTensor unwraps itself, and comes back
-        if op.namespace == "qcomm":
+        if op.namespace in ("qcomm", "c10d", "_c10d_functional"):
+            keys, of_regions = (
+                torch.DispatchKeySet(torch.DispatchKey.CUDA),
+                torch.DispatchKey.BackendSelect,
+            )
+            if torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), of_regions):
+                keys = keys.add(of_regions)
             with self:  # look inside, where it may call torch
-                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CUDA), *args, **kwargs)
+                return op.redispatch(keys, *args, **kwargs)
 
         launches = log.integer("runtime_launches")
         before = launches.value

@@ -70,7 +70,9 @@ def _train_and_resume(rank, world, folder):
         trainer.train()
     ours, state = weights(trainer.model), callback.state
     assert_trains_like(ours, weights(twin.model))
-    assert (state.step, state.bytes_saved > state.bytes_sent > 0) == (STEPS, True)
+    # One step of 32 bits and three of 4.25, and 0.7 more for exponents and padding.
+    bits = 16 * state.bytes_sent / (state.bytes_sent + state.bytes_saved)
+    assert (state.step, bits) == (STEPS, pytest.approx(11.6, abs=0.4))
     sums = [row for row in traffic.to_dict()["rows"] if row["collective"] == "all_reduce"]
     assert [(row["note"], row["calls"]) for row in sums] == [("by the DDP hook", STEPS)]
 

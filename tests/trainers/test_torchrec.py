@@ -25,12 +25,13 @@ def _dense_part(rank, world):
             state = qcomm.compress_ddp(model, "int8", overrides={"dense.*.bias": "fp32"})
         model(batch).square().mean().backward()
         results.append((table.clone(), flat_gradients(model.module.dense)))
+        model.zero_grad()
         model(batch).square().mean().backward()
     (table, exact), (same_table, rounded) = results
     assert torch.equal(table, same_table)
     assert 0 < relative_error(rounded, exact) < INT8_ERROR
     state.load_state_dict(state.state_dict())
-    assert (state.step, state.bytes_saved > 2 * state.bytes_sent) == (2, True)
+    assert (state.step, 2 * state.bytes_saved > state.bytes_sent) == (2, True)  # against bf16
     return rounded
 
 

@@ -72,6 +72,30 @@ def recode(
     _launch(source, target, numel, numel, factors, payload, residual, residual_scale, seed)
 
 
+def through_mover(
+    payload: Tensor,
+    fmt: Format,
+    numel: int,
+    dtype: torch.dtype,
+    encodes: bool,
+    tensor_side: Callable[[GroupCoder], tuple[object, Side]],
+) -> None:
+    """Encode or decode one row whose tiles a routine moves. See `Side.mover`.
+
+    `tensor_side` is called on each thread, and also gives what must outlive the kernel there.
+    """
+    groups = _tensor_groups(dtype, written=not encodes)
+    coded = _target(payload, fmt, numel, None) if encodes else _source(payload, fmt, numel)
+    job = Job(numel, min(round_up(_TILE, fmt.group_size), numel))
+
+    def task(first: int, last: int) -> None:
+        kept, side = tensor_side(groups)
+        convert(first, last, *((side, coded) if encodes else (coded, side)), job, _UNCHANGED)
+        del kept
+
+    threads.run(task, math.ceil(numel / job.tile), numel)
+
+
 def _launch(
     source: Side,
     target: Side,
@@ -119,7 +143,12 @@ def _one_tile(
     def again(source: Tensor, out: Tensor) -> None:
         # Numba takes plain tuples for named ones, which are slow to make.
         convert(
-            0, 1, (source.data_ptr(), reader, 0, 0), (out.data_ptr(), writer, 0, 0), job, factors
+            0,
+            1,
+            (source.data_ptr(), reader, 0, 0, 0),
+            (out.data_ptr(), writer, 0, 0, 0),
+            job,
+            factors,
         )
 
     again(source, out)

@@ -42,6 +42,9 @@ class Side(NamedTuple):
     groups: GroupCoder
     row_bytes: int = 0  # from one row to the next
     layout: int = 0  # for a tensor with any strides, the address of its `strides.layout`
+    # Or a routine of (layout, position, count, staging) that moves the values in that one's place.
+    # Then `address` is only a guess at where they lie, for prefetching.
+    mover: int = 0
 
 
 class Job(NamedTuple):
@@ -83,14 +86,14 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
         read, write = _locate(source, row, column, staging), _locate(target, row, column, staging)
         first_group = row * groups_in_row + column // target.groups.size
         if source.layout:
-            move(source, position, count, staging, True)
+            _move(source, position, count, staging, True)
 
         # The processor's own prefetching stops at every page, and rests while a tile is worked on.
-        next_read = _locate(source, row, column + job.tile, staging)
+        next_read = _ahead(source, row, column + job.tile, staging)
         if untouched and source.groups.is_fp32 and count % target.groups.size == 0:
             _encode(target, read, write, next_read, count, first_group, job)
         elif untouched and target.groups.is_fp32 and count % source.groups.size == 0:
-            _decode(source, write, read, write + 4 * count, count)
+            _decode(source, write, read, _ahead(target, row, column + count, staging), count)
         else:
             residual = job.residual and job.residual + 4 * (row * job.residual_row + column)
             values = write if target.groups.is_fp32 and not residual else tile
@@ -111,7 +114,7 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
                 _keep_error((residual, tile, other, count, residual_scale))
 
         if target.layout:
-            move(target, position, count, staging, False)
+            _move(target, position, count, staging, False)
         column += count
         if column == job.row_length:
             row, column = row + 1, 0
@@ -123,6 +126,21 @@ def _locate(side: Side, row: int, column: int, staging: int) -> int:
     if side.layout:
         return staging
     return side.address + row * side.row_bytes + column // side.groups.size * side.groups.nbytes
+
+
+@jit.helper
+def _ahead(side: Side, row: int, column: int, staging: int) -> int:
+    if side.mover:
+        return side.address + column * side.groups.nbytes
+    return _locate(side, row, column, staging)
+
+
+@jit.helper
+def _move(side: Side, position: int, count: int, staging: int, is_read: bool) -> None:
+    if side.mover:
+        _call((side.mover, side.layout, position, count, staging, 0, 0, 0))
+    else:
+        move(side, position, count, staging, is_read)
 
 
 @jit.helper
@@ -169,7 +187,7 @@ def _record(kind: Any, field: Any) -> Any:
 
 
 _CODER = _record(GroupCoder, numba.int64)
-_SIDE = numba.types.NamedTuple([numba.int64, _CODER, numba.int64, numba.int64], Side)
+_SIDE = numba.types.NamedTuple([numba.int64, _CODER, *[numba.int64] * 3], Side)
 convert = jit.function(
     _convert,
     numba.int64,

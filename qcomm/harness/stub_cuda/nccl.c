@@ -2,8 +2,11 @@
 #include "stubs.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #define CUDA_FAILED 1 // ncclUnhandledCudaError
+#define INT64 4 // ncclInt64
+#define SUM 0 // ncclSum
 
 typedef struct { char bytes[128]; } UniqueId;
 typedef struct { int ranks, rank; } Comm;
@@ -84,7 +87,9 @@ int ncclAllGather(char *from, char *to, size_t count, int type, Comm *c, Stream 
 }
 
 int ncclAllReduce(char *from, char *to, size_t count, int type, int op, Comm *c, Stream stream) {
-    return collective(__func__, from, 1, to, 1, count * ITEM_SIZE[type], c, stream);
+    int error = collective(__func__, from, 1, to, 1, count * ITEM_SIZE[type], c, stream);
+    if (count == 1 && type == INT64 && op == SUM) memset(to, 0, 8); // the terms of a check cancel
+    return error;
 }
 
 int ncclReduceScatter(char *from, char *to, size_t count, int type, int op, Comm *c, Stream s) {
