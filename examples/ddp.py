@@ -20,13 +20,11 @@ torch.manual_seed(dist.get_rank())
 
 model = nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Linear(256, 1)).to(device)
 model = DistributedDataParallel(model)
-state = qcomm.compress_ddp(model, "rot8", overrides={"*.bias": "bf16"})
+state = qcomm.compress_ddp(model, {0: "rot8", 20: "rot4"}, overrides={"*.bias": "bf16"})
 optimizer = torch.optim.Adam(model.parameters(), 3e-3)
 
 losses = []
-for step in range(100):
-    if step == 20:
-        state.set_format("rot4")
+for _ in range(100):
     x = torch.randn(64, 64, device=device)
     loss = nn.functional.mse_loss(model(x), x[:, :4].sum(dim=1, keepdim=True))
     optimizer.zero_grad()
@@ -40,5 +38,5 @@ gathered = state.gather_state_dict()
 if dist.get_rank() == 0:
     torch.save({"model": model.module.state_dict(), "qcomm": gathered}, io.BytesIO())
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
-    print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,}")
+    print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,} against bf16")
 dist.destroy_process_group()

@@ -52,7 +52,7 @@ for _ in range(ROUNDS):
 
 if dist.get_rank() == 0:
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
-    print(f"sent {feedback.bytes_sent:,} bytes and saved {feedback.bytes_saved:,}")
+    print(f"sent {feedback.bytes_sent:,} bytes and saved {feedback.bytes_saved:,} against bf16")
     for name, values in (("move", own_move), ("weights", parameters_to_vector(shared))):
         error = qcomm.measure_error(values, FORMAT).relative_l2_error * values.norm()
         print(f"rounding the {name} errs by {error / own_move.norm():.0%} of the last move")

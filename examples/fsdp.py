@@ -40,5 +40,5 @@ for _ in range(30):
 
 if dist.get_rank() == 0:
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}")
-    print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,}")
+    print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,} against bf16")
 dist.destroy_process_group()

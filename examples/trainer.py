@@ -1,4 +1,4 @@
-"""Fine-tune DistilGPT2 with transformers' Trainer, and send its gradients in 6 bits.
+"""Fine-tune DistilGPT2 with transformers' Trainer, and send its gradients in 8 bits, then 5.
 
 pip install transformers accelerate
 torchrun --nproc-per-node 2 examples/trainer.py [--text FILE] [--steps 20] [--output FOLDER]
@@ -42,7 +42,7 @@ options = TrainingArguments(
 )
 model = AutoModelForCausalLM.from_pretrained(MODEL)
 trainer = Trainer(model, options, train_dataset=training, eval_dataset=held_out)
-compression = qcomm.integrations.transformers.compress_trainer(trainer, "rot6")
+compression = qcomm.integrations.transformers.compress_trainer(trainer)
 
 trainer.train()
 before, after = trainer.state.log_history[0]["eval_loss"], trainer.evaluate()["eval_loss"]
@@ -50,5 +50,5 @@ before, after = trainer.state.log_history[0]["eval_loss"], trainer.evaluate()["e
 if trainer.is_world_process_zero():
     state = compression.state
     print(f"held-out loss {before:.3f} -> {after:.3f}")
-    print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,}")
+    print(f"sent {state.bytes_sent:,} bytes and saved {state.bytes_saved:,} against bf16")
 trainer.accelerator.end_training()

@@ -44,7 +44,7 @@ def tensor_parallel_meshes(model: DistributedDataParallel) -> list[DeviceMesh]:
 
 
 def has_met_join(model: DistributedDataParallel) -> bool:
-    """Whether it has been given to a `Join`, under which its hook may run on a rank with no data."""
+    """Whether it was given to a `Join`, under which its hook may run on a rank with no data."""
     return model._join_config.enable
 
 

@@ -20,14 +20,14 @@ first `rows` of them are those of rows. It ignores NaN and Inf, and its means le
 3. Divide each row by that, so that a few large rows do not decide the size of a column. A column's
    power is the one nearest to its root mean square, times that of step 1.
 
-In `segments.run(job, padded, other, table, first, exponents, shards, values, scale)`, `padded` holds
-the columns from `first` on. With no `exponents`, every unit is 1. `shards` numbers the rows of
-`padded`, unless they are 0, 1, 2, ... Its jobs:
+In `segments.run(job, padded, other, table, first, exponents, shards, values, scale)`, `padded`
+holds the columns from `first` on. With no `exponents`, every unit is 1. `shards` numbers the rows
+of `padded`, unless they are 0, 1, 2, ... Its jobs:
 
 PAD    Write the packed `other`, divided by its units, into `padded`, and fill the padding.
 UNPAD  Write `padded`, times its units, into the packed `other`. In both, the two may be one tensor.
-LEND   Move the fp32 residuals in `other` to `padded`, divided by their units. All three tensors have
-       one shape. A residual stays behind where `values` has a zero. Of a balanced parameter's, at
+LEND   Move the fp32 residuals in `other` to `padded`, divided by their units. Both have the shape
+       of `values`, and a residual stays behind where that has a zero. Of a balanced parameter's, at
        most `MOST_LENT / scale` units move, so that none swamps a gradient that has since shrunk.
 REPAY  Add `padded`, times its units, to `other`, which has its shape. Both are fp32.
 

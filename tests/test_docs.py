@@ -8,7 +8,7 @@ import pytest
 
 from tests.programs import ROOT, python, torchrun
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page):
@@ -67,7 +67,7 @@ def test_the_trainer_example_learns_with_fewer_bytes():
     before, after = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     sent, saved = map(int, re.search(r"sent (\d+) .* (\d+)", output.replace(",", "")).groups())
     assert after < before
-    assert (sent + saved) / sent == pytest.approx(32 / 6.25, rel=0.01)
+    assert (sent + saved) / sent == pytest.approx(16 / 8.25, rel=0.01)
 
 
 @pytest.mark.usefixtures("_hub")

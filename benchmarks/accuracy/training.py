@@ -23,7 +23,7 @@ def train(workload: Workload, recipe: str, seed: int) -> Outcome:
     torch.manual_seed(seed)
     module = workload.model().train()
     twin = copy.deepcopy(module)  # never compressed or sharded
-    initial = _validation_loss(workload, twin) if recipe == recipes.PLAIN else None
+    initial = validation_loss(workload, twin) if recipe == recipes.PLAIN else None
     job, steps = recipes.apply(recipe, module, workload.optimizer), workload.steps
     generator = torch.Generator().manual_seed(seed * 65537 + dist.get_rank())
     schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -43,11 +43,11 @@ def train(workload: Workload, recipe: str, seed: int) -> Outcome:
     twin.load_state_dict({name: _whole(value) for name, value in module.state_dict().items()})
     training = _mean_over_ranks(losses[-steps // 5 :].mean())
     bits = _mean_over_ranks(torch.tensor(job.bits()))
-    return Outcome(training, _validation_loss(workload, twin), round(bits, 3), initial)
+    return Outcome(training, validation_loss(workload, twin), round(bits, 3), initial)
 
 
 @torch.no_grad()
-def _validation_loss(workload: Workload, model: nn.Module) -> float:
+def validation_loss(workload: Workload, model: nn.Module) -> float:
     ours = workload.validation.chunk(dist.get_world_size())[dist.get_rank()]
     losses = [model.eval()(part).double() for part in ours.split(workload.batch_size)]
     return _mean_over_ranks(torch.stack(losses).mean())

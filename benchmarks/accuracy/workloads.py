@@ -105,12 +105,15 @@ class DistilGPT2(Workload):
     ranks, steps, batch_size, learning_rate = 2, 100, 2, 3e-5
     _NAME, _CONTEXT = "distilbert/distilgpt2", 64
 
-    def __init__(self) -> None:
+    def __init__(self, texts: tuple[str, str] | None = None) -> None:
+        """`texts` are to train on and to hold out. By default they are Python source."""
         from transformers import AutoTokenizer
 
         tokenizer = AutoTokenizer.from_pretrained(self._NAME)
-        texts = (re.sub(" +", " ", text) for text in _python_source())  # each space is a token
-        tokens = (torch.tensor(tokenizer(text, verbose=False).input_ids) for text in texts)
+        squeezed = (
+            re.sub(" +", " ", text) for text in texts or _python_source()
+        )  # a space is a token
+        tokens = (torch.tensor(tokenizer(text, verbose=False).input_ids) for text in squeezed)
         self._training, self.validation = _windows(*tokens, self._CONTEXT, 64)
 
     def model(self) -> nn.Module:

@@ -21,6 +21,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.network import namespaces
+from benchmarks.network.fine_tuning import fine_tuning
 from benchmarks.network.layouts import estimates, layouts
 from benchmarks.network.parts import memory, small, sweep, targets, transformer
 from benchmarks.network.rivals import WORKLOADS
@@ -29,7 +30,17 @@ from qcomm.harness import launch
 
 PARTS = {
     part.__name__: part
-    for part in (targets, small, transformer, traffic, layouts, estimates, memory, sweep)
+    for part in (
+        targets,
+        small,
+        transformer,
+        traffic,
+        layouts,
+        estimates,
+        fine_tuning,
+        memory,
+        sweep,
+    )
 }
 
 

@@ -18,7 +18,7 @@ from qcomm.harness.layouts import LAYOUTS, Job, Size
 
 def _hook(compress, **options):
     def turn_on(job):
-        compress(job.model, "rot6", **options)
+        compress(job.model, "rot5", **options)  # the default, once its warm-up is over
         return contextlib.nullcontext()
 
     return turn_on
@@ -54,7 +54,20 @@ def _bytes(step, counter):
     """What leaves the busiest node in a step: by its interface, and by a profile."""
     measured = torch.tensor(repeat(step, counter).interface / REPEATS)
     dist.all_reduce(measured, dist.ReduceOp.MAX)
-    return measured.item(), _profiled(step, 1).to_dict()
+    return measured.item(), _profiled(step, 1)
+
+
+def _beyond_the_fewest(plain, compressed):
+    """What gloo sent beyond the fewest bytes of bf16, in the calls that were then compressed."""
+    kinds = {row.collective for row in compressed._results()[0].rows if row.status == "compressed"}
+    rows = [
+        row for row in plain._results()[0].rows if row.status == "could" and row.collective in kinds
+    ]
+    return sum(
+        row.bytes_between_nodes * (1 - 2 * row.link_values / row.link_bytes)
+        for row in rows
+        if row.link_bytes
+    )
 
 
 def layouts(device, args):
@@ -68,24 +81,18 @@ def layouts(device, args):
         plain, report = _bytes(job.step, counter)
         with turn_on(job):
             compressed, later = _bytes(job.step, counter)
-        # What NCCL would send in bf16. Gloo's reduce-scatter sends twice as much as a ring.
-        ring = plain
-        for row in report["rows"]:
-            share = (1 + (row["collective"] == "reduce_scatter")) * (
-                1 + (row["dtype"] == "float32")
-            )
-            ring -= row["bytes_between_nodes"] * (1 - 1 / share)
+        best = plain - _beyond_the_fewest(report, later)
         errors = [
-            each["bytes_between_nodes"] / measured - 1
+            each.to_dict()["bytes_between_nodes"] / measured - 1
             for each, measured in ((report, plain), (later, compressed))
         ]
-        sizes = [f"{each / 1e6:.2f}" for each in (plain, ring, compressed)]
+        sizes = [f"{each / 1e6:.2f}" for each in (plain, best, compressed)]
         counted = [*(f"{error:+.1%}" for error in errors), verdict(max(map(abs, errors)) <= 0.05)]
-        rows.append([name, *sizes, f"{ring / compressed:.2f}", *counted])
+        rows.append([name, *sizes, f"{best / compressed:.2f}", *counted])
     header = [
         "",
         "gloo",
-        "bf16 ring",
+        "bf16 at best",
         "qcomm",
         "Times fewer",
         "Profile: gloo",

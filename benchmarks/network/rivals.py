@@ -14,7 +14,7 @@ from qcomm.collectives.link import all_gather_single, reduce_scatter_single
 
 FP32, FP16, BF16 = TORCH = "torch fp32", "torch fp16", "torch bf16"
 SILENT = "no communication"
-_HOOKS = {
+HOOKS = {
     FP16: default_hooks.fp16_compress_hook,
     # DDP refuses this hook by its name unless NCCL is there, but gloo sums bf16 too.
     BF16: lambda state, bucket: default_hooks.bf16_compress_hook(state, bucket),
@@ -81,8 +81,8 @@ def training(numel, rival, device, **options):
 def ddp_step(module, x, rival, optimizer_type, **options):
     """One step, past DDP's rebuilding of its buckets; and the hook's state."""
     model, state = DistributedDataParallel(module, gradient_as_bucket_view=True), None
-    if rival in _HOOKS:
-        model.register_comm_hook(None, _HOOKS[rival])
+    if rival in HOOKS:
+        model.register_comm_hook(None, HOOKS[rival])
     elif rival != FP32:
         state = qcomm.compress_ddp(model, rival, **options)
     optimizer = optimizer_type(model.parameters(), 1e-3)

@@ -88,7 +88,7 @@ def _sharded(hybrid=False, whole_step=False, parameters=False):
     return measure
 
 
-# name: (what measures it, the times that a ring passes the values round, whether it has a target)
+# name: (what measures it, the times that the values cross between nodes, whether it has a target)
 WORKLOADS = {
     "All-reduce": (_collective("all_reduce"), 2, True),
     "Reduce-scatter": (_collective("reduce_scatter"), 1, True),
@@ -108,30 +108,33 @@ def interface_counter():
 
 
 def traffic(device, args):
-    """Each workload's bytes, beside those of an ideal ring."""
+    """Each workload's bytes, beside the fewest that plain bf16 could send."""
     counter = interface_counter()
     if counter is None:
         return
     world, rows, reported = dist.get_world_size(), [], []
     nodes = world // args.node_size
     for workload, (measure, passes, judged) in WORKLOADS.items():
-        ranks = nodes if workload == "HSDP step" else world  # each of its rings has a rank a node
-        ring = passes * 4 * NUMEL * (ranks - 1) / ranks
-        row, fewer = [workload, f"{ring / 1e6:.1f}"], {}
+        best = passes * 2 * NUMEL * (nodes - 1) / nodes
+        row, fewer = [workload, f"{best / 1e6:.1f}"], {}
         for rival in (rivals.FP32, rivals.BF16, *args.formats):
             meter = measure(rival, counter, device, args.node_size)
             totals = torch.tensor([meter.interface / args.node_size, meter.sent, meter.saved])
             dist.all_reduce(totals := totals.to(device))
             interface, sent, saved = (totals / nodes / REPEATS).tolist()
-            fewer[rival] = ring / interface
-            ratios = f" ({fewer[rival]:.2f}, {fewer[rival] / 2:.2f})" * (rival in args.formats)
+            fewer[rival] = best / interface
+            ratios = f" ({fewer[rival]:.2f})" * (rival in args.formats)
             row.append(f"{interface / 1e6:.1f}{ratios}")
             if sent:
-                errors = [sent / interface - 1, saved / (ring - interface) - 1]
+                errors = [sent / interface - 1, saved / (best - interface) - 1]
                 cells = [f"{error:+.1%}" for error in errors]
                 reported.append([workload, rival, *cells, verdict(max(map(abs, errors)) < 0.1)])
-        rows.append([*row, verdict(fewer["int8"] >= 3) if judged and "int8" in fewer else ""])
-    title = "25 MiB of fp32: MB that leave a node (times fewer than a ring of fp32, of bf16)"
-    show(title, ["", "fp32 ring", rivals.FP32, rivals.BF16, *args.formats, "int8: 3 times"], rows)
+        rows.append([*row, verdict(fewer["int8"] >= 1.5) if judged and "int8" in fewer else ""])
+    title = "25 MiB of fp32: MB that leave a node (times fewer than bf16 at best)"
+    show(
+        title,
+        ["", "bf16 at best", rivals.FP32, rivals.BF16, *args.formats, "int8: 1.5 times"],
+        rows,
+    )
     header = ["", "", "bytes_sent", "bytes_saved", "Within 10%"]
     show("The hooks' counters beside the interface's", header, reported)

@@ -93,9 +93,7 @@ def _compare(
     sender = "node sends to the others" if len(nodes) > 1 else "rank sends"
     launch.say("Every run has the same initial weights and batches. Step times are medians.")
     launch.say(f"Bytes are what each {sender}; for plain DDP, the fewest in fp32.")
-    launch.say(
-        f"The SNR counts both roundings. Start with {FIRST}; use {SECOND} after a warm-up in rot8."
-    )
+    launch.say("The SNR counts both roundings. With no format, the hooks use rot8 and then rot5.")
     if one_machine:
         launch.say(
             "These ranks share one machine, and loopback is no bottleneck, so fewer bytes save no"

@@ -24,8 +24,8 @@ _SHOWN = 8  # the most ranks or pairs that an error lists for one thing
 _MODULUS = 2**61 - 1
 _COUNT_BITS = 20  # of the ranks' sum, which count those that wait for it
 _ON_DEVICE = (
-    "qcomm's ranks disagree on a collective's format, op, dtype or size; make these match on all of "
-    "them, and set QCOMM_CHECK=1 on all to see which differs"
+    "qcomm's ranks disagree on a collective's format, op, dtype or size; make these match on all "
+    "of them, and set QCOMM_CHECK=1 on all to see which differs"
 )
 
 Settings = Mapping[str, object]  # with values that can be hashed

@@ -8,9 +8,9 @@ has, all of which must exist. So "ranks" has the same slots at any world size, m
 Of W ranks, rank r has slots r, r + W, ...: it saves into the first, and loads what any of them
 holds. A record is wrapped in a tuple, which the checkpoint stores whole, whatever is inside.
 
-"kind" is the wrapper's name, or after `set_format` a tuple of that and the changed formats; version 2
-has only the name. A key of their own would keep distributed checkpoints of version 2 from loading,
-and a rank that is new in a larger world has no record to find them in.
+"kind" is the wrapper's name, or after `set_format` a tuple of that and the changed formats.
+Version 2 has only the name. A key for the formats would keep distributed checkpoints of version 2
+from loading, and a rank that is new in a larger world has no record to find them in.
 """
 
 import contextlib

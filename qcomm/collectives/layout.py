@@ -2,8 +2,8 @@
 
 Each parameter is padded to whole groups, so none shares a scale with another. Within a parameter,
 neighbouring values do share one, and a large row or column would swamp a small one, which Adam then
-magnifies. So ranks agree on a power of two for each row and column, divide by it before rounding, and
-multiply afterwards. `segment_table.py` says how those powers are chosen.
+magnifies. So ranks agree on a power of two for each row and column, divide by it before rounding,
+and multiply afterwards. `segment_table.py` says how those powers are chosen.
 """
 
 import itertools
@@ -86,7 +86,7 @@ class Segment(NamedTuple):
         return any(fmt.dtype not in (torch.float32, dtype) for fmt in self.formats)
 
     def for_gradients(self, dtype: torch.dtype) -> "Segment":
-        """With formats that keep zeros, and balanced unless they have fp32's range or the dtype's."""
+        """In formats that keep zeros, and balanced unless those have the range of `dtype`."""
         has_range = all(f.dtype in (torch.float32, torch.bfloat16, dtype) for f in self.formats)
         keeping = self.in_formats(*map(keeping_zeros, self.formats))
         return keeping._replace(row_width=0) if has_range else keeping

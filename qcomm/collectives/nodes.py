@@ -128,7 +128,7 @@ class Route:
 
 
 class Order(NamedTuple):
-    """Rows as [ranks in this node, the most rows that one carries], with gaps where it has fewer."""
+    """Rows as [ranks in this node, the most rows that one carries], with gaps where needed."""
 
     ranks: Tensor  # whose row is in each slot, or 0 in a gap
     slots: Tensor  # of each rank's row
@@ -253,8 +253,8 @@ class Network:
 def least_share(collective: str, nodes: int, here: int, ranks: int) -> float:
     """The share of a sum's or a gather's whole tensor that must leave a node, for each rank there.
 
-    No algorithm sends less than one that sums inside each node, and sends between nodes once. For an
-    all-reduce on two nodes, NCCL's tree does so.
+    No algorithm sends less than one that sums inside each node, and sends between nodes once. For
+    an all-reduce on two nodes, NCCL's tree does so.
     """
     if collective == "all_reduce":
         return 2 * (nodes - 1) / nodes / here

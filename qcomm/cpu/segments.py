@@ -79,7 +79,7 @@ def convert(
     exponents: Tensor | None,
     fmt: Format,
 ) -> None:
-    """PAD these columns of one row and encode them, or decode them and UNPAD, with no padded buffer."""
+    """PAD and encode these columns of one row, or decode and UNPAD them, with no padded buffer."""
     numel, size = columns.stop - columns.start, packed.element_size()
     if not payload.is_contiguous() or payload.numel() < fmt.nbytes(numel):
         raise ValueError(

@@ -328,6 +328,7 @@ class HookState(GradientState):
             highest = torch.stack([peak.to(device) for peak in peaks]).amax()
             overflowed = overflow.on_any_rank(~(highest < math.inf), self._tensor_parallel)
         self._reducer.end_pass(overflowed)
+        self._accumulation.syncs = False
         if _torch.in_backward():  # DDP writes the gradients in a callback that is queued by now
             _torch.after_backward(self._steps.after_pass)
 

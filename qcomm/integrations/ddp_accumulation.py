@@ -1,6 +1,6 @@
 """Note what each of DDP's gradients held before this rank's own backward passes were added to it.
 
-Without `no_sync`, that is the average of the earlier microbatches, which is not to be rounded again;
+Without `no_sync`, that is the average of the earlier microbatches, which must not be rounded again;
 see `collectives/accumulation.py`. It is copied just before autograd first adds to it, so it is what
 the user left there, by whatever means. A job that sets its gradients to None copies nothing.
 """
@@ -25,7 +25,7 @@ from qcomm.integrations.steps import Steps
 class Accumulation:
     def __init__(self, reducer: Reducer, steps: Steps) -> None:
         self._reducer, self._steps = reducer, steps
-        self.syncs = True  # whether the coming backward pass reduces
+        self.syncs = False  # whether a forward pass has said that the coming backward pass reduces
         self._hooks: dict[
             Tensor, tuple[Node, RemovableHandle]
         ] = {}  # a node lasts while it is held

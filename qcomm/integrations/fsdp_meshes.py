@@ -62,7 +62,7 @@ class Meshes:
         self.policy = policy
 
     def restore(self, policy: Policy) -> None:
-        """If the step decides the format, ranks compare theirs before each mesh's next collective."""
+        """Where the step decides a format, ranks compare before each mesh's next collective."""
         self.policy = policy
         if policy.last_change or policy.param_fmt:
             self._unchecked = set(self.routes.values())

@@ -1,9 +1,9 @@
-"""Count a model's optimiser steps, which its formats follow. DDP and FSDP2 see only backward passes.
+"""Count a model's optimiser steps, which its formats follow. DDP and FSDP2 show only passes.
 
 A step ends when a `torch.optim.Optimizer` that holds any of the model's parameters steps, if there
 has been a backward pass since the last. Until one has, the program may be updating the weights by
-itself. So then a step also ends where gradients were cleared, or weights changed, between two passes.
-Ranks that run the same program count alike.
+itself. So until then a step also ends where gradients were cleared, or weights changed, between two
+passes. Ranks that run the same program count alike.
 """
 
 import functools

@@ -1,8 +1,8 @@
 """The kernel that measures rows and columns, as `segment_table.py` describes it.
 
 It is launched once for each of that description's three steps. A program owns some neighbouring
-exponents and reads their whole rows or columns, so there are no atomics, and each run gives the same
-bits. Between steps 1 and 3, a column's exponent holds the power of step 1.
+exponents and reads their whole rows or columns, so there are no atomics, and each run gives the
+same bits. Between steps 1 and 3, a column's exponent holds the power of step 1.
 """
 
 from collections.abc import Callable

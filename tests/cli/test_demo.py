@@ -1,6 +1,7 @@
 import re
 
 import pytest
+import torch
 
 from qcomm.cli import main
 from qcomm.harness import language_model
@@ -16,6 +17,12 @@ def number(cell):
     return float(cell.split()[0].replace(",", ""))
 
 
+def exponent_bits():
+    """For each value of the model: a byte for each row and each column."""
+    shapes = [torch.atleast_2d(each).shape for each in language_model.Transformer().parameters()]
+    return 8 * sum(map(sum, shapes)) / sum(shape.numel() for shape in shapes)
+
+
 def test_the_demo_learns_alike_with_fewer_bytes():
     output, _ = python("-m", "qcomm", "demo", "--steps", 20)
     table = rows(output)
@@ -24,8 +31,9 @@ def test_the_demo_learns_alike_with_fewer_bytes():
     assert losses[0] < 3.5  # guessing costs ln(256) = 5.5
     assert losses[1] == pytest.approx(losses[0], rel=0.01)
     assert losses[0] != losses[2] == pytest.approx(losses[0], rel=0.05)
-    assert [32 * sent / traffic[0] for sent in traffic] == pytest.approx(
-        [32, 6.25, 4.25], rel=0.01
+    bits = [32 * sent / traffic[0] for sent in traffic]
+    assert bits == pytest.approx(
+        [32, 6.25 + exponent_bits(), 4.25 + exponent_bits()], rel=0.01
     )  # padding
     snrs = [number(table[name][3]) for name in ("rot6", "rot4")]
     assert snrs == pytest.approx([33.4 - 3, 21.5 - 3], abs=0.5)  # two roundings
@@ -41,13 +49,10 @@ def test_on_two_nodes_with_a_text_of_ones_own(tmp_path):
     table = rows(output)
     assert list(table) == ["plain DDP", "bf16", "int4"]
     assert output.count("1,300 bytes of text: 3 steps, 4 ranks on 2 nodes") == 1
-    # A ring of four carries 3/4 of the values out of a node, twice; two levels carry 1/2.
-    parameters = list(language_model.Transformer().parameters())
-    size = sum(parameter.numel() for parameter in parameters)
-    flags = 8 * sum(len(each) if each.dim() > 1 else 1 for each in parameters) / size  # by row
+    size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
     bits = [8 * number(cells[1]) / size for cells in table.values()]
-    assert bits == pytest.approx([48, 16 + flags, 4.5 + flags], rel=0.001)
-    assert "(3.0x fewer; 1.5x against bf16)" in table["bf16"][1]
+    assert bits == pytest.approx([32, 16, 4.5 + exponent_bits()], rel=0.001)
+    assert "(2.0x fewer; 1.0x against bf16)" in table["bf16"][1]
 
 
 def test_with_no_format_plain_ddp_trains_alone():

@@ -15,7 +15,7 @@ from qcomm.collectives import agreement
 from tests.integrations.models import Table, assert_equal, compress, drawn, gradients_of, wrap
 
 pytestmark = pytest.mark.on_cpu  # on a GPU, that assertion ends the process's use of it
-as_on_a_gpu = mock.patch.object(agreement, "wanted", lambda device: False)
+as_on_a_gpu = mock.patch.object(agreement, "wanted", return_value=False)
 SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 
 

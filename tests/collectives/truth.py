@@ -65,7 +65,7 @@ def relative_error(actual, expected):
 
 
 def balanced(parts):
-    """With magnitudes from 1 to 1.375, for which the hooks' every row and column has a unit of 1."""
+    """With magnitudes from 1 to 1.375, so that the hooks find a unit of 1 everywhere."""
     return [part.sign() * (1 + part.abs() % 0.375) for part in parts]
 
 
@@ -75,7 +75,7 @@ def keeping_zeros(format):
 
 
 def rounded_rows(x, format):
-    """As an all-to-all rounds it: each row alone, in a finer format where that takes fewer bytes."""
+    """As an all-to-all rounds it: each row alone, in a finer format if that is smaller."""
     if x.dim() < 2 or not x.numel():
         return rounded(x, format)
     finer = ["int8"] * format.startswith("rot") + [{torch.bfloat16: "bf16"}.get(x.dtype, "fp32")]

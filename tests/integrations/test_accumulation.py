@@ -113,13 +113,13 @@ def test_under_fsdp2(ranks, kind):
     assert_identical(ranks("aabb").run(_sharded, kind))
 
 
-def _discarded(rank, world):
-    """A huge sum, then a pass under `no_sync`, and then both are thrown away unseen."""
+def _discarded(rank, world, past_ddp):
+    """A huge sum, then a pass that does not reduce, and then both are thrown away unseen."""
     model = wrap(Table(SHAPES), "ddp")
     compress(model, "rot6")
     model({name: 1e6 * each for name, each in drawn(SHAPES, rank).items()}).backward()
     with model.no_sync():
-        model(drawn(SHAPES, rank, 1)).backward()
+        (model.module if past_ddp else model)(drawn(SHAPES, rank, 1)).backward()
     for parameter in model.parameters():
         parameter.grad.data.zero_()
     model(drawn(SHAPES, rank, 2)).backward()
@@ -128,8 +128,9 @@ def _discarded(rank, world):
         assert relative_error(gradient, mean) < ONE_PASS
 
 
-def test_what_was_zeroed_leaves_no_error_behind(ranks):
-    ranks(2).run(_discarded)
+@pytest.mark.parametrize("past_ddp", [False, True])
+def test_what_was_zeroed_leaves_no_error_behind(ranks, past_ddp):
+    ranks(2).run(_discarded, past_ddp)
 
 
 def _joined(rank, world):

@@ -59,7 +59,7 @@ def test_a_value_that_is_zero_on_every_rank_arrives_as_zero(ranks, kind, layout,
 
 def _many_tiles(rank, world, dtype):
     shapes = SHAPES | {"large": (700, 1001), "convolution": (64, 300, 3, 3)}
-    sizes = {name: 4 ** each for name, each in drawn(shapes, 99).items()}
+    sizes = {name: 4**each for name, each in drawn(shapes, 99).items()}
     model = wrap(Table(shapes, dtype), "ddp")
     compress(model, "int8:group_size=100", gather_format="rot3", overrides={"table": "mx4"})
     torch.set_num_threads(2)
@@ -125,7 +125,7 @@ def test_so_do_those_of_shards_that_are_cut_by_columns(ranks):
 
 
 def _shrinking(rank, world, kind):
-    """A column falls by 10**9 from one step to the next, and still has the first step's residual."""
+    """A column falls by 10**9 from one step to the next, and keeps the first one's residual."""
     shapes = {"matrix": (64, 64)}
     model = wrap(Table(shapes), kind)
     compress(model, "rot6", error_feedback=True)
@@ -138,7 +138,7 @@ def _shrinking(rank, world, kind):
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_a_large_residual_does_not_swamp_its_neighbours(ranks, kind):
-    # At most 16 units join a block of 32, which then has a root mean square of 3 and an error of 3%.
+    # At most 16 units join a block of 32, whose root mean square is then 3. The error is 3%.
     assert max(ranks(2).run(_shrinking, kind)) < 0.15
 
 

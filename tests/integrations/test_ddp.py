@@ -157,7 +157,7 @@ def _exactly(rank, world, format, gather_format, dtype):
 
 
 def test_the_gradient_is_the_compressed_mean(ranks):
-    # Each rank sends 1002 exponents and one chunk of 512 values each way. bf16 would send 1001 values.
+    # Each rank sends 1002 exponents, and 512 values each way. bf16 would send 1001 values.
     sent = 1002 + 16 * 17 + 16 * 40
     assert ranks(2).run(_exactly, "mx4", "int8", torch.float32) == [(sent, 2002 - sent)] * 2
     ranks(3).run(_exactly, "int4", None, torch.bfloat16)
@@ -174,7 +174,7 @@ def _on_two_nodes(rank, world):
 
 
 def test_nodes_are_found_with_no_option(ranks):
-    # Each rank carries half of its node's sum and of 128 exponents, and sends half of that each way.
+    # Each rank carries half of its node's sum and 128 exponents, and sends half of that each way.
     # At best, a node would send all the values once in bf16.
     sent, plain = 2 * 1024 * 10 // 8 + 64, 4096 * 2 // 2
     assert ranks("abab").run(_on_two_nodes) == [(sent, plain - sent)] * 4

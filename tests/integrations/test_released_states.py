@@ -1,8 +1,8 @@
 """What releases 4212b55 and 1a8ee1b saved still opens, whole. Never change the files in golden/.
 
-They come from three steps of the model below, in mx4 with error feedback. Version 1 has each of four
-ranks' `state_dict` for each wrapper, and rank 0's pickled DDP model. Version 2 has each of two ranks',
-and rank 0's pickled state.
+They come from three steps of the model below, in mx4 with error feedback. Version 1 has each of
+four ranks' `state_dict` for each wrapper, and rank 0's pickled DDP model. Version 2 has each of two
+ranks', and rank 0's pickled state.
 """
 
 import pickle

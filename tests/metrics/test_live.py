@@ -11,6 +11,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
+from tests.collectives.truth import balanced
 from tests.metrics.truth import assert_describes, decoded
 
 # Each half of each parameter is whole groups, so no group depends on how buckets are laid out.
@@ -22,9 +23,9 @@ both = pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 class Weights(nn.Module):
     """A model whose gradients are its input."""
 
-    def __init__(self):
+    def __init__(self, shapes):
         super().__init__()
-        for name, shape in SHAPES.items():
+        for name, shape in shapes.items():
             self.register_parameter(name, nn.Parameter(torch.zeros(shape)))
 
     def forward(self, **gradients):
@@ -33,11 +34,13 @@ class Weights(nn.Module):
 
 def _gradients(rank, step):
     generator = torch.Generator().manual_seed(100 * step + rank)
-    return {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
+    small, large = (torch.randn(shape, generator=generator) for shape in SHAPES.values())
+    # All of a parameter's values then have one unit, which changes no rounding.
+    return {"small": 1024 * balanced([small])[0], "large": large / 8}
 
 
-def _compressed(wrapper, format, **options):
-    model = Weights()
+def _compressed(wrapper, format, shapes=SHAPES, **options):
+    model = Weights(shapes)
     if wrapper == "ddp":
         model = DistributedDataParallel(model, bucket_cap_mb=1)
         return model, qcomm.compress_ddp(model, format, **options)
@@ -71,7 +74,8 @@ def test_each_parameter_gets_the_error_of_what_its_rank_sent(ranks, wrapper):
                 # A bucket's padding, of under one group in each slice, is shared out.
                 phases = 2 if wrapper == "ddp" else 1
                 own = phases * qcomm.encoded_size(gradient.numel() // 2, "mx4")
-                assert own <= report.bytes_sent <= own + 4 * phases * 17
+                exponents = 600 + 1024 + 66  # of both parameters, which may share a bucket
+                assert own <= report.bytes_sent <= own + 4 * phases * 17 + exponents
         assert (sample.total.bytes_sent, sample.total.bytes_saved) == (sent, saved)
 
 
@@ -98,9 +102,11 @@ def test_one_ranks_monitor_changes_no_bit_even_if_its_sink_raises(ranks, wrapper
 
 
 def _overflow(rank, world, wrapper):
-    model, _ = _compressed(wrapper, "fp16", monitor=qcomm.Monitor(every=1))
-    gradients = _gradients(rank, 0)
-    gradients["small"][:16] *= 1e9 if rank == 0 else 1
+    shapes = {"table": (2**16,), "small": (64,)}  # a vector so long is not balanced
+    model, _ = _compressed(wrapper, "fp16", shapes, monitor=qcomm.Monitor(every=1))
+    gradients = {name: torch.ones(shape) for name, shape in shapes.items()}
+    for each in gradients.values():
+        each[: len(each) // 4] *= 1e9 if rank == 0 else 1
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(3):
             model(**gradients).backward()
@@ -111,7 +117,7 @@ def _overflow(rank, world, wrapper):
 @both
 def test_the_rank_that_overflows_warns_once_and_names_the_parameter(ranks, wrapper):
     (warning,), others = ranks(2).run(_overflow, wrapper)
-    assert "overflowed the format in 'small' (25% of its values)." in warning
+    assert "overflowed the format in 'table' (25% of its values)." in warning
     assert not others
 
 
@@ -120,13 +126,14 @@ def _accumulate(rank, world):
     model, _ = _compressed("ddp", "mx4", monitor=monitor)
     with model.no_sync():
         model(**_gradients(rank, 0)).backward()
-    model(**_gradients(rank, 1)).backward()
+    model(**_gradients(rank, 0)).backward()
+    model(**_gradients(rank, 1)).backward()  # which is part of the same step
     return monitor.latest
 
 
 def test_accumulated_gradients_are_one_step(ranks):
     sample = ranks(2).run(_accumulate)[0]
-    total = _gradients(0, 0)["small"] + _gradients(0, 1)["small"]
+    total = 2 * _gradients(0, 0)["small"]
     assert sample.step == 0
     assert_describes(sample.parameters["small"], total, decoded(total, "mx4"))
 
@@ -168,7 +175,7 @@ def test_the_second_rounding_is_measured_and_its_advice_can_be_pasted(ranks):
     samples, (arrived, _), warned = zip(*ranks(2).run(_twice_rounded, None), strict=True)
     for name, got in zip(SHAPES, arrived, strict=True):
         sent = [_gradients(rank, 0)[name] for rank in range(2)]
-        mean = sum(decoded(each, "rot5").view_as(each) for each in sent) / 2
+        mean = sum(decoded(each, "rot5:keep_zeros=true").view_as(each) for each in sent) / 2
         reports = [s.second_parameters[name] for s in samples if name in s.second_parameters]
         assert sum(report.numel for report in reports) == mean.numel()
         error = sum(report.mean_abs_error * report.numel for report in reports)

@@ -34,6 +34,9 @@ def spelt(parameter):
 def test_parameters_keep_their_names_places_and_defaults(path):
     released = RELEASED["parameters"][path]
     now = list(map(spelt, inspect.signature(pkgutil.resolve_name(path)).parameters.values()))
+    now = [
+        name if (name := each.partition("=")[0]) in released else each for each in now
+    ]  # optional now
     positional = [each for each in released if not each.startswith("*")]
     assert now[: len(positional)] == positional
     assert set(released) <= set(now)

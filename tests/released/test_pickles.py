@@ -29,7 +29,11 @@ def test_formats_keep_their_attributes(saved):
         assert fmt == qcomm.get_format(attributes["spec"])
         if fmt.codec not in ("hfp8", "fp8"):  # the release gave the others HFP8's formula too
             del attributes["top"]
-        assert {name: getattr(fmt, name) for name in attributes} == attributes
+        options = attributes["options"]  # to which later releases may add
+        now = {name: getattr(fmt, name) for name in attributes} | {
+            "options": fmt.options[: len(options)]
+        }
+        assert now == attributes
 
 
 def test_an_option_can_still_be_replaced_as_a_field(saved):

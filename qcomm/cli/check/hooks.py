@@ -88,7 +88,7 @@ def training_step(
 
 
 def _balanced(length: int, step: int) -> list[Tensor]:
-    """Every rank's values, with magnitudes from 1 to 1.375 or else zero, so that their units are 1."""
+    """Every rank's values, of magnitudes from 1 to 1.375 or else zero, so that all units are 1."""
     values = every_ranks_values(length, step)
     return [(x.sign() * (1 + x.abs() % 0.375)) * (torch.arange(length) % 50 > 0) for x in values]
 
