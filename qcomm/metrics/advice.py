@@ -9,7 +9,7 @@ from qcomm.metrics.reports import ErrorStatistics
 
 # The hooks' format when none is given: the fewest bits within 0.1% of fp32's loss in the study.
 DEFAULT_SCHEDULE = {0: "rot8", 16: "rot5"}
-# The two steps of docs/choosing-a-format.md, and an SNR that the first just gives most tensors.
+# The default's two neighbours, and an SNR that the first just gives most tensors.
 FIRST, SECOND, FIRST_SNR_DB = "rot6", "rot4", 31.0
 
 _DB_PER_BIT = 6.0

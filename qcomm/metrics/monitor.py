@@ -44,7 +44,8 @@ class Monitor:
     Args:
         sinks: where each `Sample` goes: a `logging.Logger`, a TensorBoard `SummaryWriter` or a
             callable. With none, to the logger "qcomm.metrics.monitor" at INFO.
-        every: sample steps 0, `every`, 2 * `every`, ... A step is a backward pass that reduces.
+        every: sample steps 0, `every`, 2 * `every`, ... A step is an optimiser step, of which it
+            sees the first backward pass that reduces.
         min_snr_db: when either rounding gives a parameter less, warn once, and suggest an override.
             None never does.
 

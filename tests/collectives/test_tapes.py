@@ -81,6 +81,8 @@ def _hook(rank, world, *args):
         ("abba", "fsdp", "int4", torch.bfloat16, False),
         ("aabb", "hsdp", "mx4", torch.float32, True),
         ("abab", "hsdp", "mx4", torch.float32, False),
+        ("abbba", "fsdp", "rot4", torch.float32, True),
+        ("abbba", "ddp", "rot4", torch.bfloat16, True),
         ("ab", "ddp", "int4", torch.float32, True),
         ("ab", "fsdp", "int8", torch.float32, True),
     ],
