@@ -30,7 +30,9 @@ class _Witness(NamedTuple):
     gradient: weakref.ref[Tensor]
     versions: tuple[int, int]
 
-    def has_changed(self) -> bool:
+    def has_changed(self, parameters: Collection[Tensor]) -> bool:
+        if not any(each is self.parameter for each in parameters):
+            return True
         gradient = self.parameter.grad
         if gradient is None or _torch.version(self.parameter) != self.versions[0]:
             return True
@@ -60,7 +62,8 @@ class Steps:
 
     def look(self) -> None:
         """Between passes: end the step if the program has updated the model by itself."""
-        if self._witness and (self._counts_passes or self._witness.has_changed()):
+        witness = self._witness
+        if witness and (self._counts_passes or witness.has_changed(self._parameters())):
             self._reducer.go_to(self._reducer.step + 1)
             self._witness, self._inferred = None, self._inferred + 1
 

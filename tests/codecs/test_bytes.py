@@ -10,7 +10,15 @@ import torch
 
 import qcomm
 from qcomm import ops
-from tests.codecs.samples import EVERY_NAME, FLT_MAX, INF, NAN, assert_same_values, awkward
+from tests.codecs.samples import (
+    EVERY_NAME,
+    FLT_MAX,
+    INF,
+    KEEPING_ZEROS,
+    NAN,
+    assert_same_values,
+    awkward,
+)
 
 MX4 = "mx4:group_size=4"
 ZEROS = "00 " * 28
@@ -95,7 +103,7 @@ GOLDEN = {name: (file["input"], each) for file in FILES for name, each in file["
 
 
 def test_every_format_has_a_stored_sample():
-    assert set(EVERY_NAME) <= set(GOLDEN)
+    assert {*EVERY_NAME, *KEEPING_ZEROS} <= set(GOLDEN)
 
 
 @pytest.mark.parametrize("format", GOLDEN)

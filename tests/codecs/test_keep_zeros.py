@@ -1,8 +1,6 @@
 """The option `keep_zeros`, against docs/formats.md."""
 
-import json
 import math
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,9 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qcomm
-from tests.codecs.samples import KEEPING_ZEROS, assert_same_values
+from tests.codecs.samples import KEEPING_ZEROS
 
-GOLDEN = json.loads(Path(__file__).with_name("golden_keep_zeros_v1.json").read_text())
 # The SNR of Gaussian values with a zero in every block.
 SNR_DB = dict(
     zip(KEEPING_ZEROS, (46.5, 21.8, 6.3, 14.1, 20.9, 27.2, 33.4, 39.5, 45.5), strict=True)
@@ -76,14 +73,3 @@ def test_a_worked_example(backend, name, values, payload, decoded):
     encoded = qcomm.encode(torch.tensor(values, dtype=torch.float32, device=backend.device), format)
     assert bytes(encoded.tolist()) == bytes.fromhex(payload)
     assert qcomm.decode(encoded, format, 3).tolist() == decoded
-
-
-@pytest.mark.parametrize("format", KEEPING_ZEROS)
-def test_saved_payloads_keep_their_meaning(backend, format):
-    def tensor(text, dtype):
-        return torch.frombuffer(bytearray.fromhex(text), dtype=dtype).to(backend.device)
-
-    x, payload = tensor(GOLDEN["input"], torch.bfloat16), tensor(GOLDEN[format][0], torch.uint8)
-    assert torch.equal(qcomm.encode(x, format), payload)
-    decoded = qcomm.decode(payload, format, len(x))[::8]
-    assert_same_values(decoded, tensor(GOLDEN[format][1], torch.float32))

@@ -92,12 +92,13 @@ def _pasted(rank, world):
     recipe = compare_formats({"model": saved}, 28, formats=["rot6", "bf16"]).recipe
     assert recipe == {"format": "rot6", "overrides": {"*.1.0.bias": "bf16"}}
     qcomm.compress_ddp(model, **recipe)
-    (model(torch.randn(8, 64)).pow(3).sum() * 1e-32).backward()
-    return [bool(layer[0].bias.grad.any()) for layer in model.module]
+    model(torch.randn(8, 64)).pow(3).sum().backward()
+    gradients = [layer[0].bias.grad for layer in model.module]
+    return [torch.equal(each, each.bfloat16().float()) for each in gradients]
 
 
 def test_a_checkpoints_recipe_can_be_pasted(ranks):
-    assert ranks(2).run(_pasted)[0] == [False, True]  # rot6 sends such small values as zeros
+    assert ranks(2).run(_pasted)[0] == [False, True]  # which of two biases arrived in bf16
 
 
 def test_nested_entries_get_distinct_names_and_the_rest_is_skipped():

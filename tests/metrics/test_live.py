@@ -105,8 +105,8 @@ def _overflow(rank, world, wrapper):
     shapes = {"table": (2**16,), "small": (64,)}  # a vector so long is not balanced
     model, _ = _compressed(wrapper, "fp16", shapes, monitor=qcomm.Monitor(every=1))
     gradients = {name: torch.ones(shape) for name, shape in shapes.items()}
-    for each in gradients.values():
-        each[: len(each) // 4] *= 1e9 if rank == 0 else 1
+    gradients["small"][:16] *= 1e9
+    gradients["table"][: 2**14] *= 1e9 if rank == 0 else 1
     with warnings.catch_warnings(record=True, action="always") as caught:
         for _ in range(3):
             model(**gradients).backward()
@@ -171,6 +171,10 @@ def _twice_rounded(rank, world, overrides):
     return monitor.latest, arrived, [str(each.message) for each in caught]
 
 
+def _snr_db(exact, rounded):
+    return float(20 * (exact.double().norm() / (rounded - exact).double().norm()).log10())
+
+
 def test_the_second_rounding_is_measured_and_its_advice_can_be_pasted(ranks):
     samples, (arrived, _), warned = zip(*ranks(2).run(_twice_rounded, None), strict=True)
     for name, got in zip(SHAPES, arrived, strict=True):
@@ -180,13 +184,16 @@ def test_the_second_rounding_is_measured_and_its_advice_can_be_pasted(ranks):
         assert sum(report.numel for report in reports) == mean.numel()
         error = sum(report.mean_abs_error * report.numel for report in reports)
         assert error == pytest.approx(float((got - mean).double().abs().sum()))
-    exact = sum(_gradients(rank, 0)["large"] for rank in range(2)) / 2
-    truth = 20 * (exact.norm() / (arrived[1] - exact).norm()).log10()
-    assert samples[0].snr_db == pytest.approx(27.4, abs=0.1)
-    assert samples[0].combined_snr_db == pytest.approx(float(truth), abs=0.1)
+    first, second = (torch.cat([x.flatten() for x in _gradients(r, 0).values()]) for r in range(2))
+    once = torch.cat([decoded(x, "rot5:keep_zeros=true") for x in _gradients(0, 0).values()])
+    twice = torch.cat([x.flatten() for x in arrived])
+    assert samples[0].snr_db == pytest.approx(_snr_db(first, once), abs=0.01)
+    assert samples[0].combined_snr_db == pytest.approx(
+        _snr_db((first + second) / 2, twice), abs=0.1
+    )
 
     (message,) = warned[0]
-    assert "'large' (8.9 dB in the second rounding)" in message
+    assert f"'large' ({_snr_db(mean, got):.1f} dB in the second rounding)" in message
     pasted = ast.literal_eval(message.partition("overrides=")[2])
     assert pasted == samples[0].overrides
     assert pasted["large"] == "rot5"  # rot4 would do, but is narrower than the first rounding

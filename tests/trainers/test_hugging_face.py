@@ -70,9 +70,10 @@ def _train_and_resume(rank, world, folder):
         trainer.train()
     ours, state = weights(trainer.model), callback.state
     assert_trains_like(ours, weights(twin.model))
-    # One step of 32 bits and three of 4.25, and 0.7 more for exponents and padding.
+    # One step has 32 bits, and three have 4.25 and 0.6 for exponents and padding. Handing the
+    # residuals over to DDP's rebuilt buckets takes 16, once.
     bits = 16 * state.bytes_sent / (state.bytes_sent + state.bytes_saved)
-    assert (state.step, bits) == (STEPS, pytest.approx(11.6, abs=0.4))
+    assert (state.step, bits) == (STEPS, pytest.approx((32 + 3 * 4.85 + 16) / 4, abs=0.1))
     sums = [row for row in traffic.to_dict()["rows"] if row["collective"] == "all_reduce"]
     assert [(row["note"], row["calls"]) for row in sums] == [("by the DDP hook", STEPS)]
 
