@@ -169,9 +169,9 @@ def format_with(format: str, **options: Any) -> Format:
     return find(format, **options)
 
 
-def keeping_zeros(fmt: Format) -> Format:
-    """The variant of `fmt`, of the same size, in which a zero always decodes to zero."""
-    return cached_format(fmt, keep_zeros=True) if "keep_zeros" in fmt.options else fmt
+def keeping_zeros(fmt: Format, keep: bool = True) -> Format:
+    """`fmt` with `keep_zeros` set, if it has that option. Other formats keep zeros anyway."""
+    return cached_format(fmt, keep_zeros=keep) if "keep_zeros" in fmt.options else fmt
 
 
 def format_names() -> tuple[str, ...]:

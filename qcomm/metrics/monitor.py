@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.formats import Format
+from qcomm.formats import Format, keeping_zeros
 from qcomm.metrics.advice import wider_format
 from qcomm.metrics.reports import ErrorStatistics, GradientReport, Sample, decibels, from_tally
 from qcomm.metrics.sinks import as_sink
@@ -176,7 +176,8 @@ class Monitor:
                 # An override replaces both formats, so it should be no narrower than either.
                 others = formats.get((name, not is_sum), better), wider.get(name, better)
                 wider[name] = max(better, *others, key=lambda each: each.code_bits)
-        return {glob.escape(name): fmt.spec for name, fmt in wider.items()}
+        # The hooks add `keep_zeros` by themselves.
+        return {glob.escape(name): keeping_zeros(fmt, False).spec for name, fmt in wider.items()}
 
     def _check(self, sample: Sample) -> None:
         overflowed, noisy = {}, {}
