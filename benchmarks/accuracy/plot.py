@@ -11,7 +11,7 @@ from benchmarks.accuracy.tables import excess, figures
 
 _SERIES = [  # colours that the colour-blind can tell apart, a marker, and each recipe's label
     ("#0072B2", "o", {recipe: recipe.removeprefix("ddp ") for recipe in plan.ROT}),
-    ("#009E73", "D", {plan.WARMED_UP: "rot4 after a\nwarm-up in rot8"}),
+    ("#009E73", "D", {plan.WARMED_UP: "rot4 after a\nwarm-up", plan.DEFAULT: "the default"}),
     ("#D55E00", "s", {"ddp mx4": "mx4"}),
     ("#CC79A7", "^", {plan.POWERSGD: "PowerSGD, rank 16"}),
     ("#000000", "v", {plan.BF16: "bf16"}),
@@ -28,8 +28,8 @@ def draw(results: Results, path: Path) -> None:
             losses = excess(results, "transformer", recipe, "validation")
             points.append((bits, statistics.fmean(losses)))
             axes.plot([bits] * len(losses), losses, "_", color=colour, alpha=0.6)
-            left = recipe == plan.WARMED_UP
-            place = {"xytext": (-8, -28), "ha": "right"} if left else {"xytext": (8, 4)}
+            left = recipe in (plan.WARMED_UP, plan.DEFAULT)
+            place = {"xytext": (-8, -4), "ha": "right", "va": "top"} if left else {"xytext": (8, 4)}
             axes.annotate(label, points[-1], textcoords="offset points", color=colour, **place)
         axes.plot(*zip(*points, strict=True), color=colour, marker=marker, linewidth=1.2)
     axes.axhline(0.1, color="0.4", linestyle="--", linewidth=1)

@@ -11,7 +11,7 @@ from qcomm.harness import stub_cuda
 from qcomm.harness.stub_cuda import models
 
 BUCKETS = 2
-# A bucket's MiB and parameters. All hold matrices, whose idle rows take one of the kernels.
+# A bucket's MiB and parameters. All hold matrices, whose balancing takes some of the kernels.
 CASES = [(1, 4), (25, 4), (100, 4), (25, 40), (25, 100)]
 
 

@@ -76,7 +76,9 @@ def layouts(device, args):
     if device.type != "cpu" or counter is None:
         return
     for name, (layout, turn_on) in LINES.items():
-        job = LAYOUTS[layout](Size(1024, 512, torch.bfloat16))
+        # What is not sent is kept small, since some processors multiply bf16 very slowly.
+        shape = (256, 512) if layout in SENDS_ACTIVATIONS else (1024, 8)
+        job = LAYOUTS[layout](Size(*shape, torch.bfloat16))
         job.step()
         plain, report = _bytes(job.step, counter)
         with turn_on(job):
