@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from benchmarks.accuracy.workloads import DistilGPT2
 from benchmarks.network import namespaces
 from benchmarks.network.fine_tuning import fine_tuning
 from benchmarks.network.layouts import estimates, layouts
@@ -67,6 +68,7 @@ def in_namespaces(gbits, node_size):
                 **os.environ,
                 "GLOO_SOCKET_IFNAME": namespaces.INTERFACE,
                 "QCOMM_NODE": name,
+                "HF_HUB_OFFLINE": "1",  # a namespace reaches nothing but the other
             }
             ranks.append(stack.enter_context(subprocess.Popen(command, env=environment)))
             stack.callback(ranks[-1].kill)
@@ -111,6 +113,8 @@ def main():
         launch.join_torchrun(measure, args)
     else:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the clean-up runs
+        if "fine_tuning" in args.only:
+            DistilGPT2().model()  # downloads it for the ranks
         try:
             for gbits in args.gbits:
                 in_namespaces(gbits, args.node_size)

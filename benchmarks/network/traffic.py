@@ -67,6 +67,7 @@ def _sharded(hybrid=False, whole_step=False, parameters=False):
 
     def measure(rival, counter, device, node_size):
         world, (model, x) = dist.get_world_size(), rivals.mlp(NUMEL, device)
+        x = x[:1]  # since some processors multiply bf16 very slowly
         shape = (world // node_size, node_size) if hybrid else (world,)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("copy", "shard")[-len(shape) :])
         in_bf16 = rival == rivals.BF16 or (whole_step and rival != rivals.FP32)
