@@ -77,7 +77,7 @@ def layouts(device, args):
         return
     for name, (layout, turn_on) in LINES.items():
         # What is not sent is kept small, since some processors multiply bf16 very slowly.
-        shape = (256, 512) if layout in SENDS_ACTIVATIONS else (1024, 2)
+        shape = (256, 1024) if layout in SENDS_ACTIVATIONS else (1024, 2)
         job = LAYOUTS[layout](Size(*shape, torch.bfloat16))
         job.step()
         plain, report = _bytes(job.step, counter)
