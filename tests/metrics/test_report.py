@@ -230,7 +230,7 @@ def test_the_advice_and_the_plot_are_the_guides(report):
     from qcomm.metrics.plot import draw
 
     guide = (ROOT / "docs/choosing-a-format.md").read_text()
-    first, second = re.search(r'\| DDP gradients \| `"(\w+)"`.*?\| `"(\w+)"` ', guide).groups()
+    first, second = re.search(r"starts from `(\w+)`, and then offers `(\w+)`", guide).groups()
     torch.save(WEIGHT, "a.pt")
     assert json.loads(report("a.pt", "--json").out)["recommended"] == first
     recommended, next_step, warning = _advice(report("a.pt").out)
