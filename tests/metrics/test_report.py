@@ -16,7 +16,7 @@ import torch
 from qcomm.cli import main
 from qcomm.metrics.compare import compare_formats
 from tests.metrics.truth import NeedsCode, decoded, snr, statistics
-from tests.programs import ROOT
+from tests.programs import ROOT, python
 
 pytestmark = pytest.mark.usefixtures("in_a_fresh_folder")
 
@@ -57,6 +57,54 @@ def test_a_truncated_file_gets_one_line(refusal, name, length):
     WRITERS[name](name)
     Path(name).write_bytes(Path(name).read_bytes()[:length])
     assert refusal(name).startswith(f"qcomm report: {name} is truncated or damaged (")
+
+
+UNDER_A_CAP = """
+import resource, sys
+import safetensors
+from qcomm.cli import main
+
+pages = int(open("/proc/self/statm").read().split()[0])
+resource.setrlimit(resource.RLIMIT_AS, (pages * resource.getpagesize() + 2**25,) * 2)
+assert all(main(["report", name]) == 2 for name in sys.argv[1:])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_a_sound_file_that_does_not_fit_in_memory_is_not_called_damaged(monkeypatch):
+    monkeypatch.setitem(TENSORS, "weight", torch.zeros(2**24))  # twice the room under the cap
+    monkeypatch.setitem(ARRAYS, "weight", TENSORS["weight"].numpy())
+    for name, write in WRITERS.items():
+        write(name)
+    _, err = python("-c", UNDER_A_CAP, *WRITERS, cwd=Path.cwd())
+    for name, line in zip(WRITERS, err.splitlines(), strict=True):
+        assert line.startswith(f"qcomm report: there is not enough memory to read {name}; raise")
+        Path(name).unlink()
+
+
+HALF = torch.ones(1).expand(2**32 + 2)  # two of these are just over the limit
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize(
+    ("saved", "message"),
+    [
+        ({"x": torch.ones(1).expand(510_000, 510_000)}, "such as x, with 260,099,999,999 more"),
+        ({"x": torch.ones(2**12).as_strided([2**10] * 4, [1] * 4)}, "such as x, with"),
+        ({"a": HALF, "b": HALF}, "such as b, with 8,589,934,594 more"),
+        ({HALF.expand(2, -1): None}, "such as unnamed.0, with"),
+    ],
+    ids=["expanded", "overlapping", "added-up", "unnamed"],
+)
+def test_far_more_values_than_a_file_stores_are_refused(refusal, saved, message, is_zip):
+    torch.save(saved, "a.pt", _use_new_zipfile_serialization=is_zip)
+    assert message in refusal("a.pt")
+
+
+def test_an_expanded_buffer_is_measured_and_a_skipped_one_has_no_limit(measures):
+    buffer = WEIGHT[0].expand(99, -1)
+    torch.save({"buffer": buffer, "ids": torch.arange(9).expand(2**40, -1)}, "a.pt")
+    assert measures({"buffer": buffer}, "a.pt")["skipped"] == {"ids": "int64"}
 
 
 @pytest.mark.parametrize("dtype", [">f4", "<f2", ">f8", np.longdouble])

@@ -25,6 +25,7 @@ from qcomm.metrics.entries import Parts, Unreadable
 
 TORCHSCRIPT = "is a TorchScript program, which needs code; save its state_dict()"
 _FORCED = "TORCH_FORCE_WEIGHTS_ONLY_LOAD"
+_MAX_REPEATS = 1 << 33  # values that a file does not store; each format takes 40 s for so many
 _IN_MODULE = ("_parameters", "_buffers", "_modules")  # left out of names, as in a state_dict
 _SCALARS = (str, int, float, bytes, type(None))
 _OPTIONAL_PREFIXES = ("numpy.core.", "numpy._core.", "builtins.", "__builtin__.")
@@ -173,12 +174,21 @@ def torch_load(source: Path | IO[bytes], mmap: bool = False) -> Iterator[tuple[s
             return [part for part in _parts(value) if id(part[1]) in holders]
         return _parts(value) if id(value) in holders else entries.parts(value)
 
-    unnamed = {key: each for key, each in tensors.items() if not parts(each)}
-    for name, value in entries.entries(root, parts):
-        unnamed.pop(id(value), None)
+    found = list(entries.entries(root, parts))
+    named = {id(value) for _, value in found}
+    # A tensor has no name if it is a key, in a set, or another tensor's attribute.
+    unnamed = [each for key, each in tensors.items() if key not in named and not parts(each)]
+    found += [(f"unnamed.{number}", value) for number, value in enumerate(unnamed)]
+    repeats = 0
+    for name, value in found:
+        if isinstance(value, Tensor) and not entries.unmeasurable(value):
+            repeats += max(value.numel() - value.untyped_storage().nbytes() // value.itemsize, 0)
+        if repeats > _MAX_REPEATS:
+            raise Refusal(
+                f"has expanded tensors, such as {name}, with {repeats:,} more values than they "
+                f"store, and the limit is {_MAX_REPEATS:,}; save them without expand()"
+            )
         yield name, functools.partial(_value, value)
-    for number, value in enumerate(unnamed.values()):  # a key, or in a set or a tensor's attribute
-        yield f"unnamed.{number}", functools.partial(_value, value)
 
 
 def _load(source: Path | IO[bytes], mmap: bool) -> tuple[Any, dict[int, Any]]:

@@ -1,6 +1,8 @@
 """What every reader returns, and how its failures become one line."""
 
 import contextlib
+import errno
+import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -46,6 +48,12 @@ def reading(path: Path) -> Iterator[None]:
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise UsageError(f"cannot read {error.filename or path}: {error.strerror}") from None
     except Exception as error:  # each library has many ways to fail on a damaged file
+        # torch and safetensors give ENOMEM only as text.
+        if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):
+            raise UsageError(
+                f"there is not enough memory to read {path}; raise the limit, such as "
+                "ulimit -v, or save the tensors in smaller files"
+            ) from None
         reason = re.split(r"\n|\. ", str(error))[0] or type(error).__name__
         raise UsageError(
             f"{path} is truncated or damaged ({reason}); copy or save it again"
