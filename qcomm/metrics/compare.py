@@ -12,7 +12,7 @@ from torch import Tensor
 from qcomm.formats import Format, format_names, get_format
 from qcomm.metrics.advice import FIRST, FIRST_SNR_DB, SECOND, as_patterns
 from qcomm.metrics.entries import CONTAINERS, entries, parts, unmeasurable
-from qcomm.metrics.measure import check_measurable, error_report, round_trip
+from qcomm.metrics.measure import check_measurable, error_report, is_two_valued, round_trip
 from qcomm.metrics.reports import ErrorReport, decibels
 from qcomm.metrics.tally import Tally
 from qcomm.metrics.text import SHOWN, counted, percent, plain, some, table
@@ -45,12 +45,14 @@ class Comparison:
         totals: an `ErrorReport` for each format, over all tensors.
         tensors: one for each tensor, and then each format.
         skipped: what each entry that was not measured is.
+        two_valued: the tensors with at most two distinct finite values, such as masks.
     """
 
     min_snr_db: float
     totals: dict[str, ErrorReport]
     tensors: dict[str, dict[str, ErrorReport]]
     skipped: dict[str, str]
+    two_valued: tuple[str, ...] = ()
 
     @property
     def recommended(self) -> str | None:
@@ -65,8 +67,9 @@ class Comparison:
     def recipe(self) -> dict[str, Any] | None:
         """`format` and `overrides` for a hook, with which every tensor gets `min_snr_db`.
 
-        The format is the cheapest that suits most values. Each other tensor gets its own cheapest.
-        Batch norm's statistics and an optimiser's state do not count. It is None if none will do.
+        The format is the cheapest that suits most values, apart from those of `two_valued`. Each
+        tensor that it fails gets its own cheapest. Batch norm's statistics and an optimiser's state
+        do not count. It is None if none will do.
         """
         columns = {format: snrs_in(self, format) for format in usable(self)}
         sent = self._sent()
@@ -74,12 +77,11 @@ class Comparison:
         suited = {n: [f for f in columns if columns[f][n] >= self.min_snr_db] for n in names}
         if not suited or not all(suited.values()):
             return None
-        shares = {
-            f: sum(self.tensors[n][f].numel for n in names if f in suited[n]) for f in columns
-        }
-        enough = min(
-            max(shares.values()), sum(self.tensors[n][suited[n][0]].numel for n in names) / 2
-        )
+        # A mask can be exact in very few bits, which says nothing about the other tensors.
+        voters = suited.keys() - self.two_valued or suited
+        sizes = {name: self.tensors[name][suited[name][0]].numel for name in voters}
+        shares = {f: sum(sizes[name] for name in voters if f in suited[name]) for f in columns}
+        enough = min(max(shares.values()), sum(sizes.values()) / 2)
         usual = next(format for format, share in shares.items() if share >= enough)
         formats = {name: usual if usual in own else own[0] for name, own in suited.items()}
         return {"format": usual, "overrides": as_patterns(formats, usual)}
@@ -265,6 +267,7 @@ def compare(
     nbytes = dict.fromkeys(tallies, 0)
     tensors: dict[str, dict[str, ErrorReport]] = {}
     skipped: dict[str, str] = {}
+    two_valued = []
     for name, value in named:
         if what := unmeasurable(value):
             skipped[name] = what
@@ -274,9 +277,11 @@ def compare(
                 starting(name, fmt)
                 tally = round_trip(value, fmt)
                 size = fmt.nbytes(int(tally.numel))
-                tensors[name][fmt.spec] = error_report(tally, fmt, size)
+                tensors[name][fmt.spec] = report = error_report(tally, fmt, size)
                 tallies[fmt] += tally
                 nbytes[fmt] += size
+            if is_two_valued(value, report):
+                two_valued.append(name)
         del value  # before the next is loaded
     if not tensors:
         held = _skips(skipped)
@@ -289,6 +294,7 @@ def compare(
         totals={total.format: total for total in totals},
         tensors={name: {t.format: by[t.format] for t in totals} for name, by in tensors.items()},
         skipped=skipped,
+        two_valued=tuple(two_valued),
     )
 
 

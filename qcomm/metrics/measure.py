@@ -60,6 +60,12 @@ def round_trip(x: Tensor, fmt: Format) -> Tally:
     return tally
 
 
+def is_two_valued(x: Tensor, report: ErrorReport) -> bool:
+    """Whether every finite value is the least or the greatest that `report` found in `x`."""
+    low, high = report.min_value, report.max_value
+    return not any(((low < values) & (values < high)).any() for values in slices(_local(x)))
+
+
 def _decoded_slices(x: Tensor, fmt: Format) -> Iterator[tuple[Tensor, Tensor]]:
     seeds, numel = random.Random(0), 0
     for values in slices(x, fmt.group_size):

@@ -81,6 +81,30 @@ def test_a_recipe_overrides_only_what_the_usual_format_fails():
     assert compare_formats(tensors, 31, formats="rot6").recipe is None
 
 
+@pytest.mark.parametrize(
+    ("kept", "hidden", "overrides"),
+    [
+        pytest.param(1.0, 0.0, {}, id="exact-in-mx4"),
+        pytest.param(0.0, -math.inf, {}, id="exact-in-rot2"),
+        pytest.param(1.0, -math.inf, {"*.bias": "bf16"}, id="spoilt-in-rot6"),
+    ],
+)
+def test_masks_do_not_choose_the_recipes_format(kept, hidden, overrides):
+    # Rows of the last mask are so short that each group has an Inf.
+    is_kept = torch.ones(256, 256).tril() if not overrides else torch.eye(8).repeat(999, 1)
+    mask = torch.where(is_kept.bool(), kept, hidden)
+    tensors = {"weight": torch.randn(4096), "bias": mask}  # GPT-2's name for its mask
+    comparison = compare_formats(tensors, 31, formats=["rot2", "mx4", "rot6", "bf16"])
+    assert comparison.two_valued == ("bias",)
+    assert comparison.recipe == {"format": "rot6", "overrides": overrides}
+
+
+def test_a_third_value_anywhere_makes_a_tensor_count():
+    x = torch.cat([torch.tensor([0.0, 1.0]).repeat(2**17), torch.tensor([0.5])])
+    comparison = compare_formats({"x": x, "w": torch.randn(4096)}, 31, formats=["mx4", "rot6"])
+    assert comparison.recipe == {"format": "mx4", "overrides": {"*.w": "rot6"}}
+
+
 def _pasted(rank, world):
     def layer():
         return nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64))
