@@ -138,8 +138,8 @@ def from_tally(kind: type[_Report], tally: Tally, **more: Any) -> _Report:
         least = tally.relative.least
     elif not error.most:
         snr_db = math.inf if error.count else math.nan
-    elif not signal.most:
-        snr_db = -math.inf
+    elif not signal.most:  # the format kept these zeros, and error feedback added to them
+        snr_db = math.nan
     else:
         snr_db = 20 * (math.log10(signal.most) - math.log10(error.most))
         snr_db += 10 * math.log10(signal.squares / error.squares)

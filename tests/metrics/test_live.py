@@ -1,6 +1,7 @@
 """The monitor in DDP and FSDP2 runs on real ranks."""
 
 import ast
+import math
 import warnings
 
 import pytest
@@ -119,6 +120,32 @@ def test_the_rank_that_overflows_warns_once_and_names_the_parameter(ranks, wrapp
     (warning,), others = ranks(2).run(_overflow, wrapper)
     assert "overflowed the format in 'table' (25% of its values)." in warning
     assert not others
+
+
+def _unused(rank, world):
+    samples = []
+    model = DistributedDataParallel(Weights(SHAPES), find_unused_parameters=True)
+    monitor = qcomm.Monitor(samples.append, every=1)
+    qcomm.compress_ddp(model, {0: "rot4", 2: "fp32"}, error_feedback=True, monitor=monitor)
+    optimizer = torch.optim.SGD(model.parameters())
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for step in range(3):
+            gradients = _gradients(rank, step)
+            if rank and step:
+                del gradients["small"]
+            model(**gradients).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return samples, [str(each.message) for each in caught if "qcomm" in str(each.message)]
+
+
+def test_error_feedback_causes_no_warning_for_a_parameter_that_a_rank_did_not_use(ranks):
+    samples, warned = ranks(2).run(_unused)[1]
+    assert not warned
+    held, repaid = (sample.parameters["small"] for sample in samples[1:])
+    assert (held.max_abs_error, held.snr_db) == (0, math.inf)
+    assert repaid.max_abs_error > 0  # fp32 sends the residual, even with no gradient
+    assert math.isnan(repaid.snr_db)
 
 
 def _accumulate(rank, world):

@@ -93,7 +93,7 @@ def test_each_parameter_is_named_once_for_each_fault():
 def test_there_is_no_warning_for_what_the_format_did_not_cause_or_the_user_turned_off():
     with warnings.catch_warnings(record=True, action="always") as caught:
         step(Monitor(), scaler=(ONES * math.inf, ONES * math.nan), zero=(ONES * 0, ONES * 0))
-        step(Monitor(min_snr_db=None), noisy=(ONES * 0, ONES))
+        step(Monitor(min_snr_db=None), noisy=(ONES, -ONES))
     assert not caught
 
 
