@@ -1,9 +1,11 @@
 """Which format each parameter travels in, at each step."""
 
 import difflib
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
-from typing import Any, NamedTuple
+import fnmatch
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -96,9 +98,11 @@ class Policy(NamedTuple):
         return chosen if chosen and is_wider else fmt
 
     def check_matches(self, parameters: Mapping[Any, Spellings]) -> None:
-        names = [name for spellings in parameters.values() for name in spellings]
-        for pattern, _ in self.overrides:
-            if not any(fnmatchcase(name, pattern) for name in names):
+        names = {name for spellings in parameters.values() for name in spellings}
+        matched = set(map(self._first_match(), names))
+        for index, (pattern, _) in enumerate(self.overrides):
+            # Earlier patterns may have taken all of this pattern's names.
+            if index not in matched and not any(fnmatch.fnmatchcase(n, pattern) for n in names):
                 plain = [spellings[0] for spellings in parameters.values()]
                 closest = difflib.get_close_matches(pattern.strip("*."), plain, cutoff=0)
                 raise ValueError(
@@ -131,10 +135,11 @@ class Policy(NamedTuple):
         }
 
     def _override(self, names: Spellings) -> Format | None:
-        for pattern, fmt in self.overrides:
-            if any(fnmatchcase(name, pattern) for name in names):
-                return fmt
-        return None
+        index = min(map(self._first_match(), names), default=len(self.overrides))
+        return self.overrides[index][1] if index < len(self.overrides) else None
+
+    def _first_match(self) -> Callable[[str], int]:
+        return _matcher(*[pattern for pattern, _ in self.overrides])
 
 
 OFF = Policy(FP32, is_off=True)
@@ -150,6 +155,14 @@ def spellings(model: nn.Module, prefix: str = "") -> dict[Tensor, list[str]]:
         plain = _torch.without_wrappers(name)
         found.setdefault(parameter, []).extend([plain, f".{plain}", name, prefix + name])
     return found
+
+
+@functools.lru_cache(maxsize=8)
+def _matcher(*patterns: str) -> Callable[[str], int]:
+    """Map a name to the index of the first pattern that it matches, or else to len(patterns)."""
+    # Each alternative ends in an empty group, which numbers it. The last matches any name.
+    match = re.compile("|".join(f"{fnmatch.translate(p)}()" for p in (*patterns, "*"))).match
+    return functools.cache(lambda name: cast(Any, match(name)).lastindex - 1)
 
 
 def _schedule(format: Formats) -> list[tuple[int, Format]]:
