@@ -4,7 +4,7 @@ import argparse
 import math
 import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from qcomm.cli import options
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
-from qcomm.formats import Format
 from qcomm.harness import language_model, launch
 from qcomm.integrations.ddp import compress_ddp
-from qcomm.metrics.advice import FIRST, SECOND
+from qcomm.integrations.policy import Formats
+from qcomm.metrics.advice import DEFAULT_SCHEDULE, SECOND
 from qcomm.metrics.monitor import Monitor
 from qcomm.metrics.text import table
 
@@ -35,9 +35,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--formats",
         nargs="+",
-        default=[FIRST, SECOND],
         metavar="FORMAT",
-        help=f"separated by spaces or commas (default: {FIRST} {SECOND})",
+        help=f"separated by spaces or commas (default: the hooks' default, and {SECOND})",
     )
     parser.add_argument(
         "--text", type=Path, metavar="FILE", help="to train on (default: Python's own manual)"
@@ -49,7 +48,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    formats = options.formats(args.formats, lambda name: wire_format("format", name))
+    formats: dict[str, Formats] = {} if args.formats else {"default": DEFAULT_SCHEDULE}
+    for fmt in options.formats(args.formats or [SECOND], lambda name: wire_format("format", name)):
+        formats[str(fmt)] = fmt
     if args.steps < 1:
         raise UsageError(f"--steps {args.steps} trains nothing; use 1 or more")
     job = (_read(args.text), formats, args.steps, args.error_feedback)
@@ -76,7 +77,7 @@ def _read(path: Path | None) -> bytes:
 
 
 def _compare(
-    device: torch.device, text: bytes, formats: Sequence[Format], steps: int, feedback: bool
+    device: torch.device, text: bytes, formats: Mapping[str, Formats], steps: int, feedback: bool
 ) -> None:
     corpus, one_machine = language_model.Corpus(text, device), launch.on_one_machine()
     size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
@@ -88,12 +89,16 @@ def _compare(
     if unused := launch.unused_gpus(device):
         launch.say(unused)
     senders = len(nodes) if len(nodes) > 1 else dist.get_world_size()
-    results = [_train(device, corpus, fmt, steps, feedback, senders) for fmt in (None, *formats)]
+    runs = {"plain DDP": None, **formats}.items()
+    results = [_train(device, corpus, name, fmt, steps, feedback, senders) for name, fmt in runs]
     launch.say(f"\n{_table(results)}\n")
     sender = "node sends to the others" if len(nodes) > 1 else "rank sends"
     launch.say("Every run has the same initial weights and batches. Step times are medians.")
-    launch.say(f"Bytes are what each {sender}; for plain DDP, the fewest in fp32.")
-    launch.say("The SNR counts both roundings. With no format, the hooks use rot8 and then rot5.")
+    launch.say(
+        f"Bytes are what each {sender} in the last step; plain DDP's are the fewest in fp32."
+    )
+    launch.say("The SNR counts both roundings, and is the median of steps 0, 20, 40 and so on.")
+    launch.say(f"The hooks' default is {DEFAULT_SCHEDULE}: each format with its first step.")
     if one_machine:
         launch.say(
             "These ranks share one machine, and loopback is no bottleneck, so fewer bytes save no"
@@ -104,7 +109,8 @@ def _compare(
 def _train(
     device: torch.device,
     corpus: language_model.Corpus,
-    fmt: Format | None,
+    name: str,
+    fmt: Formats | None,
     steps: int,
     feedback: bool,
     senders: int,
@@ -112,7 +118,7 @@ def _train(
     torch.manual_seed(0)
     module = language_model.Transformer().to(device)
     model, world = DistributedDataParallel(module), dist.get_world_size()
-    name, snrs = str(fmt or "plain DDP"), list[float]()
+    snrs = list[float]()
     if fmt:
         monitor = Monitor(
             lambda sample: snrs.append(sample.combined_snr_db), every=20, min_snr_db=None

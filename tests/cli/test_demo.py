@@ -26,17 +26,17 @@ def exponent_bits():
 def test_the_demo_learns_alike_with_fewer_bytes():
     output, _ = python("-m", "qcomm", "demo", "--steps", 20)
     table = rows(output)
-    assert list(table) == ["plain DDP", "rot6", "rot4"]
+    assert list(table) == ["plain DDP", "default", "rot4"]
     losses, traffic = ([number(cells[column]) for cells in table.values()] for column in (0, 1))
     assert losses[0] < 3.5  # guessing costs ln(256) = 5.5
     assert losses[1] == pytest.approx(losses[0], rel=0.01)
     assert losses[0] != losses[2] == pytest.approx(losses[0], rel=0.05)
     bits = [32 * sent / traffic[0] for sent in traffic]
     assert bits == pytest.approx(
-        [32, 6.25 + exponent_bits(), 4.25 + exponent_bits()], rel=0.01
+        [32, 5.25 + exponent_bits(), 4.25 + exponent_bits()], rel=0.01
     )  # padding
-    snrs = [number(table[name][3]) for name in ("rot6", "rot4")]
-    assert snrs == pytest.approx([33.4 - 3, 21.5 - 3], abs=0.5)  # two roundings
+    snrs = [number(table[name][3]) for name in ("default", "rot4")]
+    assert snrs == pytest.approx([45.5 - 3, 21.5 - 3], abs=0.5)  # two roundings, in step 0
     assert "step 20/20" in output
     assert "loopback is no bottleneck" in output
 
