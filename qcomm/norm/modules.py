@@ -106,7 +106,8 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
     def convert_sync_batchnorm(cls, module: nn.Module, process_group: Any = None) -> nn.Module:
         """Replace every batch norm in `module` with this class, keeping its tensors and hooks.
 
-        A subclass that has methods of its own keeps its class, and is synced in place.
+        A subclass that has methods of its own keeps its class, and is synced in place. If its
+        `forward` takes its statistics by hand, a call that should sync raises `RuntimeError`.
         """
         _check_module("module", module)
 
@@ -219,15 +220,14 @@ def convert(
     have a `forward` of its own, so it keeps its class.
 
     Args:
-        dtype: also cast the model to this. Its norms stay fp32, and so do buffers that need it,
-            such as rotary frequencies. It warns of any other buffer that the cast damages.
-        keep_fp32: the names of more submodules and buffers that the cast must leave in fp32.
+        dtype: also cast the model's weights to this: the parameters that train, and those of
+            torch's matrix layers. Its norms, buffers and other frozen parameters stay fp32.
+        keep_fp32: the names of more submodules and tensors that the cast must leave in fp32.
 
     Raises:
         TypeError: `model` is not a module, `dtype` is not a float type that the kernels take, or
             `keep_fp32` is not a list.
-        ValueError: `keep_fp32` comes without `dtype`, names no submodule or float buffer, or names
-            only one of the modules that share a parameter.
+        ValueError: `keep_fp32` comes without `dtype`, or names no submodule or float tensor.
     """
     _check_module("model", model)
     if dtype is not None and dtype not in checks.KERNEL_DTYPES:

@@ -1,45 +1,137 @@
-"""Run a module that stays fp32 among 16-bit layers, so that it computes what it did before.
+"""Let fp32 and 16-bit tensors meet in a cast model.
 
-Two hooks promote its 16-bit inputs, and narrow its outputs to their dtype. Unlike a new `forward`,
-hooks follow a module into `DataParallel`'s replicas.
+`wrap` runs a whole module in fp32. `mix` runs a module in a function mode, which gives one dtype to
+the operands of an op. Both use hooks, which follow a module into `DataParallel`'s replicas.
 """
 
-import warnings
+import functools
+import operator
+import threading
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from qcomm import _torch
+from qcomm.norm import functional
 
 HALVES = (torch.float16, torch.bfloat16)
-HARMLESS = 0.01  # to move a value by: more than bf16 moves any under 4
+_thread = threading.local()  # its `mode` is the one that this thread has entered
 
 
-def install(module: Any, dtype: torch.dtype, may_give_angles: bool) -> None:
-    """A call that has no float input gives `dtype`, and is checked if it `may_give_angles`."""
-    module.qcomm_model_dtype = module.qcomm_output_dtype = dtype
-    module.qcomm_may_give_angles = may_give_angles
-    if not is_installed(module):
+def _ops(names: str) -> set[Any]:
+    homes = (torch, Tensor, F, torch.linalg, operator)  # strict export passes operators as such
+    return {getattr(home, name) for home in homes for name in names.split() if hasattr(home, name)}
+
+
+_WRITES = """index_put index_copy index_add index_reduce scatter scatter_add scatter_reduce put lerp
+    masked_scatter addmm addmv addbmm baddbmm """
+_PRODUCTS = "matmul mm bmm mv dot vdot inner einsum tensordot multi_dot vecdot cross cdist "
+_LAYERS = "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu"
+# An op runs in the widest dtype of these operands, by position and keyword; if none, in fp32.
+_DECIDING: dict[Any, dict[int, str]] = {
+    **{op: {} for op in _ops(_PRODUCTS + _WRITES + "complex polar meshgrid grid_sample")},
+    **{op: {0: "input"} for op in _ops("_ ".join([*_WRITES.split(), "__setitem__"]))},
+    **{op: {1: "weight"} for op in (*_ops(_LAYERS), F.embedding_bag)},
+    **{op: {1: "mat2"} for op in _ops("grouped_mm _grouped_mm")},
+    **{op: {2: "mat2"} for op in _ops("addmm")},
+    F.instance_norm: {1: "running_mean"},
+    F.bilinear: {2: "weight"},
+    F.scaled_dot_product_attention: {2: "value", 3: "attn_mask"},
+    F.multi_head_attention_forward: {11: "out_proj_weight", 16: "attn_mask"},
+}
+_NORMS = {getattr(F, n): getattr(functional, n) for n in ("batch_norm", "layer_norm", "group_norm")}
+# These take a mixed pair, but round the fp32 operand if it has no dimensions, as an `eps` has.
+_ARITHMETIC = _ops("add sub mul div truediv pow where masked_fill normalize")
+_ARITHMETIC |= _ops("clamp clip clamp_min clamp_max maximum minimum max min")
+_COMPILED_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
+
+
+class _Mixing(TorchFunctionMode):
+    def __init__(self, caller: nn.Module, has_constants: bool) -> None:
+        super().__init__()
+        self.caller, self.has_constants = caller, has_constants
+
+    def __torch_function__(
+        self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if op is _COMPILED_CHECKPOINT:  # its body would run without this mode
+            with self:  # torch.compile lets a body enter a mode only if its caller has done so
+                args = (functools.partial(self._run, args[0]), *args[1:])
+        elif op in _DECIDING or op in _NORMS or (self.has_constants and op in _ARITHMETIC):
+            dtypes = _float_dtypes(args, kwargs)
+            if torch.float32 in dtypes and any(dtype in HALVES for dtype in dtypes):
+                if op in _NORMS:
+                    return _NORMS[op](*args, **kwargs)
+                places = _DECIDING.get(op, {}).items()
+                deciding = [args[i] if i < len(args) else kwargs.get(key) for i, key in places]
+                dtypes = _float_dtypes([kwargs.get("out", deciding)], {}) or [torch.float32]
+                args, kwargs = _cast((args, kwargs), functools.reduce(torch.promote_types, dtypes))
+        return op(*args, **kwargs)
+
+    def _run(self, body: Any, /, *args: Any, **kwargs: Any) -> Any:
+        with self:
+            return body(*args, **kwargs)
+
+
+def _cast(value: Any, dtype: torch.dtype) -> Any:
+    return _torch.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+
+
+def mix(module: Any, has_constants: bool) -> None:
+    """Mix in every call if the model `has_constants` in fp32, or else in calls given fp32."""
+    enter = functools.partial(_enter, has_constants)
+    module.qcomm_mixing_hooks = [
+        module.register_forward_pre_hook(enter, with_kwargs=True),
+        module.register_forward_hook(_leave, always_call=True),
+    ]
+
+
+def unmix(module: nn.Module) -> None:
+    for hook in vars(module).pop("qcomm_mixing_hooks", ()):
+        hook.remove()
+
+
+def _enter(has_constants: bool, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    is_entered = getattr(_thread, "mode", None) is not None
+    if not is_entered and (has_constants or torch.float32 in _float_dtypes(args, kwargs)):
+        _thread.mode = _Mixing(module, has_constants)
+        _thread.mode.__enter__()
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):  # these check dtypes before any op runs
+        weight: Any = module.weight_ih_l0 if isinstance(module, nn.RNNBase) else module.weight_ih
+        return _cast((args, kwargs), weight.dtype)
+
+
+def _leave(module: nn.Module, args: Any, output: Any) -> None:
+    mode = getattr(_thread, "mode", None)
+    if mode is not None and mode.caller is module:
+        _thread.mode = None
+        mode.__exit__(None, None, None)
+
+
+def wrap(module: Any) -> None:
+    """Promote a module's 16-bit inputs, and narrow its outputs to their dtype."""
+    module.qcomm_model_dtype = module.qcomm_output_dtype = torch.float32
+    if not is_wrapped(module):
         module.register_forward_pre_hook(_promote, with_kwargs=True)
         module.register_forward_hook(_narrow, with_kwargs=True, prepend=True)
 
 
-def is_installed(module: nn.Module) -> bool:
+def is_wrapped(module: nn.Module) -> bool:
     return _torch.has_pre_hook(module, _promote)
 
 
-def moves(tensor: Tensor, dtype: torch.dtype, limit: float = HARMLESS) -> bool:
-    """Whether a cast would move any value by more than `limit`, as far as one can see."""
-    if torch.compiler.is_compiling() or _torch.is_wrapped(tensor):  # such as a meta tensor
-        return False
-    return tensor.layout is torch.strided and bool(
-        ((tensor.to(dtype) - tensor).abs() > limit).any()
-    )
+def _float_dtypes(args: Any, kwargs: dict[str, Any]) -> list[torch.dtype]:
+    """The dtypes of a call's float tensors, including those in a tuple or list."""
+    groups = [v if isinstance(v, (tuple, list)) else (v,) for v in (*args, *kwargs.values())]
+    return [t.dtype for g in groups for t in g if isinstance(t, Tensor) and t.is_floating_point()]
 
 
 def _promote(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    dtypes = _float_dtypes(args, kwargs) or [module.qcomm_model_dtype]
+    dtypes = _float_dtypes(args, kwargs) or [module.qcomm_model_dtype]  # 16 bits in some pickles
     dtype = next((each for each in dtypes if each in HALVES), torch.float32)
     if module.qcomm_output_dtype is not dtype:  # compiled code cannot write inside a checkpoint
         module.qcomm_output_dtype = dtype
@@ -52,22 +144,5 @@ def _promoted(value: Any) -> Any:
 
 def _narrow(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     dtype = module.qcomm_output_dtype
-    checked = module.qcomm_may_give_angles and not _float_dtypes(args, kwargs)
-
-    def narrow(tensor: Tensor) -> Tensor:
-        if tensor.dtype is not torch.float32:
-            return tensor
-        if checked and moves(tensor, dtype):
-            warnings.warn(
-                f"{dtype} cannot hold the values that {type(module).__name__} returns; to leave "
-                "them in fp32, name its buffers in convert()'s keep_fp32=",
-                stacklevel=1,
-            )
-        return tensor.to(dtype)
-
-    return output if dtype is torch.float32 else _torch.map_tensors(narrow, output)
-
-
-def _float_dtypes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.dtype]:
-    tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
-    return [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    if dtype is not torch.float32:
+        return _torch.map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, output)

@@ -1,21 +1,22 @@
 """Sync a subclass of torch's batch norm, whose own methods must go on running."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any
 
+import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from qcomm.norm import synced
 
 
 def sync(module: nn.Module, uses_ours: bool) -> None:
-    """Make the `F.batch_norm` in `module`'s forward span its `process_group`.
+    """Make torch's batch norm in `module`'s forward span its `process_group`.
 
-    With `uses_ours`, it may call our `forward` instead, which syncs by itself.
+    The forward may instead communicate by itself, as one that inherits ours (`uses_ours`) can.
     """
     forward = module.forward
     if getattr(forward, "func", None) is not _forward:
@@ -31,40 +32,38 @@ def _forward(
     mode = _Syncing(module.process_group)  # torch.compile loses one that `with ... as` names
     with mode:
         out = forward(*args, **kwargs)
-    if not (mode.saw_batch_norm or uses_ours):
-        warnings.warn(
-            f"{type(module).__name__}.forward does not call torch.nn.functional.batch_norm, so "
-            "its statistics are not synced; call that, or subclass qcomm.norm.SyncBatchNorm",
-            stacklevel=2,
+    # Compiling rewrites collectives, so the mode does not see ours.
+    if not (mode.is_synced or (uses_ours and torch.compiler.is_compiling())):
+        raise RuntimeError(
+            f"{type(module).__name__}.forward calls neither torch's batch_norm nor a collective, "
+            "so it cannot be synced; call F.batch_norm in it, or keep it in eval() if it is frozen"
         )
     return out
+
+
+_STATE, _OPTIONS = ("running_mean", "running_var"), ("training", "momentum", "eps")
+_BATCH_NORMS: dict[Any, tuple[str, ...]] = {  # with their arguments' names, in order
+    F.batch_norm: ("input", *_STATE, "weight", "bias", *_OPTIONS),
+    torch.batch_norm: ("input", "weight", "bias", *_STATE, *_OPTIONS),
+}
 
 
 class _Syncing(TorchFunctionMode):
     def __init__(self, group: Any) -> None:
         super().__init__()
-        self.group, self.saw_batch_norm = group, False
+        self.group, self.is_synced = group, False
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if function is F.batch_norm:
-            self.saw_batch_norm = True
-            function = self._batch_norm
-        return function(*args, **(kwargs or {}))
-
-    def _batch_norm(
-        self,
-        input: Tensor,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        weight: Tensor | None = None,
-        bias: Tensor | None = None,
-        training: bool = False,
-        momentum: float = 0.1,
-        eps: float = 1e-5,
-    ) -> Tensor:
-        tensors = (input, running_mean, running_var, weight, bias)
-        if training:
-            return synced.batch_norm(*tensors, momentum, eps, self.group)
-        return F.batch_norm(*tensors, False, momentum, eps)
+        kwargs = kwargs or {}
+        if function in _BATCH_NORMS or function in (dist.all_gather, dist.all_reduce):
+            self.is_synced = True
+        if function in _BATCH_NORMS:
+            call = dict(zip(_BATCH_NORMS[function], args, strict=False)) | kwargs
+            if call.get("training"):
+                input, mean, var = (call[name] for name in ("input", *_STATE))
+                options = (call.get("momentum", 0.1), call.get("eps", 1e-5), self.group)
+                parameters = (call.get("weight"), call.get("bias"))
+                return synced.batch_norm(input, mean, var, *parameters, *options)
+        return function(*args, **kwargs)

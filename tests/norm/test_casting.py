@@ -1,4 +1,4 @@
-"""`convert(model, dtype)` keeps a model's function: its buffers, and norms that are not ours."""
+"""`convert(model, dtype)` rounds a model's weights and nothing else, and the model still runs."""
 
 import copy
 import pickle
@@ -12,8 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from qcomm import norm
 from tests.norm.truth import DTYPES, assert_near, name
 
-pytestmark = pytest.mark.filterwarnings("error:.*cannot hold the values")
-BF16 = torch.bfloat16
+BF16, FP32 = torch.bfloat16, torch.float32
 
 
 @pytest.mark.parametrize("dtype", DTYPES[1:], ids=name)
@@ -33,25 +32,204 @@ def test_llama_keeps_its_rotary_frequencies(dtype):
     assert model(positions % 16, position_ids=positions).logits.dtype is dtype
 
 
-class Computes(nn.Module):
-    """`function(self, x)`, with these buffers."""
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_with_a_cache_and_frozen_weights(cache):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"d_model": 16, "decoder_ffn_dim": 16, "decoder_attention_heads": 2}
+    config = transformers.MarianConfig(
+        vocab_size=16, decoder_layers=1, pad_token_id=0, decoder_start_token_id=0, **sizes
+    )
+    model = transformers.MarianForCausalLM(config).eval().requires_grad_(False)
+    model.model.decoder.embed_positions = Computes(  # its fp32 table reaches every layer
+        lambda m, shape, start, **_: m.table[start : start + shape[1]], table=torch.randn(8, 16)
+    )
+    exact = copy.deepcopy(model).double()
+    assert norm.convert(model, BF16).dtype is model.lm_head.weight.dtype is BF16
+    options = {"output_logits": True, "return_dict_in_generate": True, "min_new_tokens": 3}
+    out = model.generate(
+        torch.tensor([[3, 4]]), max_length=5, cache_implementation=cache, **options
+    )
+    expected = exact(out.sequences[:, :-1], use_cache=False).logits[:, 1:]
+    assert_within(8, torch.stack(out.logits, 1), expected)
 
-    def __init__(self, function, **buffers):
+
+def assert_within(roundings, actual, expected, dtype=BF16):
+    """Each rounding moves a result by at most half an eps of the largest value."""
+    bound = roundings * torch.finfo(dtype).eps / 2 * expected.abs().max()
+    assert (actual.double() - expected).abs().max() <= bound
+
+
+class Computes(nn.Module):
+    """`function(self, ...)`, with these submodules, parameters and buffers."""
+
+    def __init__(self, function, **parts):
         super().__init__()
         self.function = function
-        for key, value in buffers.items():
-            self.register_buffer(key, value)
+        for key, part in parts.items():
+            setattr(
+                self, key, part if isinstance(part, nn.Module | nn.Parameter) else nn.Buffer(part)
+            )
 
-    def forward(self, x):
-        return self.function(self, x)
-
-
-def rotate(module, x):
-    return x * (4000 * module.rates).cos()
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
 
 
-def frozen_batch_norm(module, x):
-    return (x - module.running_mean) * module.running_var.rsqrt()
+def frozen(tensor):
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+def both(model, dtype=BF16, **options):
+    """The converted model, and the original in float64."""
+    exact = copy.deepcopy(model).double()
+    return norm.convert(model, dtype, **options), exact
+
+
+OMEGA = 1e4 ** -torch.linspace(0, 1, 8)
+POSITIONS = torch.arange(4092, 4096)[:, None]
+ANGLES = {
+    "vector": lambda: Computes(lambda m, p: p * m.omega, omega=OMEGA.clone()),
+    "row": lambda: Computes(lambda m, p: p.to(m.omega) @ m.omega, omega=OMEGA[None].clone()),
+    "frozen": lambda: Computes(lambda m, p: p * m.omega, omega=frozen(OMEGA.clone())),
+    "frozen-table": lambda: Computes(lambda m, p: m.t[p[:, 0] - 4092], t=frozen(POSITIONS * OMEGA)),
+}
+
+
+@pytest.mark.parametrize("named", [[], ["angles"]], ids=["found", "named"])
+@pytest.mark.parametrize("kind", ANGLES)
+def test_angles_cross_modules_unrounded(kind, named):
+    head = Computes(lambda m, angles: m.layer(angles.cos()), layer=nn.Linear(8, 8, bias=False))
+    nn.init.eye_(head.layer.weight)
+    model = Computes(lambda m: m.head(m.angles(POSITIONS)), angles=ANGLES[kind](), head=head)
+    out = norm.convert(model, BF16, keep_fp32=named)()
+    assert out.dtype is BF16
+    # One rounding of a value under 1, and one of fp32's in an angle under 4096.
+    assert (out - (POSITIONS * OMEGA.double()).cos()).abs().max() <= 2**-9 + 2**-13
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda m, x: m.mean.mul_(0.999).add_(x, alpha=0.001),
+        lambda m, x: m.mean.lerp_(x, 0.001),
+        lambda m, x: setattr(m, "mean", torch.lerp(m.mean, x, 0.001)),
+    ],
+    ids=["add_", "lerp_", "assigned"],
+)
+def test_a_slow_running_mean_that_starts_at_zero_keeps_moving(update):
+    model = norm.convert(Computes(update, mean=torch.zeros(2), layer=nn.Linear(2, 2)), BF16)
+    for _ in range(1000):
+        model(torch.ones(2, dtype=BF16))
+    assert (model.mean - (1 - 0.999**1000)).abs().max() <= 1000 * 2**-23  # two roundings a step
+
+
+@pytest.mark.parametrize("shape", [(), (1,)])
+@pytest.mark.parametrize(
+    "normalize",
+    [
+        lambda x, eps: x / (x.norm() + eps),
+        lambda x, eps: x / x.norm().clamp(min=eps),
+        lambda x, eps: x * (x.square() + eps).rsqrt(),
+        lambda x, eps: x / torch.maximum(x.abs(), eps),
+        lambda x, eps: F.normalize(x, dim=0, eps=eps),
+        lambda x, eps: F.layer_norm(x, (2,), eps=eps.squeeze()),
+    ],
+    ids=["norm", "clamp", "rsqrt", "maximum", "normalize", "layer_norm"],
+)
+def test_an_eps_below_fp16_still_guards_zero(normalize, shape):
+    parts = {"layer": nn.Linear(2, 2, bias=False), "eps": torch.full(shape, 1e-8)}
+    model = norm.convert(Computes(lambda m, x: normalize(m.layer(x), m.eps), **parts), torch.half)
+    assert model(torch.zeros(2).half()).tolist() == [0, 0]
+
+
+LAYERS = {
+    "linear": lambda: nn.Linear(8, 8),
+    "convolution": lambda: nn.Conv1d(4, 4, 1),
+    "lstm": lambda: Computes(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(8, 8)),
+    "attention": lambda: Computes(lambda m, x: m.a(x, x, x)[0], a=nn.MultiheadAttention(8, 2)),
+    "uncalled": lambda: Computes(
+        lambda m, x: F.linear(x, weight=m.qkv.weight), qkv=nn.Linear(8, 8)
+    ),
+    "addmm": lambda: Computes(lambda m, x: x.addmm(x, m.w), w=nn.Parameter(torch.randn(8, 8))),
+}
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_an_input_cast_to_the_dtype_of_a_leading_norm(kind):
+    blocks = nn.Sequential(nn.LayerNorm(8), LAYERS[kind]())
+    model = Computes(lambda m, x: m.blocks(x.to(next(m.blocks.parameters()).dtype)), blocks=blocks)
+    (model, exact), x = both(model), torch.randn(4, 8).to(BF16)
+    assert model(x).dtype is BF16
+    assert_within(8, model(x), exact(x))  # an input, weights and an output, in up to three layers
+
+
+def written(m, x):
+    x = x.clone()
+    x[torch.tensor([0, 2])] = m.table[:2]
+    return x
+
+
+def written_to_out(m, x):
+    out = torch.empty_like(x)
+    torch.mm(x, m.table, out=out)
+    return out
+
+
+def attend(m, x):
+    return F.scaled_dot_product_attention(x * m.table, x * m.table, x)
+
+
+MIXED = {
+    "attention": (attend, BF16),
+    "attention-mask": (lambda m, x: F.scaled_dot_product_attention(x, x, x, m.table), FP32),
+    "matmul": (lambda m, x: x @ m.table, FP32),
+    "einsum": (lambda m, x: torch.einsum("ij,jk->ik", [x, m.table]), FP32),
+    "constant-weight": (lambda m, x: F.linear(x, m.table), FP32),
+    "constant-bias": (lambda m, x: F.linear(x, x, m.table[0]), BF16),
+    "batch_norm": (lambda m, x: F.batch_norm(x, m.table[0], m.table[1] + 1, x[0]), BF16),
+    "setitem": (written, BF16),
+    "out": (written_to_out, BF16),
+}
+
+
+@pytest.mark.parametrize("kind", MIXED)
+def test_a_constant_meets_16_bits(kind):
+    function, dtype = MIXED[kind]
+    (model, exact), x = both(Computes(function, table=torch.rand(8, 8))), torch.rand(8, 8).to(BF16)
+    assert model(x).dtype is dtype
+    # In bf16, up to three operands and the result are rounded. In fp32, each of 8 terms is twice.
+    assert_within(4 if dtype is BF16 else 16, model(x), exact(x.double()), dtype)
+
+
+def test_torch_refuses_mixed_dtypes_again_after_a_call_and_after_casting_back():
+    model, x = Computes(lambda m, x: x @ m.table, table=torch.eye(2)), torch.ones(2, dtype=BF16)
+    norm.convert(model, BF16)(x)
+    with pytest.raises(RuntimeError, match=r"size|shape"):
+        model(x[:1])
+    for call in (model.forward, norm.convert(copy.deepcopy(model), FP32)):
+        with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+            call(x)
+
+
+class Watches(nn.Sequential):
+    """As timm's rotary embeddings do, it reads its buffer whenever it is cast."""
+
+    def _apply(self, *args, **kwargs):
+        assert self.buffer.is_floating_point()
+        return super()._apply(*args, **kwargs)
+
+
+def test_what_is_cast():
+    model = Watches(nn.Embedding(4, 4), nn.Linear(4, 4)).requires_grad_(False)
+    model[1].weight = model[0].weight
+    model.trains, model.frozen = nn.Parameter(torch.rand(4)), frozen(torch.rand(4, 4))
+    model.rounded, model.buffer = frozen(torch.rand(4).to(BF16)), nn.Buffer(torch.rand(4, 4))
+    before, values = model.state_dict(keep_vars=True), copy.deepcopy(model.state_dict())
+    after = norm.convert(model, BF16).state_dict(keep_vars=True)
+    assert list(after) == list(before)
+    for key, tensor in after.items():
+        expected = values[key] if key in ("frozen", "buffer") else values[key].to(BF16)
+        assert tensor is before[key]
+        torch.testing.assert_close(tensor, expected, rtol=0, atol=0)
 
 
 class ScaledByOnePlusWeight(nn.RMSNorm):
@@ -79,10 +257,6 @@ def with_large_variance(module):
 
 
 STAY_FP32 = {
-    "rotary": lambda: Computes(rotate, rates=torch.rand(8)),
-    "frozen": lambda: with_large_variance(
-        Computes(frozen_batch_norm, running_mean=torch.randn(8), running_var=torch.ones(8))
-    ),
     "instance": lambda: with_large_variance(
         nn.InstanceNorm1d(8, affine=True, track_running_stats=True)
     ),
@@ -112,72 +286,6 @@ def test_what_stays_fp32_computes_as_before_and_rounds_once(kind, dtype):
     torch.testing.assert_close((out, gradients[0]), (expected, gradients[1]), rtol=0, atol=0)
 
 
-class Angles(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("inv_freq", torch.rand(8))
-
-    def forward(self, positions):
-        return torch.arange(4000, 4000 + len(positions))[:, None] * self.inv_freq
-
-
-class Sines(Angles):
-    def forward(self, positions):
-        return super().forward(positions).sin()
-
-
-@pytest.mark.parametrize(
-    "positions", [torch.arange(3), torch.ones(3, dtype=BF16)], ids=["int", "bf16"]
-)
-@pytest.mark.parametrize(
-    ("kind", "kept", "dtype"), [(Angles, ["inv_freq"], torch.float32), (Sines, [], BF16)]
-)
-def test_sines_are_narrowed_and_angles_are_not(kind, kept, dtype, positions):
-    module = kind()
-    expected = module(positions)
-    torch.testing.assert_close(
-        norm.convert(module, BF16, keep_fp32=kept)(positions), expected.to(dtype), rtol=0, atol=0
-    )
-    assert torch.equal(norm.convert(module, torch.float32)(torch.arange(3)), expected)
-
-
-class Inline(nn.Module):
-    """It counts on its frequencies having the model's dtype."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("inv_freq", torch.rand(8))
-        self.layer = nn.Linear(8, 8)
-
-    def forward(self, x):
-        return self.layer(x * (torch.tensor(4000).type_as(self.inv_freq) * self.inv_freq).cos())
-
-
-class InlineAndNarrowed(Inline):
-    def forward(self, x):
-        return self.layer(x * (4000 * self.inv_freq).cos().to(x.dtype))
-
-
-def test_frequencies_beside_layers_stay_fp32_unless_that_would_break_the_model():
-    x, module = torch.ones(8, dtype=BF16), InlineAndNarrowed()
-    cosines = (4000 * module.inv_freq).cos()
-    assert torch.equal(norm.convert(module, BF16)(x), module.layer(cosines.to(BF16)))
-    for kind in (Inline, Angles):
-        with pytest.warns(UserWarning, match=r"buffers \['inv_freq'\].*keep_fp32="):
-            assert norm.convert(kind(), BF16)(x).dtype is BF16
-
-
-def test_a_call_without_floats_gives_the_models_dtype_and_warns_of_damage():
-    def lookup():
-        return Computes(lambda m, index: m.levels[index], levels=torch.tensor([0.1, 4001]))
-
-    module, small, large = norm.convert(lookup(), BF16), torch.tensor([0]), torch.tensor([1])
-    assert module(small).dtype is BF16
-    with pytest.warns(UserWarning, match="values that Computes returns.*keep_fp32="):
-        module(large)
-    assert norm.convert(lookup(), BF16, keep_fp32=["levels"])(large).item() == 4001
-
-
 def test_it_survives_copying_compiling_and_casting_again():
     model, x = nn.Sequential(Gated(8), nn.Linear(8, 2)), torch.randn(3, 8, dtype=BF16)
     keys = list(model.state_dict())
@@ -196,48 +304,52 @@ def test_it_survives_copying_compiling_and_casting_again():
     assert model.float()(x.float()).dtype is torch.float32
 
 
-@pytest.mark.parametrize(
-    "module",
-    [
-        Computes(lambda m, x: x + m.table, table=torch.rand(3, 8)),
-        Computes(lambda m, x: x @ m.matrix, matrix=torch.rand(8, 8)),
-        Computes(lambda m, x: torch.ones(8).to(m.tracker), tracker=torch.zeros(1)),
-        Computes(lambda m, x: m.cos[: len(x)], inv_freq=torch.ones(4), cos=torch.rand(5, 8)),
-    ],
-    ids=["positions", "filter", "dtype-tracker", "cached-cosines"],
-)
-def test_tables_are_cast_like_weights(module):
-    model = norm.convert(nn.Sequential(module, nn.Linear(8, 2)), BF16)
-    assert model(torch.ones(3, 8, dtype=BF16)).dtype is BF16
-    assert {buffer.dtype for buffer in module.buffers()} == {BF16}
+def checkpointed(m, x):
+    return checkpoint(m.block, x, use_reentrant=False)
 
 
-def diffusion():
-    model = nn.Sequential(nn.Linear(2, 2), nn.ModuleList([nn.Linear(2, 2)]))
-    model.register_buffer("alphas", torch.tensor([0.9999, 0.999]), persistent=False)
-    model[0].register_buffer("angles", torch.full((2, 2), 1001.0))
-    model.register_buffer("exact", torch.tensor([0.5, -torch.inf, torch.nan]))
-    return model
+def test_mixing_survives_copying_checkpointing_compiling_and_exporting():
+    block = nn.Sequential(nn.Linear(8, 8), Computes(attend, table=torch.rand(8, 8)))
+    block.append(Computes(written, table=torch.rand(8, 8)))
+    model = norm.convert(Computes(checkpointed, block=block), BF16)
+    x = torch.randn(8, 8, dtype=BF16, requires_grad=True)
+
+    def step(call):
+        out = call(x)
+        return out, torch.autograd.grad(out, x, x)
+
+    def by_hand(x):
+        y = block[0](x)
+        rotated = [(y.float() * block[1].table).to(BF16) for _ in range(2)]
+        y = F.scaled_dot_product_attention(*rotated, y).clone()
+        y[[0, 2]] = block[2].table[:2].to(BF16)
+        return y
+
+    torch.compiler.reset()
+    compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
+    for same in (
+        model,
+        pickle.loads(pickle.dumps(model)),
+        norm.convert(copy.deepcopy(model), BF16),
+        compiled,
+        lambda x: model.function(model, x),  # the block by itself
+        torch.export.export(block, (x,), strict=True).module(),
+    ):
+        torch.testing.assert_close(step(same), step(by_hand), rtol=0, atol=0)
 
 
-def test_a_buffer_that_the_cast_damages_is_named_before_anything_changes():
-    model = diffusion()
-    with pytest.raises(UserWarning, match=r"buffers \['alphas', '0.angles'\].*keep_fp32="):
-        norm.convert(model, BF16)
-    assert model.alphas.dtype is model[0].weight.dtype is torch.float32
-    norm.convert(diffusion().to("meta"), BF16)
-    norm.convert(diffusion().bfloat16(), BF16)
-
-
-def test_keep_fp32_names_buffers_and_modules():
-    model, x = diffusion(), torch.randn(3, 2, dtype=BF16)
-    before = copy.deepcopy(model)
-    norm.convert(model, BF16, keep_fp32=["alphas", "0.angles", "1"])
-    kept = (model.alphas, model[0].angles)
-    torch.testing.assert_close(kept, (before.alphas, before[0].angles), rtol=0, atol=0)
-    assert list(model.state_dict()) == list(before.state_dict())
-    assert model[0].weight.dtype is model.exact.dtype is model[1][0](x).dtype is BF16
-    assert_near(model[1][0](x), before[1][0].double()(x.double()))
+def test_keep_fp32_names_modules_and_tensors():
+    model = nn.Sequential(nn.Linear(2, 2), nn.ModuleList([nn.Linear(2, 2)]), nn.Linear(2, 2))
+    model[2].weight = model[1][0].weight  # tied to a module that is named
+    model.omega, model.alphas = nn.Parameter(torch.rand(2)), nn.Buffer(torch.rand(2))
+    model.omega.grad = torch.ones(2)
+    model, exact = both(model, keep_fp32=["omega", "alphas", "1"])
+    x = torch.randn(3, 2, dtype=BF16)
+    for key in ("omega", "alphas", "2.weight"):
+        assert torch.equal(model.state_dict()[key].double(), exact.state_dict()[key])
+    assert model.omega.grad.dtype is model[2](x).dtype is FP32
+    assert model[0].weight.dtype is model[1][0](x).dtype is BF16
+    assert_near(model[1][0](x), exact[1][0](x.double()))
 
 
 @pytest.mark.parametrize(
@@ -245,17 +357,15 @@ def test_keep_fp32_names_buffers_and_modules():
     [
         (BF16, "0", TypeError, "keep_fp32='0' is not a list"),
         (BF16, ["3"], ValueError, "keep_fp32 holds '3'"),
-        (BF16, ["0.weight"], ValueError, "keep_fp32 holds '0.weight'"),
-        (BF16, ["1"], ValueError, "0.weight is shared"),
+        (BF16, ["2.num_batches_tracked"], ValueError, "names no submodule or float tensor"),
         (None, ["0"], ValueError, "pass dtype too"),
     ],
 )
 def test_bad_keep_fp32(dtype, names, error, message):
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.LayerNorm(2))
-    model[1].weight = model[0].weight
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2), nn.BatchNorm1d(2))
     with pytest.raises(error, match=message):
         norm.convert(model, dtype, keep_fp32=names)
-    assert (model[0].weight.dtype, type(model[2])) == (torch.float32, nn.LayerNorm)
+    assert (model[0].weight.dtype, type(model[2])) == (torch.float32, nn.BatchNorm1d)
 
 
 def test_lazy_modules_can_be_cast():

@@ -3,7 +3,6 @@
 import copy
 import os
 import pickle
-import warnings
 from unittest import mock
 
 import pytest
@@ -129,6 +128,12 @@ class Functional(nn.BatchNorm1d):
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, training=True) * 2
 
 
+class Builtin(nn.BatchNorm1d):
+    def forward(self, x):
+        state = (self.running_mean, self.running_var)
+        return torch.batch_norm(x, self.weight + 1, self.bias, *state, True, 0.3, 0.01, False)
+
+
 class OursThenRelu(norm.BatchNorm1d):
     def forward(self, x):
         return super().forward(x).relu()
@@ -162,16 +167,15 @@ def _synced_step(rank, world, make, x, compiled):
     layer = pickle.loads(pickle.dumps(layer))
     if compiled:
         layer.compile(backend="aot_eager", fullgraph=True)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*not synced")
-        return _step(layer, x[rank])
+    return _step(layer, x[rank])
 
 
 @pytest.mark.parametrize(
     ("make", "compiled"),
     [
-        *((make, False) for make in (ThenRelu, Functional, OursThenRelu, Frozen, hooked)),
+        *((make, False) for make in (ThenRelu, Functional, Builtin, OursThenRelu, Frozen, hooked)),
         (ThenRelu, True),
+        (OursThenRelu, True),
     ],
 )
 def test_syncing_keeps_a_norms_own_function(ranks, make, compiled):
@@ -188,13 +192,28 @@ class FromScratch(nn.BatchNorm1d):
         return x - x.mean(0)
 
 
-def _cannot_sync(rank, world):
-    with pytest.warns(UserWarning, match="FromScratch.forward .* statistics are not synced"):
-        return norm.SyncBatchNorm.convert_sync_batchnorm(FromScratch(1))(torch.ones(2, 1)).tolist()
+class OursFromScratch(norm.BatchNorm1d):
+    forward = FromScratch.forward
 
 
-def test_a_forward_that_cannot_be_synced_says_so(ranks):
-    assert ranks(3).run(_cannot_sync) == [[[0], [0]]] * 3
+class SyncsItself(nn.BatchNorm1d):
+    def forward(self, x):
+        total = x.sum(0)
+        dist.all_reduce(total)
+        return x - total / (len(x) * dist.get_world_size())
+
+
+def _by_hand(rank, world):
+    x, convert = torch.full((2, 1), float(rank)), norm.SyncBatchNorm.convert_sync_batchnorm
+    for kind in (FromScratch, OursFromScratch):
+        with pytest.raises(RuntimeError, match=f"{kind.__name__}.forward .* cannot be synced"):
+            convert(kind(1))(x)
+        assert not convert(kind(1)).eval()(x).any()
+    return convert(SyncsItself(1))(x)[0].item()
+
+
+def test_statistics_taken_by_hand_are_refused_unless_they_span_the_ranks(ranks):
+    assert ranks(3).run(_by_hand) == [-1, 0, 1]
 
 
 def test_syncing_replaces_a_shared_norm_once():
@@ -264,13 +283,25 @@ def test_data_parallel_gradients_match_one_process(ranks, wrapper):
         truth.assert_near(torch.cat([grad.flatten() for grad in grads]), expected)
 
 
+class Projects(nn.Module):
+    """Its constants stay fp32 beside a weight."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.shift = nn.Parameter(torch.randn(6, 6)), nn.Buffer(torch.randn(6))
+        self.frozen = nn.Parameter(torch.randn(6, 6), requires_grad=False)
+
+    def forward(self, x):
+        return F.linear((x + self.shift) @ self.frozen, self.weight)
+
+
 def _sharded_gradients(rank, world, recipe, x):
     """The two recipes of docs/norms.md."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     model, mesh = _model(), dist.device_mesh.init_device_mesh("cpu", (world,))
     if recipe == "cast":
-        model.append(ThenRelu(6))
+        model.append(ThenRelu(6)).insert(0, Projects())
     plain = norm.convert(copy.deepcopy(model), torch.bfloat16)
     if recipe == "cast":
         norm.convert(model, torch.bfloat16)
@@ -286,7 +317,8 @@ def _sharded_gradients(rank, world, recipe, x):
         fully_shard(model, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
     for each in (model, plain):
         each(x[rank]).float().sin().sum().backward()
-    return [p.grad.full_tensor() for p in model.parameters()], [p.grad for p in plain.parameters()]
+    sharded, whole = ([p.grad for p in m.parameters() if p.requires_grad] for m in (model, plain))
+    return [grad.full_tensor() for grad in sharded], whole
 
 
 @pytest.mark.parametrize("recipe", ["cast", "policy"])
