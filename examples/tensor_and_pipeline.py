@@ -46,8 +46,8 @@ step()
 with qcomm.profile():
     step()
 
-# The mesh's region covers both dimensions. Sends are compressed only on gloo.
-with qcomm.compress("rot8", mesh, also=() if on_gpu else ("send",)):
+# This rounds the block's activations and gradients. What the pipeline sends stays exact.
+with qcomm.compress("rot8", mesh["tp"], layers=[block]):
     for _ in range(40):
         step()
     with qcomm.profile():

@@ -50,7 +50,12 @@ def version(tensor: Tensor) -> int:
 
 
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass() != -1
+
+
+def backward_pass() -> int:
+    """The number of the one that this thread is in, or -1."""
+    return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -120,6 +125,19 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with `function` applied to each tensor in it, through tuples, lists and dicts."""
     return _pytree.tree_map_only(Tensor, function, value)
+
+
+def wraps_tensors(kind: type) -> bool:
+    """Whether it is a tensor subclass that holds other tensors, as DTensor does."""
+    return hasattr(kind, "__tensor_flatten__")
+
+
+def dense_parts(tensor: Any) -> list[Tensor]:
+    """The tensor itself, or those that it wraps. Any without plain memory are left out."""
+    if not wraps_tensors(type(tensor)):
+        return [tensor] if torch._C._has_storage(tensor) else []
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [part for each in inner if isinstance(each, Tensor) for part in dense_parts(each)]
 
 
 def openmp_parallel() -> Any:

@@ -27,26 +27,42 @@ _METHODS = {
 _libraries: list[torch.library.Library] = []  # whose kernels last as long as they do
 
 
-def intercept(name: str, make_kernel: Callable[[Callable[..., Any], Any, int], Any]) -> None:
-    """From now on, `c10d::<name>` runs `make_kernel(torchs, below, group_at)(keys, *arguments)`.
+def intercept(name: str, make_kernel: Callable[[Callable[..., Any], Any], Any]) -> None:
+    """From now on, `c10d::<name>` runs `make_kernel(torchs, below)(keys, *arguments)`.
 
-    `torchs(keys & below, *arguments)` is torch's own kernel, and `arguments[group_at]` the group.
-    The dispatch key that this takes serves every device, replaces no kernel, and is below tracing.
+    `torchs(keys & below, *arguments)` is torch's own kernel. The dispatch key that this takes
+    serves every device, replaces no kernel, and is below tracing.
     """
     key, op = torch._C.DispatchKey.BackendSelect, getattr(torch.ops.c10d, name).default
-    group_at = [argument.name for argument in op._schema.arguments].index("process_group")
     below = torch._C._dispatch_keyset_full_after(key)
-    kernel = make_kernel(op._handle.redispatch_boxed, below, group_at)
+    kernel = make_kernel(op._handle.redispatch_boxed, below)
     _libraries.append(torch.library.Library("c10d", "IMPL"))
     _libraries[-1].impl(name, never_traced(kernel), key.name, with_keyset=True)
 
 
-def never_traced(function: _Function) -> _Function:
+def never_traced(function: _Function, *, callees: bool = True) -> _Function:
     """Keep the compiler from starting in a function or its callees. It may still inline it."""
     frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def functional_collectives() -> list[Any]:
+    """The ops of the functional sums, gather and all-to-all. Each takes its input first."""
+    names = "all_reduce", "reduce_scatter_tensor", "all_gather_into_tensor", "all_to_all_single"
+    return [getattr(torch.ops._c10d_functional, name).default for name in names]
+
+
+def arguments_of(op: Any) -> str:
+    """As its schema lists them, but with the group by name alone."""
+    return str(op._schema).partition("(")[2].rpartition(") ->")[0].replace("Any ", "str ")
+
+
+def waited(result: torch.Tensor) -> torch.Tensor:
+    """A functional collective's result, once it is ready."""
+    return torch.ops._c10d_functional.wait_tensor(result)
 
 
 def unbox_group(boxed: Any) -> dist.ProcessGroup:
@@ -66,17 +82,22 @@ def unbox_work(boxed: Any) -> dist.Work | None:
 def box_work(work: Any) -> Any:
     """For an op to return. C++ alone would not keep a subclass's methods alive.
 
-    Python code that calls a group's method gets `work` itself, which its frame holds meanwhile. Any
-    other caller gets a stand-in that owns it, and has its `wait` and `get_future`.
+    Python code that calls a group's method gets `work` itself, which this thread holds until its
+    next call. Any other caller gets a stand-in that owns it, and has its `wait` and `get_future`.
     """
     frame = caller()
     is_pythons = frame and not _METHODS.isdisjoint(frame.f_code.co_names)
-    if frame and is_pythons and not _C10D._allow_inflight_collective_as_graph_input():
-        frame.f_locals["qcomm's work"] = work
+    if is_pythons and not _C10D._allow_inflight_collective_as_graph_input():
+        _handing_over.latest = work
         return work.boxed()
     _handing_over.work = _Forwarding(work)
     stand_in: Any = dist.ProcessGroup.barrier(_courier(), _C10D.BarrierOptions())
     return stand_in.boxed()
+
+
+def drop_latest_work() -> None:
+    """Let go of what `box_work` holds, and so of its tensors."""
+    _handing_over.latest = None
 
 
 def future_for_cpp(work: Any) -> Future[Any]:
@@ -94,9 +115,9 @@ def finished_work() -> Any:
 
 
 def caller() -> FrameType | None:
-    """The innermost frame outside qcomm. Autograd's threads may have none."""
+    """The innermost frame outside qcomm and its dispatch mode. Autograd's threads may have none."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith("qcomm."):
+    while frame and frame.f_globals.get("__name__", "").startswith(("qcomm.", "torch._ops")):
         frame = frame.f_back
     return frame
 
@@ -143,14 +164,7 @@ def keep_in_order(op: Any) -> None:
     torch.library._register_effectful_op(op, torch._library.effects.EffectType.ORDERED)
 
 
-def wrap_callbacks(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """From now on, every future that is given a callback takes `wrap(callback)` in its place."""
-
-    def wrapping(method: Callable[..., Any]) -> Callable[..., Any]:
-        return never_traced(lambda future, callback: method(future, wrap(callback)))
-
-    kind: Any = torch._C.Future
-    kind.then, kind.add_done_callback = wrapping(kind.then), wrapping(kind.add_done_callback)
+CALLBACK_METHODS = (torch._C.Future, "then"), (torch._C.Future, "add_done_callback")
 
 
 class _Coalescing(threading.local):

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.nn.parallel import DistributedDataParallel
@@ -51,6 +52,34 @@ def has_met_join(model: DistributedDataParallel) -> bool:
 def divides_by_ranks_with_data(model: DistributedDataParallel) -> bool:
     """Whether a `Join` was given `divide_by_initial_world_size=False`. DDP leaves that to hooks."""
     return has_met_join(model) and not model._divide_by_initial_world_size
+
+
+# The methods that precede the sums of a backward pass, and that stand in for them under `Join`.
+BEFORE_FORWARD = DistributedDataParallel, "_pre_forward"
+WITHOUT_DATA = DistributedDataParallel, "_match_all_reduce_for_bwd_pass"
+
+
+def has_buckets(model: DistributedDataParallel) -> bool:
+    """Whether its reducer runs."""
+    return hasattr(model, "reducer") and hooks_autograd_nodes(model)
+
+
+def bucket_version(model: DistributedDataParallel) -> object:
+    """It changes when a forward pass has laid the buckets out anew."""
+    return id(model.reducer), model._has_rebuilt_buckets
+
+
+def bucket_parameters(model: DistributedDataParallel) -> list[list[Tensor]]:
+    """Those of each bucket, in the order of the sums. This briefly allocates all the buckets.
+
+    DDP tells none of a model that has sparse gradients.
+    """
+    try:
+        return [bucket.parameters() for bucket in model.reducer._get_zeros_like_grad_buckets()]
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return []
 
 
 def is_torchrecs(model: object) -> bool:

@@ -1,6 +1,7 @@
-"""FSDP2's private state. tests/test_torch_fsdp_private.py has a test for each name here."""
+"""FSDP's private state. tests/test_torch_fsdp_private.py has a test for each name here."""
 
 import copy
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -95,25 +96,11 @@ class ShardedGroup:
         return scatter_op, all_reduce_op, divisor or 1
 
     def before_reducing(self, callback: Callable[[list[int]], None]) -> None:
-        """FSDP leaves out parameters that got no gradient, and does not tell the collective.
-
-        `callback` gets the indices in `parameters` of those that are in, if there are any.
-        """
+        """`callback` gets what `about_to_reduce` gives, unless that is empty."""
         record = self._record
 
         def tell(*args: Any) -> None:
-            unused_too = getattr(record, "reduce_scatter_unused_params", False)
-            indices = [
-                index
-                for index, each in enumerate(record.fsdp_params)
-                if hasattr(each, "_unsharded_param")
-                and (
-                    each.unsharded_accumulated_grad is not None
-                    or each.unsharded_param.grad is not None
-                    or (unused_too and each.unsharded_param.requires_grad)
-                )
-            ]
-            if indices and record.reduce_grads:
+            if indices := about_to_reduce(record):
                 callback(indices)
             type(record).post_backward(record, *args)
 
@@ -133,6 +120,45 @@ class ShardedGroup:
         """Have HSDP call `allreduce` on `stand_in(group)`, and not on its group of replicas."""
         self._record.mesh_info = info = copy.copy(self._record.mesh_info)  # others may share it
         info.replicate_process_group = stand_in(self.mesh.get_group(info.replicate_mesh_dim))
+
+
+def about_to_reduce(record: Any) -> list[int]:
+    """The indices of the parameters whose gradients a group's `post_backward` will now send.
+
+    FSDP leaves out those that got no gradient, and does not tell the collective.
+    """
+    unused_too = getattr(record, "reduce_scatter_unused_params", False)
+    return [
+        index
+        for index, each in enumerate(record.fsdp_params)
+        if record.reduce_grads
+        and hasattr(each, "_unsharded_param")
+        and (
+            each.unsharded_accumulated_grad is not None
+            or each.unsharded_param.grad is not None
+            or (unused_too and each.unsharded_param.requires_grad)
+        )
+    ]
+
+
+def reducing_method() -> tuple[type, str]:
+    """The method of a group's record in which FSDP2 sums its gradients."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
+
+    return FSDPParamGroup, "post_backward"
+
+
+def flat_parameter_starts(parameter: Tensor | None, numel: int) -> list[int]:
+    """Where FSDP1's parameters start in a flat parameter's gradient, whole or one shard's.
+
+    Any other parameter has none.
+    """
+    flat: Any = parameter
+    if not hasattr(flat, "_numels_with_padding"):
+        return []
+    if numel >= sum(flat._numels_with_padding):
+        return list(itertools.accumulate(flat._numels_with_padding))
+    return [each.offset_in_shard for each in flat._shard_param_infos if each.in_shard]
 
 
 def sharded_groups(model: nn.Module) -> list[ShardedGroup]:

@@ -20,6 +20,7 @@ from transformers import Trainer, TrainingArguments
 
 import qcomm
 from qcomm import norm
+from qcomm.collectives import private_groups
 from qcomm.integrations import torchrec
 from tests import api_reference
 from tests.integrations.models import fsdp_mesh
@@ -265,8 +266,11 @@ def set_format_in_backward():
     model(x).sum().backward()
 
 
-def send_without_gloo():
-    qcomm.compress("rot8", dist.new_group(backend="cuda:gloo"), also=["send"])
+def on_another_back_end():
+    layer = nn.Linear(128, 128)
+    with mock.patch.dict(private_groups.BUILDERS, clear=True), qcomm.compress("rot8"):
+        layer(ones(128)).sum().backward()
+        dist.all_reduce(layer.weight.grad, group=dist.new_group())
 
 
 ON_RANKS = {
@@ -282,7 +286,7 @@ ON_RANKS = {
         ),
         "RuntimeError": hook_twice,
     },
-    "compress": {"NotImplementedError": send_without_gloo},
+    "compress": {"NotImplementedError": on_another_back_end},
     "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
     "SyncBatchNorm": {"RuntimeError": second_derivative},
 }

@@ -33,6 +33,7 @@ LAYERS = [
         "checks",
         "environment",
         "_torch",
+        "_torch_autograd",
         "_torch_c10d",
         "_torch_cuda",
         "_torch_ddp",

@@ -43,9 +43,9 @@ _seen = []
 
 
 def _intercepted(rank, world):
-    def make_kernel(torchs, below, group_at):
+    def make_kernel(torchs, below):
         def kernel(keys, *arguments):
-            _seen.append((arguments[group_at], arguments[2]))
+            _seen.append((arguments[1], arguments[2]))
             if _answers:
                 return arguments[0], _answers.pop()()
             return torchs(keys & below, *arguments)
@@ -92,6 +92,8 @@ def _boxed(rank, world):
     gc.collect()
     with pytest.raises(KeyError, match="ours"):
         pending.wait()
+    assert made[0]() is not None
+    _torch_c10d.drop_latest_work()
     assert made[0]() is None
     return dist.all_reduce(x, async_op=True).is_completed()
 
@@ -166,19 +168,34 @@ def test_keep_in_order():
     assert len(calls) == 1
 
 
-def _wrapped(rank, world):
-    _torch_c10d.wrap_callbacks(
-        lambda callback: lambda future: (seen.append(1), callback(future))[1]
-    )
-    future, seen = Future(), []
-    later = future.then(lambda done: done.value() + 1)
-    future.add_done_callback(lambda _: None)
-    future.set_result(1)
-    return later.wait(), seen
+def test_CALLBACK_METHODS():
+    for kind, name in _torch_c10d.CALLBACK_METHODS:
+        with mock.patch.object(kind, name) as method:
+            getattr(Future(), name)(print)
+        method.assert_called_once_with(print)
 
 
-def test_wrap_callbacks(ranks):
-    assert ranks(1).run(_wrapped) == [(2, [1, 1])]
+test_drop_latest_work = test_box_work
+
+
+def _functional(rank, world):
+    name, x = dist.group.WORLD.group_name, torch.tensor([rank + 1.0, 5])
+    options = ["sum"], ["sum", 2], [2], [[1, 1], [1, 1]]
+    ops = _torch_c10d.functional_collectives()
+    results = [op(x, *each, name) for op, each in zip(ops, options, strict=True)]
+    return [_torch_c10d.waited(each).tolist() for each in results]
+
+
+def test_functional_collectives(ranks):
+    assert ranks(2).run(_functional)[0] == [[3, 10], [3], [1, 5, 2, 5], [1, 2]]
+
+
+test_waited = test_functional_collectives
+
+
+def test_arguments_of():
+    listed = _torch_c10d.arguments_of(_torch_c10d.functional_collectives()[0])
+    assert listed == "Tensor input, str reduce_op, str group_name"
 
 
 def _watched(rank, world):

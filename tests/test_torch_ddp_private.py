@@ -1,11 +1,13 @@
 """A test for each name in qcomm/_torch_ddp.py. If one fails, torch has changed DDP there."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.join import Join
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -123,3 +125,50 @@ def test_is_torchrecs():
 def test_torchrecs_wrapper(ranks):
     pytest.importorskip("torchrec")
     assert ranks(2).run(_torchrecs) == [[True, False]] * 2
+
+
+def _buckets(rank, world):
+    layers = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 4))
+    model, found = DDP(layers, bucket_cap_mb=1e-5), []
+    for _ in range(3):
+        model(torch.ones(2)).sum().backward()
+        sizes = [list(map(torch.numel, each)) for each in _torch_ddp.bucket_parameters(model)]
+        found.append((_torch_ddp.bucket_version(model), sizes))
+    assert found[0][0] != found[1][0] == found[2][0]
+    sparse = DDP(nn.Embedding(2, 2, sparse=True))
+    return found[1][1], _torch_ddp.bucket_parameters(sparse)
+
+
+def test_bucket_parameters(ranks):
+    assert ranks(1).run(_buckets) == [([[4], [12], [3], [6]], [])]
+
+
+test_bucket_version = test_bucket_parameters
+
+
+def _has_buckets(rank, world):
+    with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
+        in_python = DDP(nn.Linear(2, 2))
+    models = DDP(nn.Linear(2, 2)), in_python
+    return list(map(_torch_ddp.has_buckets, models))
+
+
+def test_has_buckets(ranks):
+    assert ranks(1).run(_has_buckets) == [[True, False]]
+
+
+def _calls_in_a_join(rank, world, place):
+    model = DDP(nn.Linear(2, 2))
+    with mock.patch.object(*place, autospec=True, side_effect=getattr(*place)) as method:
+        with Join([model]):
+            for _ in range(1 + 2 * rank):
+                model(torch.ones(2)).sum().backward()
+        return method.call_count
+
+
+def test_BEFORE_FORWARD(ranks):
+    assert ranks(2).run(_calls_in_a_join, _torch_ddp.BEFORE_FORWARD) == [1, 3]
+
+
+def test_WITHOUT_DATA(ranks):
+    assert ranks(2).run(_calls_in_a_join, _torch_ddp.WITHOUT_DATA) == [2, 0]

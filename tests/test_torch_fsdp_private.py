@@ -1,9 +1,12 @@
 """A test for each name in qcomm/_torch_fsdp.py. If one fails, torch has changed FSDP2 there."""
 
+import warnings
+from unittest import mock
+
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
 from qcomm import _torch_fsdp
 from tests.integrations.models import fsdp_mesh
@@ -173,3 +176,37 @@ def _gradient_through_stand_in(rank, world):
 
 def test_replace_replica_group(ranks):
     assert ranks(2).run(_gradient_through_stand_in) == [[14]] * 2
+
+
+def _reducing(rank, world):
+    def note(record, *args):
+        seen.append(_torch_fsdp.about_to_reduce(record))
+        method(record, *args)
+        seen.append(model.weight.grad is not None)
+
+    (model, _), place, seen = sharded(2), _torch_fsdp.reducing_method(), []
+    method = getattr(*place)
+    with mock.patch.object(*place, note):
+        model.set_requires_gradient_sync(False)
+        backward(model)
+        model.set_requires_gradient_sync(True)
+        backward(model)
+    return seen
+
+
+def test_about_to_reduce(ranks):
+    assert ranks(2).run(_reducing) == [[[], False, [0], True]] * 2
+
+
+test_reducing_method = test_about_to_reduce
+
+
+def _starts(rank, world):
+    warnings.simplefilter("ignore", FutureWarning)
+    model = FullyShardedDataParallel(nn.Linear(3, 5), device_id=torch.device("cpu"))
+    (flat,), starts = model.parameters(), _torch_fsdp.flat_parameter_starts
+    return starts(flat, 20), starts(flat, 10), starts(torch.ones(20), 20)
+
+
+def test_flat_parameter_starts(ranks):
+    assert ranks(2).run(_starts) == [([15, 20], [0], []), ([15, 20], [0, 5], [])]

@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.flop_counter import FlopCounterMode
@@ -129,6 +130,25 @@ def test_in_backward():
     seen = [_torch.in_backward()]
     backward_with(lambda x: seen.append(_torch.in_backward()))
     assert seen == [False, True]
+
+
+def test_backward_pass():
+    seen = []
+    for _ in range(2):
+        backward_with(lambda x: seen.append(_torch.backward_pass()))
+    assert _torch.backward_pass() == -1 < seen[0] < seen[1]
+
+
+def test_wraps_tensors():
+    kinds = torch.Tensor, nn.Parameter, AsyncCollectiveTensor
+    assert list(map(_torch.wraps_tensors, kinds)) == [False, False, True]
+
+
+def test_dense_parts():
+    x = torch.ones(2)
+    assert _torch.dense_parts(x)[0] is _torch.dense_parts(AsyncCollectiveTensor(x))[0] is x
+    assert _torch.dense_parts(x.to_sparse()) == []
+    assert not torch.func.vmap(lambda each: each * len(_torch.dense_parts(each)))(x).any()
 
 
 def test_after_backward():

@@ -6,6 +6,7 @@ with qcomm's kernel switched off, as it is until a region is first entered.
 
 import contextlib
 import functools
+import warnings
 
 import torch
 import torch.distributed as dist
@@ -21,7 +22,8 @@ MOST = 10  # µs
 def main():
     torch.set_num_threads(1)
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    small, large, other = torch.ones(4), torch.ones(1 << 14), dist.new_group([0, 1])
+    warnings.filterwarnings("ignore", ".*compressed nothing")
+    small, large = torch.ones(4), torch.ones(1 << 14)
     region, all_reduce = qcomm.compress("rot6"), functools.partial(dist.all_reduce, large)
     cases = {
         "Outside any region": (contextlib.nullcontext(), all_reduce),
@@ -29,7 +31,7 @@ def main():
         "A large maximum": (region, functools.partial(all_reduce, dist.ReduceOp.MAX)),
         "A broadcast": (region, functools.partial(dist.broadcast, large, 0)),
         "A send": (region, functools.partial(dist.isend, large, 1)),
-        "On another group": (qcomm.compress("rot6", other), all_reduce),
+        "A large sum that is no gradient": (region, all_reduce),
         "In exact()": (qcomm.exact(), all_reduce),
     }
 

@@ -12,6 +12,7 @@ from benchmarks.network import rivals
 from benchmarks.network.parts import show
 from benchmarks.network.traffic import REPEATS, interface_counter, repeat
 from benchmarks.timing import verdict
+from qcomm.collectives.nodes import least_share
 from qcomm.harness import language_model
 from qcomm.harness.layouts import LAYOUTS, Job, Size
 
@@ -25,10 +26,10 @@ def _hook(compress, **options):
 
 
 def _region(job):
-    return qcomm.compress("rot8", job.group, also=job.also)
+    return qcomm.compress("rot8", layers=job.layers, also=("all_gather",))
 
 
-SENDS_ACTIVATIONS = ["Tensor parallel", "Sequence parallel", "GPipe", "1F1B", "TorchRec row-wise"]
+SENDS_ACTIVATIONS = ["Tensor parallel", "Sequence parallel"]
 # A row's name: its layout, and the line that the README gives for it.
 LINES = {
     "DDP": ("DDP", _hook(qcomm.compress_ddp)),
@@ -36,8 +37,8 @@ LINES = {
     "HSDP": ("HSDP", _hook(qcomm.compress_fsdp)),
     "FSDP2": ("FSDP2", _hook(qcomm.compress_fsdp)),
     "FSDP2, weights too": ("FSDP2", _hook(qcomm.compress_fsdp, param_format="rot8")),
-    "FSDP1": ("FSDP1", lambda job: qcomm.compress("rot6")),
-    "FSDP1, weights too": ("FSDP1", _region),
+    "FSDP1": ("FSDP1", lambda job: qcomm.compress("rot5")),
+    "DDP in a region": ("DDP", lambda job: qcomm.compress("rot5")),
     **{name: (name, _region) for name in SENDS_ACTIVATIONS},
 }
 
@@ -60,14 +61,16 @@ def _bytes(step, counter):
 def _beyond_the_fewest(plain, compressed):
     """What gloo sent beyond the fewest bytes of bf16, in the calls that were then compressed."""
     kinds = {row.collective for row in compressed._results()[0].rows if row.status == "compressed"}
-    rows = [
-        row for row in plain._results()[0].rows if row.status == "could" and row.collective in kinds
-    ]
-    return sum(
-        row.bytes_between_nodes * (1 - 2 * row.link_values / row.link_bytes)
-        for row in rows
-        if row.link_bytes
-    )
+    nodes, ranks = len(plain._results()), dist.get_world_size()
+    here = ranks // nodes
+
+    def fewest(row):
+        if row.status == "could":
+            return 2 * row.link_values
+        return 2 * row.values * here * least_share(row.collective, nodes, here, ranks)
+
+    rows = [row for row in plain._results()[0].rows if row.collective in kinds and row.link_bytes]
+    return sum(row.bytes_between_nodes - fewest(row) for row in rows if row.dtype == "bfloat16")
 
 
 def layouts(device, args):
@@ -115,7 +118,10 @@ def estimates(device, args):
     """The step's time that a profile foresees for a region, beside the time that it then takes."""
     if device.type != "cpu" or not args.link:
         return
-    jobs = LAYOUTS | {f"Transformer, batch {n}": functools.partial(_transformer, n) for n in (2, 8)}
+    jobs = {
+        name: LAYOUTS[name] for name in ("DDP", "ZeRO", "FSDP1", "FSDP2", "HSDP", "Tensor parallel")
+    }
+    jobs |= {f"Transformer, batch {n}": functools.partial(_transformer, n) for n in (2, 8)}
     rows, steps, rounds = [], 2, 11
     for name, make in jobs.items():
         job = make(Size(256, 4096) if name in SENDS_ACTIVATIONS else Size(1024, 64))
@@ -124,7 +130,7 @@ def estimates(device, args):
             traffic = _profiled(job.step, steps)
             before.append(traffic.to_dict()["seconds"])
             for format, pairs in found.items():
-                with qcomm.compress(format, job.group, also=job.also):
+                with qcomm.compress(format):
                     taken = _profiled(job.step, steps).to_dict()["seconds"]
                 pairs.append((taken, traffic.estimate(format, args.link).seconds_after / taken - 1))
         medians = [

@@ -23,6 +23,7 @@ class Earlier(NamedTuple):
 
     values: Tensor | None = None  # flat, and then any zeros; None is all zeros
     abstains: bool = False  # this rank's buffer is not counted, so any values suit it
+    share: float = 1  # of the values that the buffer holds, if it was divided for a plain sum
 
     def ballot(self, device: torch.device) -> Tensor:
         """The checksum and its complement. The largest complement is that of the least checksum."""
@@ -40,7 +41,7 @@ class Earlier(NamedTuple):
             yield
             return
         values = self.values[: len(buffer)].masked_fill_(largest[0] != ~largest[1], 0)
-        buffer.sub_(values)
+        buffer.sub_(values, alpha=self.share)
         yield
         buffer.add_(values)
 

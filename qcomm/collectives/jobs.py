@@ -28,7 +28,7 @@ def all_reduce(
     tensor: Tensor, divisor: float, fmt: Format, gather_fmt: Format, encoder: Encoder
 ) -> Job:
     numel = tensor.numel()
-    settings = _settings("all_reduce", fmt, tensor, tensor, numel, divisor)
+    settings = settings_of("all_reduce", fmt, tensor, tensor, numel, divisor)
     settings["gather_format"] = gather_fmt.spec
 
     def algorithm(network: Network, values: Tensor, _: Tensor) -> None:
@@ -42,13 +42,13 @@ def all_reduce(
         windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
         reduction.all_reduce(route, windows, values, divisor, encoder)
 
-    return _job(algorithm, tensor, tensor)
+    return on_flat_tensors(algorithm, tensor, tensor)
 
 
 def reduce_scatter(
     output: Tensor, input: Tensor, divisor: float, fmt: Format, encoder: Encoder
 ) -> Job:
-    settings = _settings("reduce_scatter_tensor", fmt, output, input, input.numel(), divisor)
+    settings = settings_of("reduce_scatter_tensor", fmt, output, input, input.numel(), divisor)
 
     def scatter(route: Route, out: Tensor, values: Tensor) -> None:
         rows = values.view(route.size, len(out))
@@ -57,11 +57,11 @@ def reduce_scatter(
     def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
         _on_route(network, settings, encoder, scatter, out, values)
 
-    return _job(algorithm, output, input, spares_input=True)
+    return on_flat_tensors(algorithm, output, input, spares_input=True)
 
 
 def all_gather(output: Tensor, input: Tensor, fmt: Format, encoder: Encoder) -> Job:
-    settings = _settings("all_gather_into_tensor", fmt, output, input, input.numel())
+    settings = settings_of("all_gather_into_tensor", fmt, output, input, input.numel())
 
     def gather(route: Route, out: Tensor, values: Tensor) -> None:
         gathering.all_gather(route, out.view(route.size, len(values)), values, fmt, encoder)
@@ -69,7 +69,7 @@ def all_gather(output: Tensor, input: Tensor, fmt: Format, encoder: Encoder) -> 
     def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
         _on_route(network, settings, encoder, gather, out, values)
 
-    return _job(algorithm, output, input, spares_input=True)
+    return on_flat_tensors(algorithm, output, input, spares_input=True)
 
 
 def all_to_all(
@@ -81,7 +81,7 @@ def all_to_all(
     encoder: Encoder,
 ) -> Job:
     """As in torch, a call `is_even` only if it has no sizes, so that all ranks find the same."""
-    settings = _settings("all_to_all_single", fmt, output, input)
+    settings = settings_of("all_to_all_single", fmt, output, input)
     received, sent = (None, None) if is_even else (splits.received, splits.sent)
 
     def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
@@ -92,10 +92,10 @@ def all_to_all(
         else:
             exchange.all_to_all(*buffers, fmt, most_sent, encoder)
 
-    return _job(algorithm, output, input)
+    return on_flat_tensors(algorithm, output, input)
 
 
-def _settings(
+def settings_of(
     operation: str,
     fmt: Format,
     output: Tensor,
@@ -126,7 +126,9 @@ def _on_route(
         function(route, *tensors)
 
 
-def _job(algorithm: _Algorithm, output: Tensor, input: Tensor, spares_input: bool = False) -> Job:
+def on_flat_tensors(
+    algorithm: _Algorithm, output: Tensor, input: Tensor, spares_input: bool = False
+) -> Job:
     """An algorithm that works in windows needs `spares_input`, in case the two overlap."""
     backends.resolve(output)  # it may refuse, which is better done before ranks are busy
     target = output.detach()

@@ -173,21 +173,13 @@ class Layout:
         """The largest that any rank has for each row and column. This is a collective."""
         if not self.exponent_count or not route.crosses:
             return None
-        share = round_up(math.ceil(self.exponent_count / route.places), route.alignment)
-        shares = route.scratch.take(route.node_size, share)
-        tape.do(Tensor.zero_, shares)
+        shares = route.zeroed_shares(self.exponent_count)
         kernels, counts = (
             backends.kernels("balance", "measure", packed),
             (self._row_count, self.exponent_count),
         )
         tape.launch(kernels.measure, packed, shares.view(-1), self.table, *counts)
-        if route.inside:
-            route.inside.largest(shares)
-        if route.across:
-            route.across.largest(shares[route.place])
-        if route.inside:
-            route.inside.all_gather(shares).send().wait()
-        return shares.view(-1)
+        return route.largest(shares)
 
     def pad(self, packed: Tensor, route: Route, exponents: Tensor | None = None) -> Tensor:
         """With `exponents`, it is also balanced: in place, if it needs no padding."""

@@ -13,13 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm.collectives import agreement
+from qcomm.collectives import agreement, tape
 from qcomm.collectives.agreement import Settings, digest
 from qcomm.collectives.gloo_link import GlooLink
 from qcomm.collectives.link import Link
 from qcomm.collectives.private_groups import BUILDERS, Family
 from qcomm.collectives.scratch import Scratch
 from qcomm.collectives.tape import Tape
+from qcomm.formats import round_up
 
 _MOST_TAPES = 256
 
@@ -112,6 +113,23 @@ class Route:
     @property
     def sent(self) -> int:
         return self.across.sent if self.across else 0
+
+    def zeroed_shares(self, nbytes: int) -> Tensor:
+        """Scratch memory for `largest`. The bytes go at its start."""
+        share = round_up(math.ceil(nbytes / self.places), self.alignment)
+        shares = self.scratch.take(self.node_size, share)
+        tape.do(Tensor.zero_, shares)
+        return shares
+
+    def largest(self, shares: Tensor) -> Tensor:
+        """The largest that any rank has in each byte, flat. Each byte leaves a node once."""
+        if self.inside:
+            self.inside.largest(shares)
+        if self.across:
+            self.across.largest(shares[self.place])
+        if self.inside:
+            self.inside.all_gather(shares).send().wait()
+        return shares.view(-1)
 
     def fewest_bytes(self, collective: str, whole: Tensor) -> int:
         """This rank's part of the fewest bytes that could leave its node if `whole` were bf16."""

@@ -23,6 +23,7 @@ BUILDERS: dict[str, Callable[[Any, dist.Store, int, list[int]], Any]] = {
 }
 
 _families: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[Any, dict[torch.device, str]] = weakref.WeakKeyDictionary()
 
 
 class Family:
@@ -78,3 +79,16 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     except (ValueError, TypeError):  # a group that was not made by torch.distributed's functions
         return "custom"
     return dict(pair.split(":") for pair in pairs).get(device.type, "none")
+
+
+def checked_backend(group: dist.ProcessGroup, device: torch.device) -> str:
+    """`backend_name`, for a region, which needs private groups."""
+    names = _checked.setdefault(group, {})
+    if device not in names:
+        if (name := backend_name(group, device)) not in BUILDERS:
+            raise NotImplementedError(
+                f"a region cannot compress {device.type} tensors on the {name} back end; use "
+                f"{' or '.join(BUILDERS)}, or leave that group out of the region"
+            )
+        names[device] = name
+    return names[device]

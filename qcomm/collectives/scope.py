@@ -6,7 +6,7 @@ with no rules, so that what qcomm sends is never compressed again.
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch.distributed as dist
@@ -26,8 +26,8 @@ class Errand(NamedTuple):
 
 
 class Watcher(Protocol):
-    def saw(self, call: Any, fate: str | Errand) -> None:
-        """torch runs `call`: it is exact for the reason `fate`, or is that errand's payload."""
+    def saw(self, call: Any, verdict: Any) -> None:
+        """torch runs `call`. The verdict of `interception.rules` says why no region did."""
 
     def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "Watcher":
         """What is to see the calls that one of qcomm's jobs makes."""
@@ -36,6 +36,10 @@ class Watcher(Protocol):
 class Scope(NamedTuple):
     rules: tuple[Any, ...] = ()  # of `interception`, innermost first
     watchers: tuple[Watcher, ...] = ()
+    source: Any = None  # of the sums that start now, where a caller has said
+    task: int = -1  # the backward pass in which it said so; a nested pass is not covered
+    visits: tuple[Any, ...] = ()  # the calls of named layers that are running
+    layers: Collection[Any] = ()  # the named layers whose activation the current call carries
 
     def of_job(self, groups: Sequence[dist.ProcessGroup], errand: Errand | None) -> "Scope":
         return Scope((), tuple(each.of_job(groups[0], errand) for each in self.watchers))
@@ -45,7 +49,8 @@ current: Callable[[], Scope | None] = functools.partial(_torch.thread_value, _KE
 
 
 def replace(scope: Scope | None) -> None:
-    _torch.set_thread_value(_KEY, scope if scope and (scope.rules or scope.watchers) else None)
+    is_needed = scope and (scope.rules or scope.watchers or scope.visits)
+    _torch.set_thread_value(_KEY, scope if is_needed else None)
 
 
 @contextlib.contextmanager

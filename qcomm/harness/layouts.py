@@ -32,8 +32,7 @@ class Job(NamedTuple):
 
     step: Callable[[], list[Tensor]]
     model: nn.Module
-    group: Any = None  # for a region
-    also: tuple[str, ...] = ()  # what it sends besides sums
+    layers: Iterable[nn.Module] = ()  # whose activations a region may round
 
 
 def ddp(size: Size) -> Job:
@@ -53,7 +52,7 @@ def fsdp1(size: Size) -> Job:
     warnings.simplefilter("ignore", FutureWarning)
     policy = ModuleWrapPolicy([nn.Linear])
     model = FullyShardedDataParallel(_stack(size), auto_wrap_policy=policy, device_id=_CPU)
-    return Job(_backward(model, _batch(size)), model, dist.group.WORLD, ("all_gather",))
+    return Job(_backward(model, _batch(size)), model)
 
 
 def fsdp2(size: Size, replicas: int | None = None) -> Job:
@@ -62,7 +61,7 @@ def fsdp2(size: Size, replicas: int | None = None) -> Job:
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
     for module in (*model, model):
         fully_shard(module, mesh=mesh)
-    return Job(_backward(model, _batch(size)), model, mesh, () if replicas else ("all_gather",))
+    return Job(_backward(model, _batch(size)), model)
 
 
 def tensor_parallel(size: Size, sequence: bool = False, compiled: bool = False) -> Job:
@@ -76,7 +75,7 @@ def tensor_parallel(size: Size, sequence: bool = False, compiled: bool = False) 
     x = _normal(size, size.rows, dist.get_rank() * sequence).requires_grad_()
     run: Any = torch.compile(model, fullgraph=True) if compiled else model
     step = _backward(run, x, [x, *model.parameters()])
-    return Job(step, model, mesh, ("all_gather",) if sequence else ())
+    return Job(step, model, list(model.children()))
 
 
 def pipeline(size: Size, schedule: str) -> Job:
@@ -91,14 +90,14 @@ def pipeline(size: Size, schedule: str) -> Job:
         run(*[x] * (rank == 0), target=x if rank == world - 1 else None)
         return _gradients(module.parameters())
 
-    return Job(step, module, dist.group.WORLD, ("send",))
+    return Job(step, module)
 
 
 def row_wise(size: Size) -> Job:
     """TorchRec's table, then a layer. Its step gives the table's update."""
     model, ids, table = recommender(size)
     step = _update([table], _backward(model, ids, list(model.module.dense.parameters())))
-    return Job(step, model, dist.group.WORLD, ("all_gather",))
+    return Job(step, model)
 
 
 def recommender(size: Size, **options: Any) -> tuple[Any, Any, Tensor]:

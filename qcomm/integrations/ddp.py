@@ -72,7 +72,7 @@ class HookState(GradientState):
     def _begin(self, group: Group) -> None:
         self._parameters = Parameters()
         self._steps = Steps(self._reducer, self._parameters.arrived)
-        self._accumulation = Accumulation(self._reducer, self._steps)
+        self._accumulation = Accumulation(self._steps.before_gradients)
         self._unbind(group)
 
     def _unbind(self, group: Group) -> None:

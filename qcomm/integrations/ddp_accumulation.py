@@ -7,7 +7,7 @@ the user left there, by whatever means. A job that sets its gradients to None co
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -17,20 +17,26 @@ from torch.utils.hooks import RemovableHandle
 
 from qcomm.collectives.accumulation import ROW_BYTES, checksum
 from qcomm.collectives.api import never_compiled
-from qcomm.collectives.reducer import Reducer
 from qcomm.integrations.ddp_parameters import bucket_layout
-from qcomm.integrations.steps import Steps
 
 
 class Accumulation:
-    def __init__(self, reducer: Reducer, steps: Steps) -> None:
-        self._reducer, self._steps = reducer, steps
+    """`starts_step` runs before each gradient is added to, and says if the step has had no sum."""
+
+    def __init__(self, starts_step: Callable[[], bool]) -> None:
+        self._starts_step = starts_step
         self.syncs = False  # whether a forward pass has said that the coming backward pass reduces
-        self._hooks: dict[
-            Tensor, tuple[Node, RemovableHandle]
-        ] = {}  # a node lasts while it is held
+        # A node lasts only while it is held.
+        self._hooks: dict[Tensor, tuple[Node, RemovableHandle]] = {}
         self._earlier: dict[Tensor, Tensor | None] = {}  # of those added to since their last bucket
         self._expected: dict[Tensor, Tensor] = {}  # checksums, after a pass under `no_sync`
+
+    def watch(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter not in self._hooks and parameter.requires_grad:
+                node = get_gradient_edge(parameter).node
+                hook = functools.partial(_before_adding, weakref.ref(self), parameter)
+                self._hooks[parameter] = node, node.register_prehook(hook)
 
     def take(self, parameters: Sequence[Tensor], bucket: Tensor, packed: bool) -> Tensor | None:
         """The earlier values of a bucket's gradients, laid out as it is, unless all are zeros."""
@@ -38,11 +44,8 @@ class Accumulation:
         for parameter in parameters:
             if parameter in self._hooks:
                 self._note(parameter)  # this rank's pass may not have reached it
-            elif parameter.requires_grad:
-                node = get_gradient_edge(parameter).node
-                hook = functools.partial(_before_adding, weakref.ref(self), parameter)
-                self._hooks[parameter] = node, node.register_prehook(hook)
             found.append(self._earlier.pop(parameter, None))
+        self.watch(parameters)
         if all(each is None for each in found):
             return None
 
@@ -57,8 +60,7 @@ class Accumulation:
         return flat
 
     def before_adding(self, parameter: Tensor, new: Tensor | None) -> None:
-        self._steps.before_gradients()
-        if not self.syncs and not self._reducer.passes:
+        if self._starts_step() and not self.syncs:
             self._earlier[parameter] = None  # what a new step starts from is not worth holding
         self._note(parameter)
         gradient = parameter.grad

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from qcomm import _torch
 from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives import agreement, arguments, scope
+from qcomm.collectives import agreement, arguments
 from qcomm.collectives.all_gather import all_gather
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.lane import lane_of
@@ -21,7 +21,7 @@ from qcomm.collectives.layout import Layout, Segment, no_wider, parts
 from qcomm.collectives.link import all_gather_single
 from qcomm.collectives.nodes import Network
 from qcomm.collectives.reducer import Reduction
-from qcomm.collectives.scope import Errand, Scope
+from qcomm.collectives.scope import Errand
 from qcomm.collectives.tape import Tape
 from qcomm.formats import Format
 from qcomm.integrations.fsdp_meshes import Meshes
@@ -31,17 +31,20 @@ _NAMED = 4  # the most parameters that an error names
 _HOOK = "the FSDP2 hook"
 
 
+def segments_of(sharded: ShardedGroup, names: Sequence[str]) -> list[Segment]:
+    """One for each parameter's shard, in fp32."""
+    return [
+        Segment.of(name, torch.empty(cut.shape, device="meta"), FP32, FP32, cut.dim, sharded.shards)
+        for name, cut in zip(names, sharded.cuts, strict=True)
+    ]
+
+
 class _Collective:
     def __init__(self, meshes: Meshes, sharded: ShardedGroup, names: list[str]) -> None:
         self.meshes, self._reducer, self.sharded = meshes, meshes.reducer, sharded
         self._routes, self._names = meshes.routes[sharded.mesh], names
         self._policy = OFF  # that the segments follow
-        self._segments = [
-            Segment.of(
-                name, torch.empty(cut.shape, device="meta"), FP32, FP32, cut.dim, sharded.shards
-            )
-            for name, cut in zip(names, sharded.cuts, strict=True)
-        ]
+        self._segments = segments_of(sharded, names)
         self._width = sum(segment.width for segment in self._segments)
 
     def _follow_policy(self, formats: Callable[[Policy, Spellings], tuple[Format, Format]]) -> bool:
@@ -165,8 +168,7 @@ class AllGather(_Collective):
             or not self._holds_weights(input_tensor)
         ):
             self._reducer.traffic.add(route.ring_bytes(output_tensor.nbytes), plain)
-            with scope.entered((scope.current() or Scope())._replace(rules=())):  # no region's
-                return all_gather_single(output_tensor, input_tensor, group, async_op)
+            return all_gather_single(output_tensor, input_tensor, group, async_op)
         if self._parts is None:
             formats = (no_wider(each.fmt, input_tensor.dtype) for each in self._segments)
             segments = [s.in_formats(f, f) for s, f in zip(self._segments, formats, strict=True)]

@@ -67,11 +67,15 @@ class Steps:
             self._reducer.go_to(self._reducer.step + 1)
             self._witness, self._inferred = None, self._inferred + 1
 
-    def before_gradients(self) -> None:
-        """Call it before a backward pass first changes a gradient, or again at any time in one."""
+    def before_gradients(self) -> bool:
+        """Call it before a backward pass first changes a gradient, or again at any time in one.
+
+        Returns whether no pass of this step has reduced yet.
+        """
         if self._witness:
             self.look()
             self._witness = None
+        return not self._reducer.passes
 
     def after_pass(self) -> None:
         """Call it once a pass that reduced has put its averages in the gradients."""

@@ -6,6 +6,7 @@ ties the lane's stream to the group's, before the job and after it.
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -15,8 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm import _torch_c10d, checks
-from qcomm.collectives import agreement, arguments, jobs, private_groups
+from qcomm.collectives import agreement, arguments, gradient_sums, jobs, private_groups
 from qcomm.collectives.encoder import Encoder
+from qcomm.collectives.gradient_sums import Gradients
 from qcomm.collectives.lane import Job, Lane, lane_of
 from qcomm.collectives.nodes import Network
 from qcomm.collectives.scope import Errand
@@ -28,7 +30,6 @@ from qcomm.interception.rules import Rule
 
 @dataclasses.dataclass
 class _Group:
-    backends: dict[torch.device, str] = dataclasses.field(default_factory=dict)
     draws: int = 0  # of noise
     lane: Lane | None = None  # of the latest asynchronous call
 
@@ -38,15 +39,20 @@ _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _Group] = weakref.WeakKeyD
 unjoined: set[weakref.ref[dist.ProcessGroup]] = set()
 
 
-def start(rule: Rule, call: Call, pieces: Sequence[Piece], rest: dist.Work | None) -> Any:
-    """The boxed `Work` of these pieces, and of the `rest` of the call that torch has started."""
-    group, fmt, first = call.group, cast(Format, rule.fmt), pieces[0][1][0]
+def start(
+    rule: Rule, call: Call, pieces: Sequence[tuple[Piece, Gradients | None]], rest: dist.Work | None
+) -> Any:
+    """The boxed `Work` of these pieces, and of the `rest` of the call that torch has started.
+
+    A piece that has no gradients is an activation.
+    """
+    group, fmt, first = call.group, cast(Format, rule.fmt), pieces[0][0][1][0]
     device, is_async = first.device, call.is_async
-    on_gloo = _backend(group, device) == "gloo"
+    on_gloo = private_groups.checked_backend(group, device) == "gloo"
     # On NCCL ranks cannot compare notes in every call, so only those that agree are connected.
     channel = "" if on_gloo else f"{fmt.spec} {rule.min_numel} {' '.join(rule.collectives)}"
-    lane, encoder = lane_of([group], device, channel), new_encoder(group, fmt, device)
-    parts = [_job(call, piece, fmt, encoder) for piece in pieces]
+    lane, encoder = lane_of([group], device, channel), _new_encoder(group, fmt, device)
+    parts = [_job(call, *piece, fmt, encoder) for piece in pieces]
 
     @torch.inference_mode()  # which alone can write any mix of tensors
     def job(network: Network) -> None:
@@ -66,8 +72,11 @@ def start(rule: Rule, call: Call, pieces: Sequence[Piece], rest: dist.Work | Non
         lane.run(job, errand)
         return _torch_c10d.finished_work()
     outputs, inputs = ([t for piece in call.pieces for t in piece[side]] for side in (0, 1))
+    inputs += [
+        k.earlier.values for _, k in pieces if k and k.earlier and k.earlier.values is not None
+    ]
     work = lane.start(job, outputs, *inputs, errand=errand)
-    _groups[group].lane = lane
+    _groups.setdefault(group, _Group()).lane = lane
     if not on_gloo:
         unjoined.add(weakref.ref(group, unjoined.discard))
     return _torch_c10d.box_work(work)
@@ -83,14 +92,14 @@ def after_ours(call: Call, torchs: Callable[..., Any], arguments: Sequence[Any])
     if lane and (is_unjoined or (is_barrier and not call.is_async)):
         unjoined.discard(weakref.ref(group))
         lane.join()
-    elif lane and is_barrier and _backend(group, lane.device) == "gloo":
+    elif lane and is_barrier and private_groups.checked_backend(group, lane.device) == "gloo":
         barrier: Any = _torch_c10d.unbox_work(torchs(*arguments))
         waiting = lane.start(lambda _: barrier.wait(), [torch.empty(0, device=lane.device)])
         return _torch_c10d.box_work(waiting)
     return torchs(*arguments)
 
 
-def new_encoder(group: dist.ProcessGroup, fmt: Format, device: torch.device) -> Encoder:
+def _new_encoder(group: dist.ProcessGroup, fmt: Format, device: torch.device) -> Encoder:
     """Its noise goes by the rank and the call. torch's generator would shift dropout."""
     if not fmt.is_stochastic:
         return Encoder()
@@ -104,20 +113,7 @@ def new_encoder(group: dist.ProcessGroup, fmt: Format, device: torch.device) -> 
     return Encoder(f"{dist.get_rank()} {group.group_name} {known.draws}")
 
 
-def _backend(group: dist.ProcessGroup, device: torch.device) -> str:
-    backends = _groups.setdefault(group, _Group()).backends
-    if device not in backends:
-        name = private_groups.backend_name(group, device)
-        if name not in private_groups.BUILDERS:
-            raise NotImplementedError(
-                f"a region cannot compress {device.type} tensors on the {name} back end; use "
-                f"{' or '.join(private_groups.BUILDERS)}, or leave that group out of the region"
-            )
-        backends[device] = name
-    return backends[device]
-
-
-def _job(call: Call, piece: Piece, fmt: Format, encoder: Encoder) -> Job:
+def _job(call: Call, piece: Piece, known: Gradients | None, fmt: Format, encoder: Encoder) -> Job:
     # Unlike `detach()`, `data` has a version counter of its own. torch's collectives bump none.
     outputs, inputs = ([tensor.data for tensor in side] for side in piece)
     for output in outputs:
@@ -128,21 +124,17 @@ def _job(call: Call, piece: Piece, fmt: Format, encoder: Encoder) -> Job:
     if call.collective == "all_gather":
         return _all_gather(outputs, input, fmt, encoder)
     divisor = float(ranks if rules.averages(call) else 1)
-    if call.collective == "all_reduce":
+    if call.collective == "all_reduce" and known is None:
         return jobs.all_reduce(output, divisor, fmt, fmt, encoder)
-    return _reduce_scatter(output, inputs, divisor, fmt, encoder)
-
-
-def _reduce_scatter(
-    output: Tensor, inputs: Tensors, divisor: float, fmt: Format, encoder: Encoder
-) -> Job:
-    if len(inputs) == 1:
-        return jobs.reduce_scatter(output, inputs[0], divisor, fmt, encoder)
+    summing = jobs.reduce_scatter if known is None else functools.partial(gradient_sums.job, known)
+    if call.collective == "all_reduce" or len(inputs) == 1:
+        source = output if call.collective == "all_reduce" else input
+        return summing(output, source, divisor, fmt, encoder)
 
     def job(network: Network) -> None:
         rows = _stacked(inputs, max(each.numel() for each in inputs))
         ours = rows.new_empty(rows.shape[1])
-        jobs.reduce_scatter(ours, rows, divisor, fmt, encoder)(network)
+        summing(ours, rows.view(-1), divisor, fmt, encoder)(network)
         _unstack([ours], [output])
 
     return job

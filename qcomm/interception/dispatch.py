@@ -7,46 +7,35 @@ from typing import Any
 from qcomm import _torch_c10d
 from qcomm.collectives import scope
 from qcomm.collectives.scope import Scope
-from qcomm.interception import compressed, messages, rules
-from qcomm.interception.calls import OPS, Call, Op, Piece
-from qcomm.interception.rules import Rule
+from qcomm.interception import compressed, gradients, patches, rules, sources, topology, wrappers
+from qcomm.interception.calls import OPS, Op
 
 _NO_SCOPE = Scope()
 
 
 @functools.cache
-def install() -> None:
-    """Until this, torch's calls pass through nothing of qcomm's."""
+def install() -> list[patches.Patch]:
+    """Put qcomm's kernels under torch's ops. Returns the patches that tell what a call holds."""
     _torch_c10d.watch_coalescing()
-    _torch_c10d.wrap_callbacks(_in_this_scope)
     for name, op in OPS.items():
         _torch_c10d.intercept(name, functools.partial(_kernel, op))
+    return [*sources.PATCHES, *wrappers.needed(), (gradients.watch_modules,)]
 
 
-def _in_this_scope(callback: Callable[..., Any]) -> Callable[..., Any]:
-    """A callback may run on the caller's thread on one rank, and on the back end's on another."""
-    now = scope.current()
-    return callback if now is None else scope.entered(now)(callback)
-
-
-def _kernel(op: Op, torchs: Callable[..., Any], below: Any, group_at: int) -> Callable[..., Any]:
+def _kernel(op: Op, torchs: Callable[..., Any], below: Any) -> Callable[..., Any]:
     """Crossing into Python takes most of the 10 µs that a call may cost, so few are read whole."""
-    collective, numel, is_barrier = op.collective, op.numel, op.collective == "barrier"
-    current, unjoined, unbox_group = scope.current, compressed.unjoined, _torch_c10d.unbox_group
+    numel, is_barrier = op.numel, op.collective == "barrier"
+    current, unjoined = scope.current, compressed.unjoined
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         now = current()
-        if now is None:
-            is_plain = True
-        elif now.watchers:
-            is_plain = False
-        else:
-            least, reach = now.rules[0].least.get(collective), now.rules[0].reach
-            is_plain = (
-                least is None
-                or (numel is not None and numel(arguments) < least)
-                or (reach is not None and unbox_group(arguments[group_at]) not in reach)
-            )
+        is_plain = now is None or not (now.rules or now.watchers)
+        if now and now.rules:
+            topology.announce()  # the process group may have been made inside the region
+            if numel and not now.watchers:
+                size = numel(arguments)
+                if is_plain := all(size < rule.min_numel for rule in now.rules):
+                    now.rules[0].reasons.add(rules.SMALL)
         if is_plain and not (is_barrier or unjoined):
             return torchs(keys & below, *arguments)
         return _handle(op, now or _NO_SCOPE, functools.partial(torchs, keys & below), arguments)
@@ -56,45 +45,25 @@ def _kernel(op: Op, torchs: Callable[..., Any], below: Any, group_at: int) -> Ca
 
 def _handle(op: Op, now: Scope, torchs: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     call = op.read(op.collective, *arguments)
-    rule = rules.deciding(now.rules, call)
-    ours: list[Piece] = []
-    theirs: list[Piece] = []
-    for piece in call.pieces:
-        reason = rules.why_not(rule, call, piece) if rule else rules.NOT_ASKED
-        (theirs if reason else ours).append(piece)
-    if now.watchers and theirs:
-        _show(now, rule, call._replace(pieces=theirs))
-
-    if call.collective in rules.MESSAGES:
-        return messages.post(now, call, rule if ours else None, torchs, arguments)
+    rule, ours, theirs = rules.deciding(now.rules, call), [], []
+    for piece in call.pieces if now.rules or now.watchers else ():
+        verdict = rules.judge(now, rule, call, piece)
+        if verdict.reason is None:
+            ours.append((piece, verdict.gradients))
+            continue
+        theirs.append(piece)
+        for each in now.rules if call.collective != "barrier" else ():
+            each.reasons.add(verdict.reason)
+        for watcher in now.watchers:
+            watcher.saw(call._replace(pieces=[piece]), verdict)
     if not (rule and ours):
         return compressed.after_ours(call, torchs, arguments)
 
+    for each in now.rules:
+        each.is_excused = True
     rest = None
     if theirs and op.join:
         first = op.join(theirs)
         rest = _torch_c10d.unbox_work(torchs(*first, *arguments[len(first) :]))
     work = compressed.start(rule, call, ours, rest)
     return (arguments[0], work) if op.echoes else work
-
-
-def _show(now: Scope, rule: Rule | None, call: Call) -> None:
-    reasons: dict[str, list[Piece]] = {}
-    for piece in call.pieces:
-        reasons.setdefault(_reason(rule, call, piece), []).append(piece)
-    for watcher in now.watchers:
-        for reason, pieces in reasons.items():
-            watcher.saw(call._replace(pieces=pieces), reason)
-
-
-def _reason(rule: Rule | None, call: Call, piece: Piece) -> str:
-    """`NOT_ASKED` only if asking is all that it takes."""
-    if call.collective not in (*rules.SUMS, *rules.OPTIONAL, "recv"):
-        return "this collective is never compressed"
-    if rule and (reason := rules.why_not(rule, call, piece)) != rules.NOT_ASKED:
-        return str(reason)
-    if call.collective in rules.MESSAGES and not call.whole(piece)[0].is_cpu:
-        return "sends are compressed only on gloo"
-    return (
-        rules.obstacle(call, piece, rule.min_numel if rule else rules.MIN_NUMEL) or rules.NOT_ASKED
-    )

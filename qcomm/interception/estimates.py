@@ -16,23 +16,24 @@ import torch
 
 from qcomm.collectives.encoder import Encoder, decode
 from qcomm.formats import Format, get_format
-from qcomm.interception import callers, rules
+from qcomm.interception import wrappers
 from qcomm.interception.ledger import COMPRESSED, COULD
 from qcomm.interception.summary import Node, Row
-from qcomm.metrics.text import plain
+from qcomm.metrics.advice import DEFAULT_SCHEDULE
 
 _WORTHWHILE = 1.05  # the least speed-up that pays for any rounding
-_EFFICIENCY = 0.95  # of a link, after packet headers
+EFFICIENCY = 0.95  # of a link, after packet headers
 # Gloo copies these through fresh buffers, and takes so many times as long as the link does.
 _SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
 _CALL_SECONDS = {"cpu": 5e-4}  # of Python and agreement in a call; see docs/performance.md
 _OTHER_CALL_SECONDS = 1e-4  # the host's, where kernels are only queued
 _SAMPLE = 1 << 22  # values on which to time the kernels
 
-_GRADIENTS, _OTHERS, _BF16 = map(get_format, ("rot6", "rot8", "bf16"))
+_HOOKS = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # once their warm-up is over
+_REGIONS, _BF16 = get_format("rot8"), get_format("bf16")
 _TRAINER_LINES = {
-    "transformers": "qcomm.integrations.transformers.compress_trainer(trainer, {})",
-    "accelerate": "qcomm.integrations.accelerate.compress_prepared(accelerator, model, {})",
+    "transformers": "qcomm.integrations.transformers.compress_trainer(trainer{})",
+    "accelerate": "qcomm.integrations.accelerate.compress_prepared(accelerator, model{})",
     "lightning": "Trainer(callbacks=[qcomm.integrations.lightning.CompressionCallback({})])",
 }
 
@@ -69,14 +70,27 @@ class Estimate:
         return {**dataclasses.asdict(self), "lines": list(self.lines)}
 
     def __str__(self) -> str:
-        return "\n".join(describe([self]))
+        if not self.bytes_before:
+            return "Compression will not pay: no bytes leave a node."
+        if not self.lines:
+            return "More compression will not pay: no other gradients leave a node."
+        fewer = self.bytes_in_bf16 / max(1, self.bytes_after)
+        text = [
+            f"{fewer:.2f} times fewer bytes than plain bf16 at its best would leave a node with:"
+        ]
+        text += [f"    {line}" for line in self.lines]
+        times = f"{self.seconds_before:.3g} s would become {self.seconds_after:.3g} s"
+        verdict = f"{self.speedup:.2f} times as fast" if self.pays else "compression will not pay"
+        caveat = f", at best: {self.caveat}" if self.caveat and self.pays else ""
+        text.append(f"At {self.gbits:.3g} Gbit/s for each node, {times}: {verdict}{caveat}.")
+        return "\n".join(text)
 
 
 def estimate(
     nodes: Sequence[Node], fmt: Format | None, gbits: float, device: torch.device, trainer: str
 ) -> Estimate:
-    """Without `fmt`, hooks take `rot6` for gradients, and all else is `rot8`."""
-    on_cpu, rate = device.type == "cpu", gbits * 1e9 / 8 * _EFFICIENCY
+    """Without `fmt`, hooks take their default, and regions `rot8`."""
+    on_cpu, rate = device.type == "cpu", gbits * 1e9 / 8 * EFFICIENCY
 
     def as_it_was(row: Row) -> float:
         is_gloos = on_cpu and row.status != COMPRESSED
@@ -90,7 +104,7 @@ def estimate(
 
     before, seconds, idle = most(as_it_was), nodes[0].seconds, nodes[0].idle_seconds
     waited, caveat = min(before, idle), ""
-    if not could_have_run_at(nodes, gbits):
+    if reached_gbits(nodes) > gbits:
         waited, caveat = before, "the job ran on a faster link, so overlap is not counted"
         seconds += waited - idle * on_cpu
     elif not on_cpu:
@@ -99,10 +113,7 @@ def estimate(
     shortened = seconds - saved + most(lambda row: _kernel_seconds(row, fmt, device))
 
     def leaving(row: Row, instead: Format | None = None) -> float:
-        link_bytes = _link_bytes(row, fmt, instead)
-        if row.collective != "send":  # whose two ways take turns on the link
-            return link_bytes
-        return row.bytes_between_nodes * link_bytes / (row.link_bytes or 1)
+        return _link_bytes(row, fmt, instead) if _format(row, fmt) else row.bytes_between_nodes
 
     rows = [row for node in nodes for row in node.rows if _format(row, fmt)]
     return Estimate(
@@ -119,27 +130,10 @@ def estimate(
     )
 
 
-def describe(estimates: Sequence[Estimate]) -> list[str]:
-    """The verdict of some that differ in their link alone."""
-    first = estimates[0]
-    if not first.bytes_before:
-        return ["Compression will not pay: no bytes leave a node."]
-    if not first.lines:
-        return ["More compression will not pay: nothing else that leaves a node can shrink."]
-    fewer = first.bytes_in_bf16 / max(1, first.bytes_after)
-    text = [f"{fewer:.2f} times fewer bytes than plain bf16 at its best would leave a node with:"]
-    text += [f"    {line}" for line in first.lines]
-    for each in estimates:
-        times = f"{each.seconds_before:.3g} s would become {each.seconds_after:.3g} s"
-        verdict = f"{each.speedup:.2f} times as fast" if each.pays else "compression will not pay"
-        caveat = f", at best: {each.caveat}" if each.caveat and each.pays else ""
-        text.append(f"At {each.gbits:g} Gbit/s for each node, {times}: {verdict}{caveat}.")
-    return text
-
-
-def could_have_run_at(nodes: Sequence[Node], gbits: float) -> bool:
+def reached_gbits(nodes: Sequence[Node]) -> float:
+    """The mean speed at which bytes left the busiest node."""
     most = max(sum(row.bytes_between_nodes for row in node.rows) for node in nodes)
-    return most * 8 <= gbits * 1e9 * nodes[0].seconds
+    return most * 8 / 1e9 / nodes[0].seconds
 
 
 def _format(row: Row, fmt: Format | None) -> Format | None:
@@ -147,7 +141,7 @@ def _format(row: Row, fmt: Format | None) -> Format | None:
     if row.status != COULD or not row.link_bytes + row.link_values:
         return None
     if fmt is None:
-        return _GRADIENTS if row.detail and row.collective in rules.SUMS else _OTHERS
+        return _HOOKS if row.detail else _REGIONS
     return fmt if fmt.bits_per_value < 8 * getattr(torch, row.dtype).itemsize else None
 
 
@@ -162,7 +156,7 @@ def _kernel_seconds(row: Row, fmt: Format | None, device: torch.device) -> float
     chosen = _format(row, fmt)
     if chosen is None:
         return 0
-    trips = {"all_reduce": 1.5, "send": 0.5}.get(row.collective, 1) * row.values
+    trips = (1.5 if row.collective == "all_reduce" else 1) * row.values
     per_call = _CALL_SECONDS.get(device.type, _OTHER_CALL_SECONDS)
     return trips * _round_trip(chosen, device) + row.calls * per_call
 
@@ -182,23 +176,14 @@ def _round_trip(fmt: Format, device: torch.device) -> float:
 
 
 def _lines(rows: Sequence[Row], fmt: Format | None, trainer: str) -> list[str]:
-    gradients, others = (f'"{(fmt or default).spec}"' for default in (_GRADIENTS, _OTHERS))
-    lines, also = [], dict[str, set[str]]()
-    for wrapper, function in ((callers.DDP, "compress_ddp"), (callers.FSDP2, "compress_fsdp")):
-        collectives = {row.collective for row in rows if row.detail == wrapper}
-        if collectives:
-            options = gradients + f", param_format={others}" * ("all_gather" in collectives)
-            line = _TRAINER_LINES.get(trainer, f"qcomm.{function}(model, {{}})")
-            lines.append(line.format(options))
-    for row in rows:
-        if row.detail == callers.OTHER:
-            also.setdefault(row.group, set()).update({row.collective} - {*rules.SUMS})
-    if also and not all(also.values()):
-        lines.append(f"with qcomm.compress({others}):")
-    for group, names in also.items():
-        if names:
-            listed = ", ".join(f'"{name}"' for name in sorted(names)) + "," * (len(names) == 1)
-            lines.append(
-                f"with qcomm.compress({others}, group, also=({listed})):  # {plain(group)}"
-            )
-    return lines
+    """They round gradients alone."""
+    senders, option = {row.detail for row in rows}, f', "{fmt.spec}"' if fmt else ""
+    hooks = {wrappers.DDP: "compress_ddp", wrappers.FSDP2: "compress_fsdp"}
+    lines = [
+        _TRAINER_LINES.get(trainer, f"qcomm.{hook}(model{{}})").format(option).replace("(, ", "(")
+        for wrapper, hook in hooks.items()
+        if wrapper in senders
+    ]
+    if senders - hooks.keys():
+        lines.append(f'with qcomm.compress("{(fmt or _REGIONS).spec}"):')
+    return list(dict.fromkeys(lines))

@@ -13,8 +13,9 @@ import torch.distributed as dist
 from qcomm import _torch
 from qcomm.collectives import private_groups
 from qcomm.collectives.scope import Errand
-from qcomm.interception import algorithms, callers, rules
+from qcomm.interception import algorithms
 from qcomm.interception.calls import Call
+from qcomm.interception.rules import Verdict
 
 COMPRESSED, COULD, EXACT = "compressed", "could", "exact"
 
@@ -58,15 +59,13 @@ class Ledger:
         self._members: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Members]]
         self._members = weakref.WeakKeyDictionary()
 
-    def saw(self, call: Call, fate: str | Errand) -> None:
+    def saw(self, call: Call, verdict: Verdict) -> None:
         whole = [tensor for piece in call.pieces for tensor in call.whole(piece)]
         if not whole or whole[0].is_meta or call.collective == "barrier":
             return
-        dtype, status, detail = whole[0].dtype, EXACT, fate
-        if isinstance(fate, Errand):
-            dtype, status, detail = fate.tensor.dtype, COMPRESSED, fate.how
-        elif fate == rules.NOT_ASKED:
-            status, detail = COULD, callers.wrapper(call.collective)
+        dtype, status, detail = whole[0].dtype, EXACT, verdict.reason
+        if verdict.gradients:
+            status, detail = COULD, verdict.gradients.wrapper
         collective = "send" if call.collective == "recv" else call.collective
         key = Key(collective, self._meet(call.group, whole[0].device), dtype, status, str(detail))
         with self.lock:
@@ -122,7 +121,7 @@ class _OfJob(NamedTuple):
     ledger: Ledger
     key: Key
 
-    def saw(self, call: Call, fate: str | Errand) -> None:
+    def saw(self, call: Call, verdict: Verdict) -> None:
         self.ledger.add_bytes(self.key, call)
 
     def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_OfJob":

@@ -15,7 +15,7 @@ from qcomm.collectives.agreement import digest
 from qcomm.collectives.nodes import node_name
 from qcomm.collectives.scope import Scope
 from qcomm.formats import Format
-from qcomm.interception import callers, dispatch, estimates, summary
+from qcomm.interception import callers, dispatch, estimates, link_speed, patches, rules, summary
 from qcomm.interception.estimates import Estimate
 from qcomm.interception.ledger import COMPRESSED, COULD, Ledger
 from qcomm.interception.meeting import Meeting
@@ -23,15 +23,14 @@ from qcomm.interception.regions import refuse_in_compiled_code
 from qcomm.interception.summary import Node, Row
 from qcomm.metrics import text
 
-_SPEEDS = (1, 10, 25, 100, 400, 3200)  # Gbit/s, for a job that does not give its own
-_MOST_SPEEDS = 3
+_NO_LINK = 1.0  # Gbit/s; any speed gives the same estimate where no byte leaves a node
 _COLUMNS = ("collective", "group", "dtype", "calls", "bytes", "bytes_between_nodes")
 
 
 class Traffic:
     """What `profile` returns. It has its results once the block has ended, the same on all ranks.
 
-    Its text is the table, and the estimates.
+    Its text is the table, and the estimate.
     """
 
     def __init__(self, fmt: Format | None, gbits: float | None, show: bool) -> None:
@@ -44,32 +43,34 @@ class Traffic:
         refuse_in_compiled_code()
         if self._ledger is not None:
             raise RuntimeError("this profile is running already; call qcomm.profile() again")
-        dispatch.install()
+        patches.apply(dispatch.install())
         self._meeting: Meeting | None = None
         self._nodes, self._trainer, self._thread = None, "", threading.get_ident()
         self._ledger = Ledger(self._on_call)
         self._greet()
         outer = scope.current() or Scope()
-        scope.replace(Scope(outer.rules, (*outer.watchers, self._ledger)))
+        scope.replace(outer._replace(watchers=(*outer.watchers, self._ledger)))
         self._start = _clocks()
         return self
 
     @never_traced
     def __exit__(self, failure: object, *_: object) -> None:
         ledger, self._ledger, inner = self._ledger, None, scope.current() or Scope()
-        scope.replace(Scope(inner.rules, tuple(w for w in inner.watchers if w is not ledger)))
+        scope.replace(inner._replace(watchers=tuple(w for w in inner.watchers if w is not ledger)))
+        patches.release(dispatch.install())
         if failure is None and ledger is not None:  # or else the other ranks may never come
             self._nodes, self._device = self._add_up(ledger), ledger.device
+            self._speed = self._gbits or self._measure()
             if self._show and (not dist.is_initialized() or dist.get_rank() == 0):
                 print(self, flush=True)
         self._meeting = None
 
-    def estimate(self, format: str | Format | None, gbits: float) -> Estimate:
-        """What compressing all that could be would save. It times the kernels, and sends nothing.
+    def estimate(self, format: str | Format | None = None, gbits: float | None = None) -> Estimate:
+        """What compressing the gradients would save. It times the kernels, and sends nothing.
 
         Args:
-            format: None takes "rot6" for DDP's and FSDP2's gradients, and "rot8" for all else.
-            gbits: the speed in Gbit/s of each node's link, best the one that the job ran on.
+            format: None takes the hooks' default for DDP and FSDP2, and "rot8" for a region.
+            gbits: the speed in Gbit/s of each node's link. None takes the profile's own.
 
         Returns:
             The bytes and seconds before and after, and the lines to add.
@@ -79,27 +80,28 @@ class Traffic:
             ValueError: `gbits` is not positive, or the format hides NaN or Inf.
             RuntimeError: the block has not ended, or it raised.
         """
-        fmt, gbits = _checked_format(format), _checked_speed(gbits)
-        return estimates.estimate(self._results(), fmt, gbits, self._device, self._trainer)
+        fmt, gbits, nodes = _checked_format(format), _checked_speed(gbits), self._results()
+        return estimates.estimate(nodes, fmt, gbits or self._speed, self._device, self._trainer)
 
     def to_dict(self) -> dict[str, Any]:
         """The table as plain Python values.
 
         Returns:
             `seconds`; the `ranks`, `bytes`, `bytes_between_nodes` and `rows` of the node that sends
-            the most to others; those four for each of the `nodes`; and the `estimates`. A row's
-            `status` is "compressed", "could" or "exact", and its `note` says by what, or why not.
+            the most to others, and its `reached_gbits`; the first four for each of the `nodes`; and
+            a list of one in `estimates`. A row's `status` is "compressed", "could" or "exact", and
+            its `note` says by what, or why not.
 
         Raises:
             RuntimeError: the block has not ended, or it raised.
         """
         nodes = [_node_as_dict(node) for node in self._results()]
-        found = [each.to_dict() for each in self._estimates()]
         return {
             "seconds": self._results()[0].seconds,
             **nodes[0],
+            "reached_gbits": estimates.reached_gbits(self._results()),
             "nodes": nodes,
-            "estimates": found,
+            "estimates": [self.estimate(self._fmt).to_dict()],
         }
 
     def __str__(self) -> str:
@@ -120,19 +122,31 @@ class Traffic:
         which = f"the busiest of {count} nodes" if count > 1 else "the only node"
         ranks = text.counted(len(node.ranks), "rank")
         title = f"Sent in {node.seconds:.3g} s by the {ranks} of {which}"
-        verdict = estimates.describe(self._estimates())
-        return "\n".join([title, "", *text.table(cells, figures=(3, 4, 5)), "", *verdict])
+        lines = [title, "", *text.table(cells, figures=(3, 4, 5)), ""]
+        if totals["bytes_between_nodes"]:
+            how = "was given as" if self._gbits else "was measured at"
+            reached = f"The job reached {estimates.reached_gbits(self._nodes):.3g} Gbit/s"
+            lines.append(f"{reached} on average. The link {how} {self._speed:.3g}.")
+        rows = [row for row in node.rows if row.detail in (rules.UNKNOWN, rules.COMPILED)]
+        if unknown := sum(row.bytes_between_nodes for row in rows):
+            lines.append(
+                f"{unknown:,} bytes between nodes are not known to be gradients, so the estimate "
+                "leaves them exact. If some are activations, a region's layers= can name them."
+            )
+        return "\n".join([*lines, str(self.estimate(self._fmt))])
 
     def _results(self) -> list[Node]:
         if self._nodes is None:
             raise RuntimeError("the profile has no results yet; read it after its `with` block")
         return self._nodes
 
-    def _estimates(self) -> list[Estimate]:
-        """At the speed given, or at the slowest few that could have carried these bytes in time."""
-        possible = [each for each in _SPEEDS if estimates.could_have_run_at(self._results(), each)]
-        speeds = [self._gbits] if self._gbits else possible[:_MOST_SPEEDS] or _SPEEDS[-1:]
-        return [self.estimate(self._fmt, speed) for speed in speeds]
+    def _measure(self) -> float:
+        """The link's Gbit/s, which is at least what the job reached. One node has no such link."""
+        nodes = self._results()
+        if not estimates.reached_gbits(nodes):
+            return _NO_LINK
+        measured = link_speed.measure(self._device) * 8 / 1e9
+        return max(measured, estimates.reached_gbits(nodes)) / estimates.EFFICIENCY
 
     def _on_call(self) -> None:
         self._greet()  # a trainer may have made the process group inside the block
@@ -170,7 +184,7 @@ def profile(
 
     Args:
         format, gbits: for the printed estimate, as `Traffic.estimate` takes them. Without `gbits`,
-            it tries a few speeds.
+            it measures the link when the block ends, which takes a second or two.
         show: whether rank 0 prints.
 
     Returns:
@@ -183,14 +197,16 @@ def profile(
     """
     if not isinstance(show, bool):
         raise TypeError(f"show must be True or False, not {show!r}")
-    return Traffic(_checked_format(format), None if gbits is None else _checked_speed(gbits), show)
+    return Traffic(_checked_format(format), _checked_speed(gbits), show)
 
 
 def _checked_format(format: str | Format | None) -> Format | None:
     return None if format is None else arguments.wire_format("format", format)
 
 
-def _checked_speed(gbits: float) -> float:
+def _checked_speed(gbits: float | None) -> float | None:
+    if gbits is None:
+        return None
     if isinstance(gbits, bool) or not isinstance(gbits, int | float):
         raise TypeError(f"gbits must be a number, not {gbits!r}; pass 100 for 100 Gbit/s")
     if not 0 < gbits < math.inf:

@@ -6,21 +6,24 @@ from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
+from torch import nn
 
-from qcomm import checks
+from qcomm import _torch_c10d, checks
 from qcomm._torch_c10d import never_traced
 from qcomm.collectives import arguments, scope
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.scope import Scope
 from qcomm.formats import Format
-from qcomm.interception import dispatch, messages, rules
+from qcomm.interception import compiled, dispatch, patches, rules, topology
+from qcomm.interception import layers as named_layers
 from qcomm.interception.rules import Rule
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_ALSO = (*rules.MOVES, "send")
 
 
 class Region(contextlib.ContextDecorator):
-    """It keeps nothing of an entry, so it can be entered again, nested, and shared by threads."""
+    """It can be entered again, nested, and shared by threads."""
 
     def __init__(self, rule: Rule) -> None:
         self._rule, self._is_used = rule, False
@@ -28,20 +31,32 @@ class Region(contextlib.ContextDecorator):
     @never_traced
     def __enter__(self) -> None:
         refuse_in_compiled_code()
-        self._is_used, rule = True, self._rule._replace(region=id(self))
+        self._is_used, rule = True, self._rule
         if rule.fmt is not None:
-            dispatch.install()
-        if "send" in rule.collectives:
-            rule = rule._replace(mailboxes=messages.open_mailboxes(rule))
+            hooks = [(named_layers.hook, layer) for layer in rule.layers]
+            rule.patches = [*dispatch.install(), (compiled.install,), *hooks]
+            topology.announce(again=True)
+        if rule.layers:
+            compiled.expect_layers()
+        patches.apply(rule.patches)
         outer = scope.current() or Scope()
-        rule = rule.inside(outer.rules[0] if outer.rules else None)
-        scope.replace(Scope((rule, *outer.rules), outer.watchers))
+        scope.replace(outer._replace(rules=(rule, *outer.rules)))
 
     @never_traced
-    def __exit__(self, *exception: object) -> None:
-        inner = scope.current() or Scope()
-        ours = next((rule for rule in inner.rules if rule.region == id(self)), None)
-        scope.replace(Scope(tuple(r for r in inner.rules if r is not ours), inner.watchers))
+    def __exit__(self, failure: object, *_: object) -> None:
+        rule, inner = self._rule, scope.current() or Scope()
+        while failure and inner.visits and inner.visits[-1].layer in rule.layers:
+            named_layers.leave(inner)  # Ctrl-C runs no hook of a layer's
+            inner = scope.current() or Scope()
+        others = list(inner.rules)
+        with contextlib.suppress(ValueError):
+            others.remove(rule)
+        scope.replace(inner._replace(rules=tuple(others)))
+        patches.release(rule.patches)
+        _torch_c10d.drop_latest_work()
+        if rule.fmt is not None and not (failure or rule.is_excused or rule in others):
+            rule.is_excused = True
+            warnings.warn(_why_nothing(rule, rule.fmt), RuntimeWarning, stacklevel=2)
 
     def __call__(self, function: _Function) -> _Function:
         self._is_used = True
@@ -57,6 +72,16 @@ class Region(contextlib.ContextDecorator):
             )
 
 
+def _why_nothing(rule: Rule, fmt: Format) -> str:
+    why = f"Its calls stayed exact: {'; '.join(sorted(rule.reasons))}."
+    if not rule.reasons:
+        why = "None of torch's own collectives ran in it; put it around forward and backward."
+    if rules.UNKNOWN in rule.reasons:
+        why += " Name the layers whose activations may be rounded with layers=, or hand a tensor"
+        why += " to qcomm.all_reduce or its like."
+    return f'qcomm.compress("{fmt.spec}") compressed nothing. {why}'
+
+
 def refuse_in_compiled_code() -> None:
     """The compiler would drop the region. Without `fullgraph`, it then runs that code eagerly."""
     if torch.compiler.is_compiling():
@@ -70,18 +95,22 @@ def compress(
     format: str | Format,
     group: Group = None,
     *,
+    layers: nn.Module | Iterable[nn.Module] = (),
     also: Iterable[str] = (),
     min_numel: int = rules.MIN_NUMEL,
 ) -> Region:
-    """A region in which torch's own large float sums travel as `format`, whoever starts them.
+    """A region in which torch's own sums of gradients travel as `format`, whoever starts them.
 
     Enter it with `with`, on every rank and around forward and backward, or use it as a decorator.
-    Regions nest, and the innermost that names a call's group decides.
+    Only gradients are rounded, and the activations of `layers`. Regions nest, and the innermost
+    that names a call's ranks decides. One that compresses nothing warns, and says why.
 
     Args:
         group: a group, or a `DeviceMesh` for each of its groups. None is all groups.
-        also: any of "all_gather", "all_to_all" and "send", to compress those too. It needs `group`.
-            With "send", all the group's ranks enter the region together.
+        layers: a module, or a list or dict of them. Inside each, sums of what it computes from its
+            first floating-point argument are rounded too.
+        also: "all_gather" or "all_to_all", to round those of the activations too. "send" is
+            accepted, and sends stay exact.
         min_numel: a tensor with fewer values stays exact, except in an all-to-all.
 
     Returns:
@@ -89,23 +118,20 @@ def compress(
 
     Raises:
         TypeError: `group` is not a group or mesh, or another argument has the wrong type.
-        ValueError: the format hides NaN or Inf; `also` names something else, or has no `group`;
-            `min_numel` is negative; or the ranks disagree.
-        NotImplementedError: "send" is asked of a back end other than gloo, or anything of one that
-            is not NCCL either.
+        ValueError: the format hides NaN or Inf; `also` names something else; `min_numel` is
+            negative; or the ranks disagree.
+        NotImplementedError: a call's back end is neither gloo nor NCCL.
         RuntimeError: it is entered inside compiled code, or `group` is given before there is a
             process group.
     """
     refuse_in_compiled_code()
     fmt = arguments.wire_format("format", format)
     checks.count("min_numel", min_numel)
-    extra = _checked(also, group)
-    groups = None if group is None else arguments.groups(group, most=getattr(group, "ndim", 1))
-    if "send" in extra:
-        messages.check_back_ends(groups or ())
-        extra += ("recv",)
-    node = None if groups and len(groups) == 1 else rules.node_among_several()
-    return Region(Rule(None, fmt, groups, rules.SUMS + extra, int(min_numel), node))
+    collectives, named = rules.SUMS + _checked(also), named_layers.checked(layers)
+    groups = None
+    if group is not None:
+        groups = set(map(topology.ranks_of, arguments.groups(group, getattr(group, "ndim", 1))))
+    return Region(Rule(fmt, groups, named, collectives, int(min_numel)))
 
 
 @never_traced
@@ -121,22 +147,14 @@ def exact() -> Region:
         RuntimeError: it is entered inside compiled code.
     """
     refuse_in_compiled_code()
-    return Region(Rule(None, None))
+    return Region(Rule(None))
 
 
-def _checked(also: Iterable[str], group: Group) -> tuple[str, ...]:
+def _checked(also: Iterable[str]) -> tuple[str, ...]:
     if isinstance(also, str) or not isinstance(also, Iterable):
         raise TypeError(f"also must be a tuple of names, not {also!r}; pass also=({also!r},)")
     names = tuple(also)
     for name in names:
-        if name not in rules.OPTIONAL:
-            raise ValueError(
-                f"also has {name!r}; use any of {rules.OPTIONAL}. Sums are always compressed, "
-                "receives go with 'send', and nothing else can be"
-            )
-    if names and group is None:
-        raise ValueError(
-            f"also={names} needs a group, since on all groups it would round weights and "
-            "checkpoints too; pass the group or mesh that carries them, or dist.group.WORLD"
-        )
-    return tuple(name for name in rules.OPTIONAL if name in names)
+        if name not in _ALSO:
+            raise ValueError(f"also has {name!r}; use any of {_ALSO}. Sums need no naming")
+    return tuple(name for name in rules.MOVES if name in names)

@@ -1,92 +1,110 @@
 """What a region compresses. It goes only by what all the ranks of a call share."""
 
-import os
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from qcomm import _torch_c10d
+from qcomm.collectives import private_groups
+from qcomm.collectives.gradient_sums import Gradients
+from qcomm.collectives.scope import Scope
 from qcomm.formats import Format
+from qcomm.interception import gradients, sources, topology
 from qcomm.interception.calls import Call, Piece
+from qcomm.interception.patches import Patch
 
 SUMS = ("all_reduce", "reduce_scatter")
-OPTIONAL = ("all_gather", "all_to_all", "send")
-MESSAGES = ("send", "recv")
+MOVES = ("all_gather", "all_to_all")
 MIN_NUMEL = 16384
+
+SMALL = "fewer values than min_numel"
+UNKNOWN = "not known to be a gradient, or an activation in a named layer"
+COMPILED = "in a backward pass that Inductor did not compile inside a region"
+_LOCAL = "its group is inside one node"
 
 _BITS = {torch.float32: 32, torch.bfloat16: 16, torch.float16: 16}
 _SUM, _AVG = dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value
 
-# The reason for which a piece stays exact if a region, or another `also`, would compress it.
-NOT_ASKED = "no region asks for it"
 
+@dataclasses.dataclass(eq=False)
+class Rule:
+    """The options of one region, and what has come of them."""
 
-class Rule(NamedTuple):
-    """A region's, for one entry."""
-
-    region: object
     fmt: Format | None  # None is exact
-    groups: Sequence[dist.ProcessGroup] | None = None  # None is all
+    groups: Collection[frozenset[int]] | None = None  # the ranks of each; None is all
+    layers: Collection[nn.Module] = ()
     collectives: Sequence[str] = ()
     min_numel: int = MIN_NUMEL
-    node: range | None = None  # this node's ranks, if groups of them alone are to stay exact
-    mailboxes: Mapping[dist.ProcessGroup, Any] = {}
-    # The calls that this rule or an outer one may act on: by collective, the fewest values that
-    # they have, and all their groups.
-    least: Mapping[str, int] = {}
-    reach: Sequence[dist.ProcessGroup] | None = None
+    patches: Sequence[Patch] = ()  # that it needs
+    is_excused: bool = False  # from saying that it compressed nothing
+    reasons: set[str] = dataclasses.field(default_factory=set)  # for which it left calls exact
 
-    def inside(self, outer: "Rule | None") -> "Rule":
-        least = {name: 0 if name in MESSAGES else self.min_numel for name in self.collectives}
-        if outer is None:
-            return self._replace(least=least, reach=self.groups)
-        for name, numel in outer.least.items():
-            if self.groups is not None or name in MESSAGES:  # whose tags still change
-                least[name] = min(numel, least.get(name, numel))
-        reach = None if self.groups is None or outer.reach is None else [*self.groups, *outer.reach]
-        return self._replace(least=least, reach=reach)
+
+class Verdict(NamedTuple):
+    """On one piece of a call."""
+
+    reason: str | None  # for which it stays exact, if it does
+    gradients: Gradients | None = None  # if it does, only where a region would compress them
 
 
 def deciding(rules: Sequence[Rule], call: Call) -> Rule | None:
-    """The innermost that names the call's group."""
+    """The innermost that names the call's ranks."""
     for rule in rules:
-        if rule.groups is None or call.group in rule.groups:
+        if rule.groups is None or topology.ranks_of(call.group) in rule.groups:
             return rule
     return None
 
 
-def why_not(rule: Rule, call: Call, piece: Piece) -> str | None:
-    """Why `rule` leaves a piece of a call exact, if it does. The quickest tests are first."""
-    if rule.fmt is None:
-        return "inside exact()"
+def judge(now: Scope, rule: Rule | None, call: Call, piece: Piece) -> Verdict:
+    """The quickest tests are first."""
+    if call.collective not in SUMS + MOVES:
+        return Verdict("this collective is never rounded")
+    if rule and rule.fmt is None:
+        return Verdict("inside exact()")
+    if reason := _obstacle(call, piece, rule.min_numel if rule else MIN_NUMEL):
+        return Verdict(reason)
+    if rule and topology.was_found_inside_a_node(call.group):
+        return Verdict(_LOCAL)
+    is_activation = rule is not None and any(layer in rule.layers for layer in now.layers)
+    known = gradients.known(now, call, piece, is_activation) if call.collective in SUMS else None
+    if known is None and not is_activation:
+        is_hidden = call.collective in SUMS and sources.current(now) == sources.COMPILED
+        return Verdict(COMPILED if is_hidden else UNKNOWN)
+    if rule is None or rule.fmt is None:
+        return Verdict("no region names its group", known)
     if call.collective not in rule.collectives:
-        return NOT_ASKED
-    if reason := obstacle(call, piece, rule.min_numel):
-        return reason
+        return Verdict(f'also= lacks "{call.collective}"')
+
     whole = call.whole(piece)
     if rule.fmt.bits_per_value >= _BITS[whole[0].dtype]:
-        return "the format is no smaller"
+        return Verdict("the format is no smaller")
     if len(whole) > 1 and call.collective != "all_to_all":
         padded = len(whole) * rule.fmt.nbytes(max(each.numel() for each in whole))
         if padded >= sum(each.nbytes for each in whole):
-            return "padding its uneven parts would undo the saving"
-    if rule.node and all(rank in rule.node for rank in dist.get_process_group_ranks(call.group)):
-        return "its group is inside one node"
-    return None
+            return Verdict("padding its uneven parts would undo the saving")
+    private_groups.checked_backend(call.group, whole[0].device)
+    if topology.is_inside_one_of_several_nodes(call.group, whole[0].device):
+        return Verdict(_LOCAL)
+    if known and whole[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        shards = sum(each.numel() for each in whole) // piece[0][0].numel()
+        if len(whole) > 1 or not known.layout(whole[0], shards):
+            return Verdict("a CUDA graph cannot capture a sum of flat gradients")
+    return Verdict(None, known)
 
 
-def obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
-    """What keeps a piece of a sum or an `OPTIONAL` collective exact, in any format."""
+def _obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
+    """What keeps a piece of a sum, a gather or an all-to-all exact, in any format."""
     whole = call.whole(piece)
     first = whole[0]
     if first.dtype not in _BITS:
         return "not fp32, bf16 or fp16"
     numel = first.numel() if len(whole) == 1 else sum(each.numel() for each in whole)
     if numel < min_numel and call.collective != "all_to_all":  # whose sizes differ by rank
-        return "fewer values than min_numel"
+        return SMALL
     if call.collective in SUMS and _reduction(call) not in (_SUM, _AVG):
         return "neither SUM nor AVG"
     if first.layout is not torch.strided or first.is_meta:
@@ -116,7 +134,7 @@ def _is_usual(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:
         return False
     if call.collective == "all_to_all":
         return len(outputs) == len(inputs) and len(inputs) in (1, group.size())
-    if call.collective not in ("reduce_scatter", "all_gather"):
+    if call.collective == "all_reduce":
         return len(inputs) == 1
     whole, parts = piece if call.collective == "all_gather" else piece[::-1]
     if len(parts) != 1:
@@ -124,11 +142,3 @@ def _is_usual(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:
     if len(whole) == 1:
         return whole[0].numel() == group.size() * parts[0].numel()
     return len(whole) == group.size() and whole[group.rank()].numel() == parts[0].numel()
-
-
-def node_among_several() -> range | None:
-    """This node's ranks, if torchrun says that the job has others. Nobody need be asked."""
-    if "QCOMM_NODE" in os.environ or int(os.environ.get("GROUP_WORLD_SIZE", 1)) == 1:
-        return None
-    first = int(os.environ["RANK"]) - int(os.environ["LOCAL_RANK"])
-    return range(first, first + int(os.environ["LOCAL_WORLD_SIZE"]))

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from qcomm.collectives.nodes import least_share, ranks_by_node
-from qcomm.interception import rules
 from qcomm.interception.ledger import COMPRESSED, COULD, Entry, Key, Members
 from qcomm.metrics.text import counted
 
@@ -60,11 +59,9 @@ def row(key: Key, entry: Entry, rank: int, nodes: Sequence[int]) -> Row:
         link_bytes = (leaving + arriving) / max(1, len(peers))
 
     link_values = 0.0
-    if key.status == COULD and key.collective in (*rules.SUMS, "all_gather"):
+    if key.status == COULD:
         here = sum(not is_away(r) for r in key.members.ranks)
         link_values = entry.values * least_share(key.collective, len(grid), here, size)
-    elif key.status == COULD and key.dtype:
-        link_values = link_bytes / key.dtype.itemsize
     return Row(
         collective=key.collective,
         group=f"{_name(key.members)} on {counted(len(grid), 'node')}",

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
+import torch.distributed as dist
 from pytest import approx  # noqa: PT013
 
 import qcomm
@@ -11,16 +12,15 @@ from qcomm.harness.layouts import LAYOUTS, Size
 from tests.collectives.truth import assert_identical, relative_error
 from tests.integrations.models import INT8_ERROR
 from tests.interception import wire
+from tests.interception.jobs import compressing_nothing
 
 pytestmark = [pytest.mark.on_cpu, wire.needs_counters]
 
 SIZE = Size(width=256, rows=128)
 MODEL = 4 * 4 * (SIZE.width + 1) * SIZE.width  # bytes
 
-DDP, REGION = 'qcomm.compress_ddp(model, "rot6")', 'with qcomm.compress("rot8"):'
-FSDP2 = 'qcomm.compress_fsdp(model, "rot6", param_format="rot8")'
-GATHERS = 'with qcomm.compress("rot8", group, also=("all_gather",)):  # world: 2 ranks on 2 nodes'
-SENDS = 'with qcomm.compress("rot8", group, also=("send",)):  # world: {} ranks on 2 nodes'
+DDP, FSDP2 = "qcomm.compress_ddp(model)", "qcomm.compress_fsdp(model)"
+REGION = 'with qcomm.compress("rot8"):'
 
 
 class Case(NamedTuple):
@@ -28,27 +28,21 @@ class Case(NamedTuple):
     lines: list[str]  # that a profile names
     nodes: str = "ab"
     exact: int = 0  # bytes between the nodes that must stay so
-    sums_only: bool = False
     compiled: bool = False
-    roundings: int = 2  # that a gradient meets, at most
+    is_foreseen: bool = True  # or else the region rounds activations too
 
 
 # ZeRO broadcasts each weight once. FSDP gathers them twice, round a ring that crosses twice.
 CASES = {
     "ddp": Case("DDP", [DDP], "aabb"),
     "zero": Case("ZeRO", [DDP], exact=MODEL),
-    "fsdp1": Case("FSDP1", [GATHERS], exact=4 * MODEL // 2, sums_only=True),
-    "fsdp1-weights": Case("FSDP1", [GATHERS], roundings=8),
-    "fsdp2": Case("FSDP2", [FSDP2], "aabb", exact=4 * MODEL * 3 // 4, sums_only=True),
-    "fsdp2-weights": Case("FSDP2", [FSDP2], roundings=8),
-    "hsdp": Case("HSDP", ['qcomm.compress_fsdp(model, "rot6")'], "aabb"),
-    "tensor": Case("Tensor parallel", [REGION]),
-    "tensor-compiled": Case("Tensor parallel", [REGION], compiled=True),
-    "sequence": Case("Sequence parallel", [GATHERS]),
-    "sequence-compiled": Case("Sequence parallel", [GATHERS], compiled=True),
-    "gpipe": Case("GPipe", [SENDS.format(2)]),
-    "1f1b": Case("1F1B", [SENDS.format(4)], "aabb", roundings=6),
-    "row-wise": Case("TorchRec row-wise", [DDP, GATHERS]),
+    "fsdp1": Case("FSDP1", [REGION], exact=4 * MODEL // 2),
+    "fsdp2": Case("FSDP2", [FSDP2], "aabb", exact=4 * MODEL * 3 // 4),
+    "hsdp": Case("HSDP", [FSDP2], "aabb"),
+    "tensor": Case("Tensor parallel", [REGION], is_foreseen=False),
+    "tensor-compiled": Case("Tensor parallel", [REGION], compiled=True, is_foreseen=False),
+    "sequence": Case("Sequence parallel", [REGION], is_foreseen=False),
+    "sequence-compiled": Case("Sequence parallel", [REGION], compiled=True, is_foreseen=False),
 }
 
 
@@ -64,16 +58,16 @@ def _flat(step):
 
 
 def _measured(step):
-    with wire.counting() as counted, qcomm.profile(show=False) as traffic:
+    with wire.counting() as counted, qcomm.profile(show=False, gbits=1) as traffic:
         result = _flat(step)
     return Measured(result, counted, traffic.to_dict(), traffic.estimate("int8", 1).bytes_after)
 
 
 def _run(rank, world, case):
-    step, _, group, also = LAYOUTS[case.layout](SIZE, **{"compiled": True} if case.compiled else {})
+    step, _, layers = LAYOUTS[case.layout](SIZE, **{"compiled": True} if case.compiled else {})
     _flat(step)  # DDP makes its buckets anew, and pipelines swap shapes
     twin, profiled = _flat(step), _measured(step)
-    with qcomm.compress("int8", group, also=() if case.sums_only else also):
+    with qcomm.compress("int8", layers=layers, also=["all_gather"]):
         _flat(step)  # qcomm's groups connect
         compressed = _measured(step)
     assert torch.equal(profiled.result, twin), "the profile changed the run"
@@ -83,14 +77,11 @@ def _run(rank, world, case):
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 def test_layout(ranks, case):
-    if "TorchRec" in case.layout:
-        pytest.importorskip("torchrec")
     results = ranks(case.nodes).run(_run, case)
 
-    bound = INT8_ERROR * (case.roundings / 2) ** 0.5  # that is for two, and their squares add up
     for plain, compressed in results:
-        assert 0 < relative_error(compressed.result, plain.result) < bound
-    if case.lines == [DDP]:
+        assert 0 < relative_error(compressed.result, plain.result) < INT8_ERROR
+    if case.layout in ("DDP", "ZeRO"):
         assert_identical([compressed.result for _, compressed in results])
 
     plain, compressed = results[0]
@@ -100,7 +91,32 @@ def test_layout(ranks, case):
     for _, counted, report, _ in results[0]:
         assert sum(node["bytes"] for node in report["nodes"]) == approx(counted.total, rel=0.05)
         assert report["bytes_between_nodes"] == approx(max(counted.leaving.values()), rel=0.05)
-    assert plain.report["estimates"][0]["lines"] == case.lines
+    assert case.compiled or plain.report["estimates"][0]["lines"] == case.lines
     assert any(row["note"] == "by a region, as int8" for row in compressed.report["rows"])
-    if not case.sums_only:
+    if case.is_foreseen:
         assert plain.foreseen == approx(max(compressed.counted.leaving.values()), rel=0.05)
+
+
+def _pipeline(rank, world, layout):
+    step, module, _ = LAYOUTS[layout](SIZE)
+    twin = _flat(step)
+    region = qcomm.compress("int8", dist.group.WORLD, layers=[module], also=["send"])
+    with compressing_nothing(region):
+        measured = _measured(step)
+    assert torch.equal(measured.result, twin)
+    return measured
+
+
+@pytest.mark.parametrize(("layout", "nodes"), [("GPipe", "ab"), ("1F1B", "aabb")])
+def test_a_pipeline_stays_exact(ranks, layout, nodes):
+    _, counted, report, _ = ranks(nodes).run(_pipeline, layout)[0]
+    assert report["bytes_between_nodes"] == approx(max(counted.leaving.values()), rel=0.05)
+    assert report["estimates"][0]["lines"] == []
+
+
+def test_torchrecs_dense_part_is_compressed_and_its_tables_stay_exact(ranks):
+    pytest.importorskip("torchrec")
+    plain, compressed = ranks("ab").run(_run, Case("TorchRec row-wise", []))[0]
+    assert torch.equal(compressed.result, plain.result)
+    assert plain.report["estimates"][0]["lines"] == [DDP]
+    assert plain.foreseen == approx(max(compressed.counted.leaving.values()), rel=0.05)

@@ -6,6 +6,7 @@ import io
 import json
 import pickle
 import sys
+import time
 from datetime import timedelta
 from unittest import mock
 
@@ -16,12 +17,14 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
+from qcomm.collectives.gloo_link import GlooLink
 from qcomm.collectives.link import all_gather_single, reduce_scatter_single
-from qcomm.interception import algorithms, estimates, meeting
+from qcomm.interception import algorithms, estimates, meeting, rules
 from qcomm.interception.calls import Call
 from qcomm.interception.summary import Node, Row
 from tests.integrations.models import batch, fsdp_mesh, mlp
 from tests.interception import wire
+from tests.interception.jobs import in_backward
 
 pytestmark = pytest.mark.on_cpu
 
@@ -72,7 +75,7 @@ def _counted(rank, world):
     found = {}
     for name, call in _calls(rank, world).items():
         call()
-        with wire.counting() as counted, qcomm.profile(show=False) as traffic:
+        with wire.counting() as counted, qcomm.profile(show=False, gbits=1) as traffic:
             call()
         found[name] = counted, traffic.to_dict()["nodes"]
     return found
@@ -105,13 +108,14 @@ def _report(rank, world):
     x, named = torch.ones(N), dist.new_group(group_desc="a\n\x1b[2Jb")
     with contextlib.redirect_stdout(io.StringIO()) as printed, qcomm.profile(gbits=1e6) as traffic:
         for _ in range(3):
-            dist.all_reduce(x)
+            in_backward(lambda: dist.all_reduce(x))
+        dist.all_reduce(x)
         dist.all_reduce(x[:9])
         dist.all_reduce(x, dist.ReduceOp.MAX, named)
         dist.all_reduce(x.long())
         dist.broadcast(x, 0)
         with qcomm.compress("rot6"):
-            dist.all_reduce(x.bfloat16())
+            in_backward(lambda: dist.all_reduce(x.bfloat16()))
             with qcomm.exact():
                 dist.all_reduce(x.half())
     return printed.getvalue(), str(traffic), traffic.to_dict()
@@ -128,7 +132,8 @@ def test_the_report_says_what_becomes_of_each_call(ranks):
         ("float32", "exact", "fewer values than min_numel"),
         ("float32", "exact", "neither SUM nor AVG"),
         ("int64", "exact", "not fp32, bf16 or fp16"),
-        ("float32", "exact", "this collective is never compressed"),
+        ("float32", "exact", "this collective is never rounded"),
+        ("float32", "exact", rules.UNKNOWN),
         ("bfloat16", "compressed", "by a region, as rot6"),
         ("float16", "exact", "inside exact()"),
     }
@@ -138,7 +143,32 @@ def test_the_report_says_what_becomes_of_each_call(ranks):
     assert row["group"] == "world: 4 ranks on 2 nodes"
     assert "a\\n\\x1b[2Jb: 4 ranks" in text
     assert "\x1b" not in text
+    assert f"{ring // 3:,} bytes between nodes are not known to be gradients" in text
+    assert "The link was given as 1e+06." in text
+    assert report["reached_gbits"] == report["bytes_between_nodes"] * 8 / 1e9 / report["seconds"]
     assert text.endswith("compression will not pay.")
+
+
+def _on_a_slow_link(rank, world):
+    """Every exchange between nodes takes as long as its bytes would at 0.1 Gbit/s for a node."""
+
+    def slowly(link, inbox, outbox):
+        time.sleep(world // 2 * outbox.nbytes / 2 * 8 / 0.1e9)
+        return all_to_all(link, inbox, outbox)
+
+    all_to_all, model = GlooLink.all_to_all, DistributedDataParallel(mlp(1, 512))
+    with mock.patch.object(GlooLink, "all_to_all", slowly), qcomm.profile(show=False) as traffic:
+        model(batch(rank, 0, 512)).sum().backward()
+        time.sleep(0.5)
+    return traffic.estimate(), str(traffic)
+
+
+def test_it_measures_the_link_that_it_is_not_given(ranks):
+    (estimate, text), *others = ranks("aabb").run(_on_a_slow_link)
+    assert all(each[0].gbits == estimate.gbits for each in others)
+    assert 0.06 < estimate.gbits <= 0.1 / 0.95  # loopback's own time only slows it
+    assert f"The link was measured at {estimate.gbits:.3g}." in text
+    assert estimate.lines == ("qcomm.compress_ddp(model)",)
 
 
 def _verdict(rank, world, dtype):
@@ -151,7 +181,7 @@ def _verdict(rank, world, dtype):
     ("layout", "dtype", "reason"),
     [
         ("aa", torch.float32, "Compression will not pay: no bytes leave a node."),
-        ("aabb", torch.int32, "More compression will not pay: nothing else that leaves a node"),
+        ("aabb", torch.float32, "More compression will not pay: no other gradients leave a node"),
     ],
 )
 def test_it_says_when_there_is_nothing_to_gain(ranks, layout, dtype, reason):
@@ -189,7 +219,7 @@ def _growth(rank, world):
         for size in sizes:
             dist.all_to_all_single(torch.empty(2 * size), torch.ones(2 * size))
             with qcomm.compress("int8", min_numel=0):
-                dist.all_reduce(torch.ones(64))
+                in_backward(lambda: dist.all_reduce(torch.ones(64)))
         sys._clear_type_cache()  # which keeps the names that pybind11 looks up
         gc.collect()  # which also empties Python's free lists
         return sys.getallocatedblocks(), len(pickle.dumps(traffic._ledger.entries))

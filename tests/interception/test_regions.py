@@ -1,9 +1,11 @@
 """What a region compresses, bit for bit, and what it leaves alone."""
 
 import contextlib
-import os
 import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -12,24 +14,33 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
-from torch.distributed.algorithms.join import Join
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from qcomm.collectives.link import all_gather_single, reduce_scatter_single
-from tests.collectives.truth import all_reduced, assert_identical, data, node_sums, rounded, total
-from tests.integrations.models import Given, batch, flat_gradients, fsdp_mesh, mlp
+from qcomm.interception import topology
+from tests.collectives.truth import (
+    all_reduced,
+    assert_identical,
+    data,
+    node_sums,
+    relative_error,
+    rounded,
+    total,
+)
+from tests.integrations.models import INT8_ERROR, batch, flat_gradients, fsdp_mesh, mlp
+from tests.interception.jobs import (
+    LAYER,
+    MOVES,
+    N,
+    compressing_nothing,
+    everything,
+    in_backward,
+    in_layer,
+)
 from tests.programs import python
 from tests.ranks import device
-
-N = 16384
-MOVES = ("all_gather", "all_to_all")
-
-
-def everything(format="int8", **options):
-    return qcomm.compress(format, dist.group.WORLD, also=MOVES, **options)
 
 
 def _finish(work):
@@ -37,9 +48,10 @@ def _finish(work):
 
 
 def is_rounded(group=None, numel=N):
-    """Whether an all-reduce here is. Sums of these integers are exact in any order."""
+    """Whether a gradient here is. Sums of these integers are exact in any order."""
     x = torch.arange(numel, device=device()).float().square() % 1021
-    dist.all_reduce(summed := x.clone(), group=group)
+    summed = x.clone()
+    in_backward(lambda: dist.all_reduce(summed, group=group))
     return not torch.equal(summed, x * dist.get_world_size(group))
 
 
@@ -49,7 +61,7 @@ def _every_form(rank, world, dtype, async_op):
     summed, gathered = total([p[rank] for p in parts], "int8"), [rounded(p, "int8") for p in parts]
     swapped = torch.stack([each[rank] for each in gathered])
     options = {"async_op": async_op}
-    with everything():
+    with everything(), in_layer(x):
         _finish(dist.all_reduce(out := x.clone(), dist.ReduceOp.AVG, **options))
         same(out, all_reduced(parts, "int8", average=True))
         _finish(reduce_scatter_single(out := x.new_empty(N), x.view(-1), **options))
@@ -80,7 +92,7 @@ def test_every_form_of_call_gives_the_reference_bits(ranks, backend, dtype, asyn
 
 def _on_two_nodes(rank, world):
     parts = data(world, 3 * N + 5)
-    with qcomm.compress("rot6"):
+    with everything("rot6"), in_layer(parts[rank]):
         dist.all_reduce(out := parts[rank].clone())
     assert_identical([out, all_reduced(node_sums(parts, "abab"), "rot6")])
 
@@ -98,7 +110,7 @@ def _uneven_lists(rank, world, sizes):
     def padded(x):
         return torch.nn.functional.pad(x, (0, width - len(x)))
 
-    with everything("rot4"):
+    with everything("rot4"), in_layer(parts[rank]):
         dist.reduce_scatter(out := parts[0].new_empty(sizes[rank]), list(parts[rank].split(sizes)))
         expected = total([padded(p.split(sizes)[rank]) for p in parts], "rot4")[: sizes[rank]]
         assert_identical([out, expected])
@@ -119,22 +131,19 @@ def _coalesced(rank, world):
     large, small = data(world, N), [torch.tensor([0.1 * r, 1e4 + r]).to(device()) for r in range(2)]
     tensors, group = [small[rank], large[rank], small[rank] * 2], dist.group.WORLD
     with everything():
-        sums = functional.all_reduce_coalesced(tensors, "sum", group)
-        rows = functional.all_gather_into_tensor_coalesced(tensors, group)
-        parts = functional.reduce_scatter_tensor_coalesced(tensors, "sum", [0] * 3, group)
-    exact = small[0] + small[1]
-    for found, expected in [
-        (sums, [exact, all_reduced(large, "int8"), exact * 2]),
-        (rows, [torch.cat(small), rounded(torch.cat(large), "int8"), torch.cat(small) * 2]),
-        (parts, [each.chunk(2)[rank] for each in (exact, total(large, "int8"), exact * 2)]),
-    ]:
-        for one, other in zip(found, expected, strict=True):
-            assert_identical([one.wait(), other])
+        sums = in_backward(lambda: functional.all_reduce_coalesced(tensors, "sum", group))
+        parts = in_backward(
+            lambda: functional.reduce_scatter_tensor_coalesced(tensors, "sum", [0] * 3, group)
+        )
+    exact = [sum(small), sum(large), sum(small) * 2]
+    for found, expected in [(sums, exact), (parts, [each.chunk(2)[rank] for each in exact])]:
+        assert_identical([[each.wait() for each in found[::2]], expected[::2]])
+        assert 0 < relative_error(found[1].wait(), expected[1]) < INT8_ERROR
     if device().type == "cpu":  # only gloo has it
         lists = [[torch.empty_like(each) for each in tensors] for _ in range(world)]
-        with everything():
-            dist.all_gather_coalesced(lists, tensors)
-        assert_identical([lists[1][:2], [small[1], rounded(large[1], "int8")]])
+        with everything(), in_layer(large[rank]):
+            dist.all_gather_coalesced([each[1:] for each in lists], [large[rank], large[rank][:2]])
+        assert_identical([lists[1][1:], [rounded(large[1], "int8"), large[1][:2]]])
 
 
 def test_each_tensor_of_a_coalesced_call_is_judged_by_itself(ranks):
@@ -158,10 +167,13 @@ def _left_alone(rank, world):
         return [*outs, gathered, swapped, part]
 
     outside = run()
-    with qcomm.compress("mx4"):
-        assert_identical([run(), outside])
-    with qcomm.compress("fp16"):  # which is no smaller, and would overflow
-        dist.all_reduce(large := torch.full_like(x, 2.0**20).bfloat16())
+    with compressing_nothing(qcomm.compress("mx4", layers=LAYER)) as said:
+        assert_identical([in_backward(run), LAYER(x, run), outside])
+    for reason in ("min_numel", "not fp32", "neither SUM", "never rounded", 'lacks "all_gather"'):
+        assert reason in said[0]
+    large = torch.full_like(x, 2.0**20).bfloat16()
+    with compressing_nothing(qcomm.compress("fp16")):  # which is no smaller, and would overflow
+        in_backward(lambda: dist.all_reduce(large))
     assert large.eq(2**21).all()
 
 
@@ -197,11 +209,11 @@ def _nesting(rank, world):
     assert seen() == [False] * 3
     assert qcomm.compress("mx4", mesh)(seen)() == [False, True, True]
     with qcomm.compress("mx4", dist.new_group([0, 1])):  # which ranks 2 and 3 are not in
-        assert seen() == [False] * 3
+        assert seen() == [False, False, rank < 2]
 
 
 def test_the_innermost_region_that_names_the_group_decides(ranks):
-    ranks("abab").run(_nesting)
+    ranks(4).run(_nesting)
 
 
 def _hooked(rank, world, wrapper, options):
@@ -219,7 +231,7 @@ def _hooked(rank, world, wrapper, options):
 
     outside = gradients()
     groups = fsdp_mesh(world)
-    with qcomm.compress("rot2", min_numel=1), qcomm.compress("rot2", groups, also=MOVES):
+    with compressing_nothing(qcomm.compress("rot2", groups, also=MOVES, min_numel=1)):
         assert_identical([gradients(), outside])
 
 
@@ -240,10 +252,10 @@ def _in_any_order(rank, world):
     """Rank 1 receives before it reduces, which a call that blocked would never let it."""
     parts, token = data(world, 12, N), torch.zeros(1)
     tensors = [x.clone() if index % 3 else x[:9].clone() for index, x in enumerate(parts[rank])]
-    with qcomm.compress("int8"):
+    with everything():
         if rank == 1:
             dist.recv(token, 0)
-        works = [dist.all_reduce(each, async_op=True) for each in tensors]
+        works = [LAYER(each, partial(dist.all_reduce, each, async_op=True)) for each in tensors]
         if rank == 0:
             dist.send(token, 1)
     barrier = dist.barrier(async_op=bool(rank))
@@ -264,7 +276,7 @@ def test_asynchronous_calls_do_not_block_and_a_barrier_waits_for_them(ranks):
 def _unusual_tensors(rank, world):
     parts = data(world, 128, 128)
     expected = all_reduced(parts, "int8")
-    with qcomm.compress("int8"):
+    with everything(), in_layer(parts[rank]):
         dist.all_reduce(strided := parts[rank].t().contiguous().t())
         saved = parts[rank].clone().requires_grad_()
         square = saved.square()
@@ -278,9 +290,9 @@ def _unusual_tensors(rank, world):
         poisoned[0, 0] = torch.inf if rank else 0
         dist.all_reduce(poisoned)
         with pytest.raises(ValueError, match="may share memory"):
-            dist.all_reduce(parts[0][0].expand(128, 128))
+            dist.all_reduce(parts[rank][0].expand(128, 128))
         with pytest.raises((RuntimeError, ValueError)):  # torch's own
-            reduce_scatter_single(parts[0].new_empty(3), parts[0])
+            reduce_scatter_single(parts[0].new_empty(3), parts[rank])
     assert_identical([expected, strided, saved.detach(), inferred, last])
     assert not poisoned[0, 0].isfinite()
 
@@ -289,79 +301,45 @@ def test_unusual_tensors(ranks):
     ranks(2).run(_unusual_tensors)
 
 
-def _stochastic(rank, world):
-    x, state, results = data(world, N)[0], torch.get_rng_state(), []
+def _stochastic(rank, world, shape):
+    x, state, results = data(world, *shape)[0], torch.get_rng_state(), []
     with qcomm.compress("mx4:stochastic_casting=true"):
         for _ in range(64):
-            dist.all_reduce(out := x.clone(), dist.ReduceOp.AVG)
-            results.append(out)
+            results.append(x.clone())
+            in_backward(lambda: dist.all_reduce(results[-1], dist.ReduceOp.AVG))
     assert torch.equal(torch.get_rng_state(), state)
     errors = [(each - x).norm() for each in (results[0], sum(results) / 64)]
     assert errors[1] < errors[0] / 3  # 8 times less, but for mx4's clipped peaks
     return results[-1]
 
 
-@pytest.mark.parametrize("backend", [None, "native"])
-def test_noise_is_new_in_each_call_and_not_torchs(ranks, backend):
-    assert_identical(ranks(2, backend).run(_stochastic))
-
-
-def _with_torchs_hook(rank, world, name):
-    model = DistributedDataParallel(Given(128, 128))
-    if name == "fp16":
-        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
-    else:  # which starts each all-reduce in the last one's callback
-        state = powerSGD_hook.PowerSGDState(None, 8, start_powerSGD_iter=2)
-        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
-    with qcomm.compress("int8", min_numel=1024):
-        for _ in range(8):
-            model.zero_grad()
-            model(data(world, 128, 128)[rank]).backward()
-    return flat_gradients(model)
-
-
-@pytest.mark.parametrize("name", ["fp16", "powersgd"])
-def test_callbacks_are_in_the_region_on_every_rank(ranks, name):
-    assert_identical(ranks(2).run(_with_torchs_hook, name))
-
-
-def _joined(rank, world):
-    model, gradients = DistributedDataParallel(Given(N)), data(world, N)
-    with qcomm.compress("int8"), Join([model]):
-        for _ in range(1 + rank):
-            model.zero_grad()
-            model(gradients[rank]).backward()
-    if rank:
-        assert_identical([flat_gradients(model), all_reduced([gradients[1] / 2], "int8")])
-
-
-def test_join(ranks):
-    ranks(2).run(_joined)
+@pytest.mark.parametrize(("backend", "shape"), [(None, (128, 128)), ("native", (N,))])
+def test_noise_is_new_in_each_call_and_not_torchs(ranks, backend, shape):
+    assert_identical(ranks(2, backend).run(_stochastic, shape))
 
 
 def _around_the_compiler(rank, world):
     def broken_graph(x):
         x = x + 1
         torch._dynamo.graph_break()
-        return is_rounded()
+        return torch.compiler.disable(is_rounded)()
 
     def inside(x):
         with qcomm.compress("mx4"):
-            return functional.all_reduce(x, "sum", dist.group.WORLD) + 0
+            return torch.compiler.disable(is_rounded)()
 
     def made_outside(x):
         with region:
-            return functional.all_reduce(x, "sum", dist.group.WORLD) + 0
+            return torch.compiler.disable(is_rounded)()
 
-    parts, region = data(world, N), qcomm.compress("mx4")
+    x, region = data(world, N)[rank], qcomm.compress("mx4")
     with region:
-        assert torch.compile(broken_graph, backend="aot_eager")(parts[0])
+        assert torch.compile(broken_graph, backend="aot_eager")(x)
     for function in (inside, made_outside):
         with pytest.raises(Exception, match=r"put it around the call|Unsupported context manager"):
-            torch.compile(function, backend="aot_eager", fullgraph=True)(parts[rank])
+            torch.compile(function, backend="aot_eager", fullgraph=True)(x)
         torch._dynamo.reset()
-        result = torch.compile(function, backend="aot_eager")(parts[rank])
-        assert_identical([result, all_reduced(parts, "mx4")])
+        assert torch.compile(function, backend="aot_eager")(x)
 
 
 def test_the_compiler_never_drops_a_region(ranks):
@@ -373,7 +351,9 @@ def test_the_compiler_never_drops_a_region(ranks):
     [
         ({"also": "send"}, TypeError, r"pass also=\('send',\)"),
         ({"also": ("broadcast",)}, ValueError, "also has 'broadcast'"),
-        ({"also": ("all_gather",)}, ValueError, "needs a group"),
+        ({"layers": "blocks"}, TypeError, "layers must be a module or a list"),
+        ({"layers": [torch.ones(1)]}, TypeError, "as in layers=model.layers"),
+        ({"layers": torch.nn.Linear}, TypeError, "but has <class"),
         ({"min_numel": -1}, ValueError, "min_numel=-1"),
         ({"min_numel": 1e4}, TypeError, "min_numel must be an integer"),
         ({"format": "hfp8"}, ValueError, "hide an overflow"),
@@ -403,17 +383,73 @@ with region:  # with no process group, as a script on one process has it
     assert python("-c", script)[0].split() == ["False", "True"]
 
 
-def _as_under_torchrun(rank, world):
-    node = fsdp_mesh(2, 2).get_group("shard")
-    variables = {"GROUP_WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "LOCAL_RANK": rank % 2, "RANK": rank}
-    with mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}):
-        del os.environ["QCOMM_NODE"]
-        unnamed, named = qcomm.compress("mx4"), qcomm.compress("mx4", node)
-    with unnamed:
-        assert [is_rounded(), is_rounded(node)] == [True, False]
-    with named:
-        assert is_rounded(node)
+def test_nothing_outlasts_the_last_region():
+    def patched():
+        classes = torch._C.Future, torch.enable_grad, DistributedDataParallel
+        hooks = torch.nn.modules.module._global_forward_pre_hooks, LAYER._forward_hooks
+        return [*(dict(vars(each)) for each in classes), *map(dict, hooks)]
+
+    before = patched()
+    with compressing_nothing(qcomm.compress("rot6")) as said:
+        with qcomm.profile(show=False):
+            pass
+        assert patched() != before
+    assert patched() == before
+    assert "None of torch's own collectives ran in it" in said[0]
 
 
-def test_a_group_inside_one_of_torchruns_nodes_stays_exact_unless_it_is_named(ranks):
-    ranks("abab").run(_as_under_torchrun)
+def test_a_call_at_the_top_of_a_script_adds_no_global(tmp_path):
+    script = """
+import sys, torch, torch.distributed as dist, qcomm
+dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
+layer, work = torch.nn.Linear(128, 128), None
+with qcomm.compress("rot6"):
+    layer(torch.ones(128)).sum().backward()
+    names = {*globals(), "names"}
+    work = dist.group.WORLD.allreduce([layer.weight.grad])
+work.wait()
+print(type(work).__module__, work.is_completed(), set(globals()) - names)
+"""
+    with ThreadPoolExecutor() as pool:
+        outputs = pool.map(lambda rank: python("-c", script, str(tmp_path / "store"), rank), "01")
+    for output, _ in outputs:
+        assert output.splitlines()[-1] == "qcomm.collectives.lane True set()"
+
+
+def _inside_a_node(rank, world):
+    across, inside = fsdp_mesh(2, 2).get_all_groups()
+    with qcomm.compress("mx4"):
+        assert [is_rounded(each) for each in (None, across, inside)] == [True, True, False]
+    with compressing_nothing(qcomm.compress("mx4", inside)) as said:
+        assert not is_rounded(inside)
+    assert "its group is inside one node" in said[0]
+
+
+def test_a_group_inside_one_of_several_nodes_stays_exact(ranks):
+    ranks("aabb").run(_inside_a_node)
+
+
+def _alone_in_a_region(rank, world):
+    pair = dist.new_group([0, 1])
+    if rank < 2:
+        with (
+            mock.patch.object(topology, "_PATIENCE", timedelta(seconds=0.2)),
+            compressing_nothing(everything()),
+        ):
+            assert not is_rounded(pair)
+
+
+def test_it_stays_exact_too_if_the_other_ranks_never_say_where_they_are(ranks):
+    ranks("aab").run(_alone_in_a_region)
+
+
+def _same_ranks(rank, world):
+    twin = dist.new_group()
+    with qcomm.compress("mx4", dist.group.WORLD):
+        assert is_rounded(twin)
+    with qcomm.compress("mx4", twin):
+        assert is_rounded()
+
+
+def test_groups_of_the_same_ranks_match_each_other(ranks):
+    ranks(2).run(_same_ranks)

@@ -66,7 +66,7 @@ def _train_and_resume(rank, world, folder):
     as_torchrun_would(rank, world)
     (twin := _trainer(folder / "twin", gradient_accumulation_steps=2)).train()
     trainer, callback = _compressed(folder, gradient_accumulation_steps=2)
-    with qcomm.profile(show=False) as traffic:
+    with qcomm.profile(show=False, gbits=1) as traffic:
         trainer.train()
     ours, state = weights(trainer.model), callback.state
     assert_trains_like(ours, weights(twin.model))
@@ -131,7 +131,7 @@ def _line_for_a_trainer(rank, world, folder):
     model = Model()
     model.spare = torch.nn.Linear(128, 128)  # so that the bucket is large
     trainer = _trainer(folder, model, save_strategy="no", ddp_find_unused_parameters=True)
-    with qcomm.profile(show=False) as traffic:
+    with qcomm.profile(show=False, gbits=1) as traffic:
         trainer.train()
     return traffic.estimate(None, 1).lines
 
@@ -211,7 +211,7 @@ def test_accelerate_saves_and_loads_on_any_world_size(ranks, tmp_path):
 
 
 def test_a_profile_names_the_trainers_line(ranks, tmp_path):
-    line = 'qcomm.integrations.transformers.compress_trainer(trainer, "rot6")'
+    line = "qcomm.integrations.transformers.compress_trainer(trainer)"
     assert ranks("abc").run(_line_for_a_trainer, tmp_path)[0] == (line,)
 
 

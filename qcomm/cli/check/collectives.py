@@ -98,14 +98,19 @@ def run(call: Call, group: dist.ProcessGroup, async_op: bool, x: Tensor) -> list
     return [out * 1]
 
 
+class _Layer(torch.nn.Module):
+    def forward(self, x: Tensor, send: Callable[[Tensor], Any]) -> Any:
+        return send(x)
+
+
 def _in_a_region(nodes: Nodes, device: torch.device) -> None:
     def average(out: Tensor, x: Tensor, **options: Any) -> Any:
         return dist.all_reduce(out.copy_(x), dist.ReduceOp.AVG, **options)
 
     def through(function: Any, out: Tensor, x: Tensor, format: str, **options: Any) -> Any:
-        also = ("all_gather", "all_to_all")
-        with qcomm.compress(format, options["group"], also=also, min_numel=0):
-            return function(out, x, **options)
+        layer, also = _Layer(), ("all_gather", "all_to_all")
+        with qcomm.compress(format, options["group"], layers=layer, also=also, min_numel=0):
+            return layer(x, partial(function, out, **options))
 
     torchs = (average, reduce_scatter_single, all_gather_single, dist.all_to_all_single)
     for name, function in zip(NAMES, torchs, strict=False):

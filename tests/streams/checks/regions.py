@@ -1,5 +1,6 @@
 """A region over torch's real NCCL process group: order, handles, coalescing and graphs."""
 
+import contextlib
 import functools
 
 import pytest
@@ -9,8 +10,10 @@ import torch.distributed._functional_collectives as functional
 
 import qcomm
 from qcomm import _torch_c10d
+from qcomm.collectives import scope
 from qcomm.collectives.link import all_gather_single, reduce_scatter_single
 from qcomm.harness.stub_cuda import models
+from tests.interception.jobs import everything, in_backward, in_layer
 from tests.streams.checks.capture import capture, foreign
 from tests.streams.checks.ordering import assert_clean
 from tests.streams.log import Kind
@@ -27,8 +30,12 @@ from tests.streams.workloads import (
 )
 
 
-def region(format=FORMAT):
-    return qcomm.compress(format, dist.group.WORLD, also=("all_gather", "all_to_all"))
+@contextlib.contextmanager
+def region(format=FORMAT, *, activations=()):
+    """It rounds these tensors, and what is computed from them."""
+    with everything(format), in_layer(None):
+        scope.current().visits[-1].activations.update(t.untyped_storage() for t in activations)
+        yield
 
 
 @cases({"sync": False, "async": True})
@@ -44,12 +51,12 @@ def check_torchs_collectives_are_clean(async_op):
         ),
     ]
 
-    @region()
     def step():
         for function, parts in calls:
             sizes = [SMALL * count for count in parts]
             output, *inputs = (values(size).fill_(1) for size in sizes)
-            work = function(output, *inputs, async_op=async_op)
+            with region(activations=[output, *inputs]):
+                work = function(output, *inputs, async_op=async_op)
             del inputs
             reuse_memory(sizes)
             assert not async_op or work.wait()
@@ -59,8 +66,8 @@ def check_torchs_collectives_are_clean(async_op):
 
 
 def check_a_handle_is_complete_only_once_the_gpu_is():
-    with region():
-        dist.all_reduce(x := values(SMALL))
+    with region(activations=[x := values(SMALL)]):
+        dist.all_reduce(x)
         with watch(torch_too=False):
             work = dist.all_reduce(x, async_op=True)
             assert not work.is_completed()
@@ -71,14 +78,17 @@ def check_a_handle_is_complete_only_once_the_gpu_is():
 def check_functional_collectives_are_clean():
     group = dist.group.WORLD
 
-    @region()
-    def step():
-        large, small = values(RANKS * SMALL).fill_(1), values(RANKS).fill_(1)
+    def start(large, small):
         results = functional.all_reduce_coalesced([large, small], "sum", group)
         results += functional.reduce_scatter_tensor_coalesced([large, small], "sum", [0, 0], group)
-        results.append(functional.all_reduce(large, "avg", group))
+        return [*results, functional.all_reduce(large, "avg", group)]
+
+    @qcomm.compress(FORMAT)
+    def step():
+        large, small = values(RANKS * 2**16).fill_(1).view(-1, 256), values(RANKS).fill_(1)
+        results = in_backward(functools.partial(start, large, small))
         del large, small
-        reuse_memory([RANKS * SMALL, RANKS])
+        reuse_memory([RANKS * 2**16, RANKS])
         for each in results:
             each.wait().add_(1)
 
@@ -92,7 +102,7 @@ def check_calls_keep_their_order_with_no_wait_between(async_op):
     def step():
         x = values(SMALL).fill_(1)
         works = [dist.broadcast(x, 1, async_op=True)]
-        with region():
+        with region(activations=[x]):
             works.append(dist.all_reduce(x, async_op=True))
         works.append(dist.all_reduce(x, dist.ReduceOp.MAX, async_op=async_op))
         assert not async_op or works[-1].wait()
@@ -124,18 +134,29 @@ def check_backward_on_autograds_thread_is_compressed_and_clean(make_model):
 
 def check_a_coalescing_block_stays_exact():
     device = torch.device("cuda", 0)
-    with region(), watch(expect_triton=False) as trace:
+    with region(activations=[x := values(SMALL)]), watch(expect_triton=False) as trace:
         with dist._coalescing_manager(device=device):
             assert _torch_c10d.is_coalescing()
-            dist.all_reduce(values(SMALL))  # which torch issues as the block ends
+            dist.all_reduce(x)  # which torch issues as the block ends
         assert not _torch_c10d.is_coalescing()
     assert trace.of(Kind.NCCL)
     assert not trace.of(Kind.TRITON_KERNEL)
 
 
-def check_sends_are_refused():
-    with pytest.raises(NotImplementedError, match="leave 'send' out"):
-        qcomm.compress(FORMAT, dist.group.WORLD, also=["send"])
+def check_flat_gradients_have_no_race_and_one_wait():
+    @qcomm.compress(FORMAT)
+    def step():
+        x, out = values(RANKS * SMALL).fill_(1), values(SMALL)
+        in_backward(lambda: dist.all_reduce(x, async_op=True)).wait()
+        in_backward(lambda: reduce_scatter_single(out, x, async_op=True)).wait()
+        out.add_(1)
+
+    step()
+    with watch() as trace:
+        step()
+    assert not trace.races
+    assert not trace.dangling
+    assert trace.host_syncs == 2
 
 
 @cases({"sync": False, "async": True})
@@ -143,7 +164,7 @@ def check_a_graph_captures_a_region(async_op):
     x = values(SMALL)
 
     def call(format=FORMAT):
-        with region(format):
+        with region(format, activations=[x]):
             work = dist.all_reduce(x, async_op=async_op)
             assert not async_op or work.wait()
 
@@ -154,6 +175,24 @@ def check_a_graph_captures_a_region(async_op):
     if not async_op:
         with pytest.raises(RuntimeError, match="would repeat its noise"):
             capture(functools.partial(call, STOCHASTIC))
+
+
+def check_a_graph_captures_flat_gradients_exactly():
+    model = torch.nn.Module()
+    model.weight, model.forward = torch.nn.Parameter(values(SMALL)), lambda: None
+    model.weight.grad = values(SMALL)
+
+    @qcomm.compress(FORMAT)
+    def call():
+        model()
+        dist.all_reduce(model.weight.grad)
+
+    call()
+    with torch.cuda.graph(torch.cuda.CUDAGraph()), watch(expect_triton=False) as trace:
+        call()
+    assert trace.of(Kind.NCCL)
+    assert not trace.refused
+    assert not trace.of(Kind.TRITON_KERNEL)
 
 
 def check_a_profile_counts_without_stalling_the_host():

@@ -1,0 +1,138 @@
+"""What regions need of autograd, checkpointing, module hooks and Inductor that is private.
+
+tests/test_torch_autograd_private.py has a test for each name here.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, fx
+from torch.autograd.graph import Node
+from torch.nn.modules import module as nn_module
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+# torch numbers each hook anew, and compiled code would take a new number for another hook.
+_HOOK_KEY = -1
+_GLOBAL_HOOK_KEY = -2
+
+DispatchMode = TorchDispatchMode
+
+# The methods that are first given a checkpoint's function: as `recompute_fn`, and `run_function`.
+CHECKPOINT = torch.utils.checkpoint._CheckpointFrame, "__init__"
+REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction, "forward"
+
+
+def push_mode(mode: TorchDispatchMode) -> None:
+    """Unlike `with mode`, this changes only thread-local state, which autograd resets per node."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def pop_mode() -> None:
+    torch._C._pop_torch_dispatch_stack(None)
+
+
+def flatten(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    """What a value holds through tuples, lists and dicts, and a function that puts it back."""
+    leaves, structure = _pytree.tree_flatten(value, _is_leaf)
+    return leaves, lambda new: _pytree.tree_unflatten(new, structure)
+
+
+def accumulating() -> Tensor | None:
+    """The parameter whose gradient backward has just added up, while its hooks run."""
+    return getattr(torch._C._current_autograd_node(), "variable", None)
+
+
+def in_compiled_backward() -> bool:
+    function = getattr(torch._C._current_autograd_node(), "_forward_cls", None)
+    return hasattr(function, "_aot_id")
+
+
+def next_node_number() -> int:
+    return torch.autograd._get_sequence_nr()
+
+
+def nodes_since(first: int, outputs: Iterable[Tensor]) -> Iterator[Node]:
+    """The nodes behind `outputs` that this thread has made since `next_node_number` was `first`."""
+    numbers, seen = range(first, next_node_number()), set()
+    waiting: list[Any] = [each.grad_fn for each in outputs]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in seen and node._sequence_nr() in numbers:
+            seen.add(node)
+            waiting += (earlier for earlier, _ in node.next_functions)
+            yield node
+
+
+def hook_every_module(before: Callable[..., None]) -> Callable[[], object]:
+    """Register a global forward pre-hook, and return a function that removes it."""
+    nn_module._global_forward_pre_hooks[_GLOBAL_HOOK_KEY] = before
+    return lambda: nn_module._global_forward_pre_hooks.pop(_GLOBAL_HOOK_KEY)
+
+
+def hook_around(
+    module: Any, before: Callable[..., Any], after: Callable[..., Any]
+) -> Callable[[], None]:
+    """Run `before(module, args, kwargs)` ahead of a module's hooks, and `after` behind them.
+
+    `after(module, args, output)` runs on an exception too. Returns a function that removes both.
+    """
+    entries = [
+        (module._forward_pre_hooks, before),
+        (module._forward_pre_hooks_with_kwargs, True),
+        (module._forward_hooks, after),
+        (module._forward_hooks_always_called, True),
+    ]
+    for table, value in entries:
+        table[_HOOK_KEY] = value
+    module._forward_pre_hooks.move_to_end(_HOOK_KEY, last=False)
+
+    def remove() -> None:
+        for table, _ in entries:
+            del table[_HOOK_KEY]
+
+    return remove
+
+
+def edit_joint_graphs(
+    edit: Callable[[fx.Graph], None], version: Callable[[], str]
+) -> Callable[[], None]:
+    """Have Inductor call `edit` on each graph of forward and backward, after any pass that it has.
+
+    `version()` goes into its caches' keys. Returns a function that undoes this.
+    """
+    from torch._inductor import config
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    theirs: Any = config.joint_custom_pre_pass
+    others = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+
+    class Pass(CustomGraphPass):
+        def __call__(self, graph: fx.Graph) -> None:
+            for each in (*others, edit):
+                each(graph)
+
+        def uuid(self) -> Any:
+            keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in others]
+            return None if None in keys else (version(), *keys)
+
+    config.joint_custom_pre_pass = Pass()
+    return lambda: setattr(config, "joint_custom_pre_pass", theirs)
+
+
+def is_incoming_gradient(node: fx.Node) -> bool:
+    """Whether it is one of the inputs that backward gives to a joint graph."""
+    return node.op == "placeholder" and str(node.target).startswith("tangents")
+
+
+def recompile_on_hooks() -> None:
+    """Drop all compiled code. From now on, Dynamo compiles again when a module gains a hook."""
+    torch._dynamo.config.skip_nnmodule_hook_guards = False
+    torch.compiler.reset()
+
+
+def _is_leaf(value: object) -> bool:
+    """An object such as a key-value cache must stay itself, though torch could take it apart."""
+    return not isinstance(value, (tuple, list, dict))

@@ -1,0 +1,135 @@
+"""Tell what each collective of a compiled graph carries.
+
+Inductor's code shows neither layers nor ops while it runs, and its backward pass may repeat parts
+of forward. So before Inductor splits a graph into the two passes, each collective becomes an op of
+qcomm's, with what the graph says of its input. That op runs torch's, in a scope that says so too.
+"""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from qcomm import _torch_autograd, _torch_c10d
+from qcomm.collectives import scope
+from qcomm.interception import layers, patches, sources
+from qcomm.interception.patches import Undo
+
+_library = torch.library.Library("qcomm", "FRAGMENT")
+_has_layers = False
+
+
+def _define(op: Any) -> Any:
+    name = f"traced_{op.overloadpacket.__name__}"
+    facts = "bool is_gradient, bool is_in_layer, Tensor[] inputs"
+    _library.define(f"{name}({facts}, {_torch_c10d.arguments_of(op)}) -> Tensor")
+    _library.impl(name, functools.partial(_run, op), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"qcomm::{name}", lambda *args: op(*args[3:]), lib=_library)
+    return getattr(torch.ops.qcomm, name).default
+
+
+@_torch_c10d.never_traced
+def _run(op: Any, is_gradient: bool, is_in_layer: bool, inputs: list[Tensor], *args: Any) -> Tensor:
+    """`inputs` are those of the graph that the values come from, if a layer may hold the graph."""
+    now = scope.current()
+    if now is not None:
+        read = layers.memory_of(inputs)
+        named = [each.layer for each in now.visits if not each.activations.isdisjoint(read)]
+        named += [layer for rule in now.rules if is_in_layer for layer in rule.layers]
+        now = now._replace(layers=named, visits=())
+    with sources.named(sources.BACKWARD if is_gradient else sources.OTHER, now):
+        return _torch_c10d.waited(op(*args))
+
+
+_TRACED = {op: _define(op) for op in _torch_c10d.functional_collectives()}
+
+
+def install() -> Undo:
+    return _torch_autograd.edit_joint_graphs(_edit, lambda: f"{_digest()} {_has_layers}")
+
+
+def expect_layers() -> None:
+    """Compiled code outlasts a region, so once one names layers, all graphs allow for them."""
+    global _has_layers
+    if not _has_layers:
+        _has_layers = True
+        patches.apply([(install,)])
+        _torch_autograd.recompile_on_hooks()
+
+
+@functools.cache
+def _digest() -> str:
+    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+
+
+def _edit(graph: fx.Graph) -> None:
+    flows = _flows(graph)
+    roots: dict[fx.Node, frozenset[fx.Node]] = {}  # the graph's inputs that each value comes from
+    for node, read in flows.items():
+        own = frozenset([node] if node.op == "placeholder" else [])
+        roots[node] = own.union(*map(roots.__getitem__, read))
+    incoming = set(filter(_torch_autograd.is_incoming_gradient, flows))
+    gradients = {node for node in flows if not incoming.isdisjoint(roots[node])}
+    in_layers, has_marks = _in_layers(flows, gradients), any(map(_mark, flows))
+    for node in flows:
+        is_collective = node.target in _TRACED and isinstance(node.args[-1], str)
+        if is_collective and (_has_layers or node in gradients):
+            # A gradient lists none of forward's inputs, which backward would have to keep.
+            inputs = roots[node] & incoming or roots[node]
+            listed = sorted(inputs) if _has_layers and not has_marks else []
+            node.args = (node in gradients, node in in_layers, listed, *node.args)
+            node.target = _TRACED[node.target]
+            node.meta.pop("eager_input_vals", None)  # Inductor's record of the old arguments
+
+
+def _flows(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
+    """The floating-point inputs, and the floating-point values that follow, with what each reads.
+
+    They are in the order in which they were traced: forward's, and then backward's.
+    """
+    flows: dict[fx.Node, list[fx.Node]] = {}
+    for node in graph.nodes:
+        read = [each for each in node.all_input_nodes if each in flows and _takes_values(node)]
+        if _is_floating(node) and (read or node.op == "placeholder" or node.target in _TRACED):
+            flows[node] = read
+    return flows
+
+
+def _in_layers(flows: dict[fx.Node, list[fx.Node]], gradients: set[fx.Node]) -> set[fx.Node]:
+    """The activations between the marks of `layers.py`. Backward meets those in reverse."""
+    found: set[fx.Node] = set()
+    entered: list[set[fx.Node]] = []  # the activations of each layer that forward has yet to leave
+    for node, read in flows.items():
+        mark = _mark(node)
+        if node in gradients:
+            if mark == layers.LEAVES or (
+                not mark and not found.isdisjoint(gradients.intersection(read))
+            ):
+                found.add(node)
+            continue
+        holders = [each for each in entered if not each.isdisjoint(read)]
+        for each in holders:
+            each.add(node)
+        if mark == layers.ENTERS:
+            entered.append({node})
+        elif mark == layers.LEAVES and holders:
+            found |= holders[-1]
+            entered.remove(holders[-1])
+    return found
+
+
+def _mark(node: fx.Node) -> str | None:
+    is_product = node.target is torch.ops.aten.mul.Tensor
+    return node.meta.get("custom", {}).get("qcomm") if is_product else None
+
+
+def _takes_values(node: fx.Node) -> bool:
+    return getattr(node.target, "overloadpacket", None) not in layers.TAKE_NO_VALUES
+
+
+def _is_floating(node: fx.Node) -> bool:
+    values = _torch_autograd.flatten(node.meta.get("val"))[0]
+    return any(isinstance(each, Tensor) and each.is_floating_point() for each in values)

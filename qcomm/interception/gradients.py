@@ -1,0 +1,118 @@
+"""Tell whether a sum holds gradients, by where it comes from.
+
+It does if DDP or FSDP2 starts it, if a backward pass does, or if its tensor is the memory of some
+parameters' gradients. The parameters are those of every module that has run in a region.
+"""
+
+import warnings
+import weakref
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from qcomm import _torch, _torch_autograd, _torch_c10d, _torch_fsdp
+from qcomm.collectives.gradient_sums import Gradients
+from qcomm.collectives.scope import Scope
+from qcomm.interception import patches, sources, wrappers
+from qcomm.interception.calls import Call, Piece
+
+_modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+_weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+# The parameters whose gradients lay in each piece of memory, when that was last looked up.
+_owners: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Tensor]]]
+_owners = weakref.WeakKeyDictionary()
+
+
+def known(now: Scope, call: Call, piece: Piece, is_activation: bool) -> Gradients | None:
+    """What is known of the gradients in one piece of a sum, unless it is not known to hold any."""
+    (output, *_), inputs = piece
+    source, first, parameter = sources.current(now), inputs[0], _torch_autograd.accumulating()
+    if isinstance(source, Gradients):
+        fits = output.numel() == sum(each.width for each in source.segments)
+        return source if fits and len(inputs) == 1 else Gradients()
+    in_backward = source == sources.BACKWARD
+    # Under `create_graph=True`, only the parameter shows that DDP's hook is running.
+    may_be_bucket = call.collective == "all_reduce" and (in_backward or parameter is not None)
+    if may_be_bucket and (bucket := wrappers.ddp_bucket(first, call.group)):
+        return bucket
+    if not in_backward and is_activation:
+        return None
+    if len(inputs) > 1:
+        is_known = in_backward or all(_in_memory(each) == Gradients() for each in inputs)
+        return Gradients() if is_known else None
+    # Backward's matrices need no search, since their shapes say where their rows are.
+    if (not in_backward or first.dim() == 1) and (found := _in_memory(first)):
+        return found
+    if not in_backward or first.untyped_storage() in _weights:
+        return None
+    starts = _torch_fsdp.flat_parameter_starts(parameter, first.numel())
+    return Gradients(exact=[_edge(each) for each in starts if 0 < each < first.numel()])
+
+
+def watch_modules() -> patches.Undo:
+    # torch warns that a compiled module shows itself to a global hook twice, which does no harm.
+    warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hook")
+    return _torch_autograd.hook_every_module(_note)
+
+
+@_torch_c10d.never_traced
+def _note(module: nn.Module, inputs: object) -> None:
+    if not torch.compiler.is_compiling() and module not in _modules:
+        _modules.update(module.modules())
+        for parameter in module.parameters():
+            if not nn.parameter.is_lazy(parameter):
+                _weights.update(each.untyped_storage() for each in _torch.dense_parts(parameter))
+
+
+def _in_memory(tensor: Tensor) -> Gradients | None:
+    """If gradients lie in its memory. Whatever else lies there stays exact."""
+    spans = _spans(tensor)
+    if not spans:
+        _owners.clear()
+        for member in _torch.own_members(list(_modules)):
+            for gradient in _gradients_of(member) if isinstance(member, nn.Parameter) else ():
+                _owners.setdefault(gradient.untyped_storage(), []).append(weakref.ref(member))
+        spans = _spans(tensor)
+    if not spans:
+        return None
+    exact, covered, extent = [], 0, _extent(tensor)
+    for start, stop in [*spans, (extent, extent)]:
+        if start > covered:
+            exact.append(slice(covered, start))
+        elif 0 < start == covered < extent:
+            exact.append(_edge(start))
+        covered = max(covered, stop)
+    return Gradients(exact=tuple(exact)) if tensor.is_contiguous() or not exact else None
+
+
+def _spans(tensor: Tensor) -> list[tuple[int, int]]:
+    """Where gradients lie in a tensor's memory, in values from its start, in order."""
+    memory, spans = tensor.untyped_storage(), []
+    for owner in _owners.get(memory, ()):
+        for gradient in _gradients_of(owner()):
+            is_alike = gradient.untyped_storage() is memory and gradient.dtype is tensor.dtype
+            if is_alike and _extent(gradient) == gradient.numel():
+                start = int(gradient.storage_offset() - tensor.storage_offset())
+                spans.append((max(start, 0), min(start + gradient.numel(), _extent(tensor))))
+    return sorted((start, stop) for start, stop in spans if start < stop)
+
+
+def _gradients_of(parameter: Tensor | None) -> Iterator[Tensor]:
+    """Megatron and Transformer Engine add a parameter's gradients up in its `main_grad`."""
+    if parameter is not None:
+        for gradient in (parameter.grad, getattr(parameter, "main_grad", None)):
+            if isinstance(gradient, Tensor):
+                yield from _torch.dense_parts(gradient)
+
+
+def _extent(tensor: Tensor) -> int:
+    """The number of values from its first to its last in memory."""
+    return 1 + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def _edge(start: int) -> slice:
+    """The last value of one parameter, and the first of the next."""
+    return slice(start - 1, start + 1)

@@ -1,0 +1,136 @@
+"""Learn from DDP and FSDP2 which parameters lie where in the buffers that they sum.
+
+No hook is registered with a model, since DDP could never take it back.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from qcomm import _torch_autograd, _torch_ddp, _torch_fsdp
+from qcomm.collectives import scope
+from qcomm.collectives.accumulation import Earlier
+from qcomm.collectives.gradient_sums import Gradients
+from qcomm.collectives.layout import Segment
+from qcomm.collectives.scope import Scope
+from qcomm.integrations.ddp_accumulation import Accumulation
+from qcomm.integrations.ddp_parameters import bucket_layout
+from qcomm.integrations.fsdp_collectives import segments_of
+from qcomm.integrations.policy import FP32
+from qcomm.interception import patches, sources
+
+DDP, FSDP2 = "DDP", "FSDP2"
+
+
+class _Bucket(NamedTuple):
+    parameters: list[Tensor]
+    segments: list[Segment]
+    numel: int
+
+
+class _Buckets:
+    """Those of a DDP model with no communication hook. DDP sums them in order."""
+
+    def __init__(self, model: DistributedDataParallel) -> None:
+        self.version, self.group = _torch_ddp.bucket_version(model), model.process_group
+        self.all = [_bucket(each) for each in _torch_ddp.bucket_parameters(model)]
+        self.parameters = {parameter for each in self.all for parameter in each.parameters}
+        self.coming: list[_Bucket] = []  # in this backward pass
+        self.accumulation = Accumulation(self._before_adding)
+
+    def _before_adding(self) -> bool:
+        """The parameters' hooks stay between regions, and go in the first pass outside one."""
+        if not (scope.current() or Scope()).rules:
+            self.accumulation.close()
+            self.accumulation.syncs = True
+        return False
+
+    def take(self, tensor: Tensor) -> Gradients | None:
+        """If `tensor` is the next bucket. Some before it may have been too small, or skipped."""
+        for index, bucket in enumerate(self.coming):
+            if tensor.shape == (bucket.numel,):
+                del self.coming[: index + 1]
+                earlier = self.accumulation.take(bucket.parameters, tensor, packed=False)
+                held = Earlier(earlier, share=1 / self.group.size())
+                return Gradients(bucket.segments, held, wrapper=DDP)
+        return None
+
+
+_models: weakref.WeakKeyDictionary[DistributedDataParallel, _Buckets] = weakref.WeakKeyDictionary()
+_sharded: weakref.WeakKeyDictionary[Any, list[Segment]] = weakref.WeakKeyDictionary()
+
+
+def ddp_bucket(tensor: Tensor, group: dist.ProcessGroup) -> Gradients | None:
+    """What an all-reduce holds, if DDP has started it."""
+    parameter = _torch_autograd.accumulating()
+    for buckets in list(_models.values()):
+        is_its_turn = parameter is None or parameter in buckets.parameters
+        if buckets.group is group and is_its_turn and (found := buckets.take(tensor)):
+            return found
+    return None
+
+
+def needed() -> list[patches.Patch]:
+    return [
+        (patches.wrap, _torch_ddp.BEFORE_FORWARD, _before_forward),
+        (patches.wrap, _torch_ddp.WITHOUT_DATA, _without_data),
+        (patches.wrap, _torch_fsdp.reducing_method(), _post_backward),
+    ]
+
+
+def _before_forward(method: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    inputs = method(model, *args, **kwargs)
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled() and (now := scope.current()):
+        for rule in now.rules:
+            rule.is_excused |= not model.require_backward_grad_sync
+        known = _models.get(model)
+        if known and known.version != _torch_ddp.bucket_version(model):
+            _models.pop(model).accumulation.close()
+        if buckets := _expect(model, model.require_backward_grad_sync):
+            if buckets.accumulation.syncs:  # what the last pass left behind is of no more use
+                buckets.accumulation.close()
+            buckets.accumulation.syncs = model.require_backward_grad_sync
+            buckets.accumulation.watch(buckets.parameters if now.rules else ())
+    return inputs
+
+
+def _without_data(method: Callable[..., Any], model: DistributedDataParallel) -> None:
+    """Under `Join`, a rank that has run out of data sums zeros, in buckets that may be new."""
+    if known := _models.pop(model, None):
+        known.accumulation.close()
+    _expect(model, syncs=True)
+    with sources.named(sources.BACKWARD, scope.current()):
+        method(model)
+
+
+def _expect(model: DistributedDataParallel, syncs: bool) -> _Buckets | None:
+    if _torch_ddp.hook_states(model) or not _torch_ddp.has_buckets(model):
+        return None
+    if model not in _models:
+        _models[model] = _Buckets(model)
+    buckets = _models[model]
+    buckets.coming = list(buckets.all) if syncs else []
+    return buckets
+
+
+def _bucket(parameters: Sequence[Tensor]) -> _Bucket:
+    layouts = (bucket_layout(parameter, packed=False) for parameter in parameters)
+    segments = [Segment.of(f"#{index}", like, FP32, FP32) for index, like in enumerate(layouts)]
+    return _Bucket(list(parameters), segments, sum(each.width for each in segments))
+
+
+def _post_backward(method: Callable[..., Any], record: Any, *args: Any) -> None:
+    now = None if torch.compiler.is_compiling() else scope.current()
+    if now is None:
+        return method(record, *args)
+    if record not in _sharded:
+        group = _torch_fsdp.ShardedGroup(record, None)
+        _sharded[record] = segments_of(group, [f"#{index}" for index in range(len(group.cuts))])
+    segments = [_sharded[record][index] for index in _torch_fsdp.about_to_reduce(record)]
+    with sources.named(Gradients(segments, wrapper=FSDP2), now):
+        return method(record, *args)
