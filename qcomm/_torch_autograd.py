@@ -50,6 +50,12 @@ def in_compiled_backward() -> bool:
     return hasattr(function, "_aot_id")
 
 
+def is_built_in(node: Node) -> bool:
+    """Whether it is the derivative of one of ATen's ops, and not a custom function's."""
+    name = type(node).__name__
+    return getattr(torch._C._functions, name, None) is type(node) and name != "CppFunction"
+
+
 def next_node_number() -> int:
     return torch.autograd._get_sequence_nr()
 

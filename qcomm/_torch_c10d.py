@@ -60,9 +60,8 @@ def arguments_of(op: Any) -> str:
     return str(op._schema).partition("(")[2].rpartition(") ->")[0].replace("Any ", "str ")
 
 
-def waited(result: torch.Tensor) -> torch.Tensor:
-    """A functional collective's result, once it is ready."""
-    return torch.ops._c10d_functional.wait_tensor(result)
+# Gives a functional collective's result, once it is ready.
+waited = torch.ops._c10d_functional.wait_tensor.default
 
 
 def unbox_group(boxed: Any) -> dist.ProcessGroup:
@@ -79,25 +78,20 @@ def unbox_work(boxed: Any) -> dist.Work | None:
     return _C10D.Work.unbox(boxed)
 
 
-def box_work(work: Any) -> Any:
+def box_work(work: Any, latest: dict[int, Any]) -> Any:
     """For an op to return. C++ alone would not keep a subclass's methods alive.
 
-    Python code that calls a group's method gets `work` itself, which this thread holds until its
-    next call. Any other caller gets a stand-in that owns it, and has its `wait` and `get_future`.
+    Python code that calls a group's method gets `work` itself, which `latest` holds meanwhile, by
+    thread. Any other caller gets a stand-in that owns it, and has its `wait` and `get_future`.
     """
     frame = caller()
     is_pythons = frame and not _METHODS.isdisjoint(frame.f_code.co_names)
     if is_pythons and not _C10D._allow_inflight_collective_as_graph_input():
-        _handing_over.latest = work
+        latest[threading.get_ident()] = work  # gloo's threads crash on freeing a thread-local one
         return work.boxed()
     _handing_over.work = _Forwarding(work)
     stand_in: Any = dist.ProcessGroup.barrier(_courier(), _C10D.BarrierOptions())
     return stand_in.boxed()
-
-
-def drop_latest_work() -> None:
-    """Let go of what `box_work` holds, and so of its tensors."""
-    _handing_over.latest = None
 
 
 def future_for_cpp(work: Any) -> Future[Any]:

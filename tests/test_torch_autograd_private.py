@@ -94,6 +94,11 @@ def test_in_compiled_backward():
     assert seen == [False, True]
 
 
+def test_is_built_in():
+    outputs = _leaf().sin(), checkpoint(torch.sin, _leaf(), use_reentrant=True)
+    assert [_torch_autograd.is_built_in(each.grad_fn) for each in outputs] == [True, False]
+
+
 def test_nodes_since():
     x = _leaf().exp()
     first = _torch_autograd.next_node_number()

@@ -78,13 +78,13 @@ def test_unbox_reduction(intercepted):
 
 
 def _boxed(rank, world):
-    x, made = torch.ones(1), []
+    x, made, latest = torch.ones(1), [], {}
 
     def new():
         made.append(weakref.ref(work := Handle()))
         frames = [sys._getframe(2)]  # the kernel's caller, which a mock would keep
         with mock.patch.object(_torch_c10d, "caller", frames.pop):
-            return _torch_c10d.box_work(work)
+            return _torch_c10d.box_work(work, latest)
 
     _answers.extend([_torch_c10d.finished_work, new, new])
     assert type(dist.all_reduce(x, async_op=True)) is Handle
@@ -93,7 +93,7 @@ def _boxed(rank, world):
     with pytest.raises(KeyError, match="ours"):
         pending.wait()
     assert made[0]() is not None
-    _torch_c10d.drop_latest_work()
+    latest.clear()
     assert made[0]() is None
     return dist.all_reduce(x, async_op=True).is_completed()
 
@@ -173,9 +173,6 @@ def test_CALLBACK_METHODS():
         with mock.patch.object(kind, name) as method:
             getattr(Future(), name)(print)
         method.assert_called_once_with(print)
-
-
-test_drop_latest_work = test_box_work
 
 
 def _functional(rank, world):

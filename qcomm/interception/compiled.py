@@ -83,6 +83,18 @@ def _edit(graph: fx.Graph) -> None:
             node.args = (node in gradients, node in in_layers, listed, *node.args)
             node.target = _TRACED[node.target]
             node.meta.pop("eager_input_vals", None)  # Inductor's record of the old arguments
+            for user in list(node.users):
+                if user.target is _torch_c10d.waited:  # the new op waits by itself
+                    _bypass(user)
+    # Inductor would drop a mark too, but give its checkpoint's tags to the node before it.
+    for node in list(filter(_mark, graph.nodes)):
+        if all(user.op != "output" for user in node.users):
+            _bypass(node)
+
+
+def _bypass(node: fx.Node) -> None:
+    node.replace_all_uses_with(node.all_input_nodes[0])
+    node.graph.erase_node(node)
 
 
 def _flows(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:

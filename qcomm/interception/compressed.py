@@ -37,6 +37,7 @@ class _Group:
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _Group] = weakref.WeakKeyDictionary()
 # The groups whose next synchronous call must wait for that lane's stream.
 unjoined: set[weakref.ref[dist.ProcessGroup]] = set()
+_barriers: dict[int, dist.Work] = {}  # each thread's latest
 
 
 def start(
@@ -79,7 +80,7 @@ def start(
     _groups.setdefault(group, _Group()).lane = lane
     if not on_gloo:
         unjoined.add(weakref.ref(group, unjoined.discard))
-    return _torch_c10d.box_work(work)
+    return _torch_c10d.box_work(work, rule.latest)
 
 
 def after_ours(call: Call, torchs: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -95,7 +96,7 @@ def after_ours(call: Call, torchs: Callable[..., Any], arguments: Sequence[Any])
     elif lane and is_barrier and private_groups.checked_backend(group, lane.device) == "gloo":
         barrier: Any = _torch_c10d.unbox_work(torchs(*arguments))
         waiting = lane.start(lambda _: barrier.wait(), [torch.empty(0, device=lane.device)])
-        return _torch_c10d.box_work(waiting)
+        return _torch_c10d.box_work(waiting, _barriers)
     return torchs(*arguments)
 
 

@@ -28,11 +28,15 @@ TAKE_NO_VALUES = {
     *(_aten.new_empty, _aten.new_empty_strided, _aten.new_zeros, _aten.new_ones, _aten.new_full),
     *(_aten.rand_like, _aten.randn_like, _aten.randint_like),
 }
+# The commonest ops that only show the same memory in another way, and so need no note.
+_VIEWS = {_aten.view.default, _aten.t.default, _aten.transpose.int, _aten.detach.default}
 _FUNCTIONAL = set(_torch_c10d.functional_collectives())
 
 
 class Visit:
     """One call of a named layer."""
+
+    has_checkpoint = False  # that begins inside the layer
 
     def __init__(self, layer: nn.Module) -> None:
         self.layer, self.first_node = layer, _torch_autograd.next_node_number()
@@ -99,7 +103,9 @@ def after_layer(layer: nn.Module, inputs: object, output: Any) -> Any:
     if now is not None and now.visits and now.visits[-1].layer is layer:
         visit = leave(now)
         for node in _torch_autograd.nodes_since(visit.first_node, [values[i] for i in places]):
-            node.register_prehook(visit.before_node)
+            # torch's own nodes gather nothing, but may fetch a checkpoint's inputs from the host.
+            if visit.has_checkpoint or not _torch_autograd.is_built_in(node):
+                node.register_prehook(visit.before_node)
     return None
 
 
@@ -150,7 +156,7 @@ class _Follower(_torch_autograd.DispatchMode):
         if any(map(_torch.wraps_tensors, types)):  # such as DTensor, whose own ops come here next
             return NotImplemented
         now, kwargs = scope.current(), kwargs or {}
-        if now is None or not now.visits:
+        if now is None or not now.visits or op in _VIEWS:
             return op(*args, **kwargs)
         if op in _FUNCTIONAL or op.namespace == "c10d":
             return _collective(now, op, args, kwargs)

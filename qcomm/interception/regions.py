@@ -1,6 +1,7 @@
 """`compress` and `exact`: regions that put a rule in the thread's scope."""
 
 import contextlib
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from qcomm import _torch_c10d, checks
+from qcomm import checks
 from qcomm._torch_c10d import never_traced
 from qcomm.collectives import arguments, scope
 from qcomm.collectives.arguments import Group
@@ -53,7 +54,7 @@ class Region(contextlib.ContextDecorator):
             others.remove(rule)
         scope.replace(inner._replace(rules=tuple(others)))
         patches.release(rule.patches)
-        _torch_c10d.drop_latest_work()
+        rule.latest.pop(threading.get_ident(), None)
         if rule.fmt is not None and not (failure or rule.is_excused or rule in others):
             rule.is_excused = True
             warnings.warn(_why_nothing(rule, rule.fmt), RuntimeWarning, stacklevel=2)

@@ -42,6 +42,7 @@ class Rule:
     patches: Sequence[Patch] = ()  # that it needs
     is_excused: bool = False  # from saying that it compressed nothing
     reasons: set[str] = dataclasses.field(default_factory=set)  # for which it left calls exact
+    latest: dict[int, dist.Work] = dataclasses.field(default_factory=dict)  # handle, by thread
 
 
 class Verdict(NamedTuple):

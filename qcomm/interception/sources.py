@@ -63,7 +63,10 @@ def _add_callback(method: Callable[..., Any], future: Any, callback: Callable[..
 
 def _checkpoint(method: Callable[..., Any], frame: Any, *arguments: Any, **options: Any) -> None:
     method(frame, *arguments, **options)
-    frame.recompute_fn = _carried(OTHER, scope.current(), frame.recompute_fn)
+    now = scope.current()
+    frame.recompute_fn = _carried(OTHER, now, frame.recompute_fn)
+    for visit in now.visits if now else ():
+        visit.has_checkpoint = True
 
 
 def _reentrant_checkpoint(method: Callable[..., Any], context: Any, *arguments: Any) -> Any:

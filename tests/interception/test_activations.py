@@ -178,6 +178,11 @@ class Own(torch.autograd.Function):
         return None, context.x.grad
 
 
+def _offloaded(function, x):
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        return checkpoint.checkpoint(function, x, use_reentrant=False)
+
+
 CHECKPOINTS = {
     "torch's": functools.partial(checkpoint.checkpoint, use_reentrant=False),
     "reentrant": functools.partial(checkpoint.checkpoint, use_reentrant=True),
@@ -188,6 +193,7 @@ CHECKPOINTS = {
             [torch.ops.aten.mm.default]
         ),
     ),
+    "offloaded": _offloaded,
     "a framework's own": Own.apply,
 }
 

@@ -174,6 +174,10 @@ def written_to_out(m, x):
     return out
 
 
+def put(m, x):
+    return x.clone().index_put_((torch.tensor([0, 2]),), m.table[:2])
+
+
 def attend(m, x):
     return F.scaled_dot_product_attention(x * m.table, x * m.table, x)
 
@@ -310,7 +314,7 @@ def checkpointed(m, x):
 
 def test_mixing_survives_copying_checkpointing_compiling_and_exporting():
     block = nn.Sequential(nn.Linear(8, 8), Computes(attend, table=torch.rand(8, 8)))
-    block.append(Computes(written, table=torch.rand(8, 8)))
+    block.append(Computes(put, table=torch.rand(8, 8)))
     model = norm.convert(Computes(checkpointed, block=block), BF16)
     x = torch.randn(8, 8, dtype=BF16, requires_grad=True)
 
