@@ -1,4 +1,4 @@
-"""What a region adds to a call that it passes on to torch.
+"""What a region adds to a call that it passes on to torch, and to a layer that it names.
 
 The group is a fake one, so that the call itself takes next to no time. Its rival is the same call
 with qcomm's kernel switched off, as it is until a region is first entered.
@@ -56,6 +56,24 @@ def main():
         rows.append([name, f"{before:.1f}", f"{more:.1f}", verdict(more <= MOST)])
     print(f"Calls that a region passes on. Entering and leaving one takes {entering:.1f} µs.\n")
     print_table(["Call", "µs", "More µs", f"At most {MOST}"], rows)
+    _named_layer()
+
+
+def _named_layer():
+    layer = torch.nn.TransformerEncoderLayer(32, 2, 32, batch_first=True)
+    x = torch.ones(1, 4, 32, requires_grad=True)
+
+    def within(region):
+        def seconds():
+            with region:
+                return timer(lambda: layer(x).sum().backward(), 20)()
+
+        return seconds
+
+    regions = qcomm.exact(), qcomm.compress("rot8"), qcomm.compress("rot8", layers=layer)
+    times = [f"{each * 1e6:.0f}" for each in best(list(map(within, regions)), "cpu")]
+    print("\nA tiny transformer layer, forward and backward, in µs.\n")
+    print_table(["In no region", "In a region", "Named in layers="], [times])
 
 
 if __name__ == "__main__":

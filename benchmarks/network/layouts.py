@@ -43,9 +43,9 @@ LINES = {
 }
 
 
-def _profiled(step, steps):
+def _profiled(step, steps, gbits=1):
     dist.barrier()
-    with qcomm.profile(show=False) as traffic:
+    with qcomm.profile(show=False, gbits=gbits) as traffic:
         for _ in range(steps):
             step()
     return traffic
@@ -116,7 +116,7 @@ def _transformer(batch, _):
 
 def estimates(device, args):
     """The step's time that a profile foresees for a region, beside the time that it then takes."""
-    if device.type != "cpu" or not args.link:
+    if device.type != "cpu":
         return
     jobs = {
         name: LAYOUTS[name] for name in ("DDP", "ZeRO", "FSDP1", "FSDP2", "HSDP", "Tensor parallel")
@@ -126,18 +126,20 @@ def estimates(device, args):
     for name, make in jobs.items():
         job = make(Size(256, 4096) if name in SENDS_ACTIVATIONS else Size(1024, 64))
         before, found = [], {format: [] for format in args.formats}
+        link = _profiled(job.step, steps, gbits=None).estimate().gbits
         for _ in range(rounds):  # a machine's speed drifts, so each estimate is tried at once
             traffic = _profiled(job.step, steps)
             before.append(traffic.to_dict()["seconds"])
             for format, pairs in found.items():
                 with qcomm.compress(format):
                     taken = _profiled(job.step, steps).to_dict()["seconds"]
-                pairs.append((taken, traffic.estimate(format, args.link).seconds_after / taken - 1))
+                pairs.append((taken, traffic.estimate(format, link).seconds_after / taken - 1))
         medians = [
             list(map(statistics.median, zip(*pairs, strict=True))) for pairs in found.values()
         ]
         cells = [f"{taken / steps * 1e3:.0f} ({error:+.0%})" for taken, error in medians]
         met = verdict(all(abs(error) <= 0.25 for _, error in medians))
-        rows.append([name, f"{statistics.median(before) / steps * 1e3:.0f}", *cells, met])
+        profiled = f"{statistics.median(before) / steps * 1e3:.0f}"
+        rows.append([name, f"{link:.3g}", profiled, *cells, met])
     title = "A step in fp32: median ms (the error of the profile's estimate)"
-    show(title, ["", "Profiled", *args.formats, "Within 25%"], rows)
+    show(title, ["", "Gbit/s measured", "Profiled", *args.formats, "Within 25%"], rows)

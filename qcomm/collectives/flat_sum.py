@@ -23,6 +23,8 @@ _RUN = 8  # neighbouring values whose mean magnitude is taken, so that none is s
 # A run is swamped if its block has one that is so many times larger. That marks about one block in
 # a hundred of GPT-2's matrices, and at half this ratio several times as many.
 _CONTRAST = 16
+_LEEWAY = 4  # times by which one value of a small gradient may pass its run's mean
+_CACHED = 1 << 14  # runs that a CPU takes at a time
 _REACH, _RANGE = 7, 2.0**30  # a `rot` block that is 2**39 under one of its 7 neighbours is lost
 _SWAMPED, _EXACT = 1, 2
 _APART = {_SWAMPED: get_format("bf16"), _EXACT: get_format("fp32")}
@@ -45,32 +47,41 @@ def flat_sum(
     block = _BLOCK if fmt.codec == "rot" else math.lcm(_BLOCK, fmt.group_size)
     known = _known_marks(exact, len(rows), len(output), block).to(values.device, non_blocking=True)
     for window in slicing.windows(slice(0, len(output)), block, len(rows)):
-        padded = torch.nn.functional.pad(rows[:, window], (0, -length(window) % block))
-        blocks, first = padded.view(len(rows), -1, block), window.start // block
-        ours = torch.maximum(_swamped(blocks), known[:, first : first + blocks.shape[1]])
+        count, first = math.ceil(length(window) / block), window.start // block
         with route.scratch:
+            blocks = route.scratch.take(len(rows), count, block, dtype=values.dtype)
+            blocks[:, -1] = 0
+            blocks.flatten(1)[:, : length(window)] = rows[:, window]
+            ours = torch.maximum(_swamped(blocks), known[:, first : first + count])
             shares = route.zeroed_shares(ours.numel())
             shares.view(-1)[: ours.numel()] = ours.view(-1)
-            marks = route.largest(shares)[: ours.numel()].to("cpu", copy=True).view(ours.shape)
+            marks = route.largest(shares)[: ours.numel()].cpu().view(ours.shape)
+            output[window] = _sum(route, blocks, marks, fmt, divisor, encoder)[: length(window)]
 
-        apart = []
-        for mark, wide in _APART.items():
-            places = (marks == mark).nonzero()
-            is_ours = (places[:, 0] == route.rank % len(rows)).nonzero()[:, 0]
-            places, is_ours = (t.to(values.device, non_blocking=True) for t in (places, is_ours))
-            taken = blocks[places[:, 0], places[:, 1]]
-            blocks[places[:, 0], places[:, 1]] = taken.new_zeros(())
-            _all_reduce(route, taken.view(-1), wide, divisor, Encoder())
-            apart.append((places[is_ours, 1], taken[is_ours]))
 
-        result = padded[0] if len(rows) == 1 else torch.empty_like(padded[0])
-        if len(rows) == 1:
-            _all_reduce(route, result, fmt, divisor, encoder)
-        else:
-            reduce_scatter(route, result, padded, slice(0, len(result)), fmt, divisor, encoder)
-        for columns, sums in apart:
-            result.view(-1, block)[columns] = sums
-        output[window] = result[: length(window)]
+def _sum(
+    route: Route, blocks: Tensor, marks: Tensor, fmt: Format, divisor: float, encoder: Encoder
+) -> Tensor:
+    """This rank's row of the sum of the [rows, blocks, values], which it overwrites."""
+    places, apart = marks.nonzero(), []
+    for mark, wide in _APART.items():
+        chosen = places[marks[places.unbind(1)] == mark]
+        ours = (chosen[:, 0] == route.rank % len(blocks)).nonzero()[:, 0]
+        chosen, ours = (each.to(blocks.device, non_blocking=True) for each in (chosen, ours))
+        taken = blocks[chosen.unbind(1)]
+        blocks[chosen.unbind(1)] = taken.new_zeros(())
+        _all_reduce(route, taken.view(-1), wide, divisor, Encoder())
+        apart.append((chosen[ours, 1], taken[ours]))
+
+    rows = blocks.flatten(1)
+    if len(rows) == 1:
+        _all_reduce(route, result := rows[0], fmt, divisor, encoder)
+    else:
+        result = route.scratch.take(rows.shape[1], dtype=rows.dtype)
+        reduce_scatter(route, result, rows, slice(0, len(result)), fmt, divisor, encoder)
+    for columns, sums in apart:
+        result.view(blocks.shape[1:])[columns] = sums
+    return result
 
 
 def _all_reduce(
@@ -91,15 +102,24 @@ def _known_marks(exact: Sequence[slice], height: int, width: int, block: int) ->
 
 def _swamped(blocks: Tensor) -> Tensor:
     """A mark for each of the [rows, blocks, values]. Runs of zeros are safe, and do not count."""
-    magnitudes = blocks.abs().float()
-    runs = magnitudes.unflatten(2, (-1, _RUN)).mean(3)
+    runs = _mean_magnitudes(blocks.view(-1, _RUN)).view(*blocks.shape[:2], -1)
     peaks = runs.amax(2)
     nearby = torch.nn.functional.max_pool1d(peaks, 2 * _REACH + 1, 1, _REACH)
     least = torch.maximum(peaks / _CONTRAST, nearby / _RANGE)
-    runs.masked_fill_(runs == 0, math.inf)
+    runs.masked_fill_(runs.logical_not(), math.inf)
     marks = runs.amin(2) < least
+    first, last = (blocks[:, :, end].abs() / _LEEWAY for end in (0, -1))
     # A small gradient in the next block, or the last, may reach a few values into this one.
-    marks[:, 1:] |= torch.maximum(runs[:, :-1, -1], magnitudes[:, 1:, 0] / 4) < least[:, 1:]
-    marks[:, :-1] |= torch.maximum(runs[:, 1:, 0], magnitudes[:, :-1, -1] / 4) < least[:, :-1]
+    marks[:, 1:] |= torch.maximum(runs[:, :-1, -1], first[:, 1:]) < least[:, 1:]
+    marks[:, :-1] |= torch.maximum(runs[:, 1:, 0], last[:, :-1]) < least[:, :-1]
     marks[:, 0] = marks[:, -1] = True  # whose neighbours are out of sight
     return marks.to(torch.uint8)
+
+
+def _mean_magnitudes(runs: Tensor) -> Tensor:
+    """On a CPU a product is several times as quick as `mean`, in pieces that stay in cache."""
+    means = runs.new_empty(len(runs), dtype=torch.float32)
+    weights, step = means.new_full((_RUN,), 1 / _RUN), _CACHED if runs.is_cpu else len(runs)
+    for some, out in zip(runs.split(step), means.split(step), strict=True):
+        torch.mv(some.abs().float(), weights, out=out)
+    return means

@@ -53,12 +53,13 @@ def job(
     settings["contents"] = "gradients by parameter" if segments else "flat gradients"
 
     def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
-        network.agree(settings)
+        if not (segments and network.kinds_seen):  # a reducer checks, but only once it has a route
+            network.agree(settings)
         if not segments:
             flat_sum(network.route, out, values, fmt, divisor, encoder, known.exact)
             return
         reducer = network.reducer_of(_new_reducer, *segments)
-        reduction = Reduction(segments, divisor, {}, earlier=known.earlier)
+        reduction = Reduction(segments, divisor, settings, earlier=known.earlier)
         if shards == 1:
             reducer.all_reduce(network.route, values, reduction)
         else:  # a reducer balances its input in place, which only FSDP2's own buffer allows

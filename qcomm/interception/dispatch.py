@@ -24,18 +24,16 @@ def install() -> list[patches.Patch]:
 
 def _kernel(op: Op, torchs: Callable[..., Any], below: Any) -> Callable[..., Any]:
     """Crossing into Python takes most of the 10 µs that a call may cost, so few are read whole."""
-    numel, is_barrier = op.numel, op.collective == "barrier"
-    current, unjoined = scope.current, compressed.unjoined
+    is_barrier, current, unjoined = op.collective == "barrier", scope.current, compressed.unjoined
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         now = current()
         is_plain = now is None or not (now.rules or now.watchers)
         if now and now.rules:
             topology.announce()  # the process group may have been made inside the region
-            if numel and not now.watchers:
-                size = numel(arguments)
-                if is_plain := all(size < rule.min_numel for rule in now.rules):
-                    now.rules[0].reasons.add(rules.SMALL)
+            if not now.watchers and (reason := rules.at_a_glance(now.rules, op, arguments)):
+                is_plain = True
+                rules.note(now.rules, op.collective, reason)
         if is_plain and not (is_barrier or unjoined):
             return torchs(keys & below, *arguments)
         return _handle(op, now or _NO_SCOPE, functools.partial(torchs, keys & below), arguments)
@@ -52,8 +50,7 @@ def _handle(op: Op, now: Scope, torchs: Callable[..., Any], arguments: tuple[Any
             ours.append((piece, verdict.gradients))
             continue
         theirs.append(piece)
-        for each in now.rules if call.collective != "barrier" else ():
-            each.reasons.add(verdict.reason)
+        rules.note(now.rules, op.collective, verdict.reason)
         for watcher in now.watchers:
             watcher.saw(call._replace(pieces=[piece]), verdict)
     if not (rule and ours):

@@ -27,6 +27,8 @@ EFFICIENCY = 0.95  # of a link, after packet headers
 _SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
 _CALL_SECONDS = {"cpu": 5e-4}  # of Python and agreement in a call; see docs/performance.md
 _OTHER_CALL_SECONDS = 1e-4  # the host's, where kernels are only queued
+# Balancing a hook's gradients, and marking a flat buffer's, cost so many of the codec's trips.
+_BALANCING, _MARKING = 1, 3
 _SAMPLE = 1 << 22  # values on which to time the kernels
 
 _HOOKS = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # once their warm-up is over
@@ -156,9 +158,10 @@ def _kernel_seconds(row: Row, fmt: Format | None, device: torch.device) -> float
     chosen = _format(row, fmt)
     if chosen is None:
         return 0
-    trips = (1.5 if row.collective == "all_reduce" else 1) * row.values
+    trips = 1.5 if row.collective == "all_reduce" else 1
+    trips += _BALANCING if row.detail else _MARKING
     per_call = _CALL_SECONDS.get(device.type, _OTHER_CALL_SECONDS)
-    return trips * _round_trip(chosen, device) + row.calls * per_call
+    return trips * row.values * _round_trip(chosen, device) + row.calls * per_call
 
 
 @functools.cache

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -14,16 +14,18 @@ from qcomm.collectives.gradient_sums import Gradients
 from qcomm.collectives.scope import Scope
 from qcomm.formats import Format
 from qcomm.interception import gradients, sources, topology
-from qcomm.interception.calls import Call, Piece
+from qcomm.interception.calls import Call, Op, Piece
 from qcomm.interception.patches import Patch
 
 SUMS = ("all_reduce", "reduce_scatter")
 MOVES = ("all_gather", "all_to_all")
+_ROUNDED = SUMS + MOVES
 MIN_NUMEL = 16384
 
-SMALL = "fewer values than min_numel"
 UNKNOWN = "not known to be a gradient, or an activation in a named layer"
 COMPILED = "in a backward pass that Inductor did not compile inside a region"
+_NEVER, _IN_EXACT = "this collective is never rounded", "inside exact()"
+_SMALL = "fewer values than min_numel"
 _LOCAL = "its group is inside one node"
 
 _BITS = {torch.float32: 32, torch.bfloat16: 16, torch.float16: 16}
@@ -60,12 +62,29 @@ def deciding(rules: Sequence[Rule], call: Call) -> Rule | None:
     return None
 
 
+def at_a_glance(rules: Sequence[Rule], op: Op, arguments: Sequence[Any]) -> str | None:
+    """A reason for which `judge` would leave a whole call exact, if one is quick to find."""
+    if op.collective not in _ROUNDED:
+        return _NEVER
+    if rules[0].fmt is None:
+        return _IN_EXACT
+    if op.numel and op.numel(arguments) < min([rule.min_numel for rule in rules]):
+        return _SMALL
+    return None
+
+
+def note(rules: Sequence[Rule], collective: str, reason: str) -> None:
+    if collective != "barrier":
+        for rule in rules:
+            rule.reasons.add(reason)
+
+
 def judge(now: Scope, rule: Rule | None, call: Call, piece: Piece) -> Verdict:
     """The quickest tests are first."""
-    if call.collective not in SUMS + MOVES:
-        return Verdict("this collective is never rounded")
+    if call.collective not in _ROUNDED:
+        return Verdict(_NEVER)
     if rule and rule.fmt is None:
-        return Verdict("inside exact()")
+        return Verdict(_IN_EXACT)
     if reason := _obstacle(call, piece, rule.min_numel if rule else MIN_NUMEL):
         return Verdict(reason)
     if rule and topology.was_found_inside_a_node(call.group):
@@ -105,7 +124,7 @@ def _obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
         return "not fp32, bf16 or fp16"
     numel = first.numel() if len(whole) == 1 else sum(each.numel() for each in whole)
     if numel < min_numel and call.collective != "all_to_all":  # whose sizes differ by rank
-        return SMALL
+        return _SMALL
     if call.collective in SUMS and _reduction(call) not in (_SUM, _AVG):
         return "neither SUM nor AVG"
     if first.layout is not torch.strided or first.is_meta:
