@@ -66,19 +66,21 @@ def _digest() -> str:
 
 
 def _edit(graph: fx.Graph) -> None:
+    gradients = set(filter(_torch_autograd.is_incoming_gradient, graph.nodes))
+    for node in graph.nodes:
+        if not gradients.isdisjoint(node.all_input_nodes):
+            gradients.add(node)
     flows = _flows(graph)
     roots: dict[fx.Node, frozenset[fx.Node]] = {}  # the graph's inputs that each value comes from
     for node, read in flows.items():
         own = frozenset([node] if node.op == "placeholder" else [])
         roots[node] = own.union(*map(roots.__getitem__, read))
-    incoming = set(filter(_torch_autograd.is_incoming_gradient, flows))
-    gradients = {node for node in flows if not incoming.isdisjoint(roots[node])}
     in_layers, has_marks = _in_layers(flows, gradients), any(map(_mark, flows))
     for node in flows:
         is_collective = node.target in _TRACED and isinstance(node.args[-1], str)
         if is_collective and (_has_layers or node in gradients):
             # A gradient lists none of forward's inputs, which backward would have to keep.
-            inputs = roots[node] & incoming or roots[node]
+            inputs = roots[node] & gradients if node in gradients else roots[node]
             listed = sorted(inputs) if _has_layers and not has_marks else []
             node.args = (node in gradients, node in in_layers, listed, *node.args)
             node.target = _TRACED[node.target]
@@ -104,8 +106,10 @@ def _flows(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
     """
     flows: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
-        read = [each for each in node.all_input_nodes if each in flows and _takes_values(node)]
-        if _is_floating(node) and (read or node.op == "placeholder" or node.target in _TRACED):
+        read = [each for each in node.all_input_nodes if each in flows]
+        read = read if layers.passes_values_on(node.target) else []
+        is_kept = read or node.op == "placeholder" or node.target in _TRACED or _mark(node)
+        if is_kept and _is_floating(node):
             flows[node] = read
     return flows
 
@@ -136,10 +140,6 @@ def _in_layers(flows: dict[fx.Node, list[fx.Node]], gradients: set[fx.Node]) -> 
 def _mark(node: fx.Node) -> str | None:
     is_product = node.target is torch.ops.aten.mul.Tensor
     return node.meta.get("custom", {}).get("qcomm") if is_product else None
-
-
-def _takes_values(node: fx.Node) -> bool:
-    return getattr(node.target, "overloadpacket", None) not in layers.TAKE_NO_VALUES
 
 
 def _is_floating(node: fx.Node) -> bool:

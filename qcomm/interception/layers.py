@@ -1,12 +1,13 @@
 """Follow the activations through a layer that a region names.
 
 A layer's first floating-point argument is an activation, and so is each floating-point tensor that
-an op computes from one. A dispatch mode sees those ops, and notes the memory of their results. So a
-weight is no activation, however it was cast or copied, and nor is a mask or a count. In backward,
-the same goes for the gradients that reach the layer's nodes.
+an op computes from one, other than a statistic. A dispatch mode sees those ops, and notes the
+memory of their results. So a weight is no activation, however it was cast or copied, and nor is a
+mask or a count. In backward, the same goes for the gradients that reach the layer's nodes.
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -23,14 +24,16 @@ from qcomm.interception.patches import Undo
 ENTERS, LEAVES = "enters a layer", "leaves a layer"  # marks in a compiled graph, under "qcomm"
 
 _aten = torch.ops.aten
-TAKE_NO_VALUES = {
+_TAKE_NO_VALUES = {
     *(_aten.empty_like, _aten.zeros_like, _aten.ones_like, _aten.full_like),
     *(_aten.new_empty, _aten.new_empty_strided, _aten.new_zeros, _aten.new_ones, _aten.new_full),
     *(_aten.rand_like, _aten.randn_like, _aten.randint_like),
 }
 # The commonest ops that only show the same memory in another way, and so need no note.
 _VIEWS = {_aten.view.default, _aten.t.default, _aten.transpose.int, _aten.detach.default}
+_BATCH_STATISTICS = _aten.batch_norm_stats.default
 _FUNCTIONAL = set(_torch_c10d.functional_collectives())
+_visited: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # in a forward pass
 
 
 class Visit:
@@ -85,7 +88,10 @@ def before_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         values = _marked(values, first, ENTERS)
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
     now = scope.current()
-    if now is not None and any(layer in rule.layers for rule in now.rules):
+    # A region around backward alone must not round a repeat of what forward left exact.
+    is_due = layer in _visited or not _torch.in_backward()
+    if now is not None and is_due and any(layer in rule.layers for rule in now.rules):
+        _visited.add(layer)
         visit = Visit(layer)
         visit.activations.update(memory_of(values[index] for index in first))
         scope.replace(now._replace(visits=(*now.visits, visit)))
@@ -167,15 +173,22 @@ class _Follower(_torch_autograd.DispatchMode):
 
         result, kind = op(*args, **kwargs), getattr(op, "overloadpacket", op)
         # A rank with no tokens must find the same as its peers, so its empty tensors count.
-        if kind not in TAKE_NO_VALUES or not result.numel():
+        if passes_values_on(op) or (kind in _TAKE_NO_VALUES and not result.numel()):
             read = args[1:2] if kind is _aten.copy_ else args
             _pass_on(now, memory_of(read), memory_of([result]), overwrites=kind is _aten.copy_)
         return result
 
 
+@functools.cache
+def passes_values_on(op: Any) -> bool:
+    """Whether an op makes activations of activations. A sum or a mean makes a statistic."""
+    is_statistic = torch.Tag.reduction in getattr(op, "tags", ()) or op is _BATCH_STATISTICS
+    return not is_statistic and getattr(op, "overloadpacket", None) not in _TAKE_NO_VALUES
+
+
 def _collective(now: Scope, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """A `c10d` op takes its outputs first, and then its inputs unless those are the same."""
-    is_in_place = op in _FUNCTIONAL or not isinstance(args[1], Tensor | list)
+    is_in_place = op in _FUNCTIONAL or not any(isinstance(x, Tensor | list) for x in args[1:2])
     read = memory_of([args[0 if is_in_place else 1]])
     layers = [each.layer for each in now.visits if all(map(each.activations.__contains__, read))]
     with scope.entered(now._replace(layers=layers)):

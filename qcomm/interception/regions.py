@@ -119,8 +119,8 @@ def compress(
 
     Raises:
         TypeError: `group` is not a group or mesh, or another argument has the wrong type.
-        ValueError: the format hides NaN or Inf; `also` names something else; `min_numel` is
-            negative; or the ranks disagree.
+        ValueError: the format hides NaN or Inf, or is stochastic and there are `layers`; `also`
+            names something else; `min_numel` is negative; or the ranks disagree.
         NotImplementedError: a call's back end is neither gloo nor NCCL.
         RuntimeError: it is entered inside compiled code, or `group` is given before there is a
             process group.
@@ -129,6 +129,11 @@ def compress(
     fmt = arguments.wire_format("format", format)
     checks.count("min_numel", min_numel)
     collectives, named = rules.SUMS + _checked(also), named_layers.checked(layers)
+    if named and fmt.is_stochastic:
+        raise ValueError(
+            f"format={fmt.spec!r} is stochastic, so a forward pass that backward repeats would "
+            "give other activations; with layers=, use a deterministic format"
+        )
     groups = None
     if group is not None:
         groups = set(map(topology.ranks_of, arguments.groups(group, getattr(group, "ndim", 1))))

@@ -46,6 +46,7 @@ def _what_a_layer_sends(rank, world, mode):
             "counts": chosen,
             "positions": x.argsort().float(),
             "a mask": mask,
+            "a statistic": torch.stack([x, 2 * x]).square().mean(0) + 1,
             "the input": x,
             "a product": (x @ weight).tanh().detach(),
             "a cast": x.bfloat16(),
@@ -71,7 +72,7 @@ def _what_a_layer_sends(rank, world, mode):
 def test_only_what_is_computed_from_the_input_is_rounded(ranks, mode):
     rounded, exact = ranks("ab").run(_what_a_layer_sends, mode)[0]
     assert rounded == ["the input", "a product", "a cast", "a gathered input", "a filled buffer"]
-    assert len(exact) == 7
+    assert len(exact) == 8
 
 
 class Block(nn.Module):
@@ -247,6 +248,11 @@ def _repeated(rank, world, kind):
     twice(before.seen, False)
     assert_identical(named.seen)
 
+    y = wrapper(late := Summing([]), x)
+    with compressing_nothing(qcomm.compress("rot4", layers=late)):
+        y.sum().backward()
+    twice(late.seen, False)
+
     if kind != "a framework's own":  # torch's remember the regions that forward ran in
         spared, named = Summing([]), Summing([])
         with qcomm.compress("rot4", layers=[spared, named]):
@@ -265,7 +271,7 @@ def test_a_repeated_forward_pass_gives_the_same_bits(ranks, kind):
 
 
 class Gathering(nn.Module):
-    """Its output holds the weights that it gathered, and the sum of its input."""
+    """Its output holds the weights that it gathered, and sums of its input and of a statistic."""
 
     def __init__(self, world):
         super().__init__()
@@ -276,7 +282,9 @@ class Gathering(nn.Module):
     def forward(self, x):
         weight = self.weight.to(torch.bfloat16).redistribute(placements=[Replicate()]).to_local()
         total = functional.all_reduce(x.detach() * 2, "sum", dist.group.WORLD)
-        return weight, total, (x * total).sum()
+        squares = torch.stack([x, x]).detach().square().sum(0)
+        statistic = functional.all_reduce(squares, "sum", dist.group.WORLD)
+        return weight, total, statistic, (x * total).sum()
 
 
 def _weights_and_repeats_when_compiled(rank, world, how, backend, is_named):
@@ -291,9 +299,10 @@ def _weights_and_repeats_when_compiled(rank, world, how, backend, is_named):
     region = qcomm.compress("rot4", layers=[layer] * is_named, also=MOVES)
     is_rounded = is_named and (how, backend) != ("whole", "aot_eager")
     with region if is_rounded else compressing_nothing(region):
-        weight, total, loss = run(x)
+        weight, total, statistic, loss = run(x)
         loss.backward()
     assert_identical([weight + 0, normal((256, 128), 0).bfloat16()])
+    assert_identical([statistic + 0, sum(2 * each.square() for each in data(world, 128, 128))])
     assert_identical([x.grad, total + 0])  # which backward computes again, in a checkpoint
     assert torch.equal(total, 2 * sum(data(world, 128, 128))) != is_rounded
 

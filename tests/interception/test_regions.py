@@ -351,6 +351,7 @@ def test_the_compiler_never_drops_a_region(ranks):
     [
         ({"also": "send"}, TypeError, r"pass also=\('send',\)"),
         ({"also": ("broadcast",)}, ValueError, "also has 'broadcast'"),
+        ({"layers": LAYER, "format": "mx4:stochastic_casting=true"}, ValueError, "is stochastic"),
         ({"layers": "blocks"}, TypeError, "layers must be a module or a list"),
         ({"layers": [torch.ones(1)]}, TypeError, "as in layers=model.layers"),
         ({"layers": torch.nn.Linear}, TypeError, "but has <class"),
