@@ -199,7 +199,7 @@ LOCAL = {
         "RuntimeError": lambda: in_compiled_code(qcomm.profile().__enter__),
     },
     "Traffic.estimate": {
-        "TypeError": (qcomm.profile(), "rot6", None),
+        "TypeError": (qcomm.profile(), "rot6", "100G"),
         "ValueError": (qcomm.profile(), "rot6", float("nan")),
         "RuntimeError": (qcomm.profile(), "rot6", 1),
     },

@@ -118,8 +118,10 @@ def _swamped(blocks: Tensor) -> Tensor:
 
 def _mean_magnitudes(runs: Tensor) -> Tensor:
     """On a CPU a product is several times as quick as `mean`, in pieces that stay in cache."""
+    if not runs.is_cpu:
+        return runs.abs().mean(1, dtype=torch.float32)
     means = runs.new_empty(len(runs), dtype=torch.float32)
-    weights, step = means.new_full((_RUN,), 1 / _RUN), _CACHED if runs.is_cpu else len(runs)
-    for some, out in zip(runs.split(step), means.split(step), strict=True):
+    weights = means.new_full((_RUN,), 1 / _RUN)
+    for some, out in zip(runs.split(_CACHED), means.split(_CACHED), strict=True):
         torch.mv(some.abs().float(), weights, out=out)
     return means

@@ -31,9 +31,9 @@ from tests.streams.workloads import (
 
 
 @contextlib.contextmanager
-def region(format=FORMAT, *, activations=()):
+def region(activations):
     """It rounds these tensors, and what is computed from them."""
-    with everything(format), in_layer(None):
+    with everything(FORMAT), in_layer(None):
         scope.current().visits[-1].activations.update(t.untyped_storage() for t in activations)
         yield
 
@@ -161,10 +161,14 @@ def check_flat_gradients_have_no_race_and_one_wait():
 
 @cases({"sync": False, "async": True})
 def check_a_graph_captures_a_region(async_op):
-    x = values(SMALL)
+    x, matrix = values(SMALL), values(2**16).view(256, 256)
 
-    def call(format=FORMAT):
-        with region(format, activations=[x]):
+    @qcomm.compress(STOCHASTIC)
+    def with_noise():
+        in_backward(lambda: dist.all_reduce(matrix))
+
+    def call():
+        with region(activations=[x]):
             work = dist.all_reduce(x, async_op=async_op)
             assert not async_op or work.wait()
 
@@ -174,7 +178,7 @@ def check_a_graph_captures_a_region(async_op):
     assert not foreign(graph, trace, [x])
     if not async_op:
         with pytest.raises(RuntimeError, match="would repeat its noise"):
-            capture(functools.partial(call, STOCHASTIC))
+            capture(with_noise)
 
 
 def check_a_graph_captures_flat_gradients_exactly():
