@@ -62,7 +62,9 @@ def expect_layers() -> None:
 
 @functools.cache
 def _digest() -> str:
-    return hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+    """Of the code that decides the marks, so that Inductor's caches keep none from another."""
+    code = b"".join(Path(each).read_bytes() for each in (__file__, layers.__file__))
+    return hashlib.sha256(code).hexdigest()
 
 
 def _edit(graph: fx.Graph) -> None:
