@@ -3,6 +3,7 @@
 tests/test_torch_autograd_private.py has a test for each name here.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -110,22 +111,31 @@ def edit_joint_graphs(
     `version()` goes into its caches' keys. Returns a function that undoes this.
     """
     from torch._inductor import config
-    from torch._inductor.custom_graph_pass import CustomGraphPass
 
     theirs: Any = config.joint_custom_pre_pass
     others = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+    config.joint_custom_pre_pass = _pass_class()(others, edit, version)
+    return lambda: setattr(config, "joint_custom_pre_pass", theirs)
+
+
+@functools.cache
+def _pass_class() -> Any:
+    """Its base comes with Inductor, which takes a second to import."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
 
     class Pass(CustomGraphPass):
+        def __init__(self, others: list[Any], edit: Any, version: Callable[[], str]) -> None:
+            self._others, self._edit, self._version = others, edit, version
+
         def __call__(self, graph: fx.Graph) -> None:
-            for each in (*others, edit):
+            for each in (*self._others, self._edit):
                 each(graph)
 
         def uuid(self) -> Any:
-            keys = [each.uuid() if isinstance(each, CustomGraphPass) else None for each in others]
-            return None if None in keys else (version(), *keys)
+            keys = [p.uuid() if isinstance(p, CustomGraphPass) else None for p in self._others]
+            return None if None in keys else (self._version(), *keys)
 
-    config.joint_custom_pre_pass = Pass()
-    return lambda: setattr(config, "joint_custom_pre_pass", theirs)
+    return Pass
 
 
 def is_incoming_gradient(node: fx.Node) -> bool:

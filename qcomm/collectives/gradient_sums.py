@@ -1,6 +1,5 @@
 """One of torch's own sums as a job, once a region knows that it holds gradients."""
 
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,12 +13,11 @@ from qcomm.collectives.flat_sum import flat_sum
 from qcomm.collectives.lane import Job
 from qcomm.collectives.layout import Segment
 from qcomm.collectives.nodes import Network
-from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.collectives.reducer import Reduction, without_residuals
 from qcomm.formats import Format, get_format
 
 _VALUES_PER_EXPONENT = 32  # the fewest at which balancing a matrix is worth its bytes
 _FP32 = get_format("fp32")
-_new_reducer = functools.partial(Reducer, error_feedback=False)
 
 
 class Gradients(NamedTuple):
@@ -58,7 +56,7 @@ def job(
         if not segments:
             flat_sum(network.route, out, values, fmt, divisor, encoder, known.exact)
             return
-        reducer = network.reducer_of(_new_reducer, *segments)
+        reducer = network.reducer_of(without_residuals, *segments)
         reduction = Reduction(segments, divisor, settings, earlier=known.earlier)
         if shards == 1:
             reducer.all_reduce(network.route, values, reduction)

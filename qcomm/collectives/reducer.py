@@ -339,6 +339,10 @@ class Reducer:
         return scale
 
 
+def without_residuals() -> Reducer:
+    return Reducer(error_feedback=False)
+
+
 def _zero_feedback(stage: str, route: Route, part: _Part, device: torch.device) -> Feedback:
     layout = part.layout
     owned = [each.owned for window in part.windows for each in window.slices]

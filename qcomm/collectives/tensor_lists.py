@@ -14,7 +14,7 @@ from qcomm.collectives import agreement, overflow, slicing
 from qcomm.collectives.lane import lane_of
 from qcomm.collectives.layout import Segment
 from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.collectives.reducer import Reducer, Reduction, without_residuals
 from qcomm.collectives.scope import Errand
 from qcomm.formats import Format
 
@@ -62,7 +62,7 @@ def start(
     @torch.inference_mode()  # which alone can write any mix of tensors, and residuals made in it
     def job(network: Network) -> None:
         network.agree(settings)
-        reducer = with_residuals or network.reducer_of(_without_residuals, *settings.values())
+        reducer = with_residuals or network.reducer_of(without_residuals, *settings.values())
         _all_reduce(network.route, reducer, buckets, targets, divisor)
 
     lane = lane_of(groups, targets[0].device)
@@ -71,10 +71,6 @@ def start(
         return lane.start(job, targets, errand=errand)
     lane.run(job, errand)
     return None
-
-
-def _without_residuals() -> Reducer:
-    return Reducer(error_feedback=False)
 
 
 @functools.lru_cache(maxsize=256)

@@ -67,10 +67,15 @@ class Accumulation:
         if not self.syncs and self._earlier[parameter] is not None and gradient is not None:
             self._expected[parameter] = _checksum(gradient if new is None else gradient + new)
 
+    def forget(self) -> None:
+        """Drop what was noted of gradients whose buckets were never taken."""
+        self._earlier, self._expected = {}, {}
+
     def close(self) -> None:
         for _, handle in self._hooks.values():
             handle.remove()
-        self._hooks, self._earlier, self._expected = {}, {}, {}
+        self._hooks = {}
+        self.forget()
 
     def _note(self, parameter: Tensor) -> None:
         gradient, expected = parameter.grad, self._expected.pop(parameter, None)

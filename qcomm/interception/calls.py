@@ -20,7 +20,6 @@ class Call(NamedTuple):
     is_async: bool = True
     boxed_reduction: Any = None
     peer: int | None = None  # or the root, as a rank of the group
-    tag: int = 0
     splits: tuple[Sequence[int], Sequence[int]] = ((), ())  # rows received, and sent
 
     @property
@@ -75,12 +74,12 @@ def _all_to_all(
     return Call(name, group, _pair(out, input), _is_async(options), splits=(received, sent))
 
 
-def _message(name: str, tensors: Tensors, group: Any, peer: int | None, tag: int) -> Call:
-    return Call(name, group, [(tensors, tensors)], peer=peer, tag=tag)
+def _message(name: str, tensors: Tensors, group: Any, peer: int | None, *_: Any) -> Call:
+    return Call(name, group, [(tensors, tensors)], peer=peer)
 
 
-def _from_any_rank(name: str, tensors: Tensors, group: Any, tag: int) -> Call:
-    return _message(name, tensors, group, None, tag)
+def _from_any_rank(name: str, tensors: Tensors, group: Any, *_: Any) -> Call:
+    return _message(name, tensors, group, None)
 
 
 def _rooted(tensors: int, group: int, root: int, options: int) -> Callable[..., Call]:

@@ -6,6 +6,7 @@ that it first ran in, so that it is rounded alike both times.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -48,11 +49,13 @@ def _resumed(source: Any, then: Scope | None) -> Iterator[None]:
 
 
 def _carried(source: Any, then: Scope | None, function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*arguments: Any, **options: Any) -> Any:
-        with _resumed(source, then):
-            return function(*arguments, **options)
+    return functools.partial(_call_resumed, source, then, function)
 
-    return _torch_c10d.never_traced(call, callees=False)
+
+@functools.partial(_torch_c10d.never_traced, callees=False)
+def _call_resumed(source: Any, then: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
+    with _resumed(source, then):
+        return function(*arguments, **options)
 
 
 def _add_callback(method: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:

@@ -73,9 +73,10 @@ def _find_out(group: dist.ProcessGroup, device: torch.device) -> bool:
 
 def _any_elsewhere(store: dist.Store, ranks: Iterable[int], timeout: timedelta) -> bool:
     """Whether any is on another node. The furthest in number is likeliest, and is asked first."""
+    ours = store.get(str(dist.get_rank()))
     for rank in sorted(ranks, key=lambda each: -abs(each - dist.get_rank())):
         store.wait([str(rank)], timeout)
-        if store.get(str(rank)) != store.get(str(dist.get_rank())):
+        if store.get(str(rank)) != ours:
             return True
     return False
 

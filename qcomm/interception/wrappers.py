@@ -92,10 +92,14 @@ def _before_forward(method: Callable[..., Any], model: Any, /, *args: Any, **kwa
         if known and known.version != _torch_ddp.bucket_version(model):
             _models.pop(model).accumulation.close()
         if buckets := _expect(model, model.require_backward_grad_sync):
-            if buckets.accumulation.syncs:  # what the last pass left behind is of no more use
-                buckets.accumulation.close()
-            buckets.accumulation.syncs = model.require_backward_grad_sync
-            buckets.accumulation.watch(buckets.parameters if now.rules else ())
+            accumulation = buckets.accumulation
+            if accumulation.syncs:  # the last pass has ended its sum
+                accumulation.forget()
+            accumulation.syncs = model.require_backward_grad_sync
+            if now.rules:
+                accumulation.watch(buckets.parameters)
+            else:  # a profile needs no earlier values
+                accumulation.close()
     return inputs
 
 
