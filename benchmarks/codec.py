@@ -16,9 +16,9 @@ import torch
 import qcomm
 from benchmarks.dropin import drop_in
 from benchmarks.timing import kernel_timings, print_table, verdict
-from qcomm import ops
+from devtools.memory import peak_bytes
+from qcomm.codec import ops
 from qcomm.formats import format_names
-from qcomm.harness.memory import peak_bytes
 
 
 def target_copies(format, device):

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from benchmarks.timing import print_table, verdict
-from qcomm.harness.launch import start_ranks
+from qcomm.cli.launch import start_ranks
 
 MOST_EXTRA_BYTES = 0.02
 ROUNDS = 9

@@ -19,8 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from benchmarks.timing import best_seconds, print_table, verdict
-from qcomm.harness import language_model, launch
-from qcomm.harness.memory import peak_bytes, resident_bytes
+from devtools.memory import peak_bytes, resident_bytes
+from qcomm.cli import language_model, launch
 from qcomm.metrics.measure import measure_error
 
 MIB = 2**20

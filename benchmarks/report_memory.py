@@ -22,7 +22,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from benchmarks.timing import print_table, verdict
-from qcomm.harness import launch
+from qcomm.cli import launch
 
 MIB = 2**20
 TENSOR_MIB = 256

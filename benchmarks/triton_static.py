@@ -14,9 +14,9 @@ from unittest import mock
 import torch
 
 from benchmarks.timing import print_table, verdict
+from devtools import gpu_launches as launches
+from devtools.gpu_compiler import Compiler, compile_launches
 from qcomm.formats import format_names
-from qcomm.harness import gpu_launches as launches
-from qcomm.harness.gpu_compiler import Compiler, compile_launches
 
 TARGET = "sm_90"
 MX4_ENCODE_LIMIT = 30

@@ -1,18 +1,16 @@
 """Compressed collectives for PyTorch."""
 
-from qcomm import _moved as _moved
-from qcomm import norm, quantize_utils
-from qcomm.backends import use_backend
-from qcomm.collectives.api import (
+from qcomm import norm, pickle_paths, quantize_utils
+from qcomm.codec.backends import use_backend
+from qcomm.codec.functional import decode, encode, encoded_size
+from qcomm.distributed.api import (
     all_gather_into_tensor,
     all_reduce,
     all_to_all_single,
     reduce_scatter_tensor,
 )
-from qcomm.collectives.differentiable import all_to_all
-from qcomm.collectives.error_feedback import ErrorFeedback
+from qcomm.distributed.differentiable import all_to_all
 from qcomm.formats import Format, RoundingMode, get_format
-from qcomm.functional import decode, encode, encoded_size
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
 from qcomm.interception.estimates import Estimate
@@ -22,6 +20,9 @@ from qcomm.metrics import Monitor, compare_formats, measure_error
 from qcomm.mx import dequantize_mx, quantize_mx
 from qcomm.quantize_comm import QuantizationContext, QuantizedCommCodec
 from qcomm.split_embedding_configs import SparseType
+from qcomm.training.error_feedback import ErrorFeedback
+
+pickle_paths.register()
 
 __version__ = "0.1.0"
 

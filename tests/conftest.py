@@ -8,7 +8,7 @@ import torch
 
 import qcomm
 import tests.properties
-from qcomm.harness.launch import use_loopback
+from qcomm.cli.launch import use_loopback
 from tests.ranks import HAS_GPU, Pools
 
 # The folders in which a test that has ranks is `on_device`, unless it is marked `on_cpu`.

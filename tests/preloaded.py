@@ -8,9 +8,7 @@ import torch.distributed.checkpoint
 import torch.distributed.optim  # noqa: F401
 from numba.core.registry import cpu_target
 
-import qcomm.cpu.codec
-import qcomm.cpu.segments
-import qcomm.harness.layouts  # noqa: F401  # with FSDP, DTensor and pipelining
+import devtools.layouts  # noqa: F401  # with FSDP, DTensor and pipelining
 import tests.ranks  # noqa: F401
 
 cpu_target.target_context.refresh()  # which the first kernel to load would

@@ -31,8 +31,8 @@ import torch.distributed as dist
 
 import qcomm
 import tests.properties  # noqa: F401
-from qcomm.collectives import private_groups
-from qcomm.harness import launch
+from qcomm.cli import launch
+from qcomm.comm import private_groups
 
 DEAD = "this rank died"
 HAS_GPU = torch.cuda.is_available()

@@ -20,7 +20,7 @@ from transformers import Trainer, TrainingArguments
 
 import qcomm
 from qcomm import norm
-from qcomm.collectives import private_groups
+from qcomm.comm import private_groups
 from qcomm.integrations import torchrec
 from tests import api_reference
 from tests.integrations.models import fsdp_mesh

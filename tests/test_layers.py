@@ -13,32 +13,22 @@ RE_EXPORTS = {"quantize_comm", "quantize_utils", "quantize", "split_embedding_co
 LAYERS = [
     {"__main__"},
     {"cli"},
-    {"harness"},
     {"__init__"},
-    {"integrations", "interception"},
+    {"pickle_paths"},
+    {"interception"},
+    {"integrations"},
+    {"distributed"},
+    {"training"},
     {"collectives"},
-    {"_moved"},
+    {"comm"},
     RE_EXPORTS,
     {"fbgemm"},
     {"metrics"},
-    {"functional", "norm"},
-    {"eager"},
-    {"ops"},
-    {"backends"},
-    {"ref", "cpu", "triton"},
-    {
-        "formats",
-        "norm_view",
-        "segment_table",
-        "checks",
-        "environment",
-        "_torch",
-        "_torch_autograd",
-        "_torch_c10d",
-        "_torch_cuda",
-        "_torch_ddp",
-        "_torch_fsdp",
-    },
+    {"norm"},
+    {"codec"},
+    {"cpu", "triton"},
+    {"ref"},
+    {"formats", "checks", "environment", "_torch"},
 ]
 DEPTH = {place: depth for depth, layer in enumerate(LAYERS) for place in layer}
 PACKAGE = ROOT / "qcomm"
@@ -65,18 +55,17 @@ def imported(path):
 @pytest.mark.parametrize("file", FILES, ids=str)
 def test_imports_point_down(file):
     here = place(file)
-    compiles_for_a_gpu = here == "harness" and file.name.startswith("gpu_")
     for package, *rest in imported(PACKAGE / file):
         if package == "qcomm":
             there = rest[0] if rest and rest[0] in DEPTH else "__init__"
             assert DEPTH[there] >= DEPTH[here], there
             if there in ("cpu", "triton"):
-                assert there == here or compiles_for_a_gpu, "only backends.py loads those"
+                assert there == here, "only backends.py loads those"
             if there in RE_EXPORTS:
-                assert here in {"__init__", "_moved", *RE_EXPORTS}, "import it from qcomm.fbgemm"
-        assert package not in ("tests", "benchmarks")
+                assert here in {"__init__", *RE_EXPORTS}, "import it from qcomm.fbgemm"
+        assert package not in ("tests", "benchmarks", "devtools")
         assert package not in ("numba", "llvmlite") or here == "cpu"
-        assert package != "triton" or here == "triton" or compiles_for_a_gpu
+        assert package != "triton" or here == "triton"
 
 
 def test_the_architecture_page_lists_these_layers_in_this_order():
@@ -96,11 +85,11 @@ def test_released_module_names_only_re_export(file):
 
 @pytest.mark.parametrize(
     ("folder", "barred"),
-    [("tests", ["benchmarks"]), ("benchmarks", ["tests"]), ("benchmarks", ["qcomm", "cli"])],
+    [("tests", "benchmarks"), ("benchmarks", "tests"), ("devtools", "tests")],
 )
-def test_tests_and_benchmarks_share_code_through_the_harness(folder, barred):
+def test_tests_and_benchmarks_share_code_through_devtools(folder, barred):
     for path in (ROOT / folder).rglob("*.py"):
-        assert all(name[: len(barred)] != barred for name in imported(path)), path
+        assert all(name[0] != barred for name in imported(path)), path
 
 
 def test_the_two_compiled_back_ends_have_matching_files():
@@ -120,14 +109,14 @@ def is_private(name):
 def test_private_names_that_ruff_lets_through(file):
     """SLF001 misses imports, `getattr`, and names that end in an underscore."""
     for package, *rest in imported(PACKAGE / file):
-        assert package != "torch" or not any(map(is_private, rest)), "move it to _torch.py"
+        assert package != "torch" or not any(map(is_private, rest)), "move it to qcomm/_torch/"
     for node in nodes(PACKAGE / file):
         if isinstance(node, ast.Attribute) and node.attr.endswith("_"):
-            assert not is_private(node.attr), "move it to _torch.py"
+            assert not is_private(node.attr), "move it to qcomm/_torch/"
         if isinstance(node, ast.Call) and re.fullmatch("(get|has|set)attr", ast.unparse(node.func)):
             name = node.args[1]
             if isinstance(name, ast.Constant):
-                assert not is_private(name.value), "move it to _torch.py"
+                assert not is_private(name.value), "move it to qcomm/_torch/"
 
 
 def test_all_lists_every_public_name():

@@ -1,4 +1,4 @@
-"""A test for each name in qcomm/_torch_autograd.py. If one fails, torch has changed there."""
+"""A test for each name in qcomm/_torch.autograd.py. If one fails, torch has changed there."""
 
 import contextlib
 from unittest import mock
@@ -8,19 +8,19 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from qcomm import _torch_autograd
+from qcomm import _torch
 from tests.test_torch_private import public_names
 
 
 def test_every_name_has_a_test():
-    assert not [name for name in public_names(_torch_autograd) if f"test_{name}" not in globals()]
+    assert not [name for name in public_names(_torch.autograd) if f"test_{name}" not in globals()]
 
 
 def _leaf():
     return torch.ones(2, requires_grad=True)
 
 
-class Counting(_torch_autograd.DispatchMode):
+class Counting(_torch.autograd.DispatchMode):
     calls = 0
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -31,16 +31,16 @@ class Counting(_torch_autograd.DispatchMode):
 def test_push_mode():
     """One that is pushed before a node lasts for that node alone."""
     mode, y = Counting(), _leaf().neg().neg().neg()
-    y.grad_fn.register_prehook(lambda _: _torch_autograd.push_mode(mode))
+    y.grad_fn.register_prehook(lambda _: _torch.autograd.push_mode(mode))
     y.backward(torch.ones(2))
     assert mode.calls == 1
 
 
 def test_pop_mode():
     mode, x = Counting(), torch.ones(1)
-    _torch_autograd.push_mode(mode)
+    _torch.autograd.push_mode(mode)
     x.neg()
-    _torch_autograd.pop_mode()
+    _torch.autograd.pop_mode()
     x.neg()
     assert mode.calls == 1
 
@@ -54,8 +54,8 @@ def test_CHECKPOINT():
         function = frame.recompute_fn
         frame.recompute_fn = lambda *inputs: (seen.append(1), function(*inputs))
 
-    method, seen = getattr(*_torch_autograd.CHECKPOINT), []
-    with mock.patch.object(*_torch_autograd.CHECKPOINT, replacing):
+    method, seen = getattr(*_torch.autograd.CHECKPOINT), []
+    with mock.patch.object(*_torch.autograd.CHECKPOINT, replacing):
         checkpoint(torch.sin, _leaf(), use_reentrant=False).sum().backward()
     assert seen == [1]
 
@@ -66,21 +66,21 @@ def test_REENTRANT_CHECKPOINT():
         context.run_function = lambda x: 7 * x
         return outputs
 
-    method, x = getattr(*_torch_autograd.REENTRANT_CHECKPOINT), _leaf()
-    with mock.patch.object(*_torch_autograd.REENTRANT_CHECKPOINT, staticmethod(replacing)):
+    method, x = getattr(*_torch.autograd.REENTRANT_CHECKPOINT), _leaf()
+    with mock.patch.object(*_torch.autograd.REENTRANT_CHECKPOINT, staticmethod(replacing)):
         checkpoint(torch.sin, x, use_reentrant=True).sum().backward()
     assert x.grad.tolist() == [7, 7]
 
 
 def test_flatten():
-    leaves, put_back = _torch_autograd.flatten((1, {"a": [2]}))
+    leaves, put_back = _torch.autograd.flatten((1, {"a": [2]}))
     assert (leaves, put_back([3, 4])) == ([1, 2], (3, {"a": [4]}))
 
 
 def test_accumulating():
     x, seen = _leaf(), []
     for register in (x.register_post_accumulate_grad_hook, (y := x.sum()).register_hook):
-        register(lambda _: seen.append(_torch_autograd.accumulating() is x))
+        register(lambda _: seen.append(_torch.autograd.accumulating() is x))
     y.backward()
     assert seen == [False, True]
 
@@ -89,20 +89,20 @@ def test_in_compiled_backward():
     seen = []
     for function in (torch.sin, torch.compile(torch.sin, backend="aot_eager")):
         y = function(_leaf())
-        y.grad_fn.register_prehook(lambda _: seen.append(_torch_autograd.in_compiled_backward()))
+        y.grad_fn.register_prehook(lambda _: seen.append(_torch.autograd.in_compiled_backward()))
         y.sum().backward()
     assert seen == [False, True]
 
 
 def test_is_built_in():
     outputs = _leaf().sin(), checkpoint(torch.sin, _leaf(), use_reentrant=True)
-    assert [_torch_autograd.is_built_in(each.grad_fn) for each in outputs] == [True, False]
+    assert [_torch.autograd.is_built_in(each.grad_fn) for each in outputs] == [True, False]
 
 
 def test_nodes_since():
     x = _leaf().exp()
-    first = _torch_autograd.next_node_number()
-    nodes = _torch_autograd.nodes_since(first, [x.sin() * _leaf(), torch.ones(1)])
+    first = _torch.autograd.next_node_number()
+    nodes = _torch.autograd.nodes_since(first, [x.sin() * _leaf(), torch.ones(1)])
     assert sorted(node.name() for node in nodes) == ["MulBackward0", "SinBackward0"]
 
 
@@ -111,7 +111,7 @@ test_next_node_number = test_nodes_since
 
 def test_hook_every_module():
     seen, layer = [], nn.Identity()
-    remove = _torch_autograd.hook_every_module(lambda module, _: seen.append(module))
+    remove = _torch.autograd.hook_every_module(lambda module, _: seen.append(module))
     layer(1)
     remove()
     layer(1)
@@ -122,7 +122,7 @@ def test_hook_around():
     seen, layer = [], nn.Tanh()
     layer.register_forward_pre_hook(lambda *_: seen.append("its own"))
     layer.register_forward_hook(lambda *_: seen.append("its own"))
-    remove = _torch_autograd.hook_around(
+    remove = _torch.autograd.hook_around(
         layer, lambda _, args, kwargs: seen.append(list(kwargs)), lambda *_: seen.append("after")
     )
     layer(input=torch.ones(1))
@@ -136,10 +136,10 @@ def test_hook_around():
 
 def test_edit_joint_graphs():
     def edit(graph):
-        seen.append(sum(map(_torch_autograd.is_incoming_gradient, graph.nodes)))
+        seen.append(sum(map(_torch.autograd.is_incoming_gradient, graph.nodes)))
         raise KeyError  # which saves compiling the rest
 
-    seen, undo = [], _torch_autograd.edit_joint_graphs(edit, lambda: "never cached")
+    seen, undo = [], _torch.autograd.edit_joint_graphs(edit, lambda: "never cached")
     with contextlib.suppress(Exception):
         torch.compile(lambda x: (x.sin(), x.cos()))(_leaf())
     installed = torch._inductor.config.joint_custom_pre_pass
@@ -156,7 +156,7 @@ def test_recompile_on_hooks():
     run = torch.compile(lambda x: layer(x + 1), backend="eager")
     with torch._dynamo.config.patch(skip_nnmodule_hook_guards=True):
         run(torch.zeros(()))
-        _torch_autograd.recompile_on_hooks()
+        _torch.autograd.recompile_on_hooks()
         run(torch.zeros(()))
         layer.register_forward_hook(lambda _, inputs, output: output + 1)
         assert run(torch.zeros(())) == 2

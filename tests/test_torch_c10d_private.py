@@ -1,4 +1,4 @@
-"""A test for each name in qcomm/_torch_c10d.py. If one fails, torch has changed its private API.
+"""A test for each name in qcomm/_torch.c10d.py. If one fails, torch has changed its private API.
 
 Those that change torch for good run on ranks.
 """
@@ -14,12 +14,12 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch.futures import Future
 
-from qcomm import _torch_c10d
+from qcomm import _torch
 from tests.test_torch_private import public_names
 
 
 def test_every_name_has_a_test():
-    assert not [name for name in public_names(_torch_c10d) if f"test_{name}" not in globals()]
+    assert not [name for name in public_names(_torch.c10d) if f"test_{name}" not in globals()]
 
 
 class Handle(dist.Work):
@@ -53,11 +53,11 @@ def _intercepted(rank, world):
         return kernel
 
     if not _seen:
-        _torch_c10d.intercept("allreduce_", make_kernel)
+        _torch.c10d.intercept("allreduce_", make_kernel)
     dist.all_reduce(x := torch.tensor([rank + 1.0]), dist.ReduceOp.MAX)
     group, reduction = _seen[-1]
-    is_world = _torch_c10d.unbox_group(group) is dist.group.WORLD
-    return x.item(), is_world, _torch_c10d.unbox_reduction(reduction)
+    is_world = _torch.c10d.unbox_group(group) is dist.group.WORLD
+    return x.item(), is_world, _torch.c10d.unbox_reduction(reduction)
 
 
 @pytest.fixture
@@ -83,10 +83,10 @@ def _boxed(rank, world):
     def new():
         made.append(weakref.ref(work := Handle()))
         frames = [sys._getframe(2)]  # the kernel's caller, which a mock would keep
-        with mock.patch.object(_torch_c10d, "caller", frames.pop):
-            return _torch_c10d.box_work(work, latest)
+        with mock.patch.object(_torch.c10d, "caller", frames.pop):
+            return _torch.c10d.box_work(work, latest)
 
-    _answers.extend([_torch_c10d.finished_work, new, new])
+    _answers.extend([_torch.c10d.finished_work, new, new])
     assert type(dist.all_reduce(x, async_op=True)) is Handle
     pending = functional.all_reduce(x, "sum", dist.group.WORLD)  # whose Work only C++ holds
     gc.collect()
@@ -103,22 +103,22 @@ def test_box_work(ranks, intercepted):
 
 
 def test_finished_work():
-    assert dist.Work.unbox(_torch_c10d.finished_work()).wait()
+    assert dist.Work.unbox(_torch.c10d.finished_work()).wait()
 
 
 def test_unbox_work():
     work = Handle()
-    assert _torch_c10d.unbox_work(work.boxed()) is work
+    assert _torch.c10d.unbox_work(work.boxed()) is work
 
 
 def test_future_for_cpp():
-    assert _torch_c10d.future_for_cpp(work := Handle()) is work.future
+    assert _torch.c10d.future_for_cpp(work := Handle()) is work.future
     with pytest.raises(RuntimeError, match="ours"):  # and not the KeyError that Python unwraps
-        _torch_c10d.future_for_cpp(Handle(KeyError("ours"))).wait()
+        _torch.c10d.future_for_cpp(Handle(KeyError("ours"))).wait()
 
 
 def test_caller():
-    assert _torch_c10d.caller() is sys._getframe()
+    assert _torch.c10d.caller() is sys._getframe()
 
 
 def test_never_traced():
@@ -133,7 +133,7 @@ def test_never_traced():
         skipped = torch.compiler.disable(lambda x: outer(x), recursive=False)
         return torch.compile(lambda x: skipped(x), backend="eager")(torch.zeros(())).item()
 
-    _torch_c10d.never_traced(outer)
+    _torch.c10d.never_traced(outer)
     assert seen() == 0
     torch._dynamo.reset_code(outer.__code__)
     assert seen() == 1
@@ -143,9 +143,9 @@ def _takes_a_turn(rank, world):
     group = dist.new_group()
     before = group._get_sequence_number_for_group()
     if rank == 0:  # alone, so it cannot have sent anything
-        assert _torch_c10d.reduce_nothing(group, torch.device("cpu")).wait()
+        assert _torch.c10d.reduce_nothing(group, torch.device("cpu")).wait()
     dist.barrier()
-    assert _torch_c10d.group_named(group.group_name) is group
+    assert _torch.c10d.group_named(group.group_name) is group
     return group._get_sequence_number_for_group() - before
 
 
@@ -155,7 +155,7 @@ def test_reduce_nothing(ranks):
 
 def test_group_named():
     with pytest.raises(RuntimeError, match="no such group"):
-        _torch_c10d.group_named("no such group")
+        _torch.c10d.group_named("no such group")
 
 
 def test_keep_in_order():
@@ -163,13 +163,13 @@ def test_keep_in_order():
     library.define("note(Tensor x) -> Tensor")
     library.impl("note", lambda x: calls.append(x) or x.clone(), "CPU")
     library.impl("note", torch.empty_like, "Meta")
-    _torch_c10d.keep_in_order(op := torch.ops.qcomm_test.note.default)
+    _torch.c10d.keep_in_order(op := torch.ops.qcomm_test.note.default)
     torch.compile(lambda x: (op(x), x + 1)[1], backend="aot_eager", fullgraph=True)(torch.ones(1))
     assert len(calls) == 1
 
 
 def test_CALLBACK_METHODS():
-    for kind, name in _torch_c10d.CALLBACK_METHODS:
+    for kind, name in _torch.c10d.CALLBACK_METHODS:
         with mock.patch.object(kind, name) as method:
             getattr(Future(), name)(print)
         method.assert_called_once_with(print)
@@ -178,9 +178,9 @@ def test_CALLBACK_METHODS():
 def _functional(rank, world):
     name, x = dist.group.WORLD.group_name, torch.tensor([rank + 1.0, 5])
     options = ["sum"], ["sum", 2], [2], [[1, 1], [1, 1]]
-    ops = _torch_c10d.functional_collectives()
+    ops = _torch.c10d.functional_collectives()
     results = [op(x, *each, name) for op, each in zip(ops, options, strict=True)]
-    return [_torch_c10d.waited(each).tolist() for each in results]
+    return [_torch.c10d.waited(each).tolist() for each in results]
 
 
 def test_functional_collectives(ranks):
@@ -191,18 +191,18 @@ test_waited = test_functional_collectives
 
 
 def test_arguments_of():
-    listed = _torch_c10d.arguments_of(_torch_c10d.functional_collectives()[0])
+    listed = _torch.c10d.arguments_of(_torch.c10d.functional_collectives()[0])
     assert listed == "Tensor input, str reduce_op, str group_name"
 
 
 def _watched(rank, world):
     """Only NCCL coalesces, and tests/streams has that."""
     methods = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
-    _torch_c10d.watch_coalescing()
+    _torch.c10d.watch_coalescing()
     assert (dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing) != methods
     with pytest.raises(RuntimeError, match="oalescing"):
         dist.group.WORLD._start_coalescing(torch.device("cpu"))
-    return _torch_c10d.is_coalescing()
+    return _torch.c10d.is_coalescing()
 
 
 def test_watch_coalescing(ranks):
@@ -210,4 +210,4 @@ def test_watch_coalescing(ranks):
 
 
 def test_is_coalescing():
-    assert not _torch_c10d.is_coalescing()
+    assert not _torch.c10d.is_coalescing()

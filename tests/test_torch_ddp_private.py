@@ -1,4 +1,4 @@
-"""A test for each name in qcomm/_torch_ddp.py. If one fails, torch has changed DDP there."""
+"""A test for each name in qcomm/_torch.ddp.py. If one fails, torch has changed DDP there."""
 
 import copy
 from unittest import mock
@@ -13,12 +13,12 @@ from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel as DDP
 
-from qcomm import _torch_ddp
+from qcomm import _torch
 from tests.test_torch_private import public_names
 
 
 def test_every_name_has_a_test():
-    assert not [name for name in public_names(_torch_ddp) if f"test_{name}" not in globals()]
+    assert not [name for name in public_names(_torch.ddp) if f"test_{name}" not in globals()]
 
 
 def _hooked(rank, world, function):
@@ -31,11 +31,11 @@ def _hooked(rank, world, function):
 
 
 def test_hook_states(ranks):
-    assert ranks(1).run(_hooked, _torch_ddp.hook_states) == [([], ["state"], ["state"], False)]
+    assert ranks(1).run(_hooked, _torch.ddp.hook_states) == [([], ["state"], ["state"], False)]
 
 
 def test_hook_name(ranks):
-    assert ranks(1).run(_hooked, _torch_ddp.hook_name) == [("", "fp16_compress_hook", "", True)]
+    assert ranks(1).run(_hooked, _torch.ddp.hook_name) == [("", "fp16_compress_hook", "", True)]
 
 
 def _parameters(rank, world):
@@ -46,9 +46,9 @@ def _parameters(rank, world):
         layers, delay_all_reduce_named_params=delayed, param_to_hook_all_reduce=layers[0].weight
     )
     layers[0].bias.requires_grad_(True)
-    wrapped, trained = _torch_ddp.wrapped_parameters(model)
+    wrapped, trained = _torch.ddp.wrapped_parameters(model)
     sizes = [
-        sorted(map(torch.numel, each)) for each in (_torch_ddp.delayed_parameters(model), wrapped)
+        sorted(map(torch.numel, each)) for each in (_torch.ddp.delayed_parameters(model), wrapped)
     ]
     return *sizes, trained
 
@@ -65,7 +65,7 @@ def _hooks_nodes(rank, world):
     seen = []
     for mode in (True, "python_reducer"):
         with torch._dynamo.config.patch(optimize_ddp=mode):
-            seen.append(_torch_ddp.hooks_autograd_nodes(DDP(nn.Linear(2, 2))))
+            seen.append(_torch.ddp.hooks_autograd_nodes(DDP(nn.Linear(2, 2))))
     return seen
 
 
@@ -76,8 +76,8 @@ def test_hooks_autograd_nodes(ranks):
 def _meshes(rank, world):
     mesh = init_device_mesh("cpu", (1, 1), mesh_dim_names=("dp", "tp"))
     layer = parallelize_module(nn.Linear(2, 2), mesh["tp"], ColwiseParallel())
-    assert _torch_ddp.tensor_parallel_meshes(DDP(layer, device_mesh=mesh["dp"])) == [mesh["tp"]]
-    assert _torch_ddp.tensor_parallel_meshes(DDP(nn.Linear(2, 2))) == []
+    assert _torch.ddp.tensor_parallel_meshes(DDP(layer, device_mesh=mesh["dp"])) == [mesh["tp"]]
+    assert _torch.ddp.tensor_parallel_meshes(DDP(nn.Linear(2, 2))) == []
 
 
 def test_tensor_parallel_meshes(ranks):
@@ -86,10 +86,10 @@ def test_tensor_parallel_meshes(ranks):
 
 def _joined(rank, world):
     model = DDP(nn.Linear(2, 2))
-    seen = [_torch_ddp.divides_by_ranks_with_data(model)]
+    seen = [_torch.ddp.divides_by_ranks_with_data(model)]
     for initial, enable in ((True, True), (False, True), (False, False)):
         model.join(divide_by_initial_world_size=initial, enable=enable)
-        seen.append(_torch_ddp.divides_by_ranks_with_data(model))
+        seen.append(_torch.ddp.divides_by_ranks_with_data(model))
     return seen
 
 
@@ -99,9 +99,9 @@ def test_divides_by_ranks_with_data(ranks):
 
 def _met_join(rank, world):
     model = DDP(nn.Linear(1, 1))
-    before = _torch_ddp.has_met_join(model)
+    before = _torch.ddp.has_met_join(model)
     with model.join():
-        return before, _torch_ddp.has_met_join(model)
+        return before, _torch.ddp.has_met_join(model)
 
 
 def test_has_met_join(ranks):
@@ -109,17 +109,17 @@ def test_has_met_join(ranks):
 
 
 def _torchrecs(rank, world):
-    from qcomm.harness.layouts import Size, recommender
+    from devtools.layouts import Size, recommender
 
     model, *_ = recommender(Size(32, 2))
-    wrapper = _torch_ddp.torchrecs_wrapper(model)
+    wrapper = _torch.ddp.torchrecs_wrapper(model)
     assert (type(wrapper), wrapper.module) == (DDP, model.module)
-    assert not _torch_ddp.hook_name(wrapper)  # though its table's optimiser runs in backward
-    return [_torch_ddp.is_torchrecs(each) for each in (model, wrapper)]
+    assert not _torch.ddp.hook_name(wrapper)  # though its table's optimiser runs in backward
+    return [_torch.ddp.is_torchrecs(each) for each in (model, wrapper)]
 
 
 def test_is_torchrecs():
-    assert not _torch_ddp.is_torchrecs(nn.Linear(1, 1))
+    assert not _torch.ddp.is_torchrecs(nn.Linear(1, 1))
 
 
 def test_torchrecs_wrapper(ranks):
@@ -132,11 +132,11 @@ def _buckets(rank, world):
     model, found = DDP(layers, bucket_cap_mb=1e-5), []
     for _ in range(3):
         model(torch.ones(2)).sum().backward()
-        sizes = [list(map(torch.numel, each)) for each in _torch_ddp.bucket_parameters(model)]
-        found.append((_torch_ddp.bucket_version(model), sizes))
+        sizes = [list(map(torch.numel, each)) for each in _torch.ddp.bucket_parameters(model)]
+        found.append((_torch.ddp.bucket_version(model), sizes))
     assert found[0][0] != found[1][0] == found[2][0]
     sparse = DDP(nn.Embedding(2, 2, sparse=True))
-    return found[1][1], _torch_ddp.bucket_parameters(sparse)
+    return found[1][1], _torch.ddp.bucket_parameters(sparse)
 
 
 def test_bucket_parameters(ranks):
@@ -150,7 +150,7 @@ def _has_buckets(rank, world):
     with torch._dynamo.config.patch(optimize_ddp="python_reducer"):
         in_python = DDP(nn.Linear(2, 2))
     models = DDP(nn.Linear(2, 2)), in_python
-    return list(map(_torch_ddp.has_buckets, models))
+    return list(map(_torch.ddp.has_buckets, models))
 
 
 def test_has_buckets(ranks):
@@ -167,8 +167,8 @@ def _calls_in_a_join(rank, world, place):
 
 
 def test_BEFORE_FORWARD(ranks):
-    assert ranks(2).run(_calls_in_a_join, _torch_ddp.BEFORE_FORWARD) == [1, 3]
+    assert ranks(2).run(_calls_in_a_join, _torch.ddp.BEFORE_FORWARD) == [1, 3]
 
 
 def test_WITHOUT_DATA(ranks):
-    assert ranks(2).run(_calls_in_a_join, _torch_ddp.WITHOUT_DATA) == [2, 0]
+    assert ranks(2).run(_calls_in_a_join, _torch.ddp.WITHOUT_DATA) == [2, 0]

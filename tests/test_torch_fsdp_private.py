@@ -1,4 +1,4 @@
-"""A test for each name in qcomm/_torch_fsdp.py. If one fails, torch has changed FSDP2 there."""
+"""A test for each name in qcomm/_torch.fsdp.py. If one fails, torch has changed FSDP2 there."""
 
 import warnings
 from unittest import mock
@@ -8,13 +8,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy, fully_shard
 
-from qcomm import _torch_fsdp
+from qcomm import _torch
 from tests.integrations.models import fsdp_mesh
 from tests.test_torch_private import public_names
 
 
 def test_every_name_has_a_test():
-    names = public_names(_torch_fsdp) | set(vars(_torch_fsdp.ShardedGroup))
+    names = public_names(_torch.fsdp) | set(vars(_torch.fsdp.ShardedGroup))
     assert not [name for name in names if name[0] != "_" and f"test_{name}" not in globals()]
 
 
@@ -23,7 +23,7 @@ def _groups(rank, world):
     fully_shard([model[0], model[1]], mesh=fsdp_mesh(2))
     modules = [model[0], model[1], fully_shard(model[2], mesh=fsdp_mesh(2))]
     fully_shard(model, mesh=fsdp_mesh(2))  # which is left with no parameter
-    return [modules.index(group.module) for group in _torch_fsdp.sharded_groups(model)]
+    return [modules.index(group.module) for group in _torch.fsdp.sharded_groups(model)]
 
 
 def test_sharded_groups(ranks):
@@ -34,7 +34,7 @@ def sharded(*shape, **options):
     """A layer of 5 by 3 whose bias is frozen, and its group."""
     model = nn.Linear(3, 5)
     model.bias.requires_grad_(False)
-    (group,) = _torch_fsdp.sharded_groups(fully_shard(model, mesh=fsdp_mesh(*shape), **options))
+    (group,) = _torch.fsdp.sharded_groups(fully_shard(model, mesh=fsdp_mesh(*shape), **options))
     return model, group
 
 
@@ -180,11 +180,11 @@ def test_replace_replica_group(ranks):
 
 def _reducing(rank, world):
     def note(record, *args):
-        seen.append(_torch_fsdp.about_to_reduce(record))
+        seen.append(_torch.fsdp.about_to_reduce(record))
         method(record, *args)
         seen.append(model.weight.grad is not None)
 
-    (model, _), place, seen = sharded(2), _torch_fsdp.reducing_method(), []
+    (model, _), place, seen = sharded(2), _torch.fsdp.reducing_method(), []
     method = getattr(*place)
     with mock.patch.object(*place, note):
         model.set_requires_gradient_sync(False)
@@ -204,7 +204,7 @@ test_reducing_method = test_about_to_reduce
 def _starts(rank, world):
     warnings.simplefilter("ignore", FutureWarning)
     model = FullyShardedDataParallel(nn.Linear(3, 5), device_id=torch.device("cpu"))
-    (flat,), starts = model.parameters(), _torch_fsdp.flat_parameter_starts
+    (flat,), starts = model.parameters(), _torch.fsdp.flat_parameter_starts
     return starts(flat, 20), starts(flat, 10), starts(torch.ones(20), 20)
 
 

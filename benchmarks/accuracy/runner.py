@@ -12,7 +12,7 @@ import torch.distributed as dist
 from benchmarks.accuracy import results, training
 from benchmarks.accuracy.results import Run
 from benchmarks.accuracy.workloads import WORKLOADS
-from qcomm.harness import launch
+from qcomm.cli import launch
 
 
 def run_missing(runs: Sequence[Run], path: Path, seconds: float = math.inf) -> int:

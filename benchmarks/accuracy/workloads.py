@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import qcomm
-from qcomm.harness import language_model
+from qcomm.cli import language_model
 
 
 class Workload(abc.ABC):

@@ -68,7 +68,7 @@ def describe_machine(device, needs_ranks):
     """The lines that head the report. Ranks are tried on a shared GPU here, once for all steps."""
     import torch  # only now, since it reads CUDA_VISIBLE_DEVICES once
 
-    from qcomm.harness import launch
+    from qcomm.cli import launch
 
     if device == "cpu":
         return ["No GPU is checked: --device=cpu only tries the report out, on one test in 10."]

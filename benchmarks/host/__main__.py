@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.host import kernels
 from benchmarks.host.clock import report
-from qcomm.harness import stub_cuda
+from devtools import stub_cuda
 
 
 def on_cuda(module: str, real_gpu: bool, words: list[str]) -> bool:

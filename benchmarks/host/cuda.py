@@ -18,9 +18,9 @@ from torch.futures import Future
 import qcomm
 from benchmarks.host import kernels
 from benchmarks.host.clock import Row, Stopwatch, Timer, report, timer
-from qcomm import _torch_fsdp
-from qcomm.harness import stub_cuda
-from qcomm.harness.stub_cuda import models
+from devtools import stub_cuda
+from devtools.stub_cuda import models
+from qcomm import _torch
 
 RANKS = 8
 FORMAT = "int8"
@@ -129,7 +129,7 @@ def reduce_scatters() -> tuple[Timer, Timer]:
         fully_shard(model)
         if compressed:
             qcomm.compress_fsdp(model, FORMAT)
-        kind = type(_torch_fsdp.sharded_groups(model)[0].collectives[0])
+        kind = type(_torch.fsdp.sharded_groups(model)[0].collectives[0])
         call = kind.__call__
 
         def seconds() -> float:

@@ -7,8 +7,8 @@ import torch
 import qcomm
 from benchmarks.host.cuda import FORMAT, RANKS, step
 from benchmarks.timing import print_table, verdict
-from qcomm.harness import stub_cuda
-from qcomm.harness.stub_cuda import models
+from devtools import stub_cuda
+from devtools.stub_cuda import models
 
 BUCKETS = 2
 # A bucket's MiB and parameters. All hold matrices, whose balancing takes some of the kernels.

@@ -18,7 +18,7 @@ import torch
 from benchmarks.kernels import workers
 from benchmarks.kernels.rivals import CODEC_KERNELS, NORMS, Codec, Norm, Setting
 from benchmarks.timing import Timing, verdict
-from qcomm import backends
+from qcomm.codec import backends
 from qcomm.formats import format_names
 
 LEAST_BANDWIDTH = 0.9  # of a copy's, for a codec

@@ -9,7 +9,7 @@ from torch import nn
 
 import qcomm
 from benchmarks.timing import kernel_timings
-from qcomm import ops
+from qcomm.codec import ops
 from qcomm.ref import codec as ref
 
 CODEC_KERNELS = ("encode", "decode", "recode", "encode, residual", "recode, residual")

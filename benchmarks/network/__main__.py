@@ -27,7 +27,7 @@ from benchmarks.network.layouts import estimates, layouts
 from benchmarks.network.parts import memory, small, sweep, targets, transformer
 from benchmarks.network.rivals import WORKLOADS
 from benchmarks.network.traffic import traffic
-from qcomm.harness import launch
+from qcomm.cli import launch
 
 PARTS = {
     part.__name__: part

@@ -14,7 +14,7 @@ from benchmarks.accuracy.workloads import DistilGPT2
 from benchmarks.network import rivals
 from benchmarks.network.parts import show
 from benchmarks.network.traffic import Meter, interface_counter
-from qcomm.harness.language_model import python_manual
+from qcomm.cli.language_model import python_manual
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
 
 STEPS, MICROBATCHES = 40, 2

@@ -12,9 +12,9 @@ from benchmarks.network import rivals
 from benchmarks.network.parts import show
 from benchmarks.network.traffic import REPEATS, interface_counter, repeat
 from benchmarks.timing import verdict
-from qcomm.collectives.nodes import least_share
-from qcomm.harness import language_model
-from qcomm.harness.layouts import LAYOUTS, Job, Size
+from devtools.layouts import LAYOUTS, Job, Size
+from qcomm.cli import language_model
+from qcomm.comm.topology import least_share
 
 
 def _hook(compress, **options):

@@ -12,8 +12,8 @@ import torch.distributed as dist
 import qcomm
 from benchmarks.network import rivals
 from benchmarks.timing import print_table, verdict
-from qcomm.harness import language_model
-from qcomm.harness.memory import peak_bytes, resident_bytes
+from devtools.memory import peak_bytes, resident_bytes
+from qcomm.cli import language_model
 
 MIB = 2**18  # fp32 values
 

@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
-from qcomm.collectives.link import all_gather_single, reduce_scatter_single
+from qcomm.comm.link import all_gather_single, reduce_scatter_single
 
 FP32, FP16, BF16 = TORCH = "torch fp32", "torch fp16", "torch bf16"
 SILENT = "no communication"

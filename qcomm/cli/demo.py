@@ -12,15 +12,14 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm.cli import options
+from qcomm.cli import language_model, launch, options
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
-from qcomm.harness import language_model, launch
 from qcomm.integrations.ddp import compress_ddp
-from qcomm.integrations.policy import Formats
 from qcomm.metrics.advice import DEFAULT_SCHEDULE, SECOND
 from qcomm.metrics.monitor import Monitor
 from qcomm.metrics.text import table
+from qcomm.training.policy import Formats
 
 
 class Result(NamedTuple):

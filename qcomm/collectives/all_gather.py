@@ -2,12 +2,13 @@
 
 from torch import Tensor
 
-from qcomm.collectives import slicing, tape
+from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode_rows
-from qcomm.collectives.link import Transfer
-from qcomm.collectives.nodes import Route
 from qcomm.collectives.reduce_scatter import pick_rows
 from qcomm.collectives.slicing import length
+from qcomm.comm import tape
+from qcomm.comm.link import Transfer
+from qcomm.comm.topology import Route
 from qcomm.formats import Format, round_up
 
 

@@ -10,11 +10,12 @@ from typing import NamedTuple, cast
 
 from torch import Tensor
 
-from qcomm.collectives import agreement, slicing, tape
+from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode, divide, sum_dtype
-from qcomm.collectives.link import MOST_ATTACHED, Link, Transfer
-from qcomm.collectives.nodes import Network, Route
 from qcomm.collectives.slicing import length
+from qcomm.comm import agreement, tape
+from qcomm.comm.link import MOST_ATTACHED, Link, Transfer
+from qcomm.comm.topology import Network, Route
 from qcomm.formats import Format, round_up
 
 

@@ -9,11 +9,11 @@ from torch import Tensor
 from qcomm import _torch
 from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode
-from qcomm.collectives.layout import no_wider
-from qcomm.collectives.link import Link
-from qcomm.collectives.scratch import Scratch
 from qcomm.collectives.slicing import length
+from qcomm.comm.link import Link
+from qcomm.comm.scratch import Scratch
 from qcomm.formats import Format, get_format, round_up
+from qcomm.training.layout import no_wider
 
 
 def all_to_all(
@@ -73,7 +73,7 @@ def by_rows(
             packed = outbox if sum(sizes) == len(outbox) else scratch.take(sum(sizes))
             encoder.encode(input.view(-1, row), packed, fmt)
             if packed is not outbox:
-                _torch.copy_each(sources, list(packed.split_with_sizes(sizes)))
+                _torch.tensors.copy_each(sources, list(packed.split_with_sizes(sizes)))
         transfer.send().wait()
         if len(output):
             size = sum(map(len, targets))
@@ -141,7 +141,7 @@ class _Slice:
         decode(payload, padded, self._fmt)
         rooms = padded.split_with_sizes(self._rooms)
         pieces = [room[:count] for room, count in zip(rooms, self._lengths, strict=True)]
-        _torch.copy_each([self._flat[span] for span in self._spans], pieces)
+        _torch.tensors.copy_each([self._flat[span] for span in self._spans], pieces)
 
 
 def _slices(

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm import eager, ops
-from qcomm.collectives import tape
-from qcomm.collectives.scratch import Scratch
+from qcomm.codec import launches, ops
 from qcomm.collectives.slicing import length
+from qcomm.comm import tape
+from qcomm.comm.scratch import Scratch
 from qcomm.formats import Format
 
 
@@ -129,7 +129,7 @@ def _run(op: ops.Op, *arguments: Any) -> None:
     if tape.current.recording:
         tape.launch(op.launch, *arguments)
     else:
-        eager.run(op, *arguments)
+        launches.run(op, *arguments)
 
 
 def _start(buffer: Tensor, nbytes: int) -> Tensor:

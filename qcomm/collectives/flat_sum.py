@@ -13,9 +13,9 @@ from torch import Tensor
 
 from qcomm.collectives import all_reduce, slicing
 from qcomm.collectives.encoder import Encoder
-from qcomm.collectives.nodes import Route
 from qcomm.collectives.reduce_scatter import reduce_scatter
 from qcomm.collectives.slicing import length
+from qcomm.comm.topology import Route
 from qcomm.formats import Format, get_format, keeping_zeros
 
 _BLOCK = 32  # values; each block of a `rot` group has a scale of its own

@@ -9,15 +9,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from qcomm import backends, checks
-from qcomm.collectives import agreement
+from qcomm import checks
+from qcomm.codec import backends
 from qcomm.collectives import all_gather as gathering
 from qcomm.collectives import all_reduce as reduction
 from qcomm.collectives import all_to_all as exchange
 from qcomm.collectives import reduce_scatter as scattering
 from qcomm.collectives.encoder import Encoder
-from qcomm.collectives.lane import Job
-from qcomm.collectives.nodes import Network, Route
+from qcomm.comm import agreement
+from qcomm.comm.lane import Job
+from qcomm.comm.topology import Network, Route
 from qcomm.formats import Format
 
 # Takes the flat output and the flat input.

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from qcomm.collectives import slicing, tape
+from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode_sum, divide, sum_dtype
-from qcomm.collectives.link import Link
-from qcomm.collectives.nodes import Route
 from qcomm.collectives.slicing import length
+from qcomm.comm import tape
+from qcomm.comm.link import Link
+from qcomm.comm.topology import Route
 from qcomm.formats import Format, round_up
 
 

@@ -6,7 +6,7 @@ Every cut falls between two groups, so none changes a result.
 import itertools
 import math
 
-from qcomm.collectives.link import Link
+from qcomm.comm.link import Link
 from qcomm.formats import Format, round_up
 
 WINDOW = 1 << 25  # values

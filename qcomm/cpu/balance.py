@@ -28,7 +28,7 @@ from qcomm.cpu.simd.vector import (
     where,
 )
 from qcomm.cpu.table import LANES, WIDTHS, load_entry, power, vectors
-from qcomm.segment_table import COLUMNS
+from qcomm.ref.segment_table import COLUMNS
 
 _ARRAYS = 4  # of a 32-bit number for each value in a row
 _TOGETHER = 4  # rows whose peaks are taken in one pass over the columns

@@ -120,7 +120,7 @@ def _fingerprint() -> bytes:
     sources = [
         path for part in ("cpu", "formats") for path in sorted(package.glob(f"{part}/**/*.py"))
     ]
-    sources.append(package / "segment_table.py")
+    sources.append(package / "ref" / "segment_table.py")
     target = (numba.__version__, cpu_target.target_context.codegen().magic_tuple())
     return hashlib.sha256(repr(target).encode() + b"".join(map(Path.read_bytes, sources))).digest()
 

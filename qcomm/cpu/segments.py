@@ -20,7 +20,7 @@ from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import F32, F64, I32, I64, U8, Vector, constant, maximum, minimum, where
 from qcomm.cpu.table import LANES, load_entry, power, vectors
 from qcomm.formats import Format
-from qcomm.segment_table import COLUMNS, LEND, MOST_LENT, PAD, REPAY, UNPAD
+from qcomm.ref.segment_table import COLUMNS, LEND, MOST_LENT, PAD, REPAY, UNPAD
 
 _AHEAD = 1024  # values
 

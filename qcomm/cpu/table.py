@@ -5,7 +5,7 @@ from typing import Any
 
 from qcomm.cpu.simd.flow import Pointer, loop
 from qcomm.cpu.simd.vector import F32, I64, Operand, Vector, broadcast
-from qcomm.segment_table import FIELDS, Entry
+from qcomm.ref.segment_table import FIELDS, Entry
 
 WIDTHS = (16, 4, 1)  # lanes in the vectors that cover a row
 LANES = WIDTHS[0]

@@ -29,7 +29,7 @@ from qcomm.cpu.simd.vector import (
     reduce,
     where,
 )
-from qcomm.segment_table import COLUMNS, EMPTY, FIELDS, FOLDS, MOSTS, Magnitudes, Totals
+from qcomm.ref.segment_table import COLUMNS, EMPTY, FIELDS, FOLDS, MOSTS, Magnitudes, Totals
 
 _LANES = 8
 _BLOCK = 1 << 19  # values, or more where that would make too many blocks

@@ -59,7 +59,7 @@ def _team(process: int) -> Callable[[Callable[[], None], int], None]:
     with contextlib.suppress(OSError, AttributeError):  # not Linux, or a torch without OpenMP
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
         if not flags & _FORKED_WITHOUT_EXEC:  # OpenMP would wait for the parent's threads
-            parallel = _torch.openmp_parallel()
+            parallel = _torch.tensors.openmp_parallel()
             parallel.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint]
             parallel.restype = None
             return functools.partial(_on_openmp, parallel, jit.callback("admit", _admit))

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm import checks, eager, functional, ops
+from qcomm import checks
+from qcomm.codec import functional, launches, ops
 from qcomm.formats import Format, format_with
 
 KERNELS_FROM = 1 << 16  # values
@@ -73,13 +74,13 @@ def _empty(like: Tensor, dtype: torch.dtype) -> Tensor:
 def _narrow(x: Tensor, fmt: Format, scale: float) -> Tensor:
     out = _empty(x, fmt.dtype)
     payload = out if fmt.dtype is torch.uint8 else _bytes(out)
-    eager.run(ops.ENCODE, x, payload, fmt.spec, x.numel(), scale)
+    launches.run(ops.ENCODE, x, payload, fmt.spec, x.numel(), scale)
     return out
 
 
 def _widen(payload: Tensor, format: str, divisor: float) -> Tensor:
     out = _empty(payload, torch.float32)
-    eager.run(ops.DECODE, _bytes(payload.contiguous()), out, format, out.numel(), divisor)
+    launches.run(ops.DECODE, _bytes(payload.contiguous()), out, format, out.numel(), divisor)
     return out
 
 

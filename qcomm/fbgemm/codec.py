@@ -194,7 +194,7 @@ class QuantizedCommCodec:
 
 
 def _profiling() -> bool:
-    return not torch.compiler.is_compiling() and _torch.is_profiling()
+    return not torch.compiler.is_compiling() and _torch.tensors.is_profiling()
 
 
 def _look_up(precision: Precision) -> tuple[SparseType | Format, Format, int | None]:

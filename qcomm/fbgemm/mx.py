@@ -8,7 +8,8 @@ from typing import Any, ParamSpec
 import torch
 from torch import Tensor
 
-from qcomm import checks, functional, ops
+from qcomm import checks
+from qcomm.codec import functional, ops
 from qcomm.fbgemm import rows
 from qcomm.formats import Format, RoundingMode, as_rounding_mode, format_with
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from qcomm import checks, functional, ops
+from qcomm import checks
+from qcomm.codec import functional, ops
 from qcomm.formats import Format
 
 

@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from qcomm import _torch, checks, functional
+from qcomm import _torch, checks
+from qcomm.codec import functional
 from qcomm.fbgemm import casts, rows
 from qcomm.fbgemm.sparse_type import MX4_OUTPUTS
 from qcomm.formats import Format, RoundingMode, as_rounding_mode, format_with, get_format
@@ -188,7 +189,7 @@ def scheme_for(fmt: Format) -> type[Scheme]:
 def check_whole_groups(name: str, numel: int, fmt: Format) -> None:
     """Payloads are cut and joined between groups, so rounding a length up would shift values."""
     if torch.compiler.is_compiling():
-        _torch.check_at_run_time(numel % fmt.group_size == 0)
+        _torch.tensors.check_at_run_time(numel % fmt.group_size == 0)
     elif numel % fmt.group_size:
         fix = f"make every split a multiple of {fmt.group_size} values"
         divisor = math.gcd(numel, fmt.group_size)

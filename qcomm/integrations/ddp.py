@@ -13,26 +13,29 @@ from torch import Tensor
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import _torch, _torch_c10d, _torch_ddp, backends
-from qcomm.collectives import agreement, arguments, checkpoint, overflow
-from qcomm.collectives.accumulation import Earlier
-from qcomm.collectives.api import never_compiled
+from qcomm import _torch
+from qcomm.codec import backends
+from qcomm.collectives import arguments
 from qcomm.collectives.arguments import Group
-from qcomm.collectives.checkpoint import Record
-from qcomm.collectives.feedback import Piece, Residuals
-from qcomm.collectives.lane import Lane, Work, lane_of
-from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.placement import Placement
-from qcomm.collectives.reducer import Reducer, Reduction
-from qcomm.collectives.scope import Errand
+from qcomm.comm import agreement
+from qcomm.comm.lane import Lane, Work, lane_of
+from qcomm.comm.scope import Errand
+from qcomm.comm.topology import Network, Route
+from qcomm.distributed.api import never_compiled
 from qcomm.formats import Format
 from qcomm.integrations.ddp_accumulation import Accumulation
 from qcomm.integrations.ddp_guard import Guard
 from qcomm.integrations.ddp_parameters import Parameters, find_model
-from qcomm.integrations.hook_state import GradientState, new_reducer
-from qcomm.integrations.policy import Formats, Overrides, Policy
-from qcomm.integrations.steps import Steps
 from qcomm.metrics.monitor import Monitor
+from qcomm.training import checkpoint, overflow
+from qcomm.training.accumulation import Earlier
+from qcomm.training.checkpoint import Record
+from qcomm.training.feedback import Piece, Residuals
+from qcomm.training.gradients import Reducer, Reduction
+from qcomm.training.hook_state import GradientState, new_reducer
+from qcomm.training.placement import Placement
+from qcomm.training.policy import Formats, Overrides, Policy
+from qcomm.training.steps import Steps
 
 
 class HookState(GradientState):
@@ -177,13 +180,13 @@ class HookState(GradientState):
 
         if last:
             self._parameters.check_all_arrived()
-        if not _torch.in_backward():  # Join calls hooks outside backward
+        if not _torch.autograd.in_backward():  # Join calls hooks outside backward
             if last:
                 self._end_pass()
                 self._steps.go_to(self._reducer.step + 1)  # as the other ranks' optimisers do
         elif last or alone or model is None or model.skip_all_reduce_unused_params:
-            _torch.after_backward(self._end_pass)
-        return _torch_c10d.future_for_cpp(work)
+            _torch.autograd.after_backward(self._end_pass)
+        return _torch.c10d.future_for_cpp(work)
 
     def _bound_model(self, parameter: Tensor) -> DistributedDataParallel | None:
         """The model, with its ranks as they are now."""
@@ -214,7 +217,7 @@ class HookState(GradientState):
         self._take_ranks(model)
         self._parameters.learn(model)
         self._model = weakref.ref(model)
-        self._tensor_parallel = overflow.levels_of(_torch_ddp.tensor_parallel_meshes(model))
+        self._tensor_parallel = overflow.levels_of(_torch.ddp.tensor_parallel_meshes(model))
 
     def _watch(self, model: DistributedDataParallel) -> None:
         self._guard = Guard(model)
@@ -258,15 +261,15 @@ class HookState(GradientState):
         alone: bool,
     ) -> Work:
         """Average a flat or sparse gradient over the ranks, in place."""
-        reducer, lane, has_data = self._reducer, self._lane(gradient), _torch.in_backward()
+        reducer, lane, has_data = self._reducer, self._lane(gradient), _torch.autograd.in_backward()
         if self._unchecked:
             self._parameters.check_matches(self._policy)
         if not reducer.in_pass:
             self._steps.before_gradients()
-            if model is not None and _torch_ddp.has_met_join(model):
+            if model is not None and _torch.ddp.has_met_join(model):
                 self._follow_ranks_with_data(lane, has_data)
             reducer.begin_pass(gradient.device)
-        counts_ranks = model is not None and _torch_ddp.divides_by_ranks_with_data(model)
+        counts_ranks = model is not None and _torch.ddp.divides_by_ranks_with_data(model)
         policy, earlier = self._policy.at(reducer.step), None
         if not gradient.is_sparse:
             segments, names = self._parameters.segments(parameters, policy, packed=alone)
@@ -329,8 +332,10 @@ class HookState(GradientState):
             overflowed = overflow.on_any_rank(~(highest < math.inf), self._tensor_parallel)
         self._reducer.end_pass(overflowed)
         self._accumulation.syncs = False
-        if _torch.in_backward():  # DDP writes the gradients in a callback that is queued by now
-            _torch.after_backward(self._steps.after_pass)
+        if (
+            _torch.autograd.in_backward()
+        ):  # DDP writes the gradients in a callback that is queued by now
+            _torch.autograd.after_backward(self._steps.after_pass)
 
     def _rank_in_job(self) -> tuple[int, int]:
         return self._copied_from or super()._rank_in_job()
@@ -475,9 +480,9 @@ def compress_ddp(
 
 
 def _wrapper_of(model: Any) -> DistributedDataParallel:
-    model = _torch.uncompiled(model)
-    if _torch_ddp.is_torchrecs(model):
-        model = _torch_ddp.torchrecs_wrapper(model)
+    model = _torch.modules.uncompiled(model)
+    if _torch.ddp.is_torchrecs(model):
+        model = _torch.ddp.torchrecs_wrapper(model)
         if not isinstance(model, DistributedDataParallel):
             raise TypeError(
                 "model is a DistributedModelParallel whose dense part is not wrapped in DDP; call "
@@ -495,13 +500,13 @@ def _wrapper_of(model: Any) -> DistributedDataParallel:
 
 
 def _check_takes_hook(model: DistributedDataParallel) -> None:
-    delayed = len(_torch_ddp.delayed_parameters(model))
+    delayed = len(_torch.ddp.delayed_parameters(model))
     if delayed and not hasattr(model, "reducer"):
         raise ValueError(
             "model has all its parameters in delay_all_reduce_named_params, which DDP sends past "
             "any hook; wrap it without that option"
         )
-    if hook := _torch_ddp.hook_name(model):
+    if hook := _torch.ddp.hook_name(model):
         raise RuntimeError(
             f"model already has a communication hook ({hook}), and DDP takes only one; compress it "
             "once, and use torch.autocast in place of mixed_precision="

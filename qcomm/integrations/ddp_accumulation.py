@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from qcomm.collectives.accumulation import ROW_BYTES, checksum
-from qcomm.collectives.api import never_compiled
+from qcomm.distributed.api import never_compiled
 from qcomm.integrations.ddp_parameters import bucket_layout
+from qcomm.training.accumulation import ROW_BYTES, checksum
 
 
 class Accumulation:

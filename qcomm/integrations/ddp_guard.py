@@ -15,7 +15,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
-from qcomm import _torch, _torch_ddp
+from qcomm import _torch
 
 _NAMED = 4  # the most parameters that an error names
 
@@ -33,9 +33,9 @@ class Guard:
             return
 
         trained = _trained(model)
-        wrapped, count = _torch_ddp.wrapped_parameters(model)
+        wrapped, count = _torch.ddp.wrapped_parameters(model)
         nodes = {parameter: get_gradient_edge(parameter).node for parameter in trained}
-        hooked = self._nodes if _torch_ddp.hooks_autograd_nodes(model) else {}
+        hooked = self._nodes if _torch.ddp.hooks_autograd_nodes(model) else {}
         renewed = {p for p, node in nodes.items() if hooked.get(p, node) is not node}
         suspects = [p for p in trained if p not in wrapped or p in renewed]
         averaged = (nodes.keys() - set(suspects)) | (wrapped & arrived)
@@ -70,7 +70,9 @@ class _Snapshot:
         self, model: DistributedDataParallel, trained: Iterable[Tensor], arrived: Set[Tensor]
     ) -> None:
         self._modules, self._trained = list(model.module.modules()), list(trained)
-        self._members = _torch.own_members(self._modules)  # held, so that their ids stay theirs
+        self._members = _torch.modules.own_members(
+            self._modules
+        )  # held, so that their ids stay theirs
         self._parameters = [each for each in self._members if isinstance(each, Tensor)]
         self._summary = self._summarise(model, arrived)
 
@@ -80,7 +82,7 @@ class _Snapshot:
     def _summarise(self, model: DistributedDataParallel, arrived: Set[Tensor]) -> object:
         return (
             (id(model.module), len(arrived), set(model.parameters_to_ignore)),
-            list(map(id, _torch.own_members(self._modules))),
+            list(map(id, _torch.modules.own_members(self._modules))),
             [each.requires_grad for each in self._parameters],
             [each.dtype for each in self._trained],
             [each.data_ptr() for each in self._trained],

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import _torch, _torch_ddp
-from qcomm.collectives.layout import Segment
-from qcomm.collectives.placement import Placement, check_same, check_same_model
-from qcomm.integrations.policy import FP32, OFF, Policy, Spellings, spellings
+from qcomm import _torch
+from qcomm.training.layout import Segment
+from qcomm.training.placement import Placement, check_same, check_same_model
+from qcomm.training.policy import FP32, OFF, Policy, Spellings, spellings
 
 
 def find_model(state: object, parameter: Tensor | None) -> DistributedDataParallel | None:
@@ -35,11 +35,11 @@ def _search(state: object, parameter: Tensor | None) -> DistributedDataParallel 
     # `isinstance` would run code of every object's and every class's own.
     is_model = functools.partial(type.__subclasscheck__, DistributedDataParallel)
     models = [each for each in gc.get_objects() if is_model(type(each))]
-    models = [model for model in models if _torch_ddp.hook_states(model)]
+    models = [model for model in models if _torch.ddp.hook_states(model)]
     if parameter is not None:
         models = [model for model in models if any(p is parameter for p in model.parameters())]
     for model in models:
-        if any(each is state for each in _torch_ddp.hook_states(model)):
+        if any(each is state for each in _torch.ddp.hook_states(model)):
             return model
     is_clear = parameter is not None and len({model.process_group for model in models}) == 1
     return models[0] if is_clear else None
@@ -63,7 +63,7 @@ class Parameters:
 
     def learn(self, model: DistributedDataParallel) -> None:
         """If a state goes on to serve other parameters, the earlier ones keep their names."""
-        names = _torch.named_parameters(model.module)
+        names = _torch.modules.named_parameters(model.module)
         new: dict[Tensor, str] = {p: name for name, p in names if name not in self.placements}
         self._names |= new
         self._spellings, self._buckets = {**spellings(model.module, "module.")}, {}

@@ -9,22 +9,22 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qcomm import _torch, _torch_fsdp
-from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives import checkpoint, placement
-from qcomm.collectives.api import never_compiled
-from qcomm.collectives.checkpoint import Record
-from qcomm.collectives.feedback import Piece
-from qcomm.collectives.placement import Placement
-from qcomm.collectives.reducer import Reducer
+from qcomm import _torch
+from qcomm._torch.fsdp import ShardedGroup
+from qcomm.distributed.api import never_compiled
 from qcomm.formats import Format
 from qcomm.integrations.fsdp_collectives import Gradients, Replicas
 from qcomm.integrations.fsdp_meshes import Meshes
 from qcomm.integrations.fsdp_passes import Passes
-from qcomm.integrations.hook_state import GradientState, new_reducer
-from qcomm.integrations.policy import Formats, Overrides, Policy, spellings
-from qcomm.integrations.steps import Steps
 from qcomm.metrics.monitor import Monitor
+from qcomm.training import checkpoint, placement
+from qcomm.training.checkpoint import Record
+from qcomm.training.feedback import Piece
+from qcomm.training.gradients import Reducer
+from qcomm.training.hook_state import GradientState, new_reducer
+from qcomm.training.placement import Placement
+from qcomm.training.policy import Formats, Overrides, Policy, spellings
+from qcomm.training.steps import Steps
 
 
 class FSDPState(GradientState):
@@ -163,7 +163,7 @@ def compress_fsdp(
     reducer = new_reducer(error_feedback, grad_scaler, monitor)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
-    groups = _torch_fsdp.sharded_groups(model)
+    groups = _torch.fsdp.sharded_groups(model)
     if not groups:
         raise ValueError(
             f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first"
@@ -171,7 +171,7 @@ def compress_fsdp(
 
     for group in groups:
         group.module.reshard()  # after a forward pass, it may hold its unsharded parameters
-    names: dict[Tensor, str] = {p: name for name, p in _torch.named_parameters(model)}
+    names: dict[Tensor, str] = {p: name for name, p in _torch.modules.named_parameters(model)}
     own_names = {group: _names_in(group, names) for group in groups}
     settings = {
         "operation": "compress_fsdp",

@@ -12,20 +12,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm import _torch
-from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives import agreement, arguments
+from qcomm._torch.fsdp import ShardedGroup
+from qcomm.collectives import arguments
 from qcomm.collectives.all_gather import all_gather
 from qcomm.collectives.encoder import Encoder
-from qcomm.collectives.lane import lane_of
-from qcomm.collectives.layout import Layout, Segment, no_wider, parts
-from qcomm.collectives.link import all_gather_single
-from qcomm.collectives.nodes import Network
-from qcomm.collectives.reducer import Reduction
-from qcomm.collectives.scope import Errand
-from qcomm.collectives.tape import Tape
+from qcomm.comm import agreement
+from qcomm.comm.lane import lane_of
+from qcomm.comm.link import all_gather_single
+from qcomm.comm.scope import Errand
+from qcomm.comm.tape import Tape
+from qcomm.comm.topology import Network
 from qcomm.formats import Format
 from qcomm.integrations.fsdp_meshes import Meshes
-from qcomm.integrations.policy import FP32, OFF, Policy, Spellings
+from qcomm.training.gradients import Reduction
+from qcomm.training.layout import Layout, Segment, no_wider, parts
+from qcomm.training.policy import FP32, OFF, Policy, Spellings
 
 _NAMED = 4  # the most parameters that an error names
 _HOOK = "the FSDP2 hook"
@@ -158,7 +159,7 @@ class AllGather(_Collective):
         route = self._routes.of(group)
         # What forward computed with must reach backward as it is: in the same format, and not
         # rounded a second time.
-        if not _torch.in_backward() and self._follow_policy(_weight_formats):
+        if not _torch.autograd.in_backward() and self._follow_policy(_weight_formats):
             self._parts = None
         plain = route.fewest_bytes("all_gather", output_tensor)
         if (
@@ -232,7 +233,7 @@ def _naming(segments: Sequence[Segment]) -> agreement.Settings:
 
 def _divisor(op: Any, ranks: int) -> float:
     if op == dist.ReduceOp.PREMUL_SUM:
-        return 1 / _torch.premultiplier(op)
+        return 1 / _torch.groups.premultiplier(op)
     return float(ranks if arguments.averages(op) else 1)
 
 

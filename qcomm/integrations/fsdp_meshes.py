@@ -7,13 +7,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives import agreement
-from qcomm.collectives.lane import lane_of
-from qcomm.collectives.nodes import Network, Route
-from qcomm.collectives.reducer import Reducer
-from qcomm.integrations.policy import Policy, Spellings
-from qcomm.integrations.steps import Steps
+from qcomm._torch.fsdp import ShardedGroup
+from qcomm.comm import agreement
+from qcomm.comm.lane import lane_of
+from qcomm.comm.topology import Network, Route
+from qcomm.training.gradients import Reducer
+from qcomm.training.policy import Policy, Spellings
+from qcomm.training.steps import Steps
 
 
 class Routes:

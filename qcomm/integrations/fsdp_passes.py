@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from qcomm import _torch, _torch_fsdp
-from qcomm._torch_fsdp import ShardedGroup
-from qcomm.collectives import overflow
-from qcomm.collectives.reducer import Reducer
+from qcomm import _torch
+from qcomm._torch.fsdp import ShardedGroup
 from qcomm.integrations.fsdp_collectives import Gradients
-from qcomm.integrations.steps import Steps
+from qcomm.training import overflow
+from qcomm.training.gradients import Reducer
+from qcomm.training.steps import Steps
 
 
 class Passes:
@@ -37,8 +37,10 @@ class Passes:
         self._unfinished.discard(gradients)
         if self._unfinished or not self._reducer.in_pass:
             return
-        if _torch.in_backward():  # FSDP may yet reduce a module whose inputs needed no gradient
-            _torch.after_backward(self._end)
+        if (
+            _torch.autograd.in_backward()
+        ):  # FSDP may yet reduce a module whose inputs needed no gradient
+            _torch.autograd.after_backward(self._end)
         else:  # as in a pipeline's schedule
             self._end()
 
@@ -59,7 +61,7 @@ class Passes:
 
     def _warn_of_later_sharding(self) -> None:
         model, self._unsearched = self._unsearched() if self._unsearched else None, None
-        later = 0 if model is None else len(_torch_fsdp.sharded_groups(model)) - len(self._groups)
+        later = 0 if model is None else len(_torch.fsdp.sharded_groups(model)) - len(self._groups)
         if later > 0:
             warnings.warn(
                 f"qcomm does not compress {later} modules that were sharded after compress_fsdp; "

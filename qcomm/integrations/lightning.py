@@ -5,8 +5,8 @@ from typing import Any
 
 from qcomm.integrations.ddp import HookState
 from qcomm.integrations.fsdp import FSDPState
-from qcomm.integrations.policy import Formats
 from qcomm.integrations.trainers import Compression, framework, restart
+from qcomm.training.policy import Formats
 
 __all__ = ["CompressionCallback"]
 

@@ -13,10 +13,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import _torch, _torch_fsdp
+from qcomm import _torch
 from qcomm.integrations.ddp import HookState, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
-from qcomm.integrations.policy import Formats, Policy
+from qcomm.training.policy import Formats, Policy
 
 _DDP, _FSDP2 = (
     [
@@ -59,7 +59,7 @@ class Compression:
 
     def hook(self, model: nn.Module, scaler: object) -> HookState | FSDPState:
         """Compress what the framework calls to train, unless this has. `scaler` is its own."""
-        wrapped = _torch.uncompiled(model)
+        wrapped = _torch.modules.uncompiled(model)
         if self.state is not None and self._model and self._model() is wrapped:
             return self.state
         options = dict(self._options)
@@ -70,7 +70,7 @@ class Compression:
             self.state = self._idle_state()
         elif isinstance(wrapped, DistributedDataParallel):
             self.state = compress_ddp(wrapped, self._format, **_only(_DDP, options, "DDP"))
-        elif _torch_fsdp.sharded_groups(wrapped):
+        elif _torch.fsdp.sharded_groups(wrapped):
             self.state = compress_fsdp(wrapped, self._format, **_only(_FSDP2, options, "FSDP2"))
         else:
             raise TypeError(

@@ -7,8 +7,8 @@ from typing import Any
 from qcomm.integrations import trainer_files
 from qcomm.integrations.ddp import HookState
 from qcomm.integrations.fsdp import FSDPState
-from qcomm.integrations.policy import Formats
 from qcomm.integrations.trainers import Compression, framework
+from qcomm.training.policy import Formats
 
 __all__ = ["TrainerCompression", "compress_trainer"]
 

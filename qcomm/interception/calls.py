@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm import _torch_c10d
+from qcomm import _torch
 
 Tensors = Sequence[Tensor]
 # The outputs and the inputs of one collective. Each is one tensor, or a tensor for each rank.
@@ -24,7 +24,7 @@ class Call(NamedTuple):
 
     @property
     def group(self) -> dist.ProcessGroup:
-        return _torch_c10d.unbox_group(self.boxed_group)
+        return _torch.c10d.unbox_group(self.boxed_group)
 
     def whole(self, piece: Piece) -> Tensors:
         """The side that holds every rank's part."""

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from qcomm import _torch_autograd, _torch_c10d
-from qcomm.collectives import scope
+from qcomm import _torch
+from qcomm.comm import scope
 from qcomm.interception import layers, patches, sources
 from qcomm.interception.patches import Undo
 
@@ -25,13 +25,13 @@ _has_layers = False
 def _define(op: Any) -> Any:
     name = f"traced_{op.overloadpacket.__name__}"
     facts = "bool is_gradient, bool is_in_layer, Tensor[] inputs"
-    _library.define(f"{name}({facts}, {_torch_c10d.arguments_of(op)}) -> Tensor")
+    _library.define(f"{name}({facts}, {_torch.c10d.arguments_of(op)}) -> Tensor")
     _library.impl(name, functools.partial(_run, op), "CompositeExplicitAutograd")
     torch.library.register_fake(f"qcomm::{name}", lambda *args: op(*args[3:]), lib=_library)
     return getattr(torch.ops.qcomm, name).default
 
 
-@_torch_c10d.never_traced
+@_torch.c10d.never_traced
 def _run(op: Any, is_gradient: bool, is_in_layer: bool, inputs: list[Tensor], *args: Any) -> Tensor:
     """`inputs` are those of the graph that the values come from, if a layer may hold the graph."""
     now = scope.current()
@@ -41,14 +41,14 @@ def _run(op: Any, is_gradient: bool, is_in_layer: bool, inputs: list[Tensor], *a
         named += [layer for rule in now.rules if is_in_layer for layer in rule.layers]
         now = now._replace(layers=named, visits=())
     with sources.named(sources.BACKWARD if is_gradient else sources.OTHER, now):
-        return _torch_c10d.waited(op(*args))
+        return _torch.c10d.waited(op(*args))
 
 
-_TRACED = {op: _define(op) for op in _torch_c10d.functional_collectives()}
+_TRACED = {op: _define(op) for op in _torch.c10d.functional_collectives()}
 
 
 def install() -> Undo:
-    return _torch_autograd.edit_joint_graphs(_edit, lambda: f"{_digest()} {_has_layers}")
+    return _torch.autograd.edit_joint_graphs(_edit, lambda: f"{_digest()} {_has_layers}")
 
 
 def expect_layers() -> None:
@@ -57,7 +57,7 @@ def expect_layers() -> None:
     if not _has_layers:
         _has_layers = True
         patches.apply([(install,)])
-        _torch_autograd.recompile_on_hooks()
+        _torch.autograd.recompile_on_hooks()
 
 
 @functools.cache
@@ -68,7 +68,7 @@ def _digest() -> str:
 
 
 def _edit(graph: fx.Graph) -> None:
-    gradients = set(filter(_torch_autograd.is_incoming_gradient, graph.nodes))
+    gradients = set(filter(_torch.autograd.is_incoming_gradient, graph.nodes))
     for node in graph.nodes:
         if not gradients.isdisjoint(node.all_input_nodes):
             gradients.add(node)
@@ -88,7 +88,7 @@ def _edit(graph: fx.Graph) -> None:
             node.target = _TRACED[node.target]
             node.meta.pop("eager_input_vals", None)  # Inductor's record of the old arguments
             for user in list(node.users):
-                if user.target is _torch_c10d.waited:  # the new op waits by itself
+                if user.target is _torch.c10d.waited:  # the new op waits by itself
                     _bypass(user)
     # Inductor would drop a mark too, but give its checkpoint's tags to the node before it.
     for node in list(filter(_mark, graph.nodes)):
@@ -145,5 +145,5 @@ def _mark(node: fx.Node) -> str | None:
 
 
 def _is_floating(node: fx.Node) -> bool:
-    values = _torch_autograd.flatten(node.meta.get("val"))[0]
+    values = _torch.autograd.flatten(node.meta.get("val"))[0]
     return any(isinstance(each, Tensor) and each.is_floating_point() for each in values)

@@ -15,17 +15,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from qcomm import _torch_c10d, checks
-from qcomm.collectives import agreement, arguments, gradient_sums, jobs, private_groups
+from qcomm import _torch, checks
+from qcomm.collectives import arguments, jobs
 from qcomm.collectives.encoder import Encoder
-from qcomm.collectives.gradient_sums import Gradients
-from qcomm.collectives.lane import Job, Lane, lane_of
-from qcomm.collectives.nodes import Network
-from qcomm.collectives.scope import Errand
+from qcomm.comm import agreement, private_groups
+from qcomm.comm.lane import Job, Lane, lane_of
+from qcomm.comm.scope import Errand
+from qcomm.comm.topology import Network
 from qcomm.formats import Format
 from qcomm.interception import rules
 from qcomm.interception.calls import Call, Piece, Tensors
 from qcomm.interception.rules import Rule
+from qcomm.training import gradient_sums
+from qcomm.training.gradient_sums import Gradients
 
 
 @dataclasses.dataclass
@@ -58,20 +60,20 @@ def start(
     @torch.inference_mode()  # which alone can write any mix of tensors
     def job(network: Network) -> None:
         if not on_gloo:
-            _torch_c10d.reduce_nothing(network.groups[0], device).wait()
+            _torch.c10d.reduce_nothing(network.groups[0], device).wait()
         for part in parts:
             part(network)
         if rest is not None:
             rest.wait()
         if is_async and not on_gloo:
-            _torch_c10d.reduce_nothing(network.groups[0], device).wait()
+            _torch.c10d.reduce_nothing(network.groups[0], device).wait()
 
     if on_gloo:
-        _torch_c10d.reduce_nothing(group, device)
+        _torch.c10d.reduce_nothing(group, device)
     errand = Errand(call.collective, first, f"a region, as {fmt.spec}")
     if not is_async:
         lane.run(job, errand)
-        return _torch_c10d.finished_work()
+        return _torch.c10d.finished_work()
     outputs, inputs = ([t for piece in call.pieces for t in piece[side]] for side in (0, 1))
     inputs += [
         k.earlier.values for _, k in pieces if k and k.earlier and k.earlier.values is not None
@@ -80,7 +82,7 @@ def start(
     _groups.setdefault(group, _Group()).lane = lane
     if not on_gloo:
         unjoined.add(weakref.ref(group, unjoined.discard))
-    return _torch_c10d.box_work(work, rule.latest)
+    return _torch.c10d.box_work(work, rule.latest)
 
 
 def after_ours(call: Call, torchs: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -94,9 +96,9 @@ def after_ours(call: Call, torchs: Callable[..., Any], arguments: Sequence[Any])
         unjoined.discard(weakref.ref(group))
         lane.join()
     elif lane and is_barrier and private_groups.checked_backend(group, lane.device) == "gloo":
-        barrier: Any = _torch_c10d.unbox_work(torchs(*arguments))
+        barrier: Any = _torch.c10d.unbox_work(torchs(*arguments))
         waiting = lane.start(lambda _: barrier.wait(), [torch.empty(0, device=lane.device)])
-        return _torch_c10d.box_work(waiting, _barriers)
+        return _torch.c10d.box_work(waiting, _barriers)
     return torchs(*arguments)
 
 

@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from qcomm import _torch_c10d
-from qcomm.collectives import scope
-from qcomm.collectives.scope import Scope
+from qcomm import _torch
+from qcomm.comm import scope
+from qcomm.comm.scope import Scope
 from qcomm.interception import compressed, gradients, patches, rules, sources, topology, wrappers
 from qcomm.interception.calls import OPS, Op
 
@@ -16,9 +16,9 @@ _NO_SCOPE = Scope()
 @functools.cache
 def install() -> list[patches.Patch]:
     """Put qcomm's kernels under torch's ops. Returns the patches that tell what a call holds."""
-    _torch_c10d.watch_coalescing()
+    _torch.c10d.watch_coalescing()
     for name, op in OPS.items():
-        _torch_c10d.intercept(name, functools.partial(_kernel, op))
+        _torch.c10d.intercept(name, functools.partial(_kernel, op))
     return [*sources.PATCHES, *wrappers.needed(), (gradients.watch_modules,)]
 
 
@@ -61,6 +61,6 @@ def _handle(op: Op, now: Scope, torchs: Callable[..., Any], arguments: tuple[Any
     rest = None
     if theirs and op.join:
         first = op.join(theirs)
-        rest = _torch_c10d.unbox_work(torchs(*first, *arguments[len(first) :]))
+        rest = _torch.c10d.unbox_work(torchs(*first, *arguments[len(first) :]))
     work = compressed.start(rule, call, ours, rest)
     return (arguments[0], work) if op.echoes else work

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor, nn
 
-from qcomm import _torch, _torch_autograd, _torch_c10d, _torch_fsdp
-from qcomm.collectives.gradient_sums import Gradients
-from qcomm.collectives.scope import Scope
+from qcomm import _torch
+from qcomm.comm.scope import Scope
 from qcomm.interception import patches, sources, wrappers
 from qcomm.interception.calls import Call, Piece
+from qcomm.training.gradient_sums import Gradients
 
 _modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -27,7 +27,7 @@ _owners = weakref.WeakKeyDictionary()
 def known(now: Scope, call: Call, piece: Piece, is_activation: bool) -> Gradients | None:
     """What is known of the gradients in one piece of a sum, unless it is not known to hold any."""
     (output, *_), inputs = piece
-    source, first, parameter = sources.current(now), inputs[0], _torch_autograd.accumulating()
+    source, first, parameter = sources.current(now), inputs[0], _torch.autograd.accumulating()
     if isinstance(source, Gradients):
         fits = output.numel() == sum(each.width for each in source.segments)
         return source if fits and len(inputs) == 1 else Gradients()
@@ -46,23 +46,25 @@ def known(now: Scope, call: Call, piece: Piece, is_activation: bool) -> Gradient
         return found
     if not in_backward or first.untyped_storage() in _weights:
         return None
-    starts = _torch_fsdp.flat_parameter_starts(parameter, first.numel())
+    starts = _torch.fsdp.flat_parameter_starts(parameter, first.numel())
     return Gradients(exact=[_edge(each) for each in starts if 0 < each < first.numel()])
 
 
 def watch_modules() -> patches.Undo:
     # torch warns that a compiled module shows itself to a global hook twice, which does no harm.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hook")
-    return _torch_autograd.hook_every_module(_note)
+    return _torch.autograd.hook_every_module(_note)
 
 
-@_torch_c10d.never_traced
+@_torch.c10d.never_traced
 def _note(module: nn.Module, inputs: object) -> None:
     if not torch.compiler.is_compiling() and module not in _modules:
         _modules.update(module.modules())
         for parameter in module.parameters():
             if not nn.parameter.is_lazy(parameter):
-                _weights.update(each.untyped_storage() for each in _torch.dense_parts(parameter))
+                _weights.update(
+                    each.untyped_storage() for each in _torch.tensors.dense_parts(parameter)
+                )
 
 
 def _in_memory(tensor: Tensor) -> Gradients | None:
@@ -70,7 +72,7 @@ def _in_memory(tensor: Tensor) -> Gradients | None:
     spans = _spans(tensor)
     if not spans:
         _owners.clear()
-        for member in _torch.own_members(list(_modules)):
+        for member in _torch.modules.own_members(list(_modules)):
             for gradient in _gradients_of(member) if isinstance(member, nn.Parameter) else ():
                 _owners.setdefault(gradient.untyped_storage(), []).append(weakref.ref(member))
         spans = _spans(tensor)
@@ -103,7 +105,7 @@ def _gradients_of(parameter: Tensor | None) -> Iterator[Tensor]:
     if parameter is not None:
         for gradient in (parameter.grad, getattr(parameter, "main_grad", None)):
             if isinstance(gradient, Tensor):
-                yield from _torch.dense_parts(gradient)
+                yield from _torch.tensors.dense_parts(gradient)
 
 
 def _extent(tensor: Tensor) -> int:

@@ -15,10 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qcomm import _torch, _torch_autograd, _torch_c10d
-from qcomm._torch_c10d import never_traced
-from qcomm.collectives import scope
-from qcomm.collectives.scope import Scope
+from qcomm import _torch
+from qcomm._torch.c10d import never_traced
+from qcomm.comm import scope
+from qcomm.comm.scope import Scope
 from qcomm.interception.patches import Undo
 
 ENTERS, LEAVES = "enters a layer", "leaves a layer"  # marks in a compiled graph, under "qcomm"
@@ -32,7 +32,7 @@ _TAKE_NO_VALUES = {
 # The commonest ops that only show the same memory in another way, and so need no note.
 _VIEWS = {_aten.view.default, _aten.t.default, _aten.transpose.int, _aten.detach.default}
 _BATCH_STATISTICS = _aten.batch_norm_stats.default
-_FUNCTIONAL = set(_torch_c10d.functional_collectives())
+_FUNCTIONAL = set(_torch.c10d.functional_collectives())
 _visited: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # in a forward pass
 
 
@@ -42,7 +42,7 @@ class Visit:
     has_checkpoint = False  # that begins inside the layer
 
     def __init__(self, layer: nn.Module) -> None:
-        self.layer, self.first_node = layer, _torch_autograd.next_node_number()
+        self.layer, self.first_node = layer, _torch.autograd.next_node_number()
         self.activations: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     @never_traced
@@ -52,7 +52,7 @@ class Visit:
         if now is not None and self not in now.visits:
             self.activations.update(memory_of(gradients))
             scope.replace(now._replace(visits=(*now.visits, self)))
-            _torch_autograd.push_mode(_FOLLOWER)
+            _torch.autograd.push_mode(_FOLLOWER)
 
 
 def checked(layers: object) -> frozenset[nn.Module]:
@@ -69,12 +69,12 @@ def checked(layers: object) -> frozenset[nn.Module]:
                 "model's blocks, as in layers=model.layers"
             )
         is_list = isinstance(each, nn.ModuleList | nn.ModuleDict)
-        found |= checked(each) if is_list else {_torch.uncompiled(each)}
+        found |= checked(each) if is_list else {_torch.modules.uncompiled(each)}
     return frozenset(found)
 
 
 def hook(layer: nn.Module) -> Undo:
-    return _torch_autograd.hook_around(layer, before_layer, after_layer)
+    return _torch.autograd.hook_around(layer, before_layer, after_layer)
 
 
 # A model that is pickled inside a region names these two hooks, so they must stay here.
@@ -89,35 +89,35 @@ def before_layer(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         return tuple(values[: len(args)]), dict(zip(kwargs, values[len(args) :], strict=True))
     now = scope.current()
     # A region around backward alone must not round a repeat of what forward left exact.
-    is_due = layer in _visited or not _torch.in_backward()
+    is_due = layer in _visited or not _torch.autograd.in_backward()
     if now is not None and is_due and any(layer in rule.layers for rule in now.rules):
         _visited.add(layer)
         visit = Visit(layer)
         visit.activations.update(memory_of(values[index] for index in first))
         scope.replace(now._replace(visits=(*now.visits, visit)))
-        _torch_autograd.push_mode(_FOLLOWER)
+        _torch.autograd.push_mode(_FOLLOWER)
     return None
 
 
 @never_traced
 def after_layer(layer: nn.Module, inputs: object, output: Any) -> Any:
-    values, put_back = _torch_autograd.flatten(output)
+    values, put_back = _torch.autograd.flatten(output)
     places = [index for index, each in enumerate(values) if _is_flowing(each)]
     if torch.compiler.is_compiling():
         return put_back(_marked(values, places, LEAVES))
     now = scope.current()
     if now is not None and now.visits and now.visits[-1].layer is layer:
         visit = leave(now)
-        for node in _torch_autograd.nodes_since(visit.first_node, [values[i] for i in places]):
+        for node in _torch.autograd.nodes_since(visit.first_node, [values[i] for i in places]):
             # torch's own nodes gather nothing, but may fetch a checkpoint's inputs from the host.
-            if visit.has_checkpoint or not _torch_autograd.is_built_in(node):
+            if visit.has_checkpoint or not _torch.autograd.is_built_in(node):
                 node.register_prehook(visit.before_node)
     return None
 
 
 def leave(now: Scope) -> Visit:
     """End the innermost visit."""
-    _torch_autograd.pop_mode()
+    _torch.autograd.pop_mode()
     scope.replace(now._replace(visits=now.visits[:-1]))
     return now.visits[-1]
 
@@ -125,11 +125,11 @@ def leave(now: Scope) -> Visit:
 @contextlib.contextmanager
 def following() -> Iterator[None]:
     """Follow the activations of the scope's visits, on a thread that did not begin them."""
-    _torch_autograd.push_mode(_FOLLOWER)
+    _torch.autograd.push_mode(_FOLLOWER)
     try:
         yield
     finally:
-        _torch_autograd.pop_mode()
+        _torch.autograd.pop_mode()
 
 
 def memory_of(values: Iterable[Any]) -> list[torch.UntypedStorage]:
@@ -139,11 +139,11 @@ def memory_of(values: Iterable[Any]) -> list[torch.UntypedStorage]:
         if isinstance(value, list | tuple):
             found += memory_of(value)
         elif isinstance(value, Tensor) and value.is_floating_point():
-            found += [each.untyped_storage() for each in _torch.dense_parts(value)]
+            found += [each.untyped_storage() for each in _torch.tensors.dense_parts(value)]
     return found
 
 
-class _Follower(_torch_autograd.DispatchMode):
+class _Follower(_torch.autograd.DispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -159,7 +159,9 @@ class _Follower(_torch_autograd.DispatchMode):
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if any(map(_torch.wraps_tensors, types)):  # such as DTensor, whose own ops come here next
+        if any(
+            map(_torch.tensors.wraps_tensors, types)
+        ):  # such as DTensor, whose own ops come here next
             return NotImplemented
         now, kwargs = scope.current(), kwargs or {}
         if now is None or not now.visits or op in _VIEWS:

@@ -11,8 +11,8 @@ import torch
 import torch.distributed as dist
 
 from qcomm import _torch
-from qcomm.collectives import private_groups
-from qcomm.collectives.scope import Errand
+from qcomm.comm import private_groups
+from qcomm.comm.scope import Errand
 from qcomm.interception import algorithms
 from qcomm.interception.calls import Call
 from qcomm.interception.rules import Verdict
@@ -131,7 +131,7 @@ class _OfJob(NamedTuple):
 def _ranks_of_unregistered(group: dist.ProcessGroup, device: torch.device) -> list[int]:
     """If its back end does not list them, its bytes count as staying on this node."""
     try:
-        ranks = _torch.backend_options(group, device).global_ranks_in_group
+        ranks = _torch.groups.backend_options(group, device).global_ranks_in_group
     except AttributeError:
         ranks = []
     return ranks or [dist.get_rank()] * group.size()

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from qcomm.collectives.lane import lane_of
-from qcomm.collectives.nodes import Network
-from qcomm.collectives.private_groups import backend_name
+from qcomm.comm.lane import lane_of
+from qcomm.comm.private_groups import backend_name
+from qcomm.comm.topology import Network
 
 _LONG_ENOUGH = 0.25  # seconds; a shorter exchange shows latency and bursts
 _FIRST, _MOST = 1 << 18, 1 << 26  # bytes that a rank sends in one exchange

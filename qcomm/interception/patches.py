@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
-from qcomm._torch_c10d import never_traced
+from qcomm._torch.c10d import never_traced
 
 Undo = Callable[[], object]
 # A function that makes a change and returns what undoes it, and then its arguments.

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from qcomm._torch_c10d import never_traced
-from qcomm.collectives import arguments, scope
-from qcomm.collectives.agreement import digest
-from qcomm.collectives.nodes import node_name
-from qcomm.collectives.scope import Scope
+from qcomm._torch.c10d import never_traced
+from qcomm.collectives import arguments
+from qcomm.comm import scope
+from qcomm.comm.agreement import digest
+from qcomm.comm.scope import Scope
+from qcomm.comm.topology import node_name
 from qcomm.formats import Format
 from qcomm.interception import callers, dispatch, estimates, link_speed, patches, rules, summary
 from qcomm.interception.estimates import Estimate

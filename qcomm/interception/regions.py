@@ -10,10 +10,11 @@ import torch
 from torch import nn
 
 from qcomm import checks
-from qcomm._torch_c10d import never_traced
-from qcomm.collectives import arguments, scope
+from qcomm._torch.c10d import never_traced
+from qcomm.collectives import arguments
 from qcomm.collectives.arguments import Group
-from qcomm.collectives.scope import Scope
+from qcomm.comm import scope
+from qcomm.comm.scope import Scope
 from qcomm.formats import Format
 from qcomm.interception import compiled, dispatch, patches, rules, topology
 from qcomm.interception import layers as named_layers

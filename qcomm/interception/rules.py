@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from qcomm import _torch_c10d
-from qcomm.collectives import private_groups
-from qcomm.collectives.gradient_sums import Gradients
-from qcomm.collectives.scope import Scope
+from qcomm import _torch
+from qcomm.comm import private_groups
+from qcomm.comm.scope import Scope
 from qcomm.formats import Format
 from qcomm.interception import gradients, sources, topology
 from qcomm.interception.calls import Call, Op, Piece
 from qcomm.interception.patches import Patch
+from qcomm.training.gradient_sums import Gradients
 
 SUMS = ("all_reduce", "reduce_scatter")
 MOVES = ("all_gather", "all_to_all")
@@ -134,7 +134,7 @@ def _obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
         return "a group of one rank"
     if not (numel or call.collective == "all_to_all") or not _is_usual(call, piece, group):
         return "empty, or of mixed dtypes or sizes"  # and then torch has the error to raise
-    if _torch_c10d.is_coalescing():
+    if _torch.c10d.is_coalescing():
         return "inside a coalescing block"
     return None
 
@@ -144,7 +144,7 @@ def averages(call: Call) -> bool:
 
 
 def _reduction(call: Call) -> int:
-    return _torch_c10d.unbox_reduction(call.boxed_reduction)
+    return _torch.c10d.unbox_reduction(call.boxed_reduction)
 
 
 def _is_usual(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from qcomm import _torch, _torch_autograd, _torch_c10d
-from qcomm.collectives import scope
-from qcomm.collectives.scope import Scope
+from qcomm import _torch
+from qcomm.comm import scope
+from qcomm.comm.scope import Scope
 from qcomm.interception import layers, patches
 
 BACKWARD, OTHER = "backward", "other"
@@ -23,17 +23,17 @@ COMPILED = "a compiled backward pass"  # which may repeat forward's sums; see `c
 
 def current(now: Scope) -> Any:
     """One of those three, or whatever else `named` was given."""
-    task = _torch.backward_pass()
+    task = _torch.autograd.backward_pass()
     if now.source is not None and now.task == task:
         return now.source
     if task == -1 or torch.is_grad_enabled():
         return OTHER
-    return COMPILED if _torch_autograd.in_compiled_backward() else BACKWARD
+    return COMPILED if _torch.autograd.in_compiled_backward() else BACKWARD
 
 
 def named(source: Any, now: Scope | None) -> contextlib.AbstractContextManager[None]:
     """Enter `now`, with `source` as the source of the calls."""
-    return scope.entered(now and now._replace(source=source, task=_torch.backward_pass()))
+    return scope.entered(now and now._replace(source=source, task=_torch.autograd.backward_pass()))
 
 
 @contextlib.contextmanager
@@ -52,7 +52,7 @@ def _carried(source: Any, then: Scope | None, function: Callable[..., Any]) -> C
     return functools.partial(_call_resumed, source, then, function)
 
 
-@functools.partial(_torch_c10d.never_traced, callees=False)
+@functools.partial(_torch.c10d.never_traced, callees=False)
 def _call_resumed(source: Any, then: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
     with _resumed(source, then):
         return function(*arguments, **options)
@@ -80,9 +80,9 @@ def _reentrant_checkpoint(method: Callable[..., Any], context: Any, *arguments: 
 
 def _enable_grad(method: Callable[..., Any], manager: Any) -> None:
     now = scope.current()
-    if now is not None and _torch.in_backward():
+    if now is not None and _torch.autograd.in_backward():
         manager.qcomm_source = {"source": now.source, "task": now.task}
-        scope.replace(now._replace(source=OTHER, task=_torch.backward_pass()))
+        scope.replace(now._replace(source=OTHER, task=_torch.autograd.backward_pass()))
     method(manager)
 
 
@@ -94,9 +94,9 @@ def _restore_grad(method: Callable[..., Any], manager: Any, *exception: object) 
 
 
 PATCHES = [
-    *((patches.wrap, place, _add_callback) for place in _torch_c10d.CALLBACK_METHODS),
-    (patches.wrap, _torch_autograd.CHECKPOINT, _checkpoint),
-    (patches.wrap, _torch_autograd.REENTRANT_CHECKPOINT, _reentrant_checkpoint),
+    *((patches.wrap, place, _add_callback) for place in _torch.c10d.CALLBACK_METHODS),
+    (patches.wrap, _torch.autograd.CHECKPOINT, _checkpoint),
+    (patches.wrap, _torch.autograd.REENTRANT_CHECKPOINT, _reentrant_checkpoint),
     (patches.wrap, (torch.enable_grad, "__enter__"), _enable_grad),
     (patches.wrap, (torch.enable_grad, "__exit__"), _restore_grad),
 ]

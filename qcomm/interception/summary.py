@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from qcomm.collectives.nodes import least_share, ranks_by_node
+from qcomm.comm.topology import least_share, ranks_by_node
 from qcomm.interception.ledger import COMPRESSED, COULD, Entry, Key, Members
 from qcomm.metrics.text import counted
 

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from qcomm import _torch
-from qcomm.collectives.nodes import node_name
+from qcomm.comm.topology import node_name
 
 _PATIENCE = timedelta(seconds=30)  # for a rank outside a group to say where it is
 
@@ -54,7 +54,7 @@ def is_inside_one_of_several_nodes(group: dist.ProcessGroup, device: torch.devic
 
 def _find_out(group: dist.ProcessGroup, device: torch.device) -> bool:
     store, ranks = _store(), ranks_of(group)
-    timeout = _torch.timeout_of(_torch.backend_options(group, device))
+    timeout = _torch.groups.timeout_of(_torch.groups.backend_options(group, device))
     try:
         if _any_elsewhere(store, ranks, timeout):
             return False

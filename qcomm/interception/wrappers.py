@@ -12,17 +12,17 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from qcomm import _torch_autograd, _torch_ddp, _torch_fsdp
-from qcomm.collectives import scope
-from qcomm.collectives.accumulation import Earlier
-from qcomm.collectives.gradient_sums import Gradients
-from qcomm.collectives.layout import Segment
-from qcomm.collectives.scope import Scope
+from qcomm import _torch
+from qcomm.comm import scope
+from qcomm.comm.scope import Scope
 from qcomm.integrations.ddp_accumulation import Accumulation
 from qcomm.integrations.ddp_parameters import bucket_layout
 from qcomm.integrations.fsdp_collectives import segments_of
-from qcomm.integrations.policy import FP32
 from qcomm.interception import patches, sources
+from qcomm.training.accumulation import Earlier
+from qcomm.training.gradient_sums import Gradients
+from qcomm.training.layout import Segment
+from qcomm.training.policy import FP32
 
 DDP, FSDP2 = "DDP", "FSDP2"
 
@@ -37,8 +37,8 @@ class _Buckets:
     """Those of a DDP model with no communication hook. DDP sums them in order."""
 
     def __init__(self, model: DistributedDataParallel) -> None:
-        self.version, self.group = _torch_ddp.bucket_version(model), model.process_group
-        self.all = [_bucket(each) for each in _torch_ddp.bucket_parameters(model)]
+        self.version, self.group = _torch.ddp.bucket_version(model), model.process_group
+        self.all = [_bucket(each) for each in _torch.ddp.bucket_parameters(model)]
         self.parameters = {parameter for each in self.all for parameter in each.parameters}
         self.coming: list[_Bucket] = []  # in this backward pass
         self.accumulation = Accumulation(self._before_adding)
@@ -67,7 +67,7 @@ _sharded: weakref.WeakKeyDictionary[Any, list[Segment]] = weakref.WeakKeyDiction
 
 def ddp_bucket(tensor: Tensor, group: dist.ProcessGroup) -> Gradients | None:
     """What an all-reduce holds, if DDP has started it."""
-    parameter = _torch_autograd.accumulating()
+    parameter = _torch.autograd.accumulating()
     for buckets in list(_models.values()):
         is_its_turn = parameter is None or parameter in buckets.parameters
         if buckets.group is group and is_its_turn and (found := buckets.take(tensor)):
@@ -77,9 +77,9 @@ def ddp_bucket(tensor: Tensor, group: dist.ProcessGroup) -> Gradients | None:
 
 def needed() -> list[patches.Patch]:
     return [
-        (patches.wrap, _torch_ddp.BEFORE_FORWARD, _before_forward),
-        (patches.wrap, _torch_ddp.WITHOUT_DATA, _without_data),
-        (patches.wrap, _torch_fsdp.reducing_method(), _post_backward),
+        (patches.wrap, _torch.ddp.BEFORE_FORWARD, _before_forward),
+        (patches.wrap, _torch.ddp.WITHOUT_DATA, _without_data),
+        (patches.wrap, _torch.fsdp.reducing_method(), _post_backward),
     ]
 
 
@@ -89,7 +89,7 @@ def _before_forward(method: Callable[..., Any], model: Any, /, *args: Any, **kwa
         for rule in now.rules:
             rule.is_excused |= not model.require_backward_grad_sync
         known = _models.get(model)
-        if known and known.version != _torch_ddp.bucket_version(model):
+        if known and known.version != _torch.ddp.bucket_version(model):
             _models.pop(model).accumulation.close()
         if buckets := _expect(model, model.require_backward_grad_sync):
             accumulation = buckets.accumulation
@@ -113,7 +113,7 @@ def _without_data(method: Callable[..., Any], model: DistributedDataParallel) ->
 
 
 def _expect(model: DistributedDataParallel, syncs: bool) -> _Buckets | None:
-    if _torch_ddp.hook_states(model) or not _torch_ddp.has_buckets(model):
+    if _torch.ddp.hook_states(model) or not _torch.ddp.has_buckets(model):
         return None
     if model not in _models:
         _models[model] = _Buckets(model)
@@ -133,8 +133,8 @@ def _post_backward(method: Callable[..., Any], record: Any, *args: Any) -> None:
     if now is None:
         return method(record, *args)
     if record not in _sharded:
-        group = _torch_fsdp.ShardedGroup(record, None)
+        group = _torch.fsdp.ShardedGroup(record, None)
         _sharded[record] = segments_of(group, [f"#{index}" for index in range(len(group.cuts))])
-    segments = [_sharded[record][index] for index in _torch_fsdp.about_to_reduce(record)]
+    segments = [_sharded[record][index] for index in _torch.fsdp.about_to_reduce(record)]
     with sources.named(Gradients(segments, wrapper=FSDP2), now):
         return method(record, *args)

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm import checks, ops
+from qcomm import checks
+from qcomm.codec import ops
 from qcomm.formats import FLOAT32_MAX, Format, get_format
 from qcomm.metrics.reports import ErrorReport, from_tally
 from qcomm.metrics.slices import slices
 from qcomm.metrics.tally import Tally, fetch, reduce
-from qcomm.segment_table import Entry
+from qcomm.ref.segment_table import Entry
 
 
 def measure_error(x: Tensor, format: str | Format) -> ErrorReport:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm import backends, checks, ops
+from qcomm import checks
+from qcomm.codec import backends, ops
 from qcomm.formats import FLOAT32_MAX
-from qcomm.segment_table import FIELDS, FOLDS, SPREAD_STARTS, SPREADS, Magnitudes, Totals
+from qcomm.ref.segment_table import FIELDS, FOLDS, SPREAD_STARTS, SPREADS, Magnitudes, Totals
 
 _NAN, _INF = math.nan, math.inf
 

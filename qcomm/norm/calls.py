@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm import _torch, backends
+from qcomm import _torch
+from qcomm.codec import backends
 from qcomm.norm import views
-from qcomm.norm_view import NormView
 from qcomm.ref import norm as ref
+from qcomm.ref.norm_view import NormView
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 Like = tuple[Sequence[int], torch.dtype]  # a parameter's shape and dtype
@@ -61,7 +62,7 @@ def plan_forward(
         launch(x, weight, bias, statistics, out)
         if track:
             track(statistics, *running)
-            _torch.mark_written(running[:2])
+            _torch.tensors.mark_written(running[:2])
         return out, statistics
 
     return forward

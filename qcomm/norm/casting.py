@@ -11,7 +11,7 @@ from qcomm import _torch
 from qcomm.norm import promoting
 
 _INSTANCE_NORMS = (nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d)
-_NORMS = (_torch.BatchNormBase, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, *_INSTANCE_NORMS)
+_NORMS = (_torch.modules.BatchNormBase, nn.LayerNorm, nn.RMSNorm, nn.GroupNorm, *_INSTANCE_NORMS)
 _DENSE = (nn.Linear, nn.Bilinear, nn.MultiheadAttention, nn.RNNBase, nn.RNNCellBase)
 _TRANSPOSED = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 # The parameters of these layers are weights even when they are frozen.
@@ -46,11 +46,11 @@ def cast(
 def _cast_own(module: nn.Module, dtype: torch.dtype, wide: list[str]) -> None:
     """Cast the tensors named in `wide` to at least fp32. Aliases stand in while others are cast."""
     if wide:
-        _torch.cast_own_tensors(module, torch.promote_types(dtype, torch.float32))
+        _torch.modules.cast_own_tensors(module, torch.promote_types(dtype, torch.float32))
     hidden = {name: getattr(module, name) for name in wide}
     for name, tensor in hidden.items():
         setattr(module, name, copy.copy(tensor))
-    _torch.cast_own_tensors(module, dtype)
+    _torch.modules.cast_own_tensors(module, dtype)
     for name, tensor in hidden.items():
         setattr(module, name, tensor)
 

@@ -17,7 +17,9 @@ from qcomm import _torch
 
 
 def unfuse(parent: nn.Module) -> None:
-    if isinstance(parent, nn.TransformerEncoderLayer) and not _torch.has_pre_hook(parent, _unfused):
+    if isinstance(parent, nn.TransformerEncoderLayer) and not _torch.modules.has_pre_hook(
+        parent, _unfused
+    ):
         parent.register_forward_pre_hook(_unfused)
 
 

@@ -14,14 +14,14 @@ from qcomm.norm import casting, encoder, functional, synced, synced_subclass, vi
 Model = TypeVar("Model", bound=nn.Module)
 
 
-class _BatchNorm(_torch.BatchNormBase):
+class _BatchNorm(_torch.modules.BatchNormBase):
     qcomm_synced = False  # if so, it has a `process_group`
     process_group: Any
 
     def forward(self, input: Tensor) -> Tensor:
         if not isinstance(input, Tensor):
             checks.tensor("input", input)
-        _torch.check_dimensions(self, input)
+        _torch.modules.check_dimensions(self, input)
         mean, var, batches = self.running_mean, self.running_var, None
         if self.training and self.track_running_stats:
             batches = self.num_batches_tracked
@@ -113,10 +113,10 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
 
         @functools.cache  # so that a norm that is shared stays so
         def visit(layer: nn.Module) -> nn.Module:
-            for name, child in _torch.every_child(layer):
+            for name, child in _torch.modules.every_child(layer):
                 if visit(child) is not child:
                     layer.add_module(name, visit(child))
-            if isinstance(layer, _torch.BatchNormBase):
+            if isinstance(layer, _torch.modules.BatchNormBase):
                 return _synced(layer, cls, process_group)
             return layer
 
@@ -146,7 +146,7 @@ def _has_own_methods(layer: nn.Module) -> bool:
 @functools.cache
 def _let_ddp_take_ours() -> None:
     """This changes torch, so it waits until a `SyncBatchNorm` of ours exists."""
-    _torch.let_ddp_take_on_cpu(SyncBatchNorm)
+    _torch.modules.let_ddp_take_on_cpu(SyncBatchNorm)
 
 
 def _change_class(module: nn.Module, ours: type[nn.Module]) -> None:

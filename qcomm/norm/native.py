@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm import backends
+from qcomm.codec import backends
 from qcomm.norm import calls, views
-from qcomm.norm_view import NormView
+from qcomm.ref.norm_view import NormView
 
 
 def wanted(input: Any) -> bool:

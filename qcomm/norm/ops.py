@@ -24,10 +24,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm import _torch, ops
+from qcomm import _torch
+from qcomm.codec import ops
 from qcomm.norm import calls, plans, views
-from qcomm.norm_view import NormView
 from qcomm.ref import norm as ref
+from qcomm.ref.norm_view import NormView
 
 
 class _Norm(NamedTuple):
@@ -63,7 +64,7 @@ def normalize(
     Two trips through the dispatcher cost more than a small norm, so plain tensors in eager mode
     go round it. `torch.func` and forward-mode AD get the reference: an op would drop tangents.
     """
-    if _torch.under_transform():
+    if _torch.tensors.under_transform():
         given = options if view.kind == "batch" else (None, None)
         out, statistics = calls.differentiable_forward(view, input, weight, bias, eps, *given)
     elif not ops.are_plain(input, weight, bias, *[t for t in running if isinstance(t, Tensor)]):
@@ -102,7 +103,7 @@ class QcommNorm(torch.autograd.Function):
         return _gradients(ctx, grad)
 
 
-_apply = _torch.bare_apply(QcommNorm)
+_apply = _torch.tensors.bare_apply(QcommNorm)
 
 
 def _describe(view: NormView, weight: Any, bias: Any, eps: float, options: Any) -> _Norm:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function
 
-from qcomm import _torch, backends
+from qcomm import _torch
+from qcomm.codec import backends
 
 MOST_KEYS = 2048  # and then all are forgotten, since sequence lengths may never stop coming
 MOST_ALIKE = 8  # plans for one key, which has only the first tensor's shape
@@ -39,8 +40,8 @@ def look_up(options: tuple[Any, ...], *tensors: Any) -> tuple[Any, Call]:
     if (
         torch.compiler.is_compiling()
         or has_torch_function(tensors)
-        or _torch.is_intercepted()
-        or _torch.under_transform()
+        or _torch.tensors.is_intercepted()
+        or _torch.tensors.under_transform()
         or not isinstance(first, Tensor)
         or first.is_nested
         or (settings := backends.settings()) is None
@@ -67,7 +68,7 @@ def keep(call: Call, plan: Any) -> Any:
     present = [each for each in tensors if each is not None]
     if not (present[0].is_cpu or present[0].is_cuda):  # others may have no address
         return plan
-    fits = _torch.likeness(*present)  # which refuses a tensor that is passed twice
+    fits = _torch.tensors.likeness(*present)  # which refuses a tensor that is passed twice
     if fits(*present) and _is_constant(options) and settings == backends.settings():
         if len(kept) >= MOST_KEYS:
             kept.clear()

@@ -78,7 +78,7 @@ class _Mixing(TorchFunctionMode):
 
 
 def _cast(value: Any, dtype: torch.dtype) -> Any:
-    return _torch.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
+    return _torch.tensors.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
 
 
 def mix(module: Any, has_constants: bool) -> None:
@@ -121,7 +121,7 @@ def wrap(module: Any) -> None:
 
 
 def is_wrapped(module: nn.Module) -> bool:
-    return _torch.has_pre_hook(module, _promote)
+    return _torch.modules.has_pre_hook(module, _promote)
 
 
 def _float_dtypes(args: Any, kwargs: dict[str, Any]) -> list[torch.dtype]:
@@ -145,4 +145,6 @@ def _promoted(value: Any) -> Any:
 def _narrow(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> Any:
     dtype = module.qcomm_output_dtype
     if dtype is not torch.float32:
-        return _torch.map_tensors(lambda t: t.to(dtype) if t.dtype is torch.float32 else t, output)
+        return _torch.tensors.map_tensors(
+            lambda t: t.to(dtype) if t.dtype is torch.float32 else t, output
+        )

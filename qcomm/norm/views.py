@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from qcomm import checks
-from qcomm.norm_view import NormView
+from qcomm.ref.norm_view import NormView
 
 
 def of_rows(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qcomm.segment_table import Entry
+from qcomm.ref.segment_table import Entry
 
 
 def measure(packed: Tensor, exponents: Tensor, table: Tensor, rows: int, count: int) -> None:

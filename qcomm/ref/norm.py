@@ -28,7 +28,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm.norm_view import NormView
+from qcomm.ref.norm_view import NormView
 
 Planned = Callable[..., None]
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qcomm.segment_table import COLUMNS, LEND, MOST_LENT, PAD, UNPAD, Entry
+from qcomm.ref.segment_table import COLUMNS, LEND, MOST_LENT, PAD, UNPAD, Entry
 
 
 def run(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
-from qcomm.segment_table import COLUMNS, EMPTY, FOLDS, MOSTS, Magnitudes, Totals
+from qcomm.ref.segment_table import COLUMNS, EMPTY, FOLDS, MOSTS, Magnitudes, Totals
 
 _FOLD: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qcomm import segment_table
+from qcomm.ref import segment_table
 from qcomm.triton import INTERPRETED
 from qcomm.triton.floats import INFINITY, MAGNITUDE, from_bits, to_bits, widen
 from qcomm.triton.runtime import launch

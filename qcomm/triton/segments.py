@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qcomm import segment_table
-from qcomm.segment_table import COLUMNS
+from qcomm.ref import segment_table
+from qcomm.ref.segment_table import COLUMNS
 from qcomm.triton import INTERPRETED
 from qcomm.triton.floats import from_bits, narrow, widen
 from qcomm.triton.runtime import launch

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qcomm.formats import round_up
-from qcomm.segment_table import COLUMNS, FIELDS, FOLDS, MOSTS, SPREAD_STARTS, Totals
+from qcomm.ref.segment_table import COLUMNS, FIELDS, FOLDS, MOSTS, SPREAD_STARTS, Totals
 from qcomm.triton import INTERPRETED
 from qcomm.triton.floats import widen
 from qcomm.triton.runtime import launch, power_of_two

@@ -1,8 +1,8 @@
 import pytest
 
 import qcomm
-from qcomm import backends
 from qcomm.cli import main
+from qcomm.codec import backends
 from qcomm.formats import format_names
 from tests.programs import on_two_nodes, python
 from tests.ranks import HAS_GPU

@@ -3,8 +3,7 @@ import re
 import pytest
 import torch
 
-from qcomm.cli import main
-from qcomm.harness import language_model
+from qcomm.cli import language_model, main
 from tests.programs import on_two_nodes, python
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qcomm.harness import launch, sharing
+from qcomm.cli import launch, sharing
 
 
 def test_a_trial_that_works_finds_no_obstacle():

@@ -6,8 +6,8 @@ import time
 import pytest
 import torch.distributed as dist
 
-from qcomm.harness import launch
-from qcomm.harness.pool import Pool, RanksFailed
+from qcomm.cli import launch
+from qcomm.cli.pool import Pool, RanksFailed
 
 
 def _raise_on_rank_1(device):

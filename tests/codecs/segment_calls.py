@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from qcomm.segment_table import LEND, PAD, REPAY, UNPAD, Entry
+from qcomm.ref.segment_table import LEND, PAD, REPAY, UNPAD, Entry
 
 JOBS = {"pad": PAD, "unpad": UNPAD, "lend": LEND, "repay": REPAY}
 JOBS |= {"pad alone": PAD, "lend alone": LEND}  # with no exponents

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import qcomm
-from qcomm import ops
+from qcomm.codec import ops
 from tests.codecs.samples import NAMES, VARIANTS
 
 

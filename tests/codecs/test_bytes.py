@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qcomm
-from qcomm import ops
+from qcomm.codec import ops
 from tests.codecs.samples import (
     EVERY_NAME,
     FLT_MAX,

@@ -6,7 +6,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
-from qcomm import ops
+from qcomm.codec import ops
 from tests.codecs.samples import on_ref
 
 

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qcomm
-from qcomm import ops
+from qcomm.codec import ops
 from tests.codecs.samples import (
     EVERY_NAME,
     KEEPING_ZEROS,

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
-from qcomm import backends, eager
+from qcomm.codec import backends, launches
 from tests.codecs.samples import assert_same_values, on_ref
 
 LAYOUTS = {
@@ -34,7 +34,7 @@ calls = st.tuples(
 def planned(monkeypatch):
     """A list with an entry for each call that was checked and planned."""
     seen, find = [], backends.kernels
-    monkeypatch.setattr(eager, "_launches", {})
+    monkeypatch.setattr(launches, "_launches", {})
     monkeypatch.setattr(backends, "kernels", lambda *args: seen.append(args[1]) or find(*args))
     return seen
 
@@ -69,9 +69,9 @@ def test_tensors_are_not_kept_and_launches_are_bounded(planned):
     del x
     gc.collect()
     assert [each() for each in alive] == [None, None]
-    for numel in range(1, 2 * eager._MOST_KEYS):
+    for numel in range(1, 2 * launches._MOST_KEYS):
         qcomm.encode(torch.ones(numel), "int8")
-    assert 0 < len(eager._launches) <= eager._MOST_KEYS
+    assert 0 < len(launches._launches) <= launches._MOST_KEYS
 
 
 def test_a_repeat_refuses_what_a_first_call_would():

@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import qcomm
-from qcomm import backends, ops
+from qcomm.codec import backends, ops
 from qcomm.ref import balance, segments
-from qcomm.segment_table import LEND, PAD, REPAY, UNPAD, Entry
+from qcomm.ref.segment_table import LEND, PAD, REPAY, UNPAD, Entry
 from tests.codecs.samples import assert_same_values
 from tests.codecs.segment_calls import JOBS, Parameter, measured, worked_on
 

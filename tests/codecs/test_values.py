@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qcomm
-from qcomm import ops
+from qcomm.codec import ops
 from tests.codecs.samples import FLT_MAX, INF, NAMES, NAN, SCALED, assert_same_values
 
 

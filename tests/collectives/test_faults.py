@@ -13,9 +13,10 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import qcomm
-from qcomm.collectives import agreement, slicing
+from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder
-from qcomm.collectives.scratch import Scratch
+from qcomm.comm import agreement
+from qcomm.comm.scratch import Scratch
 from tests.ranks import DEAD, Ranks, checking_every_call, device
 
 

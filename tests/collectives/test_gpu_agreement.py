@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import qcomm
-from qcomm.collectives import agreement
+from qcomm.comm import agreement
 from tests.integrations.models import Table, assert_equal, compress, drawn, gradients_of, wrap
 
 pytestmark = pytest.mark.on_cpu  # on a GPU, that assertion ends the process's use of it

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import qcomm
 from qcomm.collectives import slicing
-from qcomm.collectives.lane import lane_of
-from qcomm.collectives.layout import Segment
-from qcomm.collectives.reducer import Reducer, Reduction
+from qcomm.comm.lane import lane_of
+from qcomm.training.gradients import Reducer, Reduction
+from qcomm.training.layout import Segment
 from tests.collectives.truth import (
     WIRE_FORMATS,
     all_reduced,

@@ -15,7 +15,7 @@ from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
-from qcomm.collectives import agreement, nodes, private_groups
+from qcomm.comm import agreement, private_groups, topology
 from tests.integrations.models import Given
 
 c10d = torch.ops.c10d
@@ -47,7 +47,7 @@ class Cluster(TorchDispatchMode):
         members = self.members.get(group) or dist.get_process_group_ranks(group)
         here = [rank < self.node_size for rank in members]
         if op is c10d._allgather_base_ and args[1].dtype is torch.int64:
-            if args[1].item() == agreement.digest(nodes.node_name()):
+            if args[1].item() == agreement.digest(topology.node_name()):
                 args[0].add_(torch.tensor(members) // self.node_size)
             self.checks += (len(members) - 1) * 8
         elif op is c10d._allgather_base_ and args[1].shape == (16,):  # DDP's checksums

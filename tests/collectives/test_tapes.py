@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch.utils.flop_counter import FlopCounterMode
 
 import qcomm
-from qcomm.collectives import all_reduce, slicing, tape
-from qcomm.collectives.nodes import Route
+from qcomm.collectives import all_reduce, slicing
+from qcomm.comm import tape
+from qcomm.comm.topology import Route
 from tests.integrations import models
 from tests.ranks import device
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import qcomm
-from qcomm import ops
+from qcomm.codec import ops
 from qcomm.cpu import threads
 from tests.programs import ROOT, finish, python, start
 
@@ -157,7 +157,7 @@ def test_editing_any_source_of_a_kernel_changes_its_name_on_disk(tmp_path):
     script = """
 import pathlib, sys, qcomm.cpu.codec, qcomm.cpu.norm
 from qcomm.cpu import jit
-places = ("qcomm.cpu", "qcomm.formats", "qcomm.segment_table")
+places = ("qcomm.cpu", "qcomm.formats", "qcomm.ref.segment_table")
 loaded = [module for name, module in sys.modules.items() if name.startswith(places)]
 seen = {jit._fingerprint()}
 for module in loaded:

@@ -209,8 +209,8 @@ def test_a_bad_padding_switch_is_named(monkeypatch):
 def test_py_functions_run_the_reference_and_leave_the_choice_alone(monkeypatch, caplog):
     monkeypatch.setenv("QCOMM_LOG", "1")
     chosen, x = [], torch.randn(2, 40)
-    caplog.handler.addFilter(lambda record: not chosen.append(qcomm.backends.requested()))
-    monkeypatch.setattr(qcomm.backends._logger, "propagate", True)
+    caplog.handler.addFilter(lambda record: not chosen.append(qcomm.codec.backends.requested()))
+    monkeypatch.setattr(qcomm.codec.backends._logger, "propagate", True)
     with qcomm.use_backend("cpu"):
         decoded = utils.py_dequantize_mx4(utils.py_quantize_mx4(x))
         assert torch.equal(decoded, utils.dequantize_mx4(utils.quantize_mx4(x)))

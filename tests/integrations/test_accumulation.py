@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qcomm.collectives.accumulation import checksum
+from qcomm.training.accumulation import checksum
 from tests.collectives.truth import assert_identical, relative_error
 from tests.integrations.models import Table, compress, drawn, gradients_of, wrap
 from tests.ranks import device

@@ -14,8 +14,8 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import qcomm
-from qcomm.collectives import checkpoint
-from qcomm.collectives.link import Traffic
+from qcomm.comm.link import Traffic
+from qcomm.training import checkpoint
 from tests.integrations.models import (
     Table,
     arriving,

@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import qcomm
 from qcomm.collectives import slicing
-from qcomm.collectives.layout import Layout, Segment
+from qcomm.training.layout import Layout, Segment
 from tests.collectives.truth import WIRE_FORMATS, assert_identical, relative_error, rounded
 from tests.integrations.models import (
     INT8_ERROR,

@@ -16,7 +16,10 @@ from tests.integrations.models import Given, Several, fsdp_mesh
 from tests.ranks import device
 
 SIZES = {"a": 101, "b": 7, "c": 900_002}  # uneven shards, and several slices
-TRACED = ("qcomm.integrations", "qcomm.collectives", "qcomm.metrics", "qcomm.backends")
+TRACED = tuple(
+    f"qcomm.{name}"
+    for name in ("integrations", "training", "collectives", "comm", "metrics", "codec.backends")
+)
 
 
 class Three(nn.Module):

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 
 import pytest
 
-from qcomm.integrations.policy import Policy
+from qcomm.training.policy import Policy
 
 PATTERNS = ["*.bias", "a*b*s", "a.[0-1].*", "[!a]*", "a|b", "(a)", "x[[]0]", "?", "a.0.bias"]
 NAMES = ["a.0.bias", "a.1.weight", "a.2.weight", "abs", "a|b", "(a)", "x[0]", "a", "a\n.bias"]

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 
 import qcomm
-from qcomm.integrations import steps
+from qcomm.training import steps
 from tests.integrations.models import Table, arriving, assert_equal, compress, drawn, wrap
 from tests.ranks import device
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, parall
 from torch.utils import checkpoint
 
 import qcomm
-from qcomm.collectives.link import all_gather_single
+from qcomm.comm.link import all_gather_single
 from tests.collectives.truth import assert_identical, data, relative_error
 from tests.integrations.models import fsdp_mesh, normal
 from tests.interception.jobs import LAYER, MOVES, N, compressing_nothing, everything
@@ -392,7 +392,7 @@ def _interrupted(rank, world, error):
         LAYER(x, fail)
     assert not torch._C._len_torch_dispatch_stack()
     assert not LAYER._forward_pre_hooks
-    assert qcomm.collectives.scope.current() is None
+    assert qcomm.comm.scope.current() is None
 
 
 @pytest.mark.parametrize("error", [KeyError, KeyboardInterrupt])

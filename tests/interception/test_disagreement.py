@@ -67,7 +67,7 @@ def test_a_rank_outside_the_region_does_not_meet_the_next_call(ranks):
 def _unchecked(rank, world):
     group = dist.new_group(timeout=timedelta(seconds=1))
     region = qcomm.compress(["fp8", "fp8_bwd"][rank])  # of one size, so each would decode the other
-    as_on_a_gpu = mock.patch("qcomm.collectives.agreement.wanted", return_value=False)
+    as_on_a_gpu = mock.patch("qcomm.comm.agreement.wanted", return_value=False)
     with as_on_a_gpu, region, pytest.raises(RuntimeError):
         in_backward(lambda: dist.all_reduce(torch.ones(N), group=group))
 

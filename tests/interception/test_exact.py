@@ -13,7 +13,7 @@ from torch.distributed.tensor import Shard, distribute_tensor, parallel
 from torch.utils.checkpoint import checkpoint
 
 import qcomm
-from qcomm.collectives.link import all_gather_single
+from qcomm.comm.link import all_gather_single
 from tests.collectives.truth import assert_identical
 from tests.integrations.models import fsdp_mesh, normal
 from tests.interception.jobs import LAYER, MOVES, N, compressing_nothing

@@ -17,7 +17,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from qcomm.collectives import slicing
-from qcomm.collectives.link import reduce_scatter_single
+from qcomm.comm.link import reduce_scatter_single
 from tests.collectives.truth import assert_identical, data, relative_error
 from tests.integrations import models
 from tests.integrations.models import Given, Table, flat_gradients, normal

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from pytest import approx  # noqa: PT013
 
 import qcomm
-from qcomm.harness.layouts import LAYOUTS, Size
+from devtools.layouts import LAYOUTS, Size
 from tests.collectives.truth import assert_identical, relative_error
 from tests.integrations.models import INT8_ERROR
 from tests.interception import wire

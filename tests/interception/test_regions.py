@@ -18,7 +18,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
-from qcomm.collectives.link import all_gather_single, reduce_scatter_single
+from qcomm.comm.link import all_gather_single, reduce_scatter_single
 from qcomm.interception import topology
 from tests.collectives.truth import (
     all_reduced,
@@ -414,7 +414,7 @@ print(type(work).__module__, work.is_completed(), set(globals()) - names)
     with ThreadPoolExecutor() as pool:
         outputs = pool.map(lambda rank: python("-c", script, str(tmp_path / "store"), rank), "01")
     for output, _ in outputs:
-        assert output.splitlines()[-1] == "qcomm.collectives.lane True set()"
+        assert output.splitlines()[-1] == "qcomm.comm.lane True set()"
 
 
 def _inside_a_node(rank, world):

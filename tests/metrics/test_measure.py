@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import qcomm
+from devtools.memory import peak_bytes
 from qcomm.formats import format_names
-from qcomm.harness.memory import peak_bytes
 from qcomm.metrics import slices
 from qcomm.metrics.measure import measure_error
 from qcomm.metrics.reports import ErrorStatistics, from_tally

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import qcomm
-from qcomm.segment_table import Entry, Totals
+from qcomm.ref.segment_table import Entry, Totals
 
 
 def decoded(x, format):

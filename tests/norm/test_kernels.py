@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
+from devtools.gpu_compiler import Compiler
 from qcomm import norm
-from qcomm.harness.gpu_compiler import Compiler
 from qcomm.norm import plans, views
 from tests.norm.truth import KINDS, apply, channels_last, check, name, parameters, run
 

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 import qcomm
+from devtools import gpu_compiler
 from qcomm import norm
-from qcomm.harness import gpu_compiler
 from qcomm.norm import calls, views
 from tests.norm.truth import KINDS, assert_near, channels_last, parameters
 
@@ -27,7 +27,7 @@ def launch(kind, shape, last):
         view = views.of_channels(x, 4 if kind == "group" else None)
     tensors = (weight, bias, mean, var, 1 / shape[0] if kind == "batch" else None)
     likes = [None if t is None else (t.shape, t.dtype) for t in (weight, bias)]
-    with mock.patch.object(qcomm.backends, "kernels", return_value=kernels):
+    with mock.patch.object(qcomm.codec.backends, "kernels", return_value=kernels):
         forward = calls.plan_forward(view, x, weight, bias, 1e-5, *tensors[2:])
         _, statistics = forward(x, *tensors)
         backward = calls.plan_backward(view, x, x, weight, statistics, 1e-5, True, *likes)

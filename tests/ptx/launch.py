@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from qcomm.harness.gpu_compiler import divert_launches
+from devtools.gpu_compiler import divert_launches
 from tests.ptx.machine import BUFFER_BITS, Machine
 from tests.ptx.memory import WARP, Fault, Memory
 from tests.ptx.parsing import parse

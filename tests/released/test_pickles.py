@@ -78,11 +78,11 @@ def test_functions_classes_and_members_are_todays(saved):
         assert member is getattr(qcomm, type(member).__name__)[member.name]
 
 
-def test_what_a_program_allowed_for_weights_only_loading_still_matches():
-    """torch matches a name in a file with each allowed object's `__module__` and name."""
+def test_a_released_name_can_be_allowed_for_weights_only_loading():
+    """The changelog's upgrade step: allow each object together with its path in the file."""
     names = torch.serialization.get_unsafe_globals_in_checkpoint(GOLDEN)
     ours = [name for name in names if name.startswith("qcomm.")]
     assert "qcomm.formats.get_format" in ours
-    with torch.serialization.safe_globals(list(map(pkgutil.resolve_name, ours))):
+    with torch.serialization.safe_globals([(pkgutil.resolve_name(name), name) for name in ours]):
         refused = torch.serialization.get_unsafe_globals_in_checkpoint(GOLDEN)
     assert not set(ours) & set(refused)

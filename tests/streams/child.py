@@ -28,7 +28,7 @@ if __name__ == "__main__":
     torch_kernels.hide_recorder()  # before qcomm is imported
     triton_kernels.install()
 
-    from qcomm.harness import stub_cuda
+    from devtools import stub_cuda
     from tests.streams.workloads import RANKS
 
     stub_cuda.be_rank_0(RANKS)

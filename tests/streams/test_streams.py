@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from qcomm.harness import stub_cuda
+from devtools import stub_cuda
 from tests.programs import ROOT
 
 if reason := stub_cuda.obstacle():

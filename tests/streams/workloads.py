@@ -6,7 +6,7 @@ import itertools
 import torch
 
 import qcomm
-from qcomm.harness.stub_cuda import models
+from devtools.stub_cuda import models
 
 RANKS = 8
 SETTLING = 3  # calls alike, by the last of which qcomm has kept all that it will

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import qcomm
-from qcomm.harness.layouts import Size, recommender
+from devtools.layouts import Size, recommender
 from tests.collectives.truth import assert_identical, relative_error
 from tests.integrations.models import INT8_ERROR, flat_gradients
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from qcomm.harness.gpu_compiler import Compiler
+from devtools.gpu_compiler import Compiler
 
 
 @pytest.fixture(scope="package")

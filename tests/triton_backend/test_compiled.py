@@ -7,12 +7,12 @@ from unittest import mock
 import pytest
 import torch
 
+from devtools import gpu_compiler
+from devtools import gpu_launches as launches
+from devtools.gpu_compiler import TARGETS
+from devtools.gpu_launches import NUMEL
 from qcomm.formats import format_names, get_format
-from qcomm.harness import gpu_compiler
-from qcomm.harness import gpu_launches as launches
-from qcomm.harness.gpu_compiler import TARGETS
-from qcomm.harness.gpu_launches import NUMEL
-from qcomm.segment_table import LEND, PAD, REPAY, UNPAD
+from qcomm.ref.segment_table import LEND, PAD, REPAY, UNPAD
 from qcomm.triton import codec
 
 ROT = [name for name in format_names() if name.startswith("rot")]

@@ -3,7 +3,7 @@ import torch
 import triton
 import triton.language as tl
 
-from qcomm.harness.gpu_compiler import TARGETS
+from devtools.gpu_compiler import TARGETS
 from qcomm.triton.floats import narrow, widen
 from qcomm.triton.runtime import launch
 

@@ -5,9 +5,9 @@ import re
 import pytest
 import torch
 
-from qcomm.harness.gpu_compiler import TARGETS
-from qcomm.harness.gpu_launches import empty
-from qcomm.segment_table import FIELDS, FOLDS
+from devtools.gpu_compiler import TARGETS
+from devtools.gpu_launches import empty
+from qcomm.ref.segment_table import FIELDS, FOLDS
 from qcomm.triton import tally
 
 

@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 
 import qcomm
-from qcomm import backends
+from qcomm.cli import launch
 from qcomm.cli.check import case, collectives, hooks, kernels, sanitizer
 from qcomm.cli.check.case import Case, Run, Tally
 from qcomm.cli.check.ranks import Ranks, forget_groups
 from qcomm.cli.errors import UsageError
-from qcomm.harness import launch
-from qcomm.harness.pool import Pool, RanksFailed
+from qcomm.cli.pool import Pool, RanksFailed
+from qcomm.codec import backends
 
 _Parts = Mapping[str, Callable[[Any], Iterable[Case]]]
 

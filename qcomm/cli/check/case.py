@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm.harness import launch
+from qcomm.cli import launch
 
 Run = Callable[[torch.device], None]  # raises if the case fails. It is pickled, to reach the ranks
 

@@ -21,7 +21,7 @@ from qcomm.cli.check.ranks import (
     node_sums,
     rounded,
 )
-from qcomm.collectives.link import all_gather_single, reduce_scatter_single
+from qcomm.comm.link import all_gather_single, reduce_scatter_single
 
 NAMES = (
     "all_reduce",

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 import qcomm
-from qcomm import backends, ops
 from qcomm.cli.check import ways
 from qcomm.cli.check.case import Case, needs_gpu, random, require, same
+from qcomm.codec import backends, ops
 from qcomm.formats import FLOAT32_MAX, format_names
 
 _VARIANTS = ("int8:group_size=100", "mx4:rounding=stochastic:stochastic_casting=true")

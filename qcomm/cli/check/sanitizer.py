@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import qcomm
-from qcomm import _torch_cuda
+from qcomm import _torch
 from qcomm.cli.check import collectives, hooks
 from qcomm.cli.check.case import Case, Mismatch, needs_gpu
 from qcomm.cli.check.ranks import FORMAT, Nodes, Ranks, group_on
@@ -38,7 +38,7 @@ def _races(step: Callable[[], object], warm_up: int = 1) -> list[tuple[str, str]
     for _ in range(warm_up):
         step()
     torch.cuda.synchronize()
-    with _torch_cuda.stream_sanitizer() as seen:
+    with _torch.cuda.stream_sanitizer() as seen:
         for _ in range(3):
             step()
     torch.cuda.synchronize()

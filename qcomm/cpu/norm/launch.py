@@ -16,7 +16,7 @@ from qcomm.cpu.norm import channels_first, channels_last, rows
 from qcomm.cpu.norm.blocks import WIDEST, Blocks, table_size
 from qcomm.cpu.norm.running import add_parts, gather, track
 from qcomm.cpu.simd.vector import F64, I64
-from qcomm.norm_view import NormView
+from qcomm.ref.norm_view import NormView
 
 _SLAB_VALUES = 1 << 18  # a slab is worth a thread and a row of sums only if it has this many,
 _SLAB_ROWS = 64  # in this many rows

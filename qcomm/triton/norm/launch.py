@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm.norm_view import NormView
+from qcomm.ref.norm_view import NormView
 from qcomm.triton.norm import channels as channel_kernels
 from qcomm.triton.norm import rows as row_kernels
 from qcomm.triton.norm.statistics import CHANNELS_TO_ADD, add_parts, merge_moments, weigh_parts

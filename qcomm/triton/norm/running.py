@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qcomm.norm_view import NormView
+from qcomm.ref.norm_view import NormView
 from qcomm.triton.norm.statistics import kernel, load, store
 from qcomm.triton.norm.step import Step
 

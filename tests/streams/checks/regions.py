@@ -9,10 +9,10 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import qcomm
-from qcomm import _torch_c10d
-from qcomm.collectives import scope
-from qcomm.collectives.link import all_gather_single, reduce_scatter_single
-from qcomm.harness.stub_cuda import models
+from devtools.stub_cuda import models
+from qcomm import _torch
+from qcomm.comm import scope
+from qcomm.comm.link import all_gather_single, reduce_scatter_single
 from tests.interception.jobs import everything, in_backward, in_layer
 from tests.streams.checks.capture import capture, foreign
 from tests.streams.checks.ordering import assert_clean
@@ -136,9 +136,9 @@ def check_a_coalescing_block_stays_exact():
     device = torch.device("cuda", 0)
     with region(activations=[x := values(SMALL)]), watch(expect_triton=False) as trace:
         with dist._coalescing_manager(device=device):
-            assert _torch_c10d.is_coalescing()
+            assert _torch.c10d.is_coalescing()
             dist.all_reduce(x)  # which torch issues as the block ends
-        assert not _torch_c10d.is_coalescing()
+        assert not _torch.c10d.is_coalescing()
     assert trace.of(Kind.NCCL)
     assert not trace.of(Kind.TRITON_KERNEL)
 

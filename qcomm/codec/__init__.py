@@ -1,0 +1,1 @@
+"""The codec kernels as functions and torch ops, and the choice of back end."""

@@ -1,0 +1,1 @@
+"""How ranks reach each other: nodes, links, the order of calls, and byte counts."""

@@ -1,0 +1,214 @@
+"""Check that ranks agree before any of them trusts a payload.
+
+Gloo aborts the process when it receives more bytes than it expects, and leaves garbage when it
+receives fewer, so a header inside the payload would come too late. On the CPU ranks exchange
+digests. On a GPU reading those would stall the host, so ranks add up one number each, whose sum is
+zero only if they agree, and an assertion on the device stops the stream before the payload if not.
+"""
+
+import functools
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from qcomm import _torch, environment
+from qcomm.comm.link import Link, Notice
+
+_PROTOCOL = 4  # changes whenever two releases would cut or order their messages differently
+_SHOWN = 8  # the most ranks or pairs that an error lists for one thing
+_MODULUS = 2**61 - 1
+_COUNT_BITS = 20  # of the ranks' sum, which count those that wait for it
+_ON_DEVICE = (
+    "qcomm's ranks disagree on a collective's format, op, dtype or size; make these match on all "
+    "of them, and set QCOMM_CHECK=1 on all to see which differs"
+)
+
+Settings = Mapping[str, object]  # with values that can be hashed
+
+
+class Disagreement(ValueError):
+    """All ranks raise this together, with nothing written, so their group stays usable."""
+
+
+class Splits(NamedTuple):
+    """An all-to-all, in values. A tensor with no values has a row width of 0, which suits any."""
+
+    sent: Sequence[int] = ()
+    received: Sequence[int] = ()
+    input_width: int = 0
+    output_width: int = 0
+    row: int = 0  # the values that are rounded apart from the rest; 0 is a whole split
+
+
+_NO_SPLITS = Splits()
+
+
+def wanted(device: torch.device) -> bool:
+    """Whether the host reads every check. On a GPU that stalls it."""
+    return device.type == "cpu" or environment.is_on(environment.CHECK)
+
+
+def check(
+    links: Sequence[Link],
+    settings: Settings,
+    waits: bool = True,
+    splits: Splits | None = None,
+    largest: Tensor | None = None,
+) -> int:
+    """Raise on every rank unless they agree. Each rank may choose by itself whether it `waits`.
+
+    A few int64 in `largest` become the largest of all ranks', on the CPU in the same round trip.
+    Returns the most values that any rank sends in an all-to-all, or 0 where that is not known.
+    """
+    if not links or (not wanted(links[0].device) and _on_device(links, settings, waits, splits)):
+        for link in links if largest is not None else ():
+            dist.all_reduce(largest, dist.ReduceOp.MAX, link.group)
+        return 0
+    if splits:
+        return check_splits(links[0], settings, splits)
+    found = ""
+    for link in links:  # each dimension of a mesh in turn, so that the news reaches every rank
+        notice = link.notice(0 if largest is None else largest.nbytes)
+        if largest is not None:
+            notice.ours.view(torch.int64).copy_(largest)
+        rows = notice.exchange(-1 if found else _digest_settings(*settings.items()))
+        if found or rows is None:
+            found = _explain(link, settings, _NO_SPLITS, found)
+        elif largest is not None:
+            torch.amax(rows.view(torch.int64), 0, out=largest)
+    if found:
+        raise Disagreement(found)
+    return 0
+
+
+def _on_device(
+    links: Sequence[Link], settings: Settings, waits: bool, splits: Splits | None
+) -> bool:
+    """False if the ranks disagree and all wait, so that they can go on to find out how."""
+    rank, size = 0, 1
+    for link in links:
+        rank, size = rank * link.size + link.rank, size * link.size
+    term = _digest_settings(*settings.items()) * _weight(rank, size)
+    term = (term + (_balance(rank, splits) if splits else 0) << _COUNT_BITS) + waits
+    if waits:
+        links[0].check_host_may_wait()
+    total = torch.full(
+        (), (term + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=links[0].device
+    )
+    for link in links:
+        dist.all_reduce(total, dist.ReduceOp.SUM, link.group)
+    if not waits:
+        _torch.tensors.assert_on_device(
+            total.bitwise_right_shift_(_COUNT_BITS).logical_not_(), _ON_DEVICE
+        )
+        return True
+    differs, waiting = divmod(int(total), 2**_COUNT_BITS)
+    if differs and waiting < size:
+        raise RuntimeError(f"{_ON_DEVICE}. This rank has {_spell(settings)}")
+    return not differs
+
+
+@functools.cache
+def _weight(rank: int, size: int) -> int:
+    """The weights of all ranks add up to zero, and those of only some do not."""
+    return digest(rank) - digest((rank + 1) % size)
+
+
+def _balance(rank: int, splits: Splits) -> int:
+    """Each pair's count is added by its sender and taken off by its receiver."""
+    row, sent, received = splits.row, enumerate(splits.sent), enumerate(splits.received)
+    added = sum(digest((rank, peer, count, row)) for peer, count in sent if count)
+    return added - sum(digest((peer, rank, count, row)) for peer, count in received if count)
+
+
+def check_and_gather(
+    link: Link, notice: Notice, settings: Settings, splits: Splits = _NO_SPLITS
+) -> Tensor:
+    """Check, and in the same round trip gather what each rank has attached to `notice`."""
+    rows = notice.exchange(_digest_settings(*settings.items()))
+    if rows is None:
+        raise Disagreement(_explain(link, settings, splits))
+    return rows
+
+
+def check_splits(link: Link, settings: Settings, splits: Splits) -> int:
+    """Check an all-to-all. Returns the most values that any rank sends."""
+    balance = _balance(link.rank, splits)
+    record = [balance % _MODULUS, sum(splits.sent), splits.input_width, splits.output_width]
+    notice = link.notice(8 * len(record))
+    notice.ours.view(torch.int64).copy_(torch.tensor(record, device="cpu"))
+    records = check_and_gather(link, notice, settings, splits).view(torch.int64)
+    balances, totals, *widths = records.t().tolist()
+    if sum(balances) % _MODULUS or any(len({*column} - {0}) > 1 for column in widths):
+        raise Disagreement(_explain(link, settings, splits))
+    return max(totals)
+
+
+def digest(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=7).digest())
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest_settings(*items: tuple[str, object]) -> int:
+    return digest(_spell(dict(items)))
+
+
+def _spell(settings: Settings) -> dict[str, str]:
+    return {"qcomm protocol": str(_PROTOCOL), **{key: str(v) for key, v in settings.items()}}
+
+
+def _gather_json(link: Link, value: object) -> list[Any]:
+    text = json.dumps(value).encode()
+    padded = text.ljust(max(link.gather_ints(len(text))))
+    ours = torch.tensor(list(padded), dtype=torch.uint8, device=link.device)
+    return [json.loads(bytes(row)) for row in link.gather_bytes(ours).tolist()]
+
+
+def _explain(link: Link, settings: Settings, splits: Splits, earlier: str = "") -> str:
+    """The same message on every rank. `earlier` is one from another dimension, to pass on."""
+    rank = dist.get_rank() if dist.is_initialized() else link.rank
+    held = _gather_json(link, [rank, _spell(settings), earlier, *splits])
+    ranks, spelt, earliers, sent, received, input_widths, output_widths, rows = zip(
+        *held, strict=True
+    )
+    if any(earliers):
+        return next(filter(None, earliers))
+    keys = dict.fromkeys(key for one in spelt for key in one)
+    columns: dict[str, Sequence[object]]
+    columns = {key: [one.get(key, "none") for one in spelt] for key in keys}
+    columns |= {
+        "values in a row of input": input_widths,
+        "values in a row of output": output_widths,
+        "last dimension of input and output": [
+            (row or "not one of both") if any(a + b) else 0
+            for row, a, b in zip(rows, sent, received, strict=True)
+        ],
+    }
+    lines = []
+    for key, values in columns.items():
+        holders: dict[object, list[str]] = {}
+        for rank, value in zip(ranks, values, strict=True):
+            if value:
+                holders.setdefault(value, []).append(str(rank))
+        if len(holders) > 1:
+            views = [f"{value} on rank {_some(who, ', ')}" for value, who in holders.items()]
+            lines.append(f"{key}: {_some(views, '; ')}")
+    lines = lines or [
+        f"splits: rank {ranks[a]} sends {count} values to rank {ranks[b]}, "
+        f"which expects {received[b][a]}"
+        for a, counts in enumerate(sent)
+        for b, count in enumerate(counts)
+        if count != received[b][a]
+    ]
+    listed = _some(lines, "\n  ")
+    return f"ranks disagree, so nothing was changed; make these match on all of them:\n  {listed}"
+
+
+def _some(items: Sequence[str], separator: str) -> str:
+    more = [f"and {len(items) - _SHOWN} more"] if len(items) > _SHOWN else []
+    return separator.join([*items[:_SHOWN], *more])

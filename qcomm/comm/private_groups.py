@@ -1,0 +1,94 @@
+"""Process groups of qcomm's own, made from some or all of the ranks of a user's group.
+
+`dist.new_group` will not do. It needs every rank of the job, or else a name that depends on how
+many groups each rank has, and it changes the names of the user's later groups. So these are built
+straight from the parent's store, and torch never hears of them.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from qcomm import _torch
+
+# By back end: (the parent's options, a store, this rank, the members' global ranks) -> a new one.
+BUILDERS: dict[str, Callable[[Any, dist.Store, int, list[int]], Any]] = {
+    "gloo": _torch.groups.gloo_backend,
+    "nccl": _torch.groups.nccl_backend,
+}
+
+_families: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[Any, dict[torch.device, str]] = weakref.WeakKeyDictionary()
+
+
+class Family:
+    """The private groups of one parent and device. It holds them, but not the parent.
+
+    All ranks must make a parent's families in the same order, but for those that have a name.
+    """
+
+    def __init__(self, parent: dist.ProcessGroup, device: torch.device, name: str = "") -> None:
+        self.backend, self._device = backend_name(parent, device), device
+        self._groups: list[dist.ProcessGroup] = []
+        if self.backend in BUILDERS:
+            if not name:
+                _families[parent] = _families.get(parent, 0) + 1
+                name = str(_families[parent])
+            self._store = dist.PrefixStore(f"qcomm/{name}", parent.get_group_store())
+            self._rank, self._global_ranks = parent.rank(), dist.get_process_group_ranks(parent)
+            self._options = _torch.groups.backend_options(parent, device)
+            self.timeout: timedelta = _torch.groups.timeout_of(self._options)
+
+    def open(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
+        """A group of these ranks of the parent, in this order. Just they call it."""
+        # A store's client serves one thread at a time, and connecting waits in it for the peers.
+        store: Any = self._store
+        with contextlib.suppress(RuntimeError):  # a store written in Python may have no clone
+            store = store.clone()
+        # A store can outlive its groups, with their addresses still in it.
+        generation = (store.add(name, 1) - 1) // len(members)
+        store = dist.PrefixStore(f"{name}/{generation}", store)
+
+        rank, ranks = members.index(self._rank), [self._global_ranks[r] for r in members]
+        backend = BUILDERS[self.backend](self._options, store, rank, ranks)
+        group = dist.ProcessGroup(store, rank, len(members))
+        _torch.groups.install_backend(group, self.backend, self._device, backend)
+        self._groups.append(group)
+        return group
+
+    def follow_timeout(self) -> None:
+        """Trainers shorten the parent's timeout once their first step is over."""
+        if self._groups and self.timeout != _torch.groups.timeout_of(self._options):
+            self.timeout = _torch.groups.timeout_of(self._options)
+            for group in self._groups:
+                group.set_timeout(self.timeout)
+
+    def shut_down(self) -> None:
+        for group in self._groups:
+            group.shutdown()
+
+
+def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
+    try:
+        pairs = dist.get_backend_config(group).split(",")
+    except (ValueError, TypeError):  # a group that was not made by torch.distributed's functions
+        return "custom"
+    return dict(pair.split(":") for pair in pairs).get(device.type, "none")
+
+
+def checked_backend(group: dist.ProcessGroup, device: torch.device) -> str:
+    """`backend_name`, for a region, which needs private groups."""
+    names = _checked.setdefault(group, {})
+    if device not in names:
+        if (name := backend_name(group, device)) not in BUILDERS:
+            raise NotImplementedError(
+                f"a region cannot compress {device.type} tensors on the {name} back end; use "
+                f"{' or '.join(BUILDERS)}, or leave that group out of the region"
+            )
+        names[device] = name
+    return names[device]

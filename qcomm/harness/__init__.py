@@ -1,1 +1,0 @@
-"""What the commands, the tests and the benchmarks share. None of it is public."""

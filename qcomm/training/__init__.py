@@ -1,0 +1,1 @@
+"""What lasts from one training step to the next: formats, residuals and checkpoints."""
