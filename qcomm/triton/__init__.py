@@ -8,7 +8,7 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 def device_types() -> tuple[str, ...]:
-    """The devices that the kernels run on. Raises if there is a GPU that Triton cannot use."""
+    """Return the device types that the kernels run on. Raises if Triton cannot use the GPU."""
     if INTERPRETED:
         return ("cuda", "cpu")
     if torch.cuda.is_available():

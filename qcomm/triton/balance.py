@@ -1,8 +1,8 @@
-"""The kernel that measures rows and columns, as `segment_table.py` describes it.
+"""Compute the row and column exponents that balance a parameter. See `ref/segment_table.py`.
 
-It is launched once for each of that description's three steps. A program owns some neighbouring
-exponents and reads their whole rows or columns, so there are no atomics, and each run gives the
-same bits. Between steps 1 and 3, a column's exponent holds the power of step 1.
+Each of the three steps described there is one launch. A program owns a range of exponents and reads
+their whole rows or columns, so there are no atomics and the result is deterministic. Between steps
+1 and 3, a column's exponent holds the result of step 1.
 """
 
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from qcomm.triton.segments import (
     find_entry,
 )
 
-# A tile's rows and columns, for the steps that go down columns and the one that goes along rows.
+# Tile shapes (rows, columns): _DOWN for `_columns`, and _ALONG for `_rows`.
 _DOWN, _ALONG = ((256, 512), (64, 1024)) if INTERPRETED else ((64, 32), (8, 256))
 _FIELDS = tl.constexpr(segment_table.FIELDS)
 _PACKED_START = tl.constexpr(segment_table.COLUMNS.packed_start)
@@ -103,7 +103,7 @@ def _columns(
         if PEAKS:
             result = tl.minimum(tl.maximum(tl.max(peaks, 0) >> 23, 1), 253)
         else:
-            size = (_exponent_of_mean(tl.sum(sums, 0), tl.sum(counts, 0)) - 126) >> 1  # of the root
+            size = (_exponent_of_mean(tl.sum(sums, 0), tl.sum(counts, 0)) - 126) >> 1  # log2(RMS)
             result = tl.minimum(tl.maximum(biased + size, 0), 254)
             tl.debug_barrier()  # several warps have read the byte that one writes
         tl.store(exponents + place + lane, result.to(tl.uint8), owned)
@@ -156,7 +156,7 @@ def _rows(
 
 @triton.jit
 def _magnitudes(at: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """As fp32 bits, with 0 for NaN, Inf and what is masked."""
+    """Load |x| as fp32 bits, with 0 for NaN, Inf and masked lanes."""
     bits = to_bits(widen(tl.load(at, mask))) & MAGNITUDE
     return tl.where(mask & (bits < INFINITY), bits, 0)
 

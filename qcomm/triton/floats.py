@@ -9,7 +9,7 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 
 # An fp32 pattern is a sign bit, 8 bits of exponent with a bias of 127, and 23 of mantissa.
 NEGATIVE_ZERO = tl.constexpr(-(2**31))  # the sign bit alone, and the least int32
-MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # all the others, and the greatest int32
+MAGNITUDE = tl.constexpr(0x7FFFFFFF)  # every bit but the sign, and the greatest int32
 INFINITY = tl.constexpr(0x7F800000)
 
 
@@ -38,7 +38,7 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """fp32 to fp16, bf16, fp32 or fp64 by RNE. Overflow gives Inf, and NaN stays NaN."""
     if _INTERPRETED and dtype == tl.bfloat16:  # the interpreter's own cast truncates
         bits = to_bits(x)
-        # Just under half a step, and one more if the last bit kept is odd. 0x7FFF is also a NaN.
+        # RNE: add just under half an ulp, plus one if the kept bit is odd. 0x7FFF is a bf16 NaN.
         rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16
         result = tl.where(x == x, rounded, 0x7FFF).to(tl.int16).to(tl.bfloat16, bitcast=True)
     else:
@@ -52,7 +52,7 @@ def fma(a: tl.tensor, b: tl.tensor, c: tl.tensor) -> tl.tensor:
     if _INTERPRETED:  # its tl.fma rounds twice; a float64 sum rounded to odd narrows exactly
         product = a.to(tl.float64) * b.to(tl.float64)
         total = product + c.to(tl.float64)
-        added = total - product  # Knuth's two-sum, which finds what the sum lost, exactly
+        added = total - product  # Knuth's two-sum: `lost` is the sum's exact rounding error
         lost = (product - (total - added)) + (c.to(tl.float64) - added)
         bits = total.to(tl.int64, bitcast=True)
         odd = (bits - ((lost < 0) != (total < 0)).to(tl.int64)) | 1

@@ -1,4 +1,4 @@
-"""Launch a kernel, and launch it again without Triton's search for its compiled code."""
+"""Launch a kernel, and relaunch it without Triton's argument binding and cache lookup."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +34,8 @@ def launch(
     if INTERPRETED or device < 0:
         return slowly
 
-    # As in `CompiledKernel[grid]`, but for the launch hooks: the grid, the stream, then these.
+    # The arguments that `CompiledKernel[grid]` passes, with None for the launch hooks. Item 3 is
+    # the stream.
     head = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None]
     named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
     template, slots = head + kept + named, [len(head) + place for place in places]
@@ -48,16 +49,16 @@ def launch(
         values = template.copy()
         values[3] = current_stream(device)
         for index, slot in enumerate(slots):
-            values[slot] = tensors[index].data_ptr()  # given a tensor, Triton asks the driver
+            values[slot] = tensors[index].data_ptr()  # a tensor would cost a driver query
         start(*values)
 
     return again
 
 
 def _run(kernel: Any, grid: tuple[int, ...], device: int, args: Any, options: Any) -> Any:
-    """Triton itself launches on the current device, wherever the tensors are."""
+    """Launch on `device`. Triton alone would use the current device, wherever the tensors are."""
     if INTERPRETED:
-        import numpy as np  # a machine that runs the kernels on a GPU can do without it
+        import numpy as np  # imported here, since only the interpreter needs NumPy
 
         with np.errstate(all="ignore"):  # a GPU overflows and makes NaN without a warning
             return kernel.run(*args, grid=grid, warmup=False, **options)
@@ -68,5 +69,5 @@ def _run(kernel: Any, grid: tuple[int, ...], device: int, args: Any, options: An
 
 
 def power_of_two(least: int) -> int:
-    """The first from `least` up. Triton's own function takes microseconds on the host."""
+    """Round up to a power of two. `triton.next_power_of_2` takes microseconds on the host."""
     return 1 << (least - 1).bit_length()

@@ -1,6 +1,6 @@
-"""The kernel that pads and balances, as `segment_table.py` describes it.
+"""The kernel that pads and balances parameters. `ref/segment_table.py` is its contract.
 
-Each program takes TILE columns of one row, and goes through the parameters that have any of them.
+Each program takes TILE columns of one row, and loops over the parameters that overlap them.
 """
 
 from collections.abc import Callable
@@ -81,7 +81,7 @@ def _kernel(
         within = lane < (following - column).to(tl.int32)
         real = within & (lane < tl.minimum(length - index, TILE).to(tl.int32))
         ours = padded + (row * padded_row + column - first) + lane
-        # Padding counts as the parameter's last value, which it may repeat.
+        # Padding lanes index the parameter's last value, which some formats pad with.
         index = tl.minimum(index, length - 1)
         near = tl.minimum(lane, tl.minimum(length - 1 - index, TILE).to(tl.int32))
         biased = _units(exponents, entry, shard, index, near, within)
@@ -118,7 +118,7 @@ def _kernel(
 def find_entry(
     table: tl.tensor, count: tl.tensor, place: tl.tensor, FIELD: tl.constexpr
 ) -> tl.tensor:
-    """The last entry whose FIELD is at most `place`."""
+    """Binary-search the table for the index of the last entry whose FIELD is at most `place`."""
     low, high = count * 0, count
     while high - low > 1:
         middle = (low + high) // 2
@@ -136,7 +136,7 @@ def _units(
     near: tl.tensor,
     mask: tl.tensor,
 ) -> tl.tensor:
-    """The exponent fields of the units of values `index + near`, with 32-bit division for each."""
+    """Return the biased exponent of the unit of values `index + near`. Lanes divide in 32 bits."""
     if exponents is None:
         biased = tl.full(near.shape, 127, tl.int32)
     else:

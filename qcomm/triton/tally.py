@@ -1,8 +1,8 @@
-"""The tally that `segment_table.py` describes, in two launches and without atomics.
+"""Per-parameter error statistics, as `ref/segment_table.py` defines them, without atomics.
 
-Each program of the first takes `span` columns of every row, and goes through the parameters that
-have any of them. Program p leaves its part of parameter n in row p + n of `parts`, which no other
-pair has. The second folds each parameter's rows. So the order of the sums depends only on shapes.
+In `_tally`, each program takes `span` columns of every row and loops over the parameters that
+overlap them. Program p writes its partial result for parameter n to row p + n of `parts`, which is
+unique to that pair. `_fold` reduces each parameter's rows, in an order that depends only on shapes.
 """
 
 import sys
@@ -19,17 +19,17 @@ from qcomm.triton.floats import widen
 from qcomm.triton.runtime import launch, power_of_two
 from qcomm.triton.segments import find_entry
 
-_LANES = 2**13 if INTERPRETED else 32  # one warp, in which each thread holds a whole tally
-_LEAST_STEPS = 2 if INTERPRETED else 64  # of a program's lanes, to pay for folding them
+_LANES = 2**13 if INTERPRETED else 32  # one warp; each thread accumulates a whole tally
+_LEAST_STEPS = 2 if INTERPRETED else 64  # loop iterations, to amortize the final reduction
 _MOST_PROGRAMS = 2048  # about as many as a large GPU holds at once; their parts take 464 KiB
-_SPAN_UNIT = 32  # columns; whole sectors of every dtype
+_SPAN_UNIT = 32  # columns: a multiple of a 32-byte memory sector in every dtype
 _PARTS_AT_ONCE = 32
 
 _FIELDS, _START, _LENGTH = map(tl.constexpr, (FIELDS, COLUMNS.start, COLUMNS.length))
 _WIDTH, _ROOM = tl.constexpr(len(FOLDS)), tl.constexpr(power_of_two(len(FOLDS)))
 _SIGNAL, _ERROR, _RELATIVE, _UNDERFLOWS = map(tl.constexpr, SPREAD_STARTS)
 _SIGNAL_MOST, _ERROR_MOST, _RELATIVE_MOST, _UNDERFLOWS_MOST = map(tl.constexpr, MOSTS)
-_MINIMA, _MAXIMA = (  # a bit for each field
+_MINIMA, _MAXIMA = (  # bit masks of the fields that reduce by min and by max
     tl.constexpr(sum(1 << field for field, fold in enumerate(FOLDS) if fold == kind))
     for kind in ("min", "max")
 )
@@ -110,7 +110,7 @@ def _tally_part(
     out: tl.tensor,
     LANES: tl.constexpr,
 ) -> None:
-    """Lanes run on from one row into the next, so many short rows keep them all busy."""
+    """Tally one parameter's columns. Lanes wrap across rows, so short rows leave none idle."""
     values_row, decoded_row, height, width = sizes
     row, column = tl.arange(0, LANES) // width, tl.arange(0, LANES) % width
 
@@ -176,7 +176,7 @@ def _add(
     units: "tl.tensor | None",
     at: tl.tensor,
 ) -> "tuple[tl.tensor, ...]":
-    """`spread` is each lane's `Magnitudes`."""
+    """Accumulate `size` into `spread`, a per-lane `Magnitudes`, where `counts` is true."""
     number, least, most, total, squares = spread
     scaled = _scaled(tl.where(counts, size, 0.0), units, at)
     return (

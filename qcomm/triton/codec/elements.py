@@ -1,11 +1,11 @@
 """Each format's arithmetic, on tiles that hold one group, or a piece of one, in each row.
 
-An encoder takes fp32 values and their group's `extent`. It gives int32 codes, of which only the
-low `code_bits` count, each group's scale bytes as one integer, and whether the group is finite.
-The caller packs, pads and poisons. A decoder takes codes, with anything above `code_bits`, and
-scales. `F` is a `wire.Wire`.
+An encoder takes fp32 values and their group's `Extent`. It returns int32 codes (only the low
+`code_bits` are valid), each group's scale bytes as one integer, and whether the group is finite.
+The caller packs, pads, and writes the NaN scale of non-finite groups. A decoder takes scales and
+codes, and ignores the bits above `code_bits`. `F` is a `wire.Wire`.
 
-To add a format, write the pair and name it in `encode` and `decode`.
+To add a format, write an encoder and a decoder, and call them from `encode` and `decode`.
 
 Rounding and comparing are done on the bits, where a GPU and the interpreter agree. `tl.fma` appears
 only where its product is exact, since the interpreter does not fuse it. A shift by 23 moves an
@@ -33,10 +33,10 @@ Encoded = tuple[tl.tensor, tl.tensor, tl.tensor]  # codes, scales, finite
 
 
 class Extent(NamedTuple):
-    """Columns of integers that bound each row's values. NaN lies beyond Inf in all of them."""
+    """Each row's extremes, as [rows, 1] integers. NaN sorts beyond Inf in all of them."""
 
     amax: tl.tensor  # the bits of the largest magnitude
-    low: tl.tensor  # the least `_rank`
+    low: tl.tensor  # the `_rank` of the minimum; `high` is that of the maximum
     high: tl.tensor
     amin: tl.tensor  # the bits of the smallest magnitude
 
@@ -49,9 +49,9 @@ _INT8_LEAST_STEP = tl.constexpr(tables.INT8_LEAST_STEP)
 _INT8_ALIGNED_SPAN = tl.constexpr(tables.INT8_ALIGNED_SPAN)
 _NOISE_STEP = tl.constexpr(tables.NOISE_STEP)
 _NOISE_FIRST_MIXER, _NOISE_SECOND_MIXER = map(tl.constexpr, tables.NOISE_MIXERS)
-# Adding this to a small number rounds it to a whole one, and adds that to these bits.
+# For small x, x + _ROUNDER rounds x to an integer n, and has the bits _ROUNDER_BITS + n.
 _ROUNDER, _ROUNDER_BITS = tl.constexpr(1.5 * 2**23), tl.constexpr(0x4B400000)
-# The 16 levels as the bytes of one integer.
+# int4's 16 levels, packed as the bytes of one integer.
 _INT4_LEVELS = tl.constexpr(
     int.from_bytes(bytes(level & 0xFF for level in tables.INT4_LEVELS), "little")
 )
@@ -106,7 +106,7 @@ def decode(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def measure(x: tl.tensor, valid: "tl.tensor | None") -> "Extent":
-    """The compiler drops the fields that an encoder does not use."""
+    """Reduce each row's `valid` lanes to an `Extent`. The compiler drops unused fields."""
     bits = x.to(tl.int32, bitcast=True)
     magnitude = bits & MAGNITUDE
     low = _rank(bits)
@@ -126,7 +126,7 @@ def measure(x: tl.tensor, valid: "tl.tensor | None") -> "Extent":
 
 @triton.jit
 def merge(a: "Extent", b: "Extent") -> "Extent":
-    """The extent of two pieces of a group."""
+    """Combine the extents of two pieces of a group."""
     return Extent(
         tl.maximum(a.amax, b.amax),
         tl.minimum(a.low, b.low),
@@ -137,7 +137,7 @@ def merge(a: "Extent", b: "Extent") -> "Extent":
 
 @triton.jit
 def _rank(bits: tl.tensor) -> tl.tensor:
-    """Map a float's bits to an integer that sorts as the float does, and back."""
+    """Map a float's bits to an integer that sorts as the float does. This is its own inverse."""
     return bits ^ ((bits >> 31) & MAGNITUDE)
 
 
@@ -148,7 +148,7 @@ def _is_finite(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _keep_finite(x: tl.tensor, finite_scale: tl.tensor) -> tl.tensor:
-    """Turn overflow into FLT_MAX. An Inf that a scale from another encoder causes stays Inf."""
+    """Clamp overflow to FLT_MAX, unless the scale is at fault, as only another encoder's can be."""
     limit = tl.where(finite_scale, _FLOAT32_MAX, float("inf"))
     limit = tl.broadcast_to(limit, x.shape)
     return tl.clamp(x, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
@@ -156,7 +156,7 @@ def _keep_finite(x: tl.tensor, finite_scale: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _noise(position: tl.tensor, seed: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
-    """See ref/noise.py."""
+    """Return BITS random bits per position: the hash of `ref/noise.py`."""
     state = position.to(tl.uint32) * _NOISE_STEP + seed.to(tl.uint32)
     state = (state ^ (state >> 16)) * _NOISE_FIRST_MIXER
     state = (state ^ (state >> 13)) * _NOISE_SECOND_MIXER
@@ -184,8 +184,8 @@ def _to_minifloat(
 ) -> tl.tensor:
     """The nearest 8-bit float, ties to the even code. Anything past TOP, even NaN, becomes TOP.
 
-    Adding a number whose last bit is worth one step rounds to whole steps and counts them. That
-    number's own low bits hold the code from which the count starts.
+    Adding `counter`, whose ulp is one quantization step, rounds the magnitude to whole steps and
+    leaves their count in the low bits. Those bits are preloaded so that the sum is the code.
     """
     MBITS: tl.constexpr = 7 - EBITS
     LOWEST: tl.constexpr = 128 - BIAS  # fp32's exponent field for the least normal magnitude
@@ -194,7 +194,7 @@ def _to_minifloat(
     if TOP is not None:
         magnitude = tl.minimum(magnitude, to_bits(tl.full((), TOP, tl.float32)))
     exponent = tl.maximum(magnitude >> 23, LOWEST)
-    # In the exponent field, a binade whose last bit is one step; in the low bits, its first code.
+    # The exponent field makes the ulp one step; the low bits hold the binade's code offset.
     counter = exponent * (2**23 + 2**MBITS) + ((23 - MBITS) * 2**23 - LOWEST * 2**MBITS)
     return to_bits(from_bits(magnitude) + from_bits(counter)) | ((bits >> 24) & 0x80)  # the sign
 
@@ -203,8 +203,8 @@ def _to_minifloat(
 def _from_minifloat(
     codes: tl.tensor, WIDTH: tl.constexpr, EBITS: tl.constexpr, BIAS: tl.constexpr
 ) -> tl.tensor:
-    """Lay the fields over fp32's, subnormals on subnormals, then correct the exponent's bias."""
-    # The mask of the sign, and of the other WIDTH - 1 bits once their exponent ends at bit 23.
+    """Shift a minifloat's fields into fp32's, subnormals included, then correct the bias."""
+    # Keeps the sign and the other WIDTH - 1 bits, once the exponent's low bit is at bit 23.
     FIELDS: tl.constexpr = (2 ** (WIDTH - 1) - 1) * 2 ** (24 + EBITS - WIDTH) - 2**31
     x = from_bits(((codes << (32 - WIDTH)) >> (8 - EBITS)) & FIELDS)
     return x * 2.0 ** (127 - BIAS) if BIAS >= 0 else x * 2.0**127 * 2.0**-BIAS
@@ -260,7 +260,7 @@ def _unscale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _rescale(x: tl.tensor, e8m0: tl.tensor) -> tl.tensor:
-    """x * 2**(e8m0 - 127), kept finite. One more bit makes byte 0 a subnormal, and 255 NaN."""
+    """x * 2**(e8m0 - 127), kept finite. Setting bit 22 makes byte 0 2**-127, and byte 255 NaN."""
     factor = from_bits((e8m0 << 23) | tl.where((e8m0 == 0) | (e8m0 == 255), 1 << 22, 0))
     return tl.clamp(x * factor, -_FLOAT32_MAX, _FLOAT32_MAX, propagate_nan=tl.PropagateNan.ALL)
 
@@ -279,17 +279,17 @@ def _encode_mx4(
     BIAS: tl.constexpr = 2 ** (F.ebits - 1) - 1
     amax = extent.amax
     offset = _noise(group, ~seed, DROPPED) if F.stochastic_scale else F.rounding_offset
-    # The top element is in binade `ebits`. Byte 252 is the format's largest scale, 2**125.
+    # The largest element has exponent `ebits`. Byte 252 is the format's largest scale, 2**125.
     scale = tl.minimum(tl.maximum(((amax + offset) >> 23) - F.ebits, 0), 252)
 
-    # With its subnormals laid over fp32's, a magnitude's bits are the index and then a fraction.
-    # Ties go up, so low bits decide nothing; without them, no value rounds up onto a threshold.
+    # Scaled so that the element's subnormals are fp32's, the bits read as a fixed-point code index.
+    # Ties go up, so the low 16 bits never matter; clearing them stops the scaling from rounding up.
     bits = x.to(tl.int32, bitcast=True)
     magnitude = from_bits(bits & (MAGNITUDE if F.stochastic_casting else MAGNITUDE - 0xFFFF))
     position = to_bits(_unscale(magnitude, scale) * 2.0 ** (BIAS - 127))
     if F.stochastic_casting:
         position += _noise(group * F.group_size + lane, seed, DROPPED)
-    elif F.mbits == 0:  # e3m0 rounds nothing up from zero
+    elif F.mbits == 0:  # e3m0 truncates anything below its least magnitude to zero
         position = tl.where(position < 2**DROPPED, 0, position + 2 ** (DROPPED - 1))
     else:
         position += 2 ** (DROPPED - 1)
@@ -307,7 +307,7 @@ def _decode_mx4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tenso
 @triton.jit
 def _encode_mxfp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
     amax = extent.amax
-    # The top is 1.75 * 2**8. The sum carries into the exponent for a mantissa past 1.75.
+    # The largest element is 1.75 * 2**8. The sum carries into the exponent past a mantissa of 1.75.
     tl.static_assert(F.top == 1.75 * 2**8)
     scale = tl.maximum(((amax + 0x1FFFFF) >> 23) - 8, 0)
     return _to_minifloat(_unscale(x, scale), F.ebits, F.bias, None), scale, amax < INFINITY
@@ -316,15 +316,15 @@ def _encode_mxfp8(x: tl.tensor, extent: "Extent", F: tl.constexpr) -> "Encoded":
 @triton.jit
 def _decode_mxfp8(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     x = _from_minifloat(codes, 8, F.ebits, F.bias)
-    return _rescale(tl.where(tl.abs(x) > F.top, float("nan"), x), scale)  # E4M3's last code
+    return _rescale(tl.where(tl.abs(x) > F.top, float("nan"), x), scale)  # E4M3's NaN code
 
 
 @triton.jit
 def butterflies(x: tl.tensor) -> tl.tensor:
     """The unnormalised 32-point Walsh-Hadamard transform, in the order that the format fixes.
 
-    Taking a value's bits from the sum of its pair's leaves its partner's. That compiles to nothing
-    within a thread and to one shuffle between two, where a split goes through shared memory.
+    A value's partner is found as (integer sum of the pair's bits) - (own bits). That is free within
+    a thread and one shuffle across threads, whereas `tl.split` would go through shared memory.
     """
     lane = tl.arange(0, 32)[None, :]
     for level in tl.static_range(5):
@@ -361,8 +361,8 @@ def _encode_int4(x: tl.tensor, lane: tl.tensor, F: tl.constexpr) -> "Encoded":
     nearest = y * tl.div_rn(1.0, step) + _ROUNDER
     excess = tl.fma(tl.full((), _ROUNDER, tl.float32) - nearest, step, y)  # never -0.0
     floor = to_bits(nearest) - _ROUNDER_BITS + (to_bits(excess) >> 31)
-    # Three lines, in 1024ths, step up at the lowest 4, middle 7 and highest 4 INT4_THRESHOLDS, and
-    # count from 9, as nibbles do. They were fitted; test_shortcuts.py tries every `floor`.
+    # Three linear functions, in 1024ths, step up at the lowest 4, middle 7 and highest 4 of
+    # INT4_THRESHOLDS, from nibble 9. They were fitted; test_shortcuts.py checks every `floor`.
     lower = tl.maximum(floor * 57 + 16276, 9 * 1024)
     nibble = tl.minimum(tl.maximum(lower, floor * 73 + 16964), floor * 57 + 17911) >> 10
     visible = tl.abs(peak) >= _LEAST_PEAK  # a smaller group is sent as zeros
@@ -374,7 +374,7 @@ def _encode_int4(x: tl.tensor, lane: tl.tensor, F: tl.constexpr) -> "Encoded":
 @triton.jit
 def _decode_int4(codes: tl.tensor, scale: tl.tensor, F: tl.constexpr) -> tl.tensor:
     step = from_bits(scale << 16)
-    # A nibble's top bit picks a word of eight levels, and its other three a byte of that.
+    # A nibble's top bit selects a 64-bit word of eight levels, and its low three bits the byte.
     first = tl.full((), _INT4_LEVELS % 2**64, tl.uint64)
     last = tl.full((), _INT4_LEVELS // 2**64, tl.uint64)
     levels = (tl.where((codes & 8) == 0, first, last) >> ((codes & 7) * 8).to(tl.uint64)).to(

@@ -1,4 +1,4 @@
-"""The three codec kernels, as `ops.py` describes them: choose a tile, and launch."""
+"""Choose tile sizes and launch the codec kernels, whose contract is in `qcomm/codec/ops.py`."""
 
 import ctypes
 import math
@@ -17,17 +17,17 @@ from qcomm.triton.codec.wire import Wire, describe
 from qcomm.triton.runtime import launch, power_of_two
 
 MAX_LANES = 2048  # a larger group is read twice: once for its scale, and once for its codes
-MAX_PROGRAMS = 2**23  # in one launch: AMD's limit is under 2**32 threads
+MAX_PROGRAMS = 2**23  # per launch: AMD allows fewer than 2**32 threads in a grid
 
-# Values to a program. A larger tile spreads its fixed costs, until it runs out of registers.
-_LARGE_TILE = 4096  # for a plain encode or recode
+# Values per program. A larger tile amortizes fixed costs, until it runs out of registers.
+_LARGE_TILE = 4096  # for the simplest cases, which need the fewest registers
 _TILE = 2048
-_SMALL_TILE = 1024  # where each value has an address of its own, or _TILE would spill
-_INTERPRETED_TILE = 2**16  # its time goes by the number of programs
+_SMALL_TILE = 1024  # for per-value addressing, and wherever _TILE would spill
+_INTERPRETED_TILE = 2**16  # the interpreter's run time grows with the number of programs
 
 Again = Callable[..., None] | None
 
-_UNSCALED_GROUP = 16  # stands in for the group of a format that has none
+_UNSCALED_GROUP = 16  # the group size that kernels use for a format without scales
 
 _OPTIONS = {
     "enable_fp_fusion": False,  # the formats round after every multiplication
@@ -36,17 +36,17 @@ _OPTIONS = {
 
 
 class _Cut(NamedTuple):
-    """Values cut into groups: the first arguments of encode and decode, for `tiles._locate`."""
+    """How the input splits into groups: the kernels' leading arguments, read by `tiles._locate`."""
 
     groups: int
-    short: int | None  # the values that the very last group lacks; or else, with padded rows:
+    short: int | None  # values missing from the last group; padded rows use the next three instead
     row_groups: int = 0
     row_divider: int | None = None
-    row_excess: int | None = None  # minus the padding, since Triton has a kernel apart for 1
+    row_excess: int | None = None  # the padding, negated because Triton specializes on the value 1
 
     @property
     def is_unaligned(self) -> bool:
-        """Whether padding puts rows where Triton cannot use wide accesses."""
+        """Whether row padding misaligns the rows, so that Triton cannot vectorize accesses."""
         return (self.row_excess or 0) % 16 != 0
 
 
@@ -127,7 +127,7 @@ def recode(
     cut, _ = _cut(numel, numel, wire)
     same_groups = source_wire.group_size == wire.group_size
     if source_wire.rotates and wire.group_size % fmt.block_size:
-        # Each row decodes two whole blocks, and picks its values from them.
+        # Each tile row decodes two whole blocks and gathers its values from them.
         height, lanes = _TILE // (2 * fmt.block_size), min(_lanes(wire), fmt.block_size)
     elif (_has_block_threads(source_wire) and same_groups) or (
         source_wire.staged and wire.staged and same_groups and not cut.short and residual is None
@@ -156,7 +156,7 @@ def recode(
 
 
 def _has_block_threads(source: Wire) -> bool:
-    """Whether each thread decodes 32 values, so that only a large tile has work for all."""
+    """Whether each thread decodes a whole block of 32, so only a large tile fills all threads."""
     return source.codec == "rot" and source.staged
 
 
@@ -165,7 +165,7 @@ def _is_numbered(seed: Tensor | None) -> bool:
 
 
 def _group_size(fmt: Format, other: Format | None = None) -> int:
-    """A format without groups takes those of the `other` in a recode, which is the fast path."""
+    """Return the kernel's group size. An unscaled `fmt` borrows `other`'s: recode's fast path."""
     if fmt.scale:
         return fmt.group_size
     if other is not None and other.scale and other.group_size <= MAX_LANES:
@@ -174,7 +174,7 @@ def _group_size(fmt: Format, other: Format | None = None) -> int:
 
 
 def _cut(numel: int, row_length: int, wire: Wire) -> tuple[_Cut, int]:
-    """The cut, and a length whose multiples no group straddles. Unpadded rows count as one."""
+    """Return the `_Cut`, and a run length whose multiples no group straddles, for `strided`."""
     size = wire.group_size
     padding = -row_length % size
     if padding and wire.scale_bytes and row_length < numel:
@@ -185,7 +185,7 @@ def _cut(numel: int, row_length: int, wire: Wire) -> tuple[_Cut, int]:
 
 
 def _tile(wire: Wire, groups: int, values: int) -> tuple[int, int]:
-    """The groups and the lanes of a program that holds about so many values."""
+    """Return (GROUPS, LANES) for a tile of about `values` values."""
     lanes = _lanes(wire)
     if INTERPRETED:
         return min(_INTERPRETED_TILE // lanes, power_of_two(groups)), lanes
@@ -193,17 +193,17 @@ def _tile(wire: Wire, groups: int, values: int) -> tuple[int, int]:
 
 
 def _lanes(wire: Wire) -> int:
-    slots = 8 * wire.code_bytes // wire.code_bits  # the gap after the codes too
+    slots = 8 * wire.code_bytes // wire.code_bits  # includes the zero bytes that follow the codes
     return min(power_of_two(slots), MAX_LANES)
 
 
 def _source(payload: Tensor, fmt: Format, group_size: int, divisor: float) -> tuple[Wire, Payloads]:
-    """The format and the arguments with which a kernel sums and divides payloads."""
+    """Return the source's `Wire`, and the kernel arguments that sum and divide the payloads."""
     k = payload.shape[0] if payload.dim() == 2 else 1
     stride = payload.stride(0) if k > 1 else 0
     wire = describe(fmt, group_size, (payload.data_ptr() | stride) % 16)
     fraction, exponent = math.frexp(divisor)
-    if fraction == 0.5 and abs(exponent) < 127:  # multiplying gives the same, for a tenth the cost
+    if fraction == 0.5 and abs(exponent) < 127:  # a power of two: multiply, at a tenth the cost
         return wire, Payloads(payload, stride, k, factor=_factor(1 / divisor), divisor=None)
     return wire, Payloads(payload, stride, k, factor=None, divisor=_factor(divisor))
 

@@ -1,8 +1,8 @@
-"""Load, convert and store one tile. `elements.py` has the arithmetic in between.
+"""Load, convert and store one tile. `elements.py` and `rot.py` hold each format's arithmetic.
 
-A tile has a group in each row of LANES values. LANES is a power of two, so a row may have lanes to
-spare, and a larger group is taken in pieces, each from a lane `base`. A field that is None is
-compiled out. A `factor` or a `divisor` is the bits of an fp32 number.
+A tile has one group per row of LANES values. LANES is a power of two, so some lanes may be unused.
+A group larger than LANES is processed in pieces, each starting at lane `base`. A field that is None
+is compiled out. A `factor` or a `divisor` is an fp32 number passed as its int32 bits.
 """
 
 from typing import Any, NamedTuple
@@ -23,18 +23,18 @@ from qcomm.triton.codec.strides import Bounds, Firsts, Strided, load_tile, store
 from qcomm.triton.codec.words import load_staged, pack, store_staged
 from qcomm.triton.floats import NEGATIVE_ZERO, from_bits, narrow, to_bits, widen
 
-# Triton evaluates annotations in its own dialect of Python, so kernels quote these records.
+# Triton's compiler evaluates annotations, so kernels quote the names of these NamedTuples.
 
 
 class Tile(NamedTuple):
-    start: tl.tensor  # the number of its first group
-    count: tl.tensor  # how many of its groups exist
+    start: tl.tensor  # the index of the tile's first group
+    count: tl.tensor  # the number of groups in bounds
     firsts: Firsts
     bounds: Bounds
 
 
 class Payloads(NamedTuple):
-    """k payloads to sum, and then multiply or divide. A launcher spreads one over arguments."""
+    """k payloads to sum, then multiply or divide. Launchers unpack this into kernel arguments."""
 
     payload: Any
     stride: Any
@@ -44,7 +44,7 @@ class Payloads(NamedTuple):
 
 
 class Scaled(NamedTuple):
-    """A tensor, and what multiplies it: an input and its factor, or a residual and its scale."""
+    """A tensor and its multiplier: the input and `factor`, or the residual and its scale."""
 
     strided: Strided
     by: Any
@@ -58,7 +58,7 @@ class Piece(NamedTuple):
 
     x: tl.tensor
     extent: Extent
-    filler: tl.tensor  # the bits to pad with, if they lie in this piece; else zero
+    filler: tl.tensor  # the bits of the padding value, if that lies in this piece; else zero
 
 
 @triton.jit
@@ -85,7 +85,7 @@ def _sum_payloads(
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """Sum k payloads in F, in order, and divide. The tile's groups have SIZE values."""
+    """Sum k payloads of format F in order, then scale. The tile's groups have SIZE values."""
     payload, stride, k, factor, divisor = source
     start, count, firsts, bounds = tile
     exists, length = bounds
@@ -132,7 +132,7 @@ def _decode_window(
     SIZE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
-    """A tile's values, from the whole blocks of 32 that cover each of its rows."""
+    """Decode a tile of a rotated format from the whole blocks of 32 that cover each row."""
     exists, length = bounds
     ROWS: tl.constexpr = first.shape[0]
     NESTED: tl.constexpr = SIZE % 32 == 0
@@ -165,7 +165,7 @@ def encode_tile(
     F: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Encode the values of a tensor, or else the sum of payloads in the format SOURCE."""
+    """Encode one tile of a tensor or, if SOURCE is a `Wire`, of a sum of payloads in it."""
     if seed is not None and not F.numbered:
         seed = tl.load(seed)
     x, extent, filler = _read(source, tile, 0, feedback, SOURCE, F, LANES)
@@ -211,7 +211,7 @@ def _read(
         filler = tl.sum(tl.where(lane == length - 1, to_bits(x), 0), 1)[:, None]
     else:
         filler = tl.full(firsts.offset.shape, 0, tl.int32)
-    # Neither kind of padding would change the part of the extent that its formats use.
+    # Padding can be left out: zeros do not change amax, nor does a repeated value change the range.
     extent = elements.measure(x, lane < length if PADDED or F.group_size % LANES else None)
     return Piece(x, extent, filler)
 

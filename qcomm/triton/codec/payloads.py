@@ -1,7 +1,7 @@
 """Load and store the codes and scales of a payload, at any byte alignment.
 
-`start` is a column of pointers to groups, and `bounds` says which of them exist and how many values
-each holds. A tile covers LANES values of each group, from lane `base` on. `F` is a `wire.Wire`.
+`start` holds [groups, 1] pointers, and `bounds` says which groups exist and how many values each
+holds. A tile covers LANES values of each group, from lane `base` on. `F` is a `wire.Wire`.
 """
 
 import triton
@@ -14,7 +14,7 @@ from qcomm.triton.codec.strides import Bounds
 def find_groups(
     payload: tl.tensor, first: tl.tensor, F: tl.constexpr, GROUPS: tl.constexpr
 ) -> tl.tensor:
-    """Pointers to GROUPS groups, from the int64 number `first` on."""
+    """Return [GROUPS, 1] pointers to the groups that start at the int64 index `first`."""
     ALIGNMENT: tl.constexpr = F.code_alignment
     start = payload + first * F.group_bytes + tl.arange(0, GROUPS)[:, None] * F.group_bytes
     return tl.multiple_of(start, (ALIGNMENT, ALIGNMENT))
@@ -24,10 +24,10 @@ def find_groups(
 def load_groups(
     start: tl.tensor, bounds: "Bounds", base: tl.tensor, LANES: tl.constexpr, F: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """The codes of a tile, and its column of scales."""
+    """Load a tile's codes and its [groups, 1] scales."""
     tl.static_assert(F.unit_values <= 2, "only 4-bit codes share a byte")
     UNITS: tl.constexpr = LANES // F.unit_values
-    # Triton gives a thread what one load can bring. Separate loads give it `per_thread` values.
+    # Triton gives a thread one load's worth of values, so RUN loads give it `per_thread` of them.
     RUN: tl.constexpr = max(min(F.per_thread, LANES // 2) // F.unit_values, 1)
     unit = base // F.unit_values + RUN * tl.arange(0, UNITS // RUN)[None, :]
     codes = _load_run(start, bounds, unit, RUN, 1, F)
@@ -40,7 +40,7 @@ def load_groups(
 def load_values(
     payload: tl.tensor, index: tl.tensor, mask: tl.tensor, F: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """The code and the scale of each value in a tile of any indices."""
+    """Load the code and the scale of each value, for arbitrary flat indices `index`."""
     group = (index.to(tl.uint64) // F.group_size).to(tl.int64)
     lane = (index - group * F.group_size).to(tl.int32)
     start = payload + group * F.group_bytes
@@ -87,7 +87,7 @@ def _load_run(
     STEP: tl.constexpr,
     F: tl.constexpr,
 ) -> tl.tensor:
-    """RUN units, STEP apart, from each `unit` on."""
+    """Load RUN units, STEP apart, starting at each `unit`, with a separate load for each."""
     if RUN == 1:
         at, mask = _find_units(start, bounds, unit, F)
         codes = load_integers(at, mask, F.unit_bytes, F.code_alignment)
@@ -101,10 +101,10 @@ def _load_run(
 def _find_units(
     start: tl.tensor, bounds: "Bounds", unit: tl.tensor, F: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """Pointers to units, and which of them exist. A group with a scale is always stored whole."""
+    """Return pointers to units of codes, and their mask. A scaled group is always stored whole."""
     SIZE: tl.constexpr = F.unit_bytes
     mask = bounds.exists & (unit < (F.code_bytes // SIZE if F.scale_bytes > 0 else bounds.length))
-    if F.code_alignment >= SIZE:  # typed, so that Triton sees neighbours and loads them together
+    if F.code_alignment >= SIZE:  # a typed pointer lets Triton vectorize adjacent units
         at = start.to(tl.pointer_type(unsigned(SIZE))) + unit
     else:
         at = start + unit * SIZE
@@ -120,7 +120,7 @@ def unsigned(size: int) -> tl.dtype:
 def load_integers(
     at: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> tl.tensor:
-    """Little-endian integers of SIZE bytes, in pieces as wide as their alignment allows."""
+    """Load little-endian integers of SIZE bytes, in pieces as wide as ALIGNMENT allows."""
     PIECE: tl.constexpr = min(SIZE, ALIGNMENT)
     integer: tl.constexpr = tl.int64 if SIZE == 8 else tl.int32
     at = at.to(tl.pointer_type(unsigned(PIECE)))
@@ -134,7 +134,7 @@ def load_integers(
 def store_integers(
     at: tl.tensor, value: tl.tensor, mask: tl.tensor, SIZE: tl.constexpr, ALIGNMENT: tl.constexpr
 ) -> None:
-    """The low SIZE bytes of each integer, likewise."""
+    """Store the low SIZE bytes of each integer, in pieces as wide as ALIGNMENT allows."""
     PIECE: tl.constexpr = min(SIZE, ALIGNMENT)
     at = at.to(tl.pointer_type(unsigned(PIECE)))
     for piece in tl.static_range(SIZE // PIECE):

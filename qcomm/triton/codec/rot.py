@@ -1,7 +1,7 @@
-"""The rot formats: their arithmetic, as in `elements.py`, and their planes of bits.
+"""The rot formats: their arithmetic, with the conventions of `elements.py`, and their bit planes.
 
-A tile has a group in each row. Inside, that is cut into eight blocks of 32, each of which stays on
-one thread or two. `F` is a `wire.Wire`.
+A tile has one group per row. A group is eight blocks of 32 values, and each block stays on one or
+two threads. `F` is a `wire.Wire`.
 """
 
 import triton
@@ -15,7 +15,7 @@ from qcomm.triton.floats import INFINITY, MAGNITUDE, fma, from_bits, to_bits
 
 _FLOAT32_MAX = tl.constexpr(tables.FLOAT32_MAX)
 _LEAST_PEAK = tl.constexpr(tables.LEAST_PEAK)
-_HALVES, _HALVES_BITS = tl.constexpr(2.0**22), tl.constexpr(0x4A800000)  # its last bit is 0.5
+_HALVES, _HALVES_BITS = tl.constexpr(2.0**22), tl.constexpr(0x4A800000)  # the ulp of 2**22 is 0.5
 
 
 @triton.jit
@@ -55,7 +55,7 @@ def encode(x: tl.tensor, F: tl.constexpr) -> "Encoded":
 
 @triton.jit
 def decode(codes: tl.tensor, scales: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Undo `encode`, from a column of scales."""
+    """Dequantize the codes and the [groups, 1] scales that `encode` returned."""
     BLOCKS: tl.constexpr = 8 * codes.shape[0]
     half_steps = tl.reshape(_half_steps(scales, tl.arange(0, 8)[None, :], F), (BLOCKS,))
     return tl.reshape(_decode(tl.reshape(codes, (BLOCKS, 32)), half_steps, F), codes.shape)
@@ -70,7 +70,7 @@ def _steps(fields: tl.tensor, exponent: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _half_steps(scales: tl.tensor, place: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Of the blocks at these places in their groups. Those of an unrotated group are negated."""
+    """Return half the step of block `place` of each group, negated if the group is unrotated."""
     exponent, fields = (scales >> 56).to(tl.int32) & 255, (scales >> (7 * place)).to(tl.int32) & 127
     half = tl.where(exponent & 1 == 0, -0.5, 0.5) if F.keep_zeros else 0.5
     return tl.where(exponent < 255, _steps(fields, exponent) * half, float("nan"))
@@ -78,7 +78,7 @@ def _half_steps(scales: tl.tensor, place: tl.tensor, F: tl.constexpr) -> tl.tens
 
 @triton.jit
 def _decode(codes: tl.tensor, half_steps: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """[blocks, 32]. Every product and sum is exact, unless it overflows."""
+    """Dequantize [blocks, 32] codes. Every product and sum is exact, unless it overflows."""
     v = from_bits((codes << 1) | _HALVES_BITS) - (_HALVES + 2 ** (F.code_bits - 1) - 0.5)
     unrotated = half_steps[:, None] < 0
     if F.keep_zeros:
@@ -94,12 +94,12 @@ def _decode(codes: tl.tensor, half_steps: tl.tensor, F: tl.constexpr) -> tl.tens
 def decode_staged(
     payload: tl.tensor, count: tl.tensor, GROUPS: tl.constexpr, F: tl.constexpr
 ) -> tl.tensor:
-    """The values of `count` groups from `payload` on, which `words.py` loads."""
+    """Decode `count` groups starting at `payload`, with the 128-bit loads of `words.py`."""
     words, skew = load_words(payload, count, GROUPS * F.group_bytes, F)
     block = tl.arange(0, 8 * GROUPS) + tl.reshape(spread(GROUPS, 8), (8 * GROUPS,))
     group = (skew >> 2) + (block >> 3) * (F.group_bytes // 4)
     index = _count_up(group + (block & 7), 8, power_of_two(F.code_bits))
-    index = tl.minimum(index, words.numel - 1)  # for those past a code's last word
+    index = tl.minimum(index, words.numel - 1)  # columns past `code_bits` are unused
     low, high = tl.split(pick_words(words, _count_up(group + F.code_bytes // 4, 1, 2)))
     scales = (high.to(tl.int64) << 32) | low.to(tl.int64)
     codes = _unpack(pick_words(words, index).to(tl.int32), F)
@@ -110,7 +110,7 @@ def decode_staged(
 def decode_blocks(
     payload: tl.tensor, block: tl.tensor, mask: tl.tensor, F: tl.constexpr
 ) -> tl.tensor:
-    """[blocks, 32]: any blocks of a payload at any address, each with loads of its own."""
+    """Decode the blocks with indices `block` into [blocks, 32], at any payload alignment."""
     group, place = payload + (block >> 3) * F.group_bytes, (block & 7).to(tl.int32)
     word = tl.arange(0, power_of_two(F.code_bits))[None, :]
     at = (group + 4 * place)[:, None] + 32 * word
@@ -121,14 +121,14 @@ def decode_blocks(
 
 @triton.jit
 def store_words(start: tl.tensor, exists: tl.tensor, words: tl.tensor, F: tl.constexpr) -> None:
-    """What `pack` gave, at any address. `start` is a column of pointers to groups."""
+    """Store the words from `pack` at any alignment. `start` holds [groups, 1] pointers."""
     byte = 4 * tl.arange(0, words.shape[1])[None, :]
     store_integers(start + byte, words, exists & (byte < F.code_bytes), 4, F.code_alignment)
 
 
 @triton.jit
 def pack(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """Each group's words in the payload's order, and then any others up to a power of two."""
+    """Pack each group's codes into 32-bit words in payload order, padded to a power of two."""
     GROUPS: tl.constexpr = codes.shape[0]
     ROOM: tl.constexpr = power_of_two(F.code_bits)
     quads = join_parts(tl.reshape(codes, (8 * GROUPS, 32)).to(tl.uint32), 8)
@@ -148,9 +148,9 @@ def pack(codes: tl.tensor, F: tl.constexpr) -> tl.tensor:
 def _pack_plane(
     quads: tl.tensor, LOW: tl.constexpr, WIDTH: tl.constexpr, ROOM: tl.constexpr
 ) -> tl.tensor:
-    """The words with WIDTH bits of each code from bit LOW on, repeated to fill ROOM.
+    """Pack bits LOW to LOW + WIDTH of each code into words, repeated to fill ROOM columns.
 
-    `quads` have a code in each byte. One product moves a narrow part of all four to the top.
+    `quads` holds one code per byte. For WIDTH < 4, one multiply gathers all four fields at the top.
     """
     parts = quads & (0x01010101 * (2**WIDTH - 1) << LOW)
     if WIDTH == 4:
@@ -168,7 +168,7 @@ def _pack_plane(
 
 @triton.jit
 def _unpack(words: tl.tensor, F: tl.constexpr) -> tl.tensor:
-    """A row of words for each block -> [blocks, 32]."""
+    """Unpack each block's row of bit-plane words into [blocks, 32] codes."""
     codes = tl.zeros((words.shape[0], 32), tl.int32)
     for level in tl.static_range(3, -1, -1):
         if F.code_bits & (1 << level):
@@ -196,7 +196,7 @@ def _columns(words: tl.tensor, FIRST: tl.constexpr, COUNT: tl.constexpr) -> tl.t
 
 @triton.jit
 def _count_up(first: tl.tensor, STEP: tl.constexpr, COUNT: tl.constexpr) -> tl.tensor:
-    """[len(first), COUNT], with each row on the thread that has its first number."""
+    """`first[:, None] + STEP * arange(COUNT)`, built so that each row stays on one thread."""
     numbers = tl.join(first, first + STEP * COUNT // 2)
     for level in tl.static_range(2, log2(COUNT) + 1):
         numbers = tl.interleave(numbers, numbers + (STEP * COUNT >> level))

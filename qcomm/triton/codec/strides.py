@@ -1,8 +1,8 @@
 """Load and store a tensor's values by their row-major indices, whatever its shape and strides.
 
-Value i lies at `i * step + sum(i // period * jump)`, with a period and a jump for each dimension
-that does not carry on where the one inside it ends. A contiguous tensor has none. A GPU has no
-instruction to divide integers, so each period travels as a `divider`.
+Value i lies at `i * step + sum(i // period * jump)`. There is one (period, jump) pair, or *wrap*,
+for each dimension that cannot be merged with the next inner one. A contiguous tensor has none. A
+GPU has no integer division instruction, so each period is passed as a reciprocal: see `divider`.
 """
 
 from typing import Any, NamedTuple
@@ -15,32 +15,32 @@ Wraps = tuple[int, ...]  # divider, jump, divider, jump, ...
 
 
 class Strided(NamedTuple):
-    """A tensor and its layout. A launcher spreads one over a kernel's arguments."""
+    """A tensor and its layout. Launchers unpack this into kernel arguments."""
 
     tensor: Any  # or None
     step: Any
-    between: Wraps  # those that fall between groups, which are worked out once for each group
-    within: Wraps  # those that may fall within one, which are worked out for each value
+    between: Wraps  # wraps that fall on group boundaries, computed once per group
+    within: Wraps  # wraps that may fall inside a group, computed per value
 
 
 class Firsts(NamedTuple):
-    """The index of each group's first value, as a sum, so that accesses share an address."""
+    """The index of each group's first value, as origin + offset, so accesses share a base."""
 
     origin: tl.tensor  # a scalar
-    offset: tl.tensor  # a column
+    offset: tl.tensor  # [groups, 1]
 
 
 class Bounds(NamedTuple):
-    """What masks a tile's accesses."""
+    """The mask of a tile's loads and stores."""
 
-    exists: tl.tensor  # a column that says which of its groups do
-    length: tl.tensor  # the real values in each: a column, or one scalar for all
+    exists: tl.tensor  # [groups, 1]: whether each group is in bounds
+    length: tl.tensor  # values per group, without padding: [groups, 1], or one scalar for all
 
 
 def divider(divisor: int) -> int:
-    """What `divide` needs: a 64-bit reciprocal, whose low byte holds its exponent.
+    """Return the 64-bit fixed-point reciprocal that `divide` takes. Its low byte holds the shift.
 
-    It is too large by under 2**-54 of itself, so quotients are exact for dividends below 2**54.
+    Its relative excess is under 2**-54, so quotients are exact for dividends below 2**54.
     It is always odd and above 2**63, so Triton compiles one kernel for all divisors.
     """
     shift = (divisor - 1).bit_length()
@@ -56,7 +56,7 @@ def divide(index: tl.tensor, divider: tl.tensor) -> tl.tensor:
 
 
 def strided(tensor: Tensor | None, run: int) -> Strided:
-    """Work out a tensor's layout, given that no group straddles a multiple of `run`."""
+    """Describe a tensor's layout. No group may straddle a multiple of `run`."""
     if tensor is None or tensor.is_contiguous():
         return Strided(tensor, 1, (), ())
     dims = [
@@ -85,7 +85,7 @@ def load_tile(
     PER_THREAD: tl.constexpr,
     IN_BLOCKS: tl.constexpr,
 ) -> tl.tensor:
-    """Values `base` to `base + LANES` of the groups that start at `firsts`."""
+    """Load values `base` to `base + LANES` of the groups that start at `firsts`."""
     PARTS: tl.constexpr = _parts(strided.tensor.dtype.element_ty, LANES, PER_THREAD)
     WIDTH: tl.constexpr = (32 if IN_BLOCKS else LANES) // PARTS
     return _load(strided, firsts, bounds, base + _first_part(LANES, PARTS, WIDTH), PARTS, WIDTH)
@@ -109,10 +109,10 @@ def store_tile(
 
 @triton.constexpr_function
 def _parts(dtype: tl.dtype, lanes: int, per_thread: int) -> int:
-    """Triton gives a thread 128 bits of each access. To give it `per_thread` values, a row, or
-    IN_BLOCKS each 32 values of it, is cut into parts of WIDTH, each with an access of its own.
+    """Return how many separate accesses give each thread `per_thread` values of a row.
 
-    One access with an axis of parts would not do, as Triton 3.6 spreads that axis over the threads.
+    Triton gives a thread 128 bits per access, so a row (with IN_BLOCKS, each block of 32) is cut
+    into parts of WIDTH values. Triton 3.6 would spread an extra axis of parts over the threads.
     """
     return max(min(per_thread, lanes // 2) * dtype.primitive_bitwidth // 128, 1)
 
@@ -134,7 +134,7 @@ def _load(
     PARTS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> tl.tensor:
-    """So many parts, from the one at `lane` on."""
+    """Load PARTS parts of WIDTH values, starting at `lane`, and join them in order."""
     if PARTS == 1:
         at, mask = _address(strided, firsts, bounds, lane)
         x = tl.load(at, mask)
@@ -174,7 +174,7 @@ def _store(
 def _address(
     strided: "Strided", firsts: "Firsts", bounds: "Bounds", lane: tl.tensor
 ) -> "tuple[tl.tensor, tl.tensor]":
-    """Pointers to these lanes of each group, and their mask."""
+    """Return pointers to these lanes of each group, and their mask."""
     tensor, step, between, within = strided
     first = firsts.origin + firsts.offset
     at = tensor + firsts.origin * step + firsts.offset * step

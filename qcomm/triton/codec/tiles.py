@@ -1,4 +1,4 @@
-"""The three kernels. Each program finds its tile of GROUPS groups, and hands it to `loops.py`.
+"""The encode, decode and recode kernels. Each program hands a tile of GROUPS groups to `loops.py`.
 
 An argument that is None is compiled out. Sizes are exempt from Triton's specialisation, so a new
 size needs no new kernel. Offsets are int64. `F` is a `wire.Wire`, and so is recode's `SOURCE`.
@@ -73,7 +73,7 @@ def decode_kernel(
     LANES: tl.constexpr,
 ) -> None:
     """out = sum(unpack(payload[i]) for i in range(k)) * factor / divisor"""
-    PIECES: tl.constexpr = (F.group_size + LANES - 1) // LANES  # each has a program of its own
+    PIECES: tl.constexpr = (F.group_size + LANES - 1) // LANES  # one program per piece
     program = first_program + tl.program_id(0).to(tl.int64)
     start = program // PIECES * GROUPS
     base = (program % PIECES).to(tl.int32) * LANES
@@ -130,12 +130,12 @@ def _locate(
     F: tl.constexpr,
     GROUPS: tl.constexpr,
 ) -> "Tile":
-    """The tile from group `start` on.
+    """Return the `Tile` of GROUPS groups that begins at group `start`.
 
-    The very last group may lack `short` values, or the last of each row its padding. Otherwise the
-    length is a scalar, which lets Triton use wide accesses. That is why the kernels give
-    their last program a branch of its own. The barrier that ends it only makes the two branches
-    differ: Triton would merge equal ones, and with them their masks.
+    The last group may lack `short` values, or each row's last group may end in padding. Otherwise
+    the group length is a scalar, which lets Triton vectorize accesses, so the kernels put their
+    last program in a separate branch. The barrier that ends that branch only makes the two differ:
+    Triton would merge identical branches, and their masks with them.
     """
     place = tl.arange(0, GROUPS)[:, None]
     group = start + place
@@ -146,7 +146,7 @@ def _locate(
     if row_excess is not None:
         row = divide(group, row_divider)
         offset += row * row_excess
-        # A product, since through a `tl.where` Triton 3.8 forgets what divides the padding.
+        # Multiply: through a `tl.where`, Triton 3.8 loses the padding's divisibility hint.
         length += (group + 1 == (row + 1) * row_groups).to(tl.int32) * row_excess
     count = tl.minimum(groups - start, GROUPS).to(tl.int32)
     return Tile(start, count, Firsts(start * F.group_size, offset), Bounds(place < count, length))

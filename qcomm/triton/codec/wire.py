@@ -1,4 +1,4 @@
-"""A format as the kernels see it. They are compiled from this alone, so it is the cache's key."""
+"""A format as compile-time constants. Kernels see nothing else of it, so this keys their cache."""
 
 import functools
 import math
@@ -9,9 +9,9 @@ from qcomm.formats.scales import Multiplier
 
 
 class Wire(NamedTuple):
-    """A format's records as plain constants, with a kernel's group and the payload's alignment.
+    """A `Format` flattened to constants, plus the kernel's group size and the payload's alignment.
 
-    A format without scales has no groups of its own, so a kernel cuts it into any that suit.
+    A format without scales has no groups, so the launcher picks a convenient `group_size` for it.
     """
 
     codec: str
@@ -24,11 +24,11 @@ class Wire(NamedTuple):
     group_bytes: int
     code_alignment: int  # divides the address of every group
     scale_alignment: int  # divides the address of every scale
-    staged: bool  # whether `words.py` can move whole groups
-    per_thread: int  # values of a group that a thread should hold, if Triton would give it fewer
-    poison: int  # like every scale, its bytes as one little-endian integer
+    staged: bool  # whether `words.py` can move whole groups in aligned 128-bit accesses
+    per_thread: int  # the least number of a group's values that one thread should hold
+    poison: int  # the scale bytes of a group with NaN or Inf, as a little-endian integer
     pads_with_last: bool
-    rotates: bool  # so that every value depends on all the codes of its block of 32
+    rotates: bool  # if so, each decoded value depends on all 32 codes of its block
     flips: int
     dividing: bool  # decoding divides each value, and division's slow path needs registers
     dtype: str  # a name in triton.language
@@ -44,24 +44,24 @@ class Wire(NamedTuple):
     rounding_offset: int
     stochastic_scale: bool
     stochastic_casting: bool
-    numbered: bool  # the seed is a number for each group
+    numbered: bool  # `seed` holds one counter per group instead of a single key
 
 
 @functools.lru_cache(maxsize=1024)
 def describe(fmt: Format, group_size: int, misalignment: int, numbered: bool = False) -> Wire:
-    """`misalignment` is the low four bits of the payloads' addresses, or-ed together."""
+    """Build a `Wire`. `misalignment` is the bitwise OR of the payloads' addresses, modulo 16."""
     code_bytes = fmt.code_bytes * (group_size // fmt.group_size)
     scale_bytes = len(fmt.poison)
     group_bytes = code_bytes + scale_bytes
-    # Each alignment is a kernel to compile, so there are three: the best, one word and one byte.
+    # Each alignment compiles its own kernel, so allow only three: the best, one word and one byte.
     best = math.gcd(group_bytes, 16)
     word = math.gcd(best, max(fmt.code_alignment, fmt.code_bits // 8))
     alignment = next(size for size in (best, word, 1) if misalignment % size == 0)
     rotates = fmt.rotation is not None
-    # Staging takes two or more whole words of codes, and a scale that starts as its size needs.
+    # `words.py` needs at least two whole 32-bit words of codes, and an aligned scale.
     in_words = code_bytes % 4 == 0 and group_size * fmt.code_bits >= 64
     staged = scale_bytes > 0 and in_words and alignment >= min(scale_bytes, 4)
-    # Every thread of a group works out its scale, and rotating across threads takes shuffles.
+    # Few threads per group: each one recomputes the scale, and rotating across them needs shuffles.
     per_thread = 16 if rotates else 8 if staged or (fmt.scale and alignment < 4) else 1
     return Wire(
         codec=fmt.codec,

@@ -1,4 +1,4 @@
-"""The Triton norm kernels, whose contract heads `ref/norm.py`."""
+"""The Triton norm kernels. The docstring of `ref/norm.py` is their contract."""
 
 from qcomm.triton.norm.launch import backward as backward
 from qcomm.triton.norm.launch import forward as forward

@@ -1,11 +1,11 @@
 """Kernels for batch and group norm, in both layouts, on an input of (outer, channels, inner).
 
-A tile is CHANNELS channels by POSITIONS inner positions. A program takes one tile's channels in a
+A tile is CHANNELS channels by POSITIONS inner positions. A program takes CHANNELS channels of one
 *slab*: `slab_samples` samples by `slab_tiles` tiles of positions. Group norm's slabs hold one
-sample. A program's sums go to `parts`, which is [slabs, rows, channels].
+sample. Each program writes its partial sums to `parts`, which is [slabs, rows, channels].
 
-The dimension that is contiguous in memory, channels if LAST, arrives in units of VECTOR values,
-which tells the compiler that its runs are aligned. `width` is the channels in a group.
+The size of the contiguous dimension (channels if LAST) is passed in units of VECTOR values, which
+tells the compiler that accesses are aligned. `width` is the number of channels per group.
 """
 
 import triton
@@ -36,12 +36,12 @@ def add_up(
     POSITIONS: tl.constexpr,
     VECTOR: tl.constexpr,
 ) -> None:
-    """Sum a slab by channel, into a part whose rows are:
+    """Reduce a slab to per-channel partial sums. Its rows in `parts` are:
 
         forward, if `grad` is None:   pivot, sum(x - pivot), sum((x - pivot)**2), count
         backward:                     sum(dy * x_hat), sum(dy)
 
-    The pivot is the mean of the slab's first tile, which is its fullest.
+    The pivot, which limits cancellation, is the mean of the slab's first and fullest tile.
     """
     channels, inner = _sizes(channels, inner, LAST, VECTOR)
     slab, channel, first_sample, last_sample, start, stop = _place(
@@ -153,7 +153,7 @@ def _place(
     CHANNELS: tl.constexpr,
     POSITIONS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
-    """This program's slab, its channels as a column, and the ends of its samples and positions."""
+    """Return this program's slab, [CHANNELS, 1] channels, and sample and position ranges."""
     across = tl.cdiv(channels, CHANNELS)
     slab = tl.program_id(0) // across
     channel = tl.program_id(0) % across * CHANNELS + tl.arange(0, CHANNELS)

@@ -1,7 +1,7 @@
 """Launch the Triton norm kernels. `ref/norm.py` states the contract.
 
 A kernel is compiled for a dtype, a layout, the channels rounded up to a power of two, and whether
-its runs are aligned to 16 bytes. Batch, sequence and image sizes are run-time values.
+contiguous runs are aligned to 16 bytes. Batch, sequence and image sizes are run-time values.
 """
 
 import functools
@@ -18,14 +18,14 @@ from qcomm.triton.norm.statistics import CHANNELS_TO_ADD, add_parts, merge_momen
 from qcomm.triton.norm.step import Step
 from qcomm.triton.runtime import power_of_two
 
-_TILE = 2048  # values in a tile of channels: 16 for each thread of 4 warps, or 8 on AMD
-_FORWARD_TILE = 512  # of rows, unless one needs more. Small programs wait on no other warp,
-_BACKWARD_TILE = 4096  # while large ones leave fewer parts
-_WIDEST_ROW = 8192  # that stays in registers
-_ROW_SLABS = (256, 1024)  # enough to fill a GPU, and few enough that their parts are small
-_PROGRAMS = 1024  # slabs grow, within the next bounds, to leave about this many
-_FEWEST_TILES, _MOST_TILES = 4, 64  # in a slab: to repay a program's set-up, yet sum in fp32
-_MOST_CHANNELS = 2**30  # channels alone are counted in 32 bits
+_TILE = 2048  # values per tile in `channels.py`: 16 per thread of 4 warps, or 8 on AMD
+_FORWARD_TILE = 512  # least values per tile in `rows.py`; a single warp needs no barrier
+_BACKWARD_TILE = 4096  # larger, to leave fewer partial sums of the parameters' gradients
+_WIDEST_ROW = 8192  # the widest row that stays in registers
+_ROW_SLABS = (256, 1024)  # backward programs: enough to fill a GPU, yet few partial sums
+_PROGRAMS = 1024  # slabs are sized, within the next bounds, to give about this many programs
+_FEWEST_TILES, _MOST_TILES = 4, 64  # per slab: amortize set-up, keep fp32 sums accurate
+_MOST_CHANNELS = 2**30  # channel indices are 32-bit; offsets are 64-bit
 
 Planned = Callable[..., None]
 
@@ -143,8 +143,8 @@ def _backward_rows(x: Tensor, view: NormView, eps: float) -> Planned:
 
 
 class _Rows(NamedTuple):
-    tiles: int  # down the rows
-    chunks: int  # tiles along a row
+    tiles: int  # the number of tiles down the rows
+    chunks: int  # the number of tiles along one row
     vectors: int
     options: dict[str, Any]
 
@@ -180,11 +180,11 @@ class _SetSizes(NamedTuple):
 
     groups: int
     width: int  # channels in a group
-    slabs: int  # in a sample
+    slabs: int  # per sample, or in all for batch norm
 
 
 class _Slabs(NamedTuple):
-    parts: int  # one for each slab
+    parts: int  # the number of partial sums: one per slab
     programs: int
     sizes: _Sizes
     set_sizes: _SetSizes
@@ -231,10 +231,10 @@ def _check_channels(view: NormView) -> None:
 
 
 def _vector(length: int, itemsize: int) -> int:
-    """The values in 16 bytes, if runs of `length` values are aligned to that."""
+    """Return the values per 16-byte access, or 1 if runs of `length` values are not so aligned."""
     return 1 if length * itemsize % 16 else 16 // itemsize
 
 
 def _maker(x: Tensor, *shape: int) -> Callable[[], Tensor]:
-    """Scratch lasts one call, so streams, threads and captured graphs never share any."""
+    """Return an allocator of per-call scratch, which streams, threads and graphs never share."""
     return functools.partial(torch.empty, *shape, dtype=torch.float32, device=x.device)

@@ -1,7 +1,7 @@
-"""Kernels for layer and RMS norm: each row is a set, and each column a channel.
+"""Kernels for layer and RMS norm: each row has its own statistics, and each column is a channel.
 
 A tile is ROWS rows of COLUMNS values. A row that fits is read once and stays in registers; a WIDE
-one takes several tiles and is read twice. The width arrives in `vectors` of VECTOR values, which
+one takes several tiles and is read twice. The row width is passed as `vectors` * VECTOR, which
 tells the compiler that rows are aligned. `inverse_count` is 1 / width.
 """
 
@@ -38,7 +38,7 @@ def forward(
 ) -> None:
     """y = (x - mean) / sqrt(variance + eps) * weight + bias, with a mean of 0 unless CENTERED.
 
-    Each program normalizes ROWS rows, summing about the mean of their first tile.
+    Each program takes ROWS rows. Sums are shifted by the first tile's mean to limit cancellation.
     """
     width = vectors * VECTOR
     row = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None]
@@ -133,9 +133,9 @@ def backward(
     grad_weight = sum(dy * x_hat) and grad_bias = sum(dy), down each column. Unless CENTERED,
     mean(g) is left out.
 
-    Each program takes every `slabs`-th tile of rows, in one tile's columns, and leaves its two
-    sums in `parts` of [slabs, 2, width]. `sums` are those of `add_up`, or None if a tile holds
-    whole rows. Either output may be None.
+    Each program takes COLUMNS columns of every `slabs`-th tile of rows, and writes those two
+    partial sums to `parts`, [slabs, 2, width]. `sums` comes from `add_up`, or is None if a tile
+    holds whole rows. `grad_input` or `parts` may be None.
     """
     width = vectors * VECTOR
     slab = (tl.program_id(0) % slabs).to(tl.int64)

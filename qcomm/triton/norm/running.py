@@ -1,4 +1,4 @@
-"""Read and move batch norm's running statistics. `ref/norm.py` states the contract."""
+"""Read and update batch norm's running statistics. `ref/norm.py` states the contract."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from qcomm.ref.norm_view import NormView
 from qcomm.triton.norm.statistics import kernel, load, store
 from qcomm.triton.norm.step import Step
 
-_CHANNELS = tl.constexpr(128)  # in a program: one for each thread of 4 warps
+_CHANNELS = tl.constexpr(128)  # per program: one for each thread of 4 warps
 
 
 def plan_gather(mean: Tensor, variance: Tensor) -> Callable[..., None]:
@@ -51,10 +51,10 @@ def track(
     momentum: tl.float32,
     correction: tl.float32,
 ) -> None:
-    """running += momentum * (batch - running), where the batch's variance gains `correction`.
+    """running += momentum * (batch - running), with the batch variance times 1 + `correction`.
 
-    That is 1 / (count - 1), which makes it unbiased. The momentum is in memory if its pointer is
-    not None. In float64, a running value far above the batch's does not swallow it.
+    `correction` is 1 / (count - 1), Bessel's. `stored_momentum`, unless None, overrides `momentum`.
+    The update is in float64, so that a much larger running value does not absorb the batch's.
     """
     channel = tl.program_id(0).to(tl.int64) * _CHANNELS + tl.arange(0, _CHANNELS)
     exists = channel < channels

@@ -1,7 +1,7 @@
-"""Arithmetic on a norm's statistics, which `ref/norm.py` defines, and kernels that add up parts.
+"""Arithmetic on a norm's statistics (see `ref/norm.py`), and kernels that reduce partial sums.
 
-A program of the other kernels leaves its sums as one *part*: a few fp32 rows with a value for each
-channel. Parts are added in a fixed order, without atomics, so results repeat from run to run.
+Each program of the other norm kernels writes one *part*: a few fp32 rows of per-channel sums. Parts
+are added in a fixed order, without atomics, so results are deterministic.
 """
 
 import inspect
@@ -13,7 +13,7 @@ import triton.language as tl
 
 from qcomm.triton.floats import narrow, widen
 
-CHANNELS_TO_ADD = tl.constexpr(32)  # in one program of `add_parts`
+CHANNELS_TO_ADD = tl.constexpr(32)  # channels per program of `add_parts`
 _PARTS_AT_ONCE = tl.constexpr(64)
 
 
@@ -38,7 +38,7 @@ def store(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
 def load_or(
     table: tl.tensor, index: tl.tensor, mask: tl.tensor, default: tl.constexpr
 ) -> tl.tensor:
-    """A weight or a bias, which may be None."""
+    """Load a weight or a bias, or return `default` if `table` is None."""
     if table is None:
         values = tl.full(index.shape, default, tl.float32)
     else:
@@ -48,7 +48,7 @@ def load_or(
 
 @triton.jit
 def settle(pivot: tl.tensor, offset: tl.tensor, square: tl.tensor) -> tuple[tl.tensor, ...]:
-    """A set's statistics, given the means of (x - pivot) and of its square."""
+    """Return (mean, remainder, variance), given the means of (x - pivot) and of its square."""
     mean = (pivot + offset).to(tl.float32)
     variance = square - offset * offset
     variance = tl.where(variance < 0, 0.0, variance)
@@ -57,7 +57,7 @@ def settle(pivot: tl.tensor, offset: tl.tensor, square: tl.tensor) -> tuple[tl.t
 
 @triton.jit
 def inverse_deviation(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
-    poison = variance - variance  # NaN if it is infinite
+    poison = variance - variance  # NaN if the variance is infinite, else 0
     return tl.div_rn(1.0 + poison, tl.sqrt_rn(variance + eps))
 
 
@@ -65,7 +65,7 @@ def inverse_deviation(variance: tl.tensor, eps: tl.tensor) -> tl.tensor:
 def load_statistics(
     statistics: tl.tensor, sets: tl.tensor, index: tl.tensor, mask: tl.tensor, eps: tl.tensor
 ) -> tuple[tl.tensor, ...]:
-    """The mean, the remainder and the scale, for x_hat = (x - mean - remainder) * scale."""
+    """Return (mean, remainder, scale), for x_hat = (x - mean - remainder) * scale."""
     entry = statistics + index
     variance = tl.load(entry + 2 * sets, mask, other=1.0)
     return load(entry, mask), load(entry + sets, mask), inverse_deviation(variance, eps)
@@ -83,8 +83,8 @@ def merge_moments(
     """mean = pivot + mean(x - pivot), variance = mean((x - pivot)**2) - mean(x - pivot)**2.
 
     Each program merges one set: `width` channels in its sample's `slabs` parts. A part's four rows
-    are its own pivot, the sums of (x - pivot) and of its square, and their count. They are moved to
-    the first part's pivot.
+    are its own pivot, the sums of (x - pivot) and of its square, and their count. Every part's sums
+    are shifted to the first part's pivot before they are added.
     """
     channels = (groups * width).to(tl.int64)
     first = parts + _first_entry(4, groups, width, slabs)
@@ -123,8 +123,7 @@ def weigh_parts(
 ) -> None:
     """slope = sum(weight * sum(dy * x_hat)) and level = sum(weight * sum(dy)), over a set.
 
-    Each program takes one set, and finds the inner sums in the two rows of each part. `sums` is
-    [2, sets].
+    Each program takes one set. A part's two rows hold the inner sums. `sums` is [2, sets].
     """
     channels = (groups * width).to(tl.int64)
     first = parts + _first_entry(2, groups, width, slabs)
@@ -157,9 +156,9 @@ def add_parts(
     count: tl.int32,
     channels: tl.int64,
 ) -> None:
-    """grad_weight, grad_bias = sum(parts), of [count, 2, channels]. `sums` gets both, in fp32.
+    """Sum `parts`, [count, 2, channels], into `grad_weight` and `grad_bias`.
 
-    Any of the three may be None.
+    `sums` gets an fp32 copy of both. Any of the three outputs may be None.
     """
     channel = tl.program_id(0).to(tl.int64) * CHANNELS_TO_ADD + tl.arange(0, CHANNELS_TO_ADD)
     weights = tl.zeros([_PARTS_AT_ONCE, CHANNELS_TO_ADD], tl.float32)

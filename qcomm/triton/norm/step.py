@@ -1,4 +1,4 @@
-"""One launch of a norm's plan."""
+"""One kernel launch in a norm's plan, cached so that it is cheap to repeat."""
 
 import operator
 from collections.abc import Callable
@@ -8,18 +8,18 @@ import torch
 
 from qcomm.triton.runtime import launch
 
-_ON_AMD = torch.version.hip is not None  # whose limit on a grid counts threads, not programs
+_ON_AMD = torch.version.hip is not None  # AMD's grid limit counts threads, not programs
 
 
 class Step:
-    """A kernel with its last arguments. `run` takes the first ones: tensors, or None.
+    """A kernel with its grid and scalar arguments bound. `run` takes the leading tensors, or Nones.
 
-    The first run goes through Triton, which finds or compiles the code. Later ones repeat it.
+    The first run goes through Triton, which finds or compiles the code. Later runs relaunch it.
     """
 
     def __init__(self, kernel: Any, programs: int, *numbers: float, **options: Any) -> None:
         self._kernel, self._programs = kernel, programs
-        # A product that is fused into a sum across threads leaves them with different totals, and
+        # An FMA fused into a cross-thread reduction leaves the threads with different totals, and
         # any one of them may be stored.
         self._numbers, self._options = numbers, {**options, "enable_fp_fusion": False}
         self._repeat: tuple[Callable[..., None], Callable[..., Any]] | None = None
@@ -39,4 +39,4 @@ class Step:
         places = [place for place, tensor in enumerate(tensors) if tensor is not None]
         grid, device = (self._programs,), tensors[places[0]].get_device()
         again = launch(self._kernel, grid, device, *tensors, *self._numbers, **self._options)
-        self._repeat = again, operator.itemgetter(*places)  # every kernel has two or more
+        self._repeat = again, operator.itemgetter(*places)  # two or more places, so a tuple
