@@ -8,7 +8,9 @@ import pytest
 
 from tests.programs import ROOT, python, torchrun
 
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [
+    page for folder in ("", "docs", "benchmarks") for page in sorted((ROOT / folder).glob("*.md"))
+]
 
 
 def blocks(page):
@@ -31,7 +33,7 @@ def test_code_samples_run(ranks, page):
     ranks(2).run(_run, page)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
