@@ -1,4 +1,4 @@
-"""What each wire format is. docs/formats.md gives the bytes."""
+"""The records that define each wire format. docs/wire-formats.md specifies the bytes."""
 
 from qcomm.formats.format import Format as Format
 from qcomm.formats.format import round_up as round_up

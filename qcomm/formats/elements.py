@@ -1,4 +1,4 @@
-"""Element records: what one code stands for, before its group's scale."""
+"""Element records: the value that each code stands for, before its group's scale is applied."""
 
 from dataclasses import dataclass
 
@@ -10,11 +10,11 @@ from qcomm.formats.tables import MX4_MAGNITUDES, MX4_THRESHOLDS
 @dataclass(frozen=True, kw_only=True)
 class Element:
     bits: int = 8
-    dtype: torch.dtype = torch.uint8  # what the codes are to torch
+    dtype: torch.dtype = torch.uint8  # the dtype of a tensor of codes
 
     @property
     def top(self) -> float:
-        """The largest finite magnitude that a code is given."""
+        """The largest finite magnitude that the encoder produces."""
         raise NotImplementedError
 
 
@@ -31,7 +31,7 @@ class Float(Element):
 
 @dataclass(frozen=True, kw_only=True)
 class Unsigned(Element):
-    """A whole number of equal steps."""
+    """An unsigned integer, which counts equal steps."""
 
     @property
     def top(self) -> float:
@@ -42,8 +42,8 @@ class Unsigned(Element):
 class Float8(Element):
     """A sign, `ebits` of exponent, and the rest of the byte as mantissa. It has subnormals.
 
-    `mbits` sets `top` alone. HFP8 leaves the highest exponent unused, while OCP's E4M3 uses it
-    and gives up just the last code, for NaN.
+    `mbits` affects only `top`. HFP8 leaves the highest exponent unused, while OCP's E4M3 uses it
+    and reserves only the last code, for NaN.
     """
 
     ebits: int
@@ -117,9 +117,9 @@ class Codebook(Element):
 
 @dataclass(frozen=True, kw_only=True)
 class Companded(Element):
-    """The middle of a cell. Cells are 1 step wide from zero out to `knee`, and 1.5 beyond it.
+    """A code is a cell's midpoint. Cells are 1 step wide from zero to `knee`, and 1.5 beyond.
 
-    A block's step takes its largest magnitude to about `peak`.
+    A block's step is chosen so that its largest magnitude is about `peak` steps.
     """
 
     knee: int
@@ -131,10 +131,10 @@ class Companded(Element):
 
     @property
     def unrotated_peak(self) -> float:
-        """`peak` for a group that keeps its zeros, whose cells are centred on whole numbers."""
+        """`peak` for an unrotated group, whose cells are shifted so that one is centred on 0."""
         return (3 * (2 ** (self.bits - 1) - 1) - self.knee) / 2 + 0.5
 
     @property
     def planes(self) -> list[tuple[int, int]]:
-        """The lowest bit and the width of each part that a code is packed in: 7 is 4 + 2 + 1."""
+        """(lowest bit, width) of each bit plane of a code: 7 bits are packed as 4 + 2 + 1."""
         return [(self.bits & -2 * width, width) for width in (8, 4, 2, 1) if self.bits & width]

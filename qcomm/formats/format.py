@@ -1,4 +1,4 @@
-"""A wire format, composed of an element, a scale and a rotation; and its sizes."""
+"""`Format`: a wire format composed of an element, a scale and a rotation, and its sizes."""
 
 import dataclasses
 from dataclasses import dataclass, field
@@ -27,17 +27,17 @@ class Format:
     """
 
     name: str
-    codec: str  # the arithmetic that each back end has for this combination of the next three
+    codec: str  # the name of the backends' arithmetic for this element, scale and rotation
     element: Element
     scale: Scale | None
     rotation: Hadamard | None
     group_size: int
     options: tuple[str, ...]  # what `get_format` may change: the group size, or a record's field
-    defaults: tuple[Any, ...]  # their values under the bare name
+    defaults: tuple[Any, ...]  # the options' values when the name is given alone
 
     # Derived once, since every call reads them.
-    spec: str = field(init=False)  # the canonical string, which is how a format crosses an op
-    code_bytes: int = field(init=False)  # of a group, up to its scale
+    spec: str = field(init=False)  # the canonical string, which ops take as their format
+    code_bytes: int = field(init=False)  # a group's bytes before its scale, padding included
     group_bytes: int = field(init=False)
     is_stochastic: bool = field(init=False)  # whether encoding draws random numbers
 
@@ -54,7 +54,7 @@ class Format:
         defaults: tuple[Any, ...] = (),
         **changes: Any,
     ) -> None:
-        """`changes` are options, so that `dataclasses.replace` can set one inside its record."""
+        """`changes` sets options inside the records, so `dataclasses.replace` can take them."""
         for key, value in changes.items():
             check_option(name, options, key, value)
         self._set(name=name, codec=codec, group_size=group_size, options=options)
@@ -107,7 +107,7 @@ class Format:
         return hash(self.spec)  # quicker than hashing the records, which `==` still compares
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from qcomm.formats.registry import get_format  # which imports this module
+        from qcomm.formats.registry import get_format  # deferred: registry imports this module
 
         return get_format, (self.spec,)
 
@@ -134,10 +134,10 @@ class Format:
 
     @property
     def block_size(self) -> int:
-        """The fewest values that decode to zeros if they are zeros, whatever their neighbours."""
+        """The size of the smallest aligned block of zeros that always decodes to zeros."""
         return 32 if isinstance(self.scale, BlockSteps) else self.group_size
 
-    # The records' fields by their released names. Each has a value where its record lacks it.
+    # Public names for the records' fields. Each has a default for records that lack the field.
 
     @property
     def code_bits(self) -> int:

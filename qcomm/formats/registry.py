@@ -155,7 +155,7 @@ def _build(format: str | Format, **options: Any) -> Format:
     if not changes:
         return base
     for key, value in changes.items():
-        if (key, value) != ("group_size", base.group_size):  # a fixed size may be repeated
+        if (key, value) != ("group_size", base.group_size):  # restating a fixed size is fine
             check_option(base.name, base.options, key, value)
     return dataclasses.replace(base, **{key: _typed(key, value) for key, value in changes.items()})
 
@@ -164,13 +164,13 @@ cached_format = functools.lru_cache(maxsize=1024, typed=True)(_build)
 
 
 def format_with(format: str, **options: Any) -> Format:
-    """`get_format` for callers that get their options anew in every call, compiled or not."""
+    """A cached `get_format`, for options that arrive with every call. It works when compiled."""
     find = _build if torch.compiler.is_compiling() else cached_format
     return find(format, **options)
 
 
 def keeping_zeros(fmt: Format, keep: bool = True) -> Format:
-    """`fmt` with `keep_zeros` set, if it has that option. Other formats keep zeros anyway."""
+    """Return `fmt` with `keep_zeros` set. A format without that option always keeps zeros."""
     return cached_format(fmt, keep_zeros=keep) if "keep_zeros" in fmt.options else fmt
 
 

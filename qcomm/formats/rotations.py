@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Hadamard:
     """The 32-point Walsh-Hadamard transform, which spreads an outlier over its neighbours.
 
-    Value j is first negated if bit j of `flips` is set, or a mean would pile into one result.
+    Value j is first negated if bit j of `flips` is set, so the mean does not land in one output.
     """
 
     flips: int

@@ -1,4 +1,4 @@
-"""Scale records: what follows a group's codes, and how it is chosen."""
+"""Scale records: how a group's scale, which follows its codes, is chosen and stored."""
 
 import enum
 from dataclasses import dataclass
@@ -36,30 +36,30 @@ def as_rounding_mode(mode: Any, argument: str = "rounding") -> RoundingMode:
 
 
 def rounding_offset(rounding: RoundingMode, mbits: int) -> int:
-    """What MX4 adds to the fp32 bits of a group's largest magnitude before taking the exponent.
+    """The offset that MX4 adds to the fp32 bits of a group's amax before taking the exponent.
 
     The exponent goes up if the sum carries out of the 23 mantissa bits. `floor` adds nothing, and
     `stochastic` adds noise in its place.
     """
     offsets = {
-        RoundingMode.nearest: 0x4AFB0C,  # past sqrt(2), whose mantissa is 0x7FFFFF less this
-        RoundingMode.even: 2 ** (22 - mbits) - 1,  # within half an element's step of 2
-        RoundingMode.ceil: 0x7FFFFF,  # for any mantissa but zero
+        RoundingMode.nearest: 0x4AFB0C,  # carries above sqrt(2), whose mantissa is 0x3504F3
+        RoundingMode.even: 2 ** (22 - mbits) - 1,  # carries within half an element step of 2
+        RoundingMode.ceil: 0x7FFFFF,  # carries for any mantissa but zero
     }
     return offsets.get(rounding, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Scale:
-    poison: bytes  # stands in a group that holds NaN or Inf; every scale is this long
-    alignment: int = 1  # the codes before it are zero-padded to a multiple of this many bytes
+    poison: bytes  # the scale of a group that holds NaN or Inf; every scale is this long
+    alignment: int = 1  # a group's codes are zero-padded to a multiple of this many bytes
     pads_with_last: bool = False  # a short group is filled with its last value, not with zeros
-    keep_zeros: bool = False  # a group that holds a zero gets codes of which one is exactly zero
+    keep_zeros: bool = False  # a zero always decodes to exactly zero
 
 
 @dataclass(frozen=True, kw_only=True)
 class StepAndMinimum(Scale):
-    """Two fp32 numbers that span the group's range, which padding with zeros would widen."""
+    """An fp32 step and minimum that span the group's range. Zero padding would widen that range."""
 
     poison: bytes = _NAN_FP32 + bytes(4)
     alignment: int = 4
@@ -68,7 +68,7 @@ class StepAndMinimum(Scale):
 
 @dataclass(frozen=True, kw_only=True)
 class Multiplier(Scale):
-    """The fp32 factor that takes the largest magnitude to the element's top, then 4 zero bytes."""
+    """The fp32 factor that maps the largest magnitude to the element's `top`, then 4 zero bytes."""
 
     poison: bytes = _NAN_FP32 + bytes(4)
     alignment: int = 4
@@ -76,7 +76,7 @@ class Multiplier(Scale):
 
 @dataclass(frozen=True, kw_only=True)
 class RoundedExponent(Scale):
-    """One byte: a power of two, from the largest magnitude by `rounding`."""
+    """One byte: a power of two, derived from the largest magnitude as `rounding` says."""
 
     poison: bytes = _NAN_E8M0
     rounding: RoundingMode = RoundingMode.even
@@ -84,20 +84,20 @@ class RoundedExponent(Scale):
 
 @dataclass(frozen=True, kw_only=True)
 class FittingExponent(Scale):
-    """One byte: the least power of two under which no value passes the element's top."""
+    """One byte: the least power of two that scales every value to within the element's `top`."""
 
     poison: bytes = _NAN_E8M0
 
 
 @dataclass(frozen=True, kw_only=True)
 class SignedPeak(Scale):
-    """A bf16 step: a 128th of the value of largest magnitude, with its sign."""
+    """A bf16 step: 1/128 of the value of largest magnitude, with that value's sign."""
 
     poison: bytes = _NAN_FP32[2:]
 
 
 @dataclass(frozen=True, kw_only=True)
 class BlockSteps(Scale):
-    """A step for each of the group's eight blocks, in 7 bits, and the exponent byte they share."""
+    """A 7-bit step for each of the group's eight blocks, and an exponent byte that they share."""
 
     poison: bytes = bytes(7) + _NAN_E8M0

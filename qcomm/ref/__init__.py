@@ -1,1 +1,1 @@
-"""The reference back end: the specification, in plain torch operations, for any device."""
+"""The reference backend: the specification, in plain torch operations, for any device."""

@@ -1,4 +1,4 @@
-"""The kernel that measures rows and columns, as `segment_table.py` describes it."""
+"""Compute the row and column exponents that balance a parameter. See `segment_table.py`."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ def measure(packed: Tensor, exponents: Tensor, table: Tensor, rows: int, count: 
         scaled = x * _inverse_power(peaks)
         of_rows = _exponent(_mean(scaled, x, (2, 3))).clamp(min=1)
         squares = (scaled * _inverse_power(of_rows)).square()
-        of_columns = _exponent(_mean(squares, x, (1, 3))) - 126 >> 1  # of the root, to nearest
+        of_columns = _exponent(_mean(squares, x, (1, 3))) - 126 >> 1  # log2(RMS), rounded
         exponents[entry.first_row :][: of_rows.numel()] = of_rows.flatten()
         exponents[entry.first_column :][: peaks.numel()] = (
             (peaks + of_columns).clamp(0, 254).flatten()

@@ -1,4 +1,4 @@
-"""The three codec kernels, as `ops.py` describes them."""
+"""The reference codec kernels. The docstring of `qcomm/codec/ops.py` is their contract."""
 
 import torch
 from torch import Tensor

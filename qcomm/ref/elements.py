@@ -1,8 +1,8 @@
-"""Each format's arithmetic, to be read beside docs/formats.md.
+"""Each format's arithmetic, to be read beside docs/wire-formats.md.
 
-An encoder takes fp32 [groups, group_size] and gives uint8 codes (one to a byte, however narrow)
-and scale bytes; a decoder does the reverse. The caller packs, pads and poisons, so an encoder of a
-scaled format may give anything for a group that is not finite.
+An encoder takes fp32 [groups, group_size] and returns uint8 codes (one per byte, however narrow)
+and scale bytes; a decoder does the reverse. The caller packs, pads, and writes the NaN scale of
+non-finite groups, so an encoder of a scaled format may return anything for such a group.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,12 +21,12 @@ Encoded = tuple[Tensor, Tensor]
 
 
 def constant(value: float | Sequence[float], like: Tensor) -> Tensor:
-    """An fp32 tensor. torch divides by a Python number, or divides one, through a reciprocal."""
+    """Make an fp32 tensor. With a Python number as an operand, torch divides via a reciprocal."""
     return torch.tensor(value, dtype=torch.float32, device=like.device)
 
 
 def _reinterpret(columns: Tensor, dtype: torch.dtype) -> Tensor:
-    """The bytes of each row as another dtype. The copy aligns them."""
+    """View the bytes of each row as another dtype. They are copied first, to align them."""
     return columns.flatten().clone().view(dtype).view(len(columns), -1)
 
 
@@ -39,7 +39,7 @@ def _count_reached(x: Tensor, thresholds: Sequence[float]) -> Tensor:
 
 
 def _keep_finite(x: Tensor, finite_scale: Tensor) -> Tensor:
-    """Turn overflow into FLT_MAX. An Inf that a scale from another encoder causes stays Inf."""
+    """Clamp overflow to FLT_MAX, unless the scale is at fault, as only another encoder's can be."""
     return x.clamp(-FLOAT32_MAX, FLOAT32_MAX).where(finite_scale, x)
 
 
@@ -50,10 +50,10 @@ def _powers_of_two(exponent: Tensor) -> Tensor:
 
 
 def _fma(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
-    """a * b + c with one rounding. Rounding the float64 sum to odd makes narrowing it exact."""
+    """a * b + c with one rounding. The float64 sum is rounded to odd, to avoid double rounding."""
     product, addend = a.double() * b.double(), c.double()
     total = product + addend
-    added = total - product  # Knuth's two-sum, which finds what the sum lost, exactly
+    added = total - product  # Knuth's two-sum, which finds the sum's exact rounding error
     lost = (product - (total - added)) + (addend - added)
     move = (lost.abs() > 0) & (total.view(torch.int64) & 1 == 0)
     return torch.where(move, total.nextafter(lost * torch.inf), total).float()
@@ -135,7 +135,7 @@ def _decode_int8(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
 
 def _encode_mx4(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     element = cast(Float4, fmt.element)
-    noise_bits = 23 - fmt.mbits  # of fp32's mantissa, those that an element lacks
+    noise_bits = 23 - fmt.mbits  # the mantissa bits that fp32 has and an element lacks
     bits = _amax(x).view(torch.int32).long() + fmt.rounding_offset
     if seed is not None and fmt.rounding == RoundingMode.stochastic:
         bits += for_groups(seed, len(x), noise_bits)
@@ -207,8 +207,8 @@ def _decode_int4(codes: Tensor, scales: Tensor, fmt: Format) -> Tensor:
 
 
 def _rot_steps(fields: Tensor, exponent: Tensor) -> Tensor:
-    """Each block's step. Down to 2**-8 of the group's, a field counts eighths of a binade, and
-    then halves."""
+    """Return each block's step. A field counts eighths of a binade down to 2**-8 of the group's
+    largest step, and halves of a binade below that."""
     below = 127 - fields
     eighths = 8 * exponent + 7 - torch.maximum(below, 4 * below - 192)
     return (eighths.clamp(min=0).where(fields > 0, 0).int() << 20).view(torch.float32)
@@ -225,7 +225,7 @@ def _encode_rot(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     visible = amax >= LEAST_PEAK
     peak = constant(element.unrotated_peak, x).where(unrotated, constant(element.peak, x))
     wanted = (amax * (constant(1, x) / peak)).view(torch.int32).long()
-    # The step keeps 3 mantissa bits: the nearest, or in an unrotated group the next above.
+    # Round the step to 3 mantissa bits: to nearest, or upwards in an unrotated group.
     eighths = (wanted + torch.where(unrotated, 2**20 - 1, 2**19) >> 20).where(visible, 0)
     exponent = eighths.amax(dim=1, keepdim=True) >> 3
     if fmt.keep_zeros:  # an even exponent marks an unrotated group
@@ -234,7 +234,7 @@ def _encode_rot(x: Tensor, fmt: Format, seed: Tensor | None) -> Encoded:
     fields = (127 - torch.minimum(below, (below >> 2) + 48)).clamp(min=0).where(visible, 0)
 
     t = y * (constant(1, x) / _rot_steps(fields, exponent))[..., None]
-    thirds = t + t + t.clamp(-element.knee, element.knee)  # of a cell, in cells of either width
+    thirds = t + t + t.clamp(-element.knee, element.knee)  # the position, in thirds of a cell
     cells = _fma(thirds, constant(1 / 3, x), middle + 0.5 * unrotated[..., None]).clamp(
         0, 2 * middle - 1
     )

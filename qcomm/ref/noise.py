@@ -1,5 +1,5 @@
-"""The noise of stochastic formats. It depends on the seed and the position alone, so every back
-end and every number of threads gives the same bytes."""
+"""The noise of stochastic formats. It depends only on the seed and the position, so every backend
+and every number of threads gives the same bytes."""
 
 import torch
 from torch import Tensor
@@ -10,19 +10,19 @@ _LOW_32 = 0xFFFFFFFF
 
 
 def for_groups(seed: Tensor, groups: int, bits: int) -> Tensor:
-    """[groups, 1] integers, uniform in [0, 2**bits)."""
+    """Return [groups, 1] integers, uniform in [0, 2**bits)."""
     key, numbers = _numbered(seed, groups)
     return _random_bits(~key, numbers, bits)
 
 
 def for_values(seed: Tensor, groups: int, size: int, bits: int) -> Tensor:
-    """[groups, size] such integers. Padding has its share."""
+    """Return [groups, size] integers, uniform in [0, 2**bits). Padding takes positions too."""
     key, numbers = _numbered(seed, groups)
     return _random_bits(key, numbers * size + torch.arange(size, device=seed.device), bits)
 
 
 def _numbered(seed: Tensor, groups: int) -> tuple[Tensor, Tensor]:
-    """A key, and a column of the groups' numbers. A 2-D `seed` holds those, for a key of 0."""
+    """Return (key, [groups, 1] group numbers). A 2-D `seed` holds the numbers, and its key is 0."""
     if seed.dim() == 2:
         return seed.new_zeros(()), seed.view(-1, 1)
     return seed.reshape(()), torch.arange(groups, device=seed.device)[:, None]

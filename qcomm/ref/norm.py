@@ -1,4 +1,4 @@
-"""The norms as plain torch operations: promote, compute, narrow. The other back ends follow this.
+"""The norms as plain torch operations: promote, compute, narrow. The other backends follow this.
 
     x_hat = (x - mean) / sqrt(variance + eps)          over each set of values
     y     = x_hat * weight + bias                      with one weight and bias for each channel
@@ -9,17 +9,17 @@
 
 RMS norm takes the mean of x, and with it mean(g), to be zero.
 
-`statistics` is [3, sets]: the mean rounded to fp32, what that rounding left over, and the biased
+`statistics` is [3, sets]: the mean rounded to fp32, the remainder of that rounding, and the biased
 variance. The second row keeps x_hat accurate however far the mean is from zero. An infinite
 variance makes its set NaN, where the formula would give plausible zeros.
 
-Every back end has `forward` and `backward`. They write into the caller's buffers, which are not
+Every backend has `forward` and `backward`. They write into the caller's buffers, which are not
 empty. `out`, `grad` and `grad_input` have the dtype and the dense layout of `x`, and the rest are
-contiguous. `statistics` and `means` are fp32, or float64 here alone, as any other tensor may be.
+contiguous. `statistics` and `means` are fp32. In this backend alone, any tensor may be float64.
 
-Every back end also has the four `plan_` functions, which choose kernels and sizes once, and keep
-no tensor. What they return may be called again and again, if each argument stays None, or keeps
-the shape, strides, dtype, device and address modulo 16 that it had at first.
+Every backend also has the four `plan_` functions, which choose kernels and sizes once, and keep no
+tensor. The function that they return may be called repeatedly, if each argument stays None, or
+keeps the shape, strides, dtype, device and address modulo 16 that it had at first.
 """
 
 from collections.abc import Callable
@@ -45,7 +45,7 @@ def forward(
 ) -> None:
     """Write `statistics` if `measure`, or else read them. Then write `out`, if there is one.
 
-    Only batch norm goes without either half.
+    Only batch norm ever skips one of the two steps.
     """
     if measure:
         statistics.copy_(moments(x, view, statistics.dtype))
@@ -67,7 +67,7 @@ def backward(
     """Write `grad_input`, `grad_parameters` (the weight's, then the bias's), or both.
 
     For batch norm, `means` may supply mean(dy * x_hat) and mean(dy) as [2, channels]: they are
-    zeros in inference, and span all ranks in a synced norm. RMS norm leaves the bias's unwritten.
+    zeros in inference, and span all ranks in a synced norm. RMS norm writes no bias gradient.
     """
     grad_weight, grad_bias = grad_parameters or (None, None)
     outputs = (grad_input, grad_weight, None if view.kind == "rms" else grad_bias)
@@ -84,9 +84,9 @@ def plan_forward(x: Tensor, view: NormView, eps: float, measure: bool) -> Planne
 
 
 def plan_backward(x: Tensor, view: NormView, eps: float) -> Planned:
-    """`backward`, of (grad, x, weight, statistics, means, grad_input, grad_weight, grad_bias).
+    """`backward`, taking (grad, x, weight, statistics, means, grad_input, grad_weight, grad_bias).
 
-    `grad_bias` may be None by itself, and must be for RMS norm or without `grad_weight`.
+    `grad_bias` may always be None. It must be None for RMS norm, or if `grad_weight` is None.
     """
 
     def run(
@@ -101,7 +101,7 @@ def plan_backward(x: Tensor, view: NormView, eps: float) -> Planned:
 
 
 def plan_gather(mean: Tensor, variance: Tensor) -> Planned:
-    """`given`, as a function of (mean, variance, statistics), which writes the last."""
+    """`given`, as a function of (mean, variance, statistics), which writes `statistics`."""
 
     def run(mean: Tensor, variance: Tensor, statistics: Tensor) -> None:
         statistics.copy_(given(mean, variance, statistics.dtype))
@@ -112,7 +112,7 @@ def plan_gather(mean: Tensor, variance: Tensor) -> Planned:
 def plan_track(view: NormView, mean: Tensor, variance: Tensor, momentum: float | Tensor) -> Planned:
     """`track`, as a function of (statistics, running_mean, running_var, momentum).
 
-    A `momentum` that is a number stays the same. In other back ends a tensor is one fp32 value.
+    A float `momentum` must not change between calls. In other backends a tensor is one fp32 value.
     """
 
     def run(statistics: Tensor, running_mean: Tensor, running_var: Tensor, momentum: Any) -> None:
@@ -123,7 +123,7 @@ def plan_track(view: NormView, mean: Tensor, variance: Tensor, momentum: float |
 
 
 def given(mean: Tensor, variance: Tensor, dtype: torch.dtype) -> Tensor:
-    """The statistics that stand for a mean and a variance."""
+    """Build `statistics` from a known mean and variance."""
     rounded = mean.to(dtype)
     wider = mean.dtype.itemsize > dtype.itemsize
     remainder = (mean - rounded).to(dtype) if wider else torch.zeros_like(rounded)
@@ -152,13 +152,13 @@ def track(
         dtype = torch.promote_types(running.dtype, batch.dtype)
         step = momentum.to(dtype) if isinstance(momentum, Tensor) else momentum
         moved = running.to(dtype).lerp(batch.to(dtype).view_as(running), step)
-        if isinstance(count, Tensor):  # which is zero if every rank's batch is empty
+        if isinstance(count, Tensor):  # the count is zero if every rank's batch is empty
             moved = moved.where(count.view_as(running) > 0, running)
         running.copy_(moved)
 
 
 def moments(x: Tensor, view: NormView, dtype: torch.dtype) -> Tensor:
-    """The statistics of `x`, computed in `dtype`. This and the next two are differentiable."""
+    """Compute `statistics` in `dtype`. Differentiable, as `normalize` and `gradients` are."""
     values = _split(x, view).to(dtype)
     if view.kind == "rms":
         variance = _mean(values.square(), view)
@@ -233,5 +233,5 @@ def _group_width(view: NormView) -> int:
 
 
 def _mean(values: Tensor, view: NormView) -> Tensor:
-    """One dimension at a time: over several, torch does not always sum pairwise."""
+    """Average each set one dimension at a time: over several, torch may not sum pairwise."""
     return values.mean(3, keepdim=True).mean(0 if view.kind == "batch" else 2, keepdim=True)

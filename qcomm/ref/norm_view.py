@@ -1,4 +1,4 @@
-"""How every back end's norm kernels see their input. `norm/views.py` makes one for each plan."""
+"""How the norm kernels see their input. `qcomm/norm/views.py` makes a view for each plan."""
 
 from typing import Literal, NamedTuple
 

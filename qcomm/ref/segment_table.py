@@ -1,45 +1,45 @@
-"""How kernels see a buffer whose rows hold several parameters side by side.
+"""The segment table, which describes a buffer whose rows hold several parameters side by side.
 
-The buffer comes *packed*. In its *padded* form, each parameter is filled up to whole groups, and
+The buffer arrives *packed*. In its *padded* form, each parameter is padded to whole groups, and
 their order may differ. A table has an int64 `Entry` for each parameter, in the padded order, and
 one more that starts where the last ends. Tensors have two dimensions, and a last stride of 1. Each
 row of the buffer is one of FSDP's *shards*; an all-reduce has only one.
 
 A parameter is *balanced* by dividing each value by its *unit*: a power of two for the value's row
 of the parameter, times one for its column. `exponents` holds a byte for each row and column. With
-bytes r and c, the unit is 2**(r + c - 254), kept within 2**-126 and 2**126. Each back end has three
+bytes r and c, the unit is 2**(r + c - 254), kept within 2**-126 and 2**126. Each backend has three
 kernels that walk a table.
 
-`balance.measure(packed, exponents, table, rows, count)` writes the first `count` exponents. The
-first `rows` of them are those of rows. It ignores NaN and Inf, and its means leave out zeros.
+`balance.measure(packed, exponents, table, rows, count)` writes the first `count` exponents, of
+which the first `rows` are row exponents. It ignores NaN and Inf, and its means leave out zeros.
 
 1. Divide each column by the power of two at or under its largest magnitude, so that a few large
    columns do not decide the size of a row.
-2. A row's power is then the one at or under its mean magnitude. A root mean square would follow any
-   column whose largest value is small by chance.
-3. Divide each row by that, so that a few large rows do not decide the size of a column. A column's
-   power is the one nearest to its root mean square, times that of step 1.
+2. A row's power is then the power of two at or under its mean magnitude. A root mean square would
+   be dominated by any column whose largest value is small by chance.
+3. Divide each row by its power, so that a few large rows do not decide the size of a column. A
+   column's power is the power of two nearest to its root mean square, times its power in step 1.
 
 In `segments.run(job, padded, other, table, first, exponents, shards, values, scale)`, `padded`
-holds the columns from `first` on. With no `exponents`, every unit is 1. `shards` numbers the rows
-of `padded`, unless they are 0, 1, 2, ... Its jobs:
+holds the columns from `first` on. With no `exponents`, every unit is 1. `shards` gives the shard of
+each row of `padded`; None means 0, 1, 2, ... The jobs are:
 
 PAD    Write the packed `other`, divided by its units, into `padded`, and fill the padding.
-UNPAD  Write `padded`, times its units, into the packed `other`. In both, the two may be one tensor.
+UNPAD  Write `padded`, times its units, into the packed `other`. PAD and UNPAD may run in place.
 LEND   Move the fp32 residuals in `other` to `padded`, divided by their units. Both have the shape
-       of `values`, and a residual stays behind where that has a zero. Of a balanced parameter's, at
-       most `MOST_LENT / scale` units move, so that none swamps a gradient that has since shrunk.
+       of `values`, and a residual stays where `values` is zero. In a balanced parameter at most
+       `MOST_LENT / scale` units move, so that no residual swamps a gradient that has since shrunk.
 REPAY  Add `padded`, times its units, to `other`, which has its shape. Both are fp32.
 
-The CPU back end also has `segments.convert`, which joins PAD to encoding and UNPAD to decoding.
+The CPU backend also has `segments.convert`, which fuses PAD with encoding and UNPAD with decoding.
 
-`tally.run(values, decoded, table, first, limit, units)` compares those columns, `values`, with the
-fp32 `decoded` of the same shape. It gives a float64 *tally* for each parameter, without its
-padding: a `Totals`, then a `Magnitudes` for each of `SPREADS`. `limit` is an fp32 number, the
-largest magnitude that the format does not clamp. `units` is None, or what an earlier call gave for
-the same values. Then each `total` and `squares` is of magnitudes that were divided by their `most`,
-unless that is 0, and `drift` is in the error's unit. No kernel waits for its device, and the same
-call gives the same bits.
+`tally.run(values, decoded, table, first, limit, units)` compares `values`, the padded columns from
+`first` on, with the fp32 `decoded` of the same shape. It returns a float64 *tally* for each
+parameter, padding excluded: a `Totals`, then a `Magnitudes` for each of `SPREADS`. `limit` is the
+largest fp32 magnitude that the format does not clamp. `units` is None, or an earlier call's result
+for the same values. With `units`, magnitudes are divided by their `most` (unless it is 0) before
+they enter `total` and `squares`, and `drift` is divided by the error's `most`. No kernel waits for
+its device, and the same call gives the same bits.
 """
 
 import math
@@ -59,7 +59,7 @@ class Entry(NamedTuple):
     pads_with_last: int = 0  # or else with zeros
     rows: int = 0  # in each shard; 0 if the parameter is not balanced, and so has no exponents
     row_width: int = 1
-    taps: int = 1  # neighbours that count as one column, as a convolution's do
+    taps: int = 1  # adjacent values that count as one column, as in a convolution's kernel
     first_row: int = 0
     first_column: int = 0
     column_step: int = 0  # 0 if the shards have the same columns
@@ -70,7 +70,7 @@ COLUMNS = Entry(*range(FIELDS))  # where each field lies in a row of the table
 
 
 class Totals(NamedTuple):
-    """Of values x that decode to y. A value is *kept* if both are finite."""
+    """Statistics of values x that decode to y. A value is *kept* if x and y are both finite."""
 
     numel: Any
     low: Any  # the least finite x
@@ -98,7 +98,7 @@ SPREADS = (
     "underflows",  # |x|, where x is finite and not 0, and y is 0
 )
 
-# For each field of a tally, how two are folded into one, and what it holds for no values.
+# For each field of a tally: how two tallies are combined, and its value in an empty tally.
 FOLDS = (
     *Totals("sum", "min", "max", *["sum"] * 6),
     *Magnitudes("sum", "min", "max", "sum", "sum") * len(SPREADS),

@@ -1,4 +1,4 @@
-"""The kernel that pads and balances, as `segment_table.py` describes it."""
+"""Pad and balance parameters, and move their residuals. See `segment_table.py`."""
 
 from typing import Any
 

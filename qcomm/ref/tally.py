@@ -1,4 +1,4 @@
-"""The tally that `segment_table.py` describes."""
+"""Sum up each parameter's quantization error. `segment_table.py` defines the tally."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -10,7 +10,7 @@ from qcomm.ref.segment_table import COLUMNS, EMPTY, FOLDS, MOSTS, Magnitudes, To
 
 _FOLD: dict[str, Callable[..., Tensor]] = {"sum": torch.sum, "min": torch.amin, "max": torch.amax}
 
-Term = tuple[Tensor, Tensor]  # what each value gives a field, and the values that count
+Term = tuple[Tensor, Tensor]  # each value's contribution to a field, and a mask of those that count
 
 
 def run(
@@ -18,7 +18,7 @@ def run(
 ) -> Tensor:
     width = values.shape[1]
     starts = table[:-1, COLUMNS.start] - first
-    # These cut the columns into a parameter, its padding, the next parameter and so on.
+    # `edges` cuts the columns into a parameter, its padding, the next parameter and so on.
     edges = torch.stack([starts, starts + table[:-1, COLUMNS.length]], 1).flatten().clamp(0, width)
     scales: list[Tensor | float] = [1.0] * len(MOSTS)
     if units is not None:
