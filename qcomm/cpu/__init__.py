@@ -1,10 +1,10 @@
-"""The CPU back end: Numba kernels with explicit vectors, run on a thread pool."""
+"""The CPU backend: Numba kernels with explicit vectors, run on a thread pool."""
 
 import numba
 
 
 def device_types() -> tuple[str, ...]:
-    """The kinds of device that this back end serves. Raises if it cannot run at all."""
+    """Return the device types that the kernels run on. Raises if Numba's JIT is disabled."""
     if numba.config.DISABLE_JIT:
         raise ImportError("NUMBA_DISABLE_JIT is set")
     return ("cpu",)

@@ -1,6 +1,6 @@
-"""The kernel that measures rows and columns, as `segment_table.py` describes it. It is staged code.
+"""Compute the row and column exponents that balance a parameter. See `ref/segment_table.py`.
 
-It reads each parameter twice: for its columns' peaks, and then row by row for the rest.
+This staged kernel reads each parameter twice: for the columns' peaks, then by rows for the rest.
 """
 
 import functools
@@ -30,15 +30,15 @@ from qcomm.cpu.simd.vector import (
 from qcomm.cpu.table import LANES, WIDTHS, load_entry, power, vectors
 from qcomm.ref.segment_table import COLUMNS
 
-_ARRAYS = 4  # of a 32-bit number for each value in a row
+_ARRAYS = 4  # scratch arrays, each with 32 bits for every value in a row
 _TOGETHER = 4  # rows whose peaks are taken in one pass over the columns
-_AHEAD = 1024  # values that are prefetched
+_AHEAD = 1024  # the prefetch distance, in values
 
 
 class _Call(NamedTuple):
     begin: Any  # the entries that this thread takes
     end: Any
-    room: Any  # for the arrays
+    room: Any  # the address of the scratch arrays
     table: Any
     exponents: Any
     packed: Any
@@ -72,13 +72,13 @@ def _kernel(dtype: torch.dtype) -> Callable[[tuple[int, ...]], None]:
 
 
 def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, high: Vector) -> None:
-    """Of shards `low` to `high`, which have the same columns."""
+    """Write the exponents of shards `low` to `high`, which share their columns."""
     width, exponents = entry.row_width, Pointer(call.exponents, U8)
     peaks, counts, sums, scaled = (Pointer(call.room, I32) + k * width for k in range(_ARRAYS))
     sums, scaled = sums.view(F32), scaled.view(F32)
 
     def shards() -> Iterator[tuple[Vector, Pointer]]:
-        """The place of each one's first row among the exponents, and its values."""
+        """Yield each shard's first row index in `exponents`, and its values."""
         for shard in loop(low, high):
             start = shard * call.packed_row + entry.packed_start
             yield entry.first_row + shard * entry.rows, Pointer(call.packed, STORAGE[dtype]) + start
@@ -94,7 +94,7 @@ def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, hi
         return total.get()
 
     def find_peaks(is_finite: bool) -> Vector:
-        """Leaves the bits of each peak's inverse power in `peaks`, and gives the highest power."""
+        """Store each column's inverse power in `peaks`. Return the highest biased exponent."""
         for column, lanes in vectors(0, 3 * width):
             peaks.store(column, constant([0] * lanes, I32))
         for _, values in shards():
@@ -140,14 +140,14 @@ def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, hi
                 y = scaled.load(column, lanes) * power(254 - biased)
                 sums.store(column, sums.load(column, lanes) + y * y)
             used_rows.set(used_rows.get() + 1)
-            with when(row_zeros > 0):  # `counts` holds each column's zeros in those rows
+            with when(row_zeros > 0):  # `counts` holds each column's zeros in non-zero rows
                 for column, lanes in vectors(0, width):
                     is_zero = load(values, column, lanes, is_finite) == 0
                     counts.store(column, counts.load(column, lanes) + is_zero.to(I32))
 
     used_rows = Variable(constant(0, I32))
     has_overflow = find_peaks(is_finite=True) == 255
-    for is_finite in (True, False):  # leaving NaN and Inf out is slower, and seldom needed
+    for is_finite in (True, False):  # masking NaN and Inf is slower, and seldom needed
         with when(~has_overflow if is_finite else has_overflow):
             if not is_finite:
                 find_peaks(is_finite)
@@ -160,7 +160,7 @@ def _measure_matrix(dtype: torch.dtype, call: _Call, entry: Any, low: Vector, hi
         first = column * entry.taps
         total, zeros = (over_taps(array, first, operator.add) for array in (sums, counts))
         count = used_rows.get() * entry.taps.to(I32) - zeros
-        size = _exponent_of_mean(total, count) - 126 >> 1  # of the root, to nearest
+        size = _exponent_of_mean(total, count) - 126 >> 1  # log2(RMS), rounded
         biased = 254 - (peaks.load(first) >> 23) + size
         of_columns.store(column, minimum(maximum(biased, 0), 254).to(U8))
 

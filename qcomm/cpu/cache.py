@@ -1,4 +1,4 @@
-"""Numba's disk cache, made to notice damage and to heal it.
+"""Numba's disk cache, extended to detect damaged files and replace them.
 
 Numba runs whatever machine code it finds on disk, and never replaces a file that it cannot read.
 Here the code is stored with its digest, and anything wrong counts as a miss.
@@ -21,11 +21,11 @@ _PATIENCE = 60  # seconds to wait for another process to compile
 def attached(compiler: Any, function: Any) -> Iterator[None]:
     """Give `function`'s dispatcher or `CFunc` a cache, if there is a folder to write to.
 
-    Compile inside. Ranks that start together take turns, so that one compiles and the rest load.
+    Compile inside the `with` block. A lock makes ranks take turns: one compiles and the rest load.
     """
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(RuntimeError, OSError):
-            compiler._cache = cache = _Cache(function)  # noqa: SLF001  # Numba takes none of ours
+            compiler._cache = cache = _Cache(function)  # noqa: SLF001  # no public setter
             folder, name = Path(cache.cache_path), function.__qualname__
             if not any(folder.glob(f"*{name}*.nbc")):
                 stack.enter_context(filelock.FileLock(folder / f"{name}.lock", _PATIENCE))
@@ -50,10 +50,10 @@ class _Cache(caching.FunctionCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         try:
             return super().load_overload(signature, context)
-        except Exception:  # a damaged pickle can raise any
+        except Exception:  # a damaged pickle can raise any exception
             return None
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with contextlib.suppress(OSError):  # the disk is full
-            self.flush()  # the index may be what is damaged, and it lists only this variant
+            self.flush()  # reset the index, which may be damaged and lists only this variant
             super().save_overload(signature, compiled)

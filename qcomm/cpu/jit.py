@@ -1,9 +1,9 @@
 """Compile kernels with Numba, and keep them on disk between runs.
 
 Numba's cache shares one index file among a function's variants, so ranks that start together can
-file one variant's code under another's entry. It also misses edits to anything but the function's
-own file. So each variant gets a name of its own, made from its key, the processor and the source
-of every file that can shape it; racing writers then write the same thing.
+store one variant's code under another's entry. It also misses edits outside the function's own
+file. So each variant gets its own name, hashed from its key, the processor and the source of every
+file that can affect it. Racing writers then write the same bytes.
 """
 
 import functools
@@ -25,7 +25,7 @@ from qcomm.cpu.simd.vector import F32, F64, I64, Lane, Vector, emitting
 Staged = Callable[..., None]
 
 _NUMBA_TYPES = {I64: numba.int64, F32: numba.float32, F64: numba.float64}
-_routines: list[Any] = []  # their addresses are only good while they live
+_routines: list[Any] = []  # keeps compiled functions alive, so that their addresses stay valid
 
 # Compiles an ordinary function that only other Numba code calls.
 helper = numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
@@ -58,12 +58,12 @@ def function(plain: Callable[..., None], *parameters: Any) -> Callable[..., None
 
 
 def routine(key: str, body: Staged) -> int:
-    """Compile a staged function of seven int64 as a C function, and give its address."""
+    """Compile a staged function of seven int64 as a C function, and return its address."""
     return _c_function(_routine_entry, key, body)
 
 
 def callback(key: str, body: Staged) -> int:
-    """Likewise, for a function of one address."""
+    """Compile a staged function of one address as a C function, and return its address."""
     return _c_function(_callback_entry, key, body)
 
 
@@ -78,7 +78,7 @@ def pointer(typing: Any, address: Any, dtype: Any) -> Any:
     return kind(numba.int64, dtype), emit
 
 
-_body: Any = None  # each variant of the entries has globals of its own, where this is set
+_body: Any = None  # `_variant` sets this in each entry function's own copy of the globals
 
 
 def _kernel_entry(arguments: tuple[Any, ...]) -> None:
@@ -126,7 +126,7 @@ def _fingerprint() -> bytes:
 
 
 def _entry_point(entry: Any, signature: Any) -> Any:
-    """The compiled function itself, which saves Numba's search for an overload on every call."""
+    """Compile `entry` and return the overload itself, which skips Numba's dispatch on each call."""
     compiled = numba.njit(nogil=True, error_model="numpy")(entry)
     _routines.append(compiled)
     with cache.attached(compiled, entry):

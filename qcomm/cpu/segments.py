@@ -1,7 +1,7 @@
-"""The kernel that pads and balances, as `segment_table.py` describes it. It is staged code.
+"""Pad and balance parameters, and move their residuals. See `ref/segment_table.py`.
 
-Its passes over memory would take a third as long as the codec's. So `convert` runs it inside the
-codec's own loop, on each tile while that is in cache.
+As a separate pass over memory, this staged kernel would take a third as long as the codec. So
+`convert` runs it inside the codec's own loop, on each tile while the tile is in cache.
 """
 
 import functools
@@ -22,15 +22,15 @@ from qcomm.cpu.table import LANES, load_entry, power, vectors
 from qcomm.formats import Format
 from qcomm.ref.segment_table import COLUMNS, LEND, MOST_LENT, PAD, REPAY, UNPAD
 
-_AHEAD = 1024  # values
+_AHEAD = 1024  # the prefetch distance, in values
 
 
 class _Call(NamedTuple):
-    """Addresses, or 0 for a tensor that is absent, and the values from one row to the next."""
+    """The kernel's arguments. A tensor is its address, or 0 if absent; `*_row` is a row stride."""
 
     begin: Any  # the columns of the padded buffer that this thread takes
     end: Any
-    spread: Any  # the address of some columns' exponents, and then a copy with one for each tap
+    spread: Any  # scratch: the address of some column exponents, then a copy of them for each tap
     height: Any
     first: Any
     table: Any
@@ -153,7 +153,7 @@ def _walk(job: int, dtype: torch.dtype, call: _Call, prefetches: bool) -> None:
 
             with when(balanced):
                 for index, lanes, biased in _units(call, entry, row, low, middle):
-                    if prefetches and lanes == LANES:  # the processor's own stops at every page
+                    if prefetches and lanes == LANES:  # hardware prefetch stops at page ends
                         for source in (other, values) if job == LEND else (other,):
                             source.prefetch(index + _AHEAD)
                     work(index, lanes, biased)
@@ -192,7 +192,7 @@ def _entry_at(call: _Call, column: Vector) -> Vector:
 def _units(
     call: _Call, entry: Any, row: Vector, low: Vector, high: Vector
 ) -> Iterator[tuple[Vector, int, Vector]]:
-    """(index, lanes, the units' exponent fields) over some values of one shard of a parameter."""
+    """Yield (index, lanes, the units' biased exponents) for values `low` to `high` of a shard."""
     shard = Variable(row)
     with when(call.shards != 0):
         shard.set(Pointer(call.shards, I64).load(row))
@@ -224,7 +224,7 @@ def _work(
     lanes: int,
     biased: Vector | None,
 ) -> None:
-    """Do the job on some values. `biased` is None where they are not balanced."""
+    """Do the job on one vector. `biased` is its units' exponents, or None if it is not balanced."""
     inverse = None if biased is None else 254 - biased
     if job == PAD:
         padded.store(index, _times(other.load(index, lanes), inverse, dtype))

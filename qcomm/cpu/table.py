@@ -1,4 +1,4 @@
-"""What the staged kernels that walk a segment table share."""
+"""Helpers for the staged kernels that walk a segment table."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,13 +12,13 @@ LANES = WIDTHS[0]
 
 
 def load_entry(table: Vector, number: Vector) -> Any:
-    """An `Entry` of scalars."""
+    """Load row `number` of the table as an `Entry` of scalars."""
     fields: list[Any] = [Pointer(table, I64).load(number * FIELDS + k) for k in range(FIELDS)]
     return Entry(*fields)
 
 
 def vectors(start: Operand, stop: Vector) -> Iterator[tuple[Vector, int]]:
-    """(index, lanes) from `start` to `stop`: wide vectors, then narrow ones for a short row."""
+    """Yield (index, lanes) from `start` to `stop`: wide vectors first, then narrower ones."""
     start = broadcast(start, I64)
     for lanes in WIDTHS:
         end = stop - (stop - start & lanes - 1)

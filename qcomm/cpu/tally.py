@@ -1,7 +1,7 @@
-"""The tally that `segment_table.py` describes.
+"""Sum up each parameter's quantization error. `ref/segment_table.py` defines the tally.
 
-The columns are cut into blocks, which are tallied by themselves and then folded. Neither the blocks
-nor the lanes depend on the threads or the processor, so neither does the order of the sums.
+The columns are cut into blocks, which are tallied separately and then combined. Block sizes and
+lane counts do not depend on the threads or the processor, so neither does the order of the sums.
 """
 
 import functools
@@ -32,8 +32,8 @@ from qcomm.cpu.simd.vector import (
 from qcomm.ref.segment_table import COLUMNS, EMPTY, FIELDS, FOLDS, MOSTS, Magnitudes, Totals
 
 _LANES = 8
-_BLOCK = 1 << 19  # values, or more where that would make too many blocks
-_MOST_BLOCKS = 32  # each has a tally for every parameter
+_BLOCK = 1 << 19  # values in a block, or more if there would be too many blocks
+_MOST_BLOCKS = 32  # bounds memory: each block has a tally for every parameter
 
 _FOLD: dict[str, Callable[[Vector, Vector], Vector]] = {
     "sum": operator.add,
@@ -43,7 +43,7 @@ _FOLD: dict[str, Callable[[Vector, Vector], Vector]] = {
 
 
 class _Call(NamedTuple):
-    """Addresses, and the values from one row to the next. `begin` and `end` count from `first`."""
+    """The kernel's arguments. `*_row` is a row stride; `begin` and `end` count from `first`."""
 
     begin: Any
     end: Any
@@ -116,7 +116,7 @@ def _block(dtype: torch.dtype, has_units: bool, call: _Call) -> None:
 def _vectors(
     dtype: torch.dtype, call: _Call, low: Vector, high: Vector
 ) -> Iterator[tuple[Vector, Vector, Vector]]:
-    """Values and what they decode to, and the lanes that hold any. A row's last few come singly."""
+    """Yield (values, decoded values, valid lanes). A row's tail comes one value at a time."""
     tail = high - (high - low) % _LANES
     for row in loop(0, where(low < high, call.height, 0)):
         values = Pointer(call.values, STORAGE[dtype]) + row * call.values_row
@@ -132,7 +132,7 @@ def _vectors(
 def _terms(
     x: Vector, y: Vector, limit: Vector, scales: list[Vector | float]
 ) -> Iterator[tuple[Vector, Vector]]:
-    """For each field, what each value gives it and the values that count, as in `ref/tally.py`."""
+    """Yield each field's terms and a mask of those that count, as `ref/tally.py` does."""
     one, signal, error = constant(1.0, F64), _abs(x), _abs(y - x)
     finite, arrived = signal < math.inf, _abs(y) < math.inf
     kept = finite & arrived

@@ -1,8 +1,8 @@
 """Share a kernel's work among as many threads as torch uses.
 
-Kernels release the GIL. They run on torch's own OpenMP threads where they can: those spin for a
-while after each torch operation, and would starve any others. Numba's `parallel=True` would bring
-a second threading runtime into the process, so the stand-in is a pool of Python threads.
+Kernels release the GIL. They run on torch's own OpenMP threads where they can, because those spin
+for a while after each torch operation and would starve any other threads. The fallback is a pool of
+Python threads, since Numba's `parallel=True` would load a second threading runtime.
 """
 
 import contextlib
@@ -49,13 +49,13 @@ def run(task: Callable[[int, int], None], items: int, values: int) -> None:
     _team(os.getpid())(work, parts)
     if errors:
         raise errors[0]
-    for span in spans:  # any left by a thread that was interrupted as it began
+    for span in spans:  # spans left by a thread that was interrupted as it began
         task(*span)
 
 
 @functools.lru_cache(maxsize=1)
 def _team(process: int) -> Callable[[Callable[[], None], int], None]:
-    """What runs a function on so many threads. A forked process has none of its parent's."""
+    """Return `f(work, threads)`, cached by process id since threads do not survive a fork."""
     with contextlib.suppress(OSError, AttributeError):  # not Linux, or a torch without OpenMP
         flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
         if not flags & _FORKED_WITHOUT_EXEC:  # OpenMP would wait for the parent's threads
@@ -67,9 +67,9 @@ def _team(process: int) -> Callable[[Callable[[], None], int], None]:
 
 
 def _on_openmp(parallel: Any, admit: int, work: Callable[[], None], count: int) -> None:
-    # OpenMP ends the threads that a smaller team leaves out, so all start and `count` get in.
+    # OpenMP destroys threads that a smaller team leaves out, so start all and let `count` work.
     callback = _Callback(work)
-    # The ticket is the places left, which `_admit` counts down, and the function to call.
+    # The ticket holds the number of places left, which `_admit` decrements, and the callback.
     ticket = (ctypes.c_int64 * 2)(count, ctypes.cast(callback, ctypes.c_void_p).value or 0)
     parallel(admit, ticket, torch.get_num_threads(), 0)
 

@@ -1,4 +1,4 @@
-"""The CPU codec kernels, whose contract heads `ops.py`."""
+"""The CPU codec kernels. The docstring of `qcomm/codec/ops.py` is their contract."""
 
 from qcomm.cpu.codec.launch import decode as decode
 from qcomm.cpu.codec.launch import encode as encode

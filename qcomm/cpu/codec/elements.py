@@ -51,7 +51,7 @@ from qcomm.formats.rotations import Hadamard
 from qcomm.formats.scales import RoundedExponent, rounding_offset
 from qcomm.formats.tables import LEAST_PEAK, TINY_RANGE
 
-Noise = Callable[[int], Vector]  # gives this many random bits in each lane
+Noise = Callable[[int], Vector]  # noise(n) returns n random bits in each lane
 
 
 class Plan(NamedTuple):
@@ -65,12 +65,12 @@ class Plan(NamedTuple):
 class Codec:
     """An element codec. One with no scale needs only `quantize` and `dequantize`."""
 
-    # What `plan` needs of each group: the lane type to compare each of `measure`'s as, and how.
+    # For each vector that `measure` returns: the lane type to compare it as, and the reduction.
     extremes: Sequence[tuple[Lane, Callable[[Vector, Vector], Vector]]] = ((I32, maximum),)
 
     def __init__(self, wire: Wire) -> None:
         self.wire, self.code_lane = wire, STORAGE.get(wire.element.dtype, U8)
-        # Each subclass says which kinds of record these are.
+        # Subclasses narrow the types of these records.
         self.element: Any = wire.element
         self.scale: Any = wire.scale
         self.rotation: Any = wire.rotation
@@ -99,7 +99,7 @@ def _limit(x: Vector, limit: float) -> Vector:
 
 
 def _keep_finite(x: Vector, may_overflow: Vector) -> Vector:
-    """Only a rare scale can decode past fp32's range, so a branch is cheaper than the limit."""
+    """Clamp to ±FLT_MAX if `may_overflow`. That is rare, so a branch beats always clamping."""
     result = Variable(x)
     with when(may_overflow, likely=False):
         result.set(_limit(x, FLOAT32_MAX))
@@ -112,13 +112,13 @@ def _is_huge(magnitude: Vector) -> Vector:
 
 
 def _saturate(x: Vector, lane: Lane) -> Vector:
-    """Narrow signed integers. Spelt this way, it is one pack instruction."""
+    """Narrow signed integers with saturation. LLVM turns this form into one pack instruction."""
     top = 2 ** (lane.bits - 1)
     return minimum(maximum(x, -top), top - 1).to(lane)
 
 
 def _inverse_e8m0(byte: Vector) -> Vector:
-    """2**(127 - byte), whose exponent field is 127 more than that."""
+    """2**(127 - byte), whose biased exponent is 254 - byte."""
     return ((254 - byte) << 23).view(F32)
 
 
@@ -129,7 +129,7 @@ def _from_e8m0(byte: Vector) -> Vector:
 
 
 def _to_minifloat(magnitude: Vector, x: Vector, element: Float8) -> Vector:
-    """Codes for the fp32 patterns `magnitude`, by RNE, with the signs of `x`.
+    """Round the fp32 patterns `magnitude` to minifloat codes by RNE, with the signs of `x`.
 
     Adding 2**23 steps makes the float adder round to whole steps and leave their count in the low
     bits. The first code of the value's binade is added in with them, so ties go to the even code.
@@ -143,11 +143,11 @@ def _to_minifloat(magnitude: Vector, x: Vector, element: Float8) -> Vector:
 
 
 def _from_minifloat(codes: Vector, element: Float8) -> Vector:
-    """Never touches an fp32 subnormal, which some processors take 100 times longer over.
+    """Decode minifloats without fp32 subnormals, which are 100 times slower on some processors.
 
-    The fields are laid over fp32's as if the code were normal. A subnormal one has then gained a
-    leading 1, which doubling it and taking off the least normal number removes. That is the
-    smaller of the two results just when the code is subnormal.
+    The fields are shifted into fp32's as if the code were normal. A subnormal code then has a false
+    leading 1, which `2 * x - least_normal` removes. That expression is less than x exactly when the
+    code is subnormal, so the minimum of the two is the value.
     """
     bits = codes.view(I8).to(I32)
     as_normal = (((bits & 0x7F) << 23 - (7 - element.ebits)) + (127 - element.bias << 23)).view(F32)
@@ -186,7 +186,7 @@ class Fp8(Codec):
         return Plan(amax < INFINITY, scale.view(U32).to(U64), [scale])
 
     def quantize(self, x: Vector, factors: Sequence[Vector], noise: Noise) -> Vector:
-        # The product passes `top` by a rounding error at most, which rounds back to `top`.
+        # The product exceeds `top` by a rounding error at most, and so rounds back to `top`.
         return _to_minifloat(magnitude_bits(x * factors[0]), x, self.element)
 
     def dequantize(self, codes: Vector, scale: Vector) -> Vector:
@@ -197,7 +197,7 @@ class Fp8(Codec):
 
 
 class Int8(Codec):
-    # As integers, the bits give both ends of the range, and NaN is never lost in a comparison.
+    # Comparing the bits as integers finds both ends of the range, and never loses a NaN.
     extremes = ((I32, maximum), (U32, maximum), (U32, minimum))
 
     def measure(self, x: Vector, rotated: Vector) -> Sequence[Vector]:
@@ -240,7 +240,7 @@ class Mx4(Codec):
         bits = amax.view(U32) + rounding_offset(self.scale.rounding, self.element.mbits)
         if self.scale.rounding == RoundingMode.stochastic:
             bits += noise(23 - self.element.mbits)
-        # The top element is in binade `ebits`. Byte 252 is the format's largest scale, 2**125.
+        # The largest element has exponent `ebits`. Byte 252 is the format's largest scale, 2**125.
         byte = minimum(maximum((bits >> 23).view(I32) - self.element.ebits, 0), 252)
         return Plan(amax < INFINITY, byte.to(U8), [_inverse_e8m0(byte)])
 
@@ -252,13 +252,13 @@ class Mx4(Codec):
         if self.element.stochastic_casting:
             index, signs = self._random_index(scaled, noise), _saturate(x.view(I32), I8)
         elif x.lanes >= 16 and has_feature("avx512bw"):
-            # All thresholds lie within 32 keys, so one table, indexed from just below them, serves.
+            # The thresholds span under 32 keys, so one table that starts just below them is enough.
             high, least = scaled.view(U16)[1::2], steps[0] - 1
             table = [sum(least + key >= step for step in steps) for key in range(32)]
             keys = minimum(maximum(high >> 5 & 0x3FF, least) - least, 31)
             return (lookup_words(table, keys) | high >> 12 & 8).to(U8)
         else:
-            # Less 512, the thresholds' keys fit a signed byte, and saturating keeps the order.
+            # Minus 512, the thresholds' keys fit a signed byte, and saturating keeps the order.
             leading = (scaled.view(I32) >> 21).to(I16)
             keys = _saturate((leading & 0x3FF) - 512, I8)
             index = constant(0, I8)
@@ -268,10 +268,10 @@ class Mx4(Codec):
         return (index | where(signs < 0, constant(8, I8), 0)).view(U8)
 
     def _random_index(self, scaled: Vector, noise: Noise) -> Vector:
-        """A float's pattern is linear between magnitudes, so it is an index with a fraction.
+        """Round stochastically, reading each float's bits as a fixed-point index of the magnitudes.
 
-        Noise in the fraction then carries into the index with the right chance. Adding the least
-        normal magnitude makes the subnormal ones linear too; the rest move up a binade to match.
+        Noise added to the fraction carries into the index with the right probability. Adding the
+        least normal magnitude makes subnormals linear too; other values move up a binade to match.
         """
         mbits = self.element.mbits
         least_normal = self.element.magnitudes[1 << mbits]
@@ -295,7 +295,7 @@ class Mxfp8(Codec):
 
     def plan(self, extremes: Sequence[Vector], noise: Noise) -> Plan:
         (amax,) = extremes
-        # The top is 1.75 * 2**8. The sum carries into the exponent for a mantissa past 1.75.
+        # The largest element is 1.75 * 2**8. The sum carries if the mantissa exceeds 1.75.
         byte = maximum((amax.view(U32) + 0x1FFFFF >> 23).view(I32) - 8, 0)
         return Plan(amax < INFINITY, byte.to(U8), [_inverse_e8m0(byte)])
 
@@ -323,7 +323,7 @@ class Int4(Codec):
     extremes = ((I32, maximum), (U32, maximum))
 
     def rotate(self, x: Vector) -> Vector:
-        """Dividing by 32 first keeps the sums finite, and leaves none for the way back."""
+        """Rotate a group. Dividing by 32 here keeps sums finite, and decoding need not divide."""
         y = _butterflies(x * constant([sign * 2**-5 for sign in self.rotation.signs], F32))
         return where(any_lane(x == 0), x, y) if self.wire.keep_zeros else y
 
@@ -354,7 +354,7 @@ class Int4(Codec):
         sums = _butterflies(levels) * constant(self.rotation.signs, I16)
         if self.wire.keep_zeros:
             sums = where(scale.view(U16) & 1 == 1, levels, sums)
-        values = multiply_add(sums.to(I32).to(F32), step, 0.0)  # the product is exact; -0 goes
+        values = multiply_add(sums.to(I32).to(F32), step, 0.0)  # exact, and turns -0 into +0
         return _keep_finite(values, _is_huge(magnitude_bits(step)))
 
 

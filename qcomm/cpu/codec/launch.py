@@ -1,4 +1,4 @@
-"""Launch the three codec kernels of `ops.py` on the CPU."""
+"""Launch the three codec kernels of `qcomm/codec/ops.py` on the CPU."""
 
 import functools
 import math
@@ -14,8 +14,8 @@ from qcomm.cpu.codec.wire import Wire, describe
 from qcomm.formats import Format, get_format, round_up
 from qcomm.formats.registry import cast_to
 
-_TILE = 1024  # values; two tiles and the lines on their way in and out fit a 32 KiB cache
-_ONE_TILE = 8192  # one dense row this short takes less time to convert than to plan
+_TILE = 1024  # values; two tiles, with their input and output, fit a 32 KiB cache
+_ONE_TILE = 8192  # values; planning a dense row this short would take longer than converting it
 
 _UNCHANGED = Factors()
 
@@ -38,7 +38,7 @@ def encode(
     layout, source = _tensor_side(input, row_length, written=False)
     target = _target(out, fmt, row_length, residual)
     _launch(source, target, numel, row_length, factors, None, residual, residual_scale, seed)
-    del layout  # the kernel had only its address
+    del layout  # kept alive until here, since the kernel has only its address
     return None
 
 
@@ -80,9 +80,9 @@ def through_mover(
     encodes: bool,
     tensor_side: Callable[[GroupCoder], tuple[object, Side]],
 ) -> None:
-    """Encode or decode one row whose tiles a routine moves. See `Side.mover`.
+    """Encode or decode one row, with a custom routine to move its tiles. See `Side.mover`.
 
-    `tensor_side` is called on each thread, and also gives what must outlive the kernel there.
+    Each thread calls `tensor_side` for (an object to keep alive during the kernel, the `Side`).
     """
     groups = _tensor_groups(dtype, written=not encodes)
     coded = _target(payload, fmt, numel, None) if encodes else _source(payload, fmt, numel)
@@ -107,7 +107,7 @@ def _launch(
     residual_scale: Tensor | None = None,
     seed: Tensor | None = None,
 ) -> None:
-    """Share the tiles among threads. `summed` is the source's payloads, if it is not a tensor."""
+    """Share the tiles among threads. `summed` is the source payloads, or None when encoding."""
     tile = min(round_up(_TILE, math.lcm(source.groups.size, target.groups.size)), row_length)
     payloads, payload_bytes, residual_at, residual_row = 1, 0, 0, 0
     if summed is not None and summed.dim() == 2:
@@ -137,11 +137,11 @@ def _one_tile(
     numel: int,
     factors: Factors,
 ) -> Callable[[Tensor, Tensor], None]:
-    """Convert one dense row, and return what does so again."""
+    """Convert one dense row, and return a function that repeats the launch on other tensors."""
     job = Job(row_length=numel, tile=numel)
 
     def again(source: Tensor, out: Tensor) -> None:
-        # Numba takes plain tuples for named ones, which are slow to make.
+        # Numba accepts plain tuples in place of named ones, which are slow to build.
         convert(
             0,
             1,
@@ -156,7 +156,7 @@ def _one_tile(
 
 
 def _longest_rows(tensor: Tensor, fmt: Format, row_length: int, residual: Tensor | None) -> int:
-    """Rows that follow one another and need no padding may as well be one row."""
+    """Return the row length to use: contiguous rows that need no padding are joined into one."""
     joined = tensor.is_contiguous() and (residual is None or residual.is_contiguous())
     return tensor.numel() if joined and row_length % fmt.group_size == 0 else row_length
 
@@ -171,7 +171,7 @@ def _target(out: Tensor, fmt: Format, row_length: int, residual: Tensor | None) 
 
 
 def _tensor_side(tensor: Tensor, row_length: int, written: bool) -> tuple[object, Side]:
-    """The tensor's layout, if it needs one, which must outlive the call; and its `Side`."""
+    """Return (a layout to keep alive during the kernel, or None; the tensor's `Side`)."""
     groups = _tensor_groups(tensor.dtype, written)
     if tensor.is_contiguous():
         return None, Side(tensor.data_ptr(), groups, row_length * groups.nbytes)
@@ -194,7 +194,7 @@ def _source_groups(spec: str) -> GroupCoder:
 
 @functools.cache
 def _target_groups(spec: str, with_residual: bool) -> GroupCoder:
-    """A residual is what decoding the target again does not give back."""
+    """Return the target's coder. Computing a residual needs its decoder too."""
     return _groups(get_format(spec), encodes=True, decodes=with_residual)
 
 
@@ -211,5 +211,5 @@ def _groups(fmt: Format, encodes: bool, decodes: bool) -> GroupCoder:
 
 @functools.cache
 def _routine(loop: jit.Staged, wire: Wire) -> int:
-    """The address of a loop, compiled for `wire`. Its repr spells out every field, for the disk."""
+    """Compile a loop for `wire` and return its address. The repr of `wire` keys the disk cache."""
     return jit.routine(f"{loop.__name__} {wire!r}", functools.partial(loop, wire))

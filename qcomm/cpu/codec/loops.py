@@ -1,9 +1,9 @@
-"""Staged loops that take whole groups between fp32 and bytes, around any element codec.
+"""Staged loops that convert whole groups between fp32 and bytes, with any element codec.
 
-Each becomes a routine of (values, payload, ahead, groups, group_size, first_group, seed). The first
-three are addresses, and the last two serve only to make noise. As it computes, a routine prefetches
-four bytes for each value from `ahead`, which its caller will need next. A variant serves every
-group size with the same `Wire`.
+Each loop becomes a routine of (values, payload, ahead, groups, group_size, first_group, seed). The
+first three are addresses, and the last two only select the noise. For each value, a routine
+prefetches four bytes from `ahead`, which its caller will need next. One compiled routine serves
+every group size with the same `Wire`.
 
 `combine` and `keep_error` are the fp32 arithmetic between decoding and encoding.
 """
@@ -31,7 +31,7 @@ from qcomm.cpu.simd.vector import (
 from qcomm.formats.tables import NOISE_MIXERS, NOISE_STEP
 
 _BATCH = 8  # groups whose scales are worked out together, one in each lane
-_RUN = 32  # groups whose scales are all ready before any is used, to hide a plan's latency
+_RUN = 32  # groups whose scales are computed before any is used, to hide that latency
 
 
 def encode(wire: Wire, *args: Vector) -> None:
@@ -58,7 +58,7 @@ def _encode_scaled(
     first_group: Vector,
     seed: Vector,
 ) -> None:
-    """Two passes over each run of groups: measure and plan their scales, then quantize."""
+    """Make two passes over each run of groups: compute their scales, then quantize."""
     groups = Groups(codec.wire, codec.scale, values, payload, size)
     lanes = groups.lanes
     rotates = codec.wire.rotation is not None
@@ -103,7 +103,7 @@ def _encode_scaled(
 
 
 def _measure(codec: Codec, groups: Groups, source: Pointer, first: Vector) -> list[Vector]:
-    """Each of a group's extremes, narrowed down to `_BATCH` candidates."""
+    """Reduce a group to `_BATCH` candidates for each of `codec.extremes`."""
 
     def candidates(x: Vector, rotated: Vector) -> list[Vector]:
         lanes = [lane % x.lanes for lane in range(max(x.lanes, _BATCH))]
@@ -123,10 +123,10 @@ def _measure(codec: Codec, groups: Groups, source: Pointer, first: Vector) -> li
 
 
 def _fold_rows(rows: Sequence[Vector], pick: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Reduce eight vectors at once: lane i of the result is the pick of `rows[i]`.
+    """Reduce eight vectors at once: lane i of the result is `rows[i]` reduced by `pick`.
 
-    Each round folds two vectors into one. The first two stay inside 128-bit halves, where AVX2
-    shuffles are cheap, and the last joins the halves.
+    Each round folds two vectors into one. The first two rounds stay inside 128-bit halves, where
+    AVX2 shuffles are cheap, and the last joins the halves.
     """
     neighbours = ([0, 2, 8, 10, 4, 6, 12, 14], [1, 3, 9, 11, 5, 7, 13, 15])
     halves = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
@@ -209,7 +209,7 @@ def keep_error(out: Vector, sent: Vector, decoded: Vector, count: Vector, scale:
 
 
 def _divide(x: Variable, divisor: Vector) -> None:
-    """Multiplying is quicker, and gives the same for a power of two whose reciprocal is normal."""
+    """Divide `x`. If 1 / divisor is a normal power of two, multiplying is exact and faster."""
     bits = magnitude_bits(divisor)
     exact = (bits & MANTISSA == 0) & (bits > 0) & (bits < bits_of(2.0**127))
     dividend = x.get()
@@ -219,7 +219,7 @@ def _divide(x: Variable, divisor: Vector) -> None:
 
 
 def _vectors(count: Vector) -> Iterator[tuple[Vector, int]]:
-    """(index, lanes) over `count` values: whole vectors, then the rest one by one."""
+    """Yield (index, lanes) over `count` values: whole vectors, then the rest one by one."""
     rest = count - count % LANES
     for index in loop(0, rest, LANES):
         yield index, LANES
@@ -234,14 +234,14 @@ def _prefetch(source: Pointer, lanes: int) -> None:
 
 
 def _spill(x: Vector, batch: Vector) -> Pointer:
-    """Put a batch's lanes in an array that has one for each group of the run."""
+    """Store a batch's lanes in a stack array that has a slot for each group of the run."""
     memory = stack(x.lane, _RUN)
     memory.store(batch, x)
     return memory
 
 
 def _noise(seed: Vector, position: Vector, lanes: int, bits: int) -> Vector:
-    """`ref/noise.py`, for `lanes` positions in a row."""
+    """Return `bits` random bits for `lanes` consecutive positions: the hash of `ref/noise.py`."""
     state = position.to(U32) * NOISE_STEP + seed.to(U32)
     state += constant([lane * NOISE_STEP % 2**32 for lane in range(lanes)], U32)
     state = (state ^ state >> 16) * NOISE_MIXERS[0]

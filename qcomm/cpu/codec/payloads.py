@@ -10,7 +10,7 @@ from qcomm.formats.scales import Scale
 
 
 class Groups:
-    """Where things are in a run of scaled groups: their fp32 values, and their bytes."""
+    """The addresses of the fp32 values, codes and scales in a run of scaled groups."""
 
     def __init__(
         self, wire: Wire, scale: Scale, values: Vector, payload: Vector, size: Vector
@@ -29,7 +29,7 @@ class Groups:
         return (self._codes(group) + self._code_bytes).view(Lane("u", 8 * self._scale_bytes))
 
     def columns(self) -> Iterator[Vector]:
-        """The start of each vector in a group. The last overlaps its neighbour, to end in time."""
+        """Yield where each vector of a group starts. The last moves back to end with the group."""
         if self.one_vector:
             yield constant(0, I64)
         else:
@@ -37,7 +37,7 @@ class Groups:
                 yield minimum(column, self.size - self.lanes)
 
     def clear_gap(self, group: Vector) -> None:
-        """Zero the padding between codes and scale. It may cover codes, so store those later."""
+        """Zero the padding between codes and scale. It may overwrite codes, so call it first."""
         if self._alignment > 1 and not (self.one_vector and self.lanes >= self._alignment):
             gap = constant([0] * self._alignment, U8)
             self._codes(group).store(self._code_bytes - self._alignment, gap)

@@ -40,9 +40,9 @@ from qcomm.formats.rotations import Hadamard
 from qcomm.formats.tables import LEAST_PEAK
 
 _BLOCKS, _BLOCK, _GROUP = 8, 32, 256
-_RUN = 2  # groups whose steps are all ready before any is used, to hide a plan's latency
+_RUN = 2  # groups whose steps are computed before any is used, to hide that latency
 _WIDE = 16  # lanes of neighbouring columns that are worked on together
-_PLACES = [7 * block for block in range(_BLOCKS)]  # of the fields, among the scale's 64 bits
+_PLACES = [7 * block for block in range(_BLOCKS)]  # each block's bit offset in the scale
 
 
 def encode(
@@ -78,7 +78,7 @@ def encode(
 
 
 def _branches(wire: Wire, unrotated: Vector) -> Iterator[bool]:
-    """Emit a loop's body for each kind of group that the format has. `unrotated` picks one."""
+    """Emit a `for` body for rotated groups, and under `keep_zeros` again for unrotated ones."""
     if not wire.keep_zeros:
         yield False
         return
@@ -88,10 +88,10 @@ def _branches(wire: Wire, unrotated: Vector) -> Iterator[bool]:
 
 
 def _rotate(source: Pointer, out: Pointer, signs: Sequence[int]) -> tuple[Vector, Vector]:
-    """Write a group's columns to `out`, rotated but for the last butterflies, between j and j + 16.
+    """Write a group's columns to `out`, rotated except for the last butterflies (j with j + 16).
 
-    Gives the bits of each block's peak, and whether the block holds a zero. The larger of |a + b|
-    and |a - b| is |a| + |b|, to the bit.
+    Returns the bits of each block's peak, and whether the block holds a zero. The peak needs no
+    last butterfly, since max(|a + b|, |a - b|) is exactly |a| + |b|.
     """
     zeros = []
     for first in (0, 16):
@@ -110,7 +110,7 @@ def _rotate(source: Pointer, out: Pointer, signs: Sequence[int]) -> tuple[Vector
 
 
 def _copy_columns(source: Pointer, out: Pointer) -> Vector:
-    """Write a group's columns to `out` as they are, and give the bits of each block's peak."""
+    """Write a group's columns to `out` unrotated, and return the bits of each block's peak."""
     columns = [x for j in range(0, _BLOCK, 4) for x in _load_columns(source + j)]
     for j, column in enumerate(columns):
         out.store(j * _BLOCKS, column)
@@ -118,7 +118,7 @@ def _copy_columns(source: Pointer, out: Pointer) -> Vector:
 
 
 def _plan(peaks: Vector, wire: Wire, unrotated: bool) -> tuple[Vector, Vector]:
-    """The group's scale, and the inverse of each block's step, or 0 if it is sent as zeros."""
+    """Return the group's scale, and 1 / step for each block (0 for a block sent as zeros)."""
     element = cast(Companded, wire.element)
     finite = reduce(peaks, maximum) < INFINITY
     visible = peaks >= bits_of(LEAST_PEAK)
@@ -149,13 +149,13 @@ def _quantize(
     ahead: Pointer,
     unrotated: bool,
 ) -> None:
-    """Write the 16 pairs of codes, in the order of `pack`."""
+    """Write the 16 pairs of codes, each in the lane order that `pack` gives."""
     middle, knee = 2 ** (element.bits - 1), element.knee
     tops = where(inverse > 0, constant(2 * middle - 1, I32), 0)  # the highest code of each block
     factors = inverse[[lane % _BLOCKS for lane in range(_WIDE)]]
 
     def cells(y: Vector) -> Vector:
-        t = y * factors  # NaN only in a poisoned group, whose codes `tops` clears
+        t = y * factors  # NaN only in a non-finite group, whose codes `tops` clears
         within = minimum(maximum(t, -knee), knee)
         return fma(multiply_add(t, 2, within), 1 / 3, middle + 0.5 * unrotated).to(I32)
 
@@ -170,13 +170,13 @@ def _quantize(
 
 
 def _store_codes(out: Pointer, pairs: Sequence[Vector], element: Companded) -> None:
-    """Fill 16 bits at a time. A plane's half h is its 16 bits number h, paired with h + width."""
+    """Pack codes into planes. `halves[low + h]` pairs a plane's half-words h and h + width."""
     halves = [constant(0, U16)] * element.bits
     for j, pair in enumerate(pairs):
         for low, width in element.planes:
             part = pair >> low if low + width == element.bits else pair >> low & 2**width - 1
             halves[low + j * width // 16] |= part << j * width % 16
-    lanes = [0, 1, 2, 3, 8, 9, 10, 11]  # of each block's first in a pair; its second is 4 later
+    lanes = [0, 1, 2, 3, 8, 9, 10, 11]  # each block's first lane in a pair; its second is 4 later
     for low, width in element.planes:
         for word in range(width):
             (upper0, h0), (upper1, h1) = divmod(2 * word, width), divmod(2 * word + 1, width)
@@ -202,12 +202,12 @@ def decode(
                 mixes = [(1, 0)] * 16 + [(0, 1)] * 16
             else:
                 sums = _butterflies([_levels(pair, element) for pair in pairs])
-                sums[0] -= 16 * 2 * (2**element.bits - 1)  # what `_levels` left in each
+                sums[0] -= 16 * 2 * (2**element.bits - 1)  # removes the offset of `_levels`
                 # The last butterflies are within each pair. They also flip signs.
                 mixes = [(sign, sign if j < 16 else -sign) for j, sign in enumerate(signs)]
             _prefetch_half(Pointer(ahead, F32) + (group * _GROUP + _GROUP // 2))
             _store_values(out, sums, mixes, units)
-        with when(exponent >= 127 + 110, likely=False):  # a sum is under 2**15 units
+        with when(exponent >= 127 + 110, likely=False):  # may overflow: a sum is under 2**15 units
             for at in loop(0, _GROUP, _BLOCK):
                 out.store(at, maximum(minimum(out.load(at, _BLOCK), FLOAT32_MAX), -FLOAT32_MAX))
 
@@ -215,7 +215,7 @@ def decode(
 def _store_values(
     out: Pointer, pairs: Sequence[Vector], mixes: Sequence[tuple[int, int]], units: Vector
 ) -> None:
-    """Value j of a block is pair j % 16, weighted by `mixes[j]`, in the block's unit."""
+    """Store value j of each block: the dot of pair j % 16 with `mixes[j]`, times `units`."""
     for first in (0, 8):
         for block, row in enumerate(_rows([x.view(I32) for x in pairs[first : first + 8]])):
             for start in (first, first + 16):
@@ -226,7 +226,7 @@ def _store_values(
 
 
 def _load_codes(source: Pointer, element: Companded) -> list[Vector]:
-    """The 16 pairs of codes, doubled. Each block's two are neighbours."""
+    """Load the 16 pairs of codes, times 2. Each block's two codes are in adjacent lanes."""
     pairs = [constant(0, U16)] * 16
     for low, width in element.planes:
         for h in range(width):
@@ -240,7 +240,7 @@ def _load_codes(source: Pointer, element: Companded) -> list[Vector]:
 
 
 def _levels(doubled: Vector, element: Companded) -> Vector:
-    """Levels in quarters of a step, which are whole, plus twice the highest code."""
+    """Return the levels as whole quarter steps, each offset by twice the highest code."""
     highest, knee = 2**element.bits - 1, 2 * element.knee
     return 3 * doubled - minimum(maximum(doubled, highest - knee), highest + knee)
 
@@ -269,13 +269,13 @@ def _transpose(rows: Sequence[Vector]) -> Sequence[Vector]:
 
 
 def _load_columns(source: Pointer) -> Sequence[Vector]:
-    """The next four columns."""
+    """Load four adjacent columns, starting at `source`."""
     rows = [source.load(block * _BLOCK, 4) for block in range(_BLOCKS)]
     return _transpose([shuffle(rows[i], rows[i + 4], range(8)) for i in range(4)])
 
 
 def _rows(columns: Sequence[Vector]) -> list[Vector]:
-    """Eight columns, as a vector for each block."""
+    """Transpose eight columns into one vector for each block."""
     both = list(zip(_transpose(columns[:4]), _transpose(columns[4:]), strict=True))
     halves = ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15])
     return [shuffle(left, right, picks) for picks in halves for left, right in both]

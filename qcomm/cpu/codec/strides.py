@@ -12,7 +12,7 @@ from qcomm.cpu.jit import pointer
 
 
 def layout(tensor: Tensor) -> "array.array[int]":
-    """What `move` reads: the number of dimensions, then each one's size and stride, last first."""
+    """Describe a tensor to `move`: its number of dimensions, then (size, stride), last first."""
     dims = [
         (size, stride)
         for size, stride in zip(tensor.shape, tensor.stride(), strict=True)

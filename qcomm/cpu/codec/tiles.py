@@ -1,8 +1,8 @@
 """The one loop behind encode, decode and recode.
 
-A tensor is just a payload of a float format, so all three kernels take a source to a target: they
-decode a tile to fp32, work on it while it is in cache, and encode it. The two formats' routines
-come as addresses, so this compiles once and no pair of formats needs a kernel of its own.
+A tensor is treated as a payload of a float format, so all three kernels convert a source to a
+target: they decode a tile to fp32, work on it in cache, and encode it. The two formats' routines
+are passed as addresses, so this loop compiles once and no pair of formats needs its own kernel.
 """
 
 from typing import Any, NamedTuple
@@ -25,7 +25,7 @@ _keep_error = jit.staged(loops.keep_error, [I64] * 4 + [F32])
 
 
 class GroupCoder(NamedTuple):
-    """A format's groups, and the addresses of its routines in `loops.py`, or 0 if not needed."""
+    """A format's group layout, and the addresses of its `loops.py` routines (0 if not needed)."""
 
     encoder: int
     decoder: int
@@ -42,20 +42,20 @@ class Side(NamedTuple):
     groups: GroupCoder
     row_bytes: int = 0  # from one row to the next
     layout: int = 0  # for a tensor with any strides, the address of its `strides.layout`
-    # Or a routine of (layout, position, count, staging) that moves the values in that one's place.
-    # Then `address` is only a guess at where they lie, for prefetching.
+    # The address of a routine of (layout, position, count, staging) that replaces `strides.move`.
+    # With a mover, `address` only approximates where the values lie, for prefetching.
     mover: int = 0
 
 
 class Job(NamedTuple):
     row_length: int
-    tile: int  # values; whole groups of both sides, unless it is a whole row
-    payloads: int = 1  # how many sources to sum,
-    payload_bytes: int = 0  # and the distance between them
+    tile: int  # values in a tile: whole groups of both sides, or else a whole row
+    payloads: int = 1  # how many source payloads to sum
+    payload_bytes: int = 0  # bytes from one payload to the next
     seed: int = 0
     residual: int = 0  # an address
-    residual_row: int = 0  # values from one of its rows to the next
-    numbers: int = 0  # the address of each group's number, unless they count up from 0
+    residual_row: int = 0  # the residual's row stride, in values
+    numbers: int = 0  # the address of the groups' noise numbers, or 0 if they count up from 0
 
 
 class Factors(NamedTuple):
@@ -69,7 +69,7 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
 
     Addresses count bytes, four to an fp32 value.
     """
-    # Whole cache lines for a tile and its padding: two in fp32, and one of up to float64 to stage.
+    # `room` holds a padded tile in whole cache lines. Allocate two in fp32 and one for float64.
     room = (job.tile + max(source.groups.size, target.groups.size) + 15) // 16 * 16
     memory = np.empty(4 * room, np.float32)
     tile = np.int64(memory.ctypes.data)
@@ -88,7 +88,7 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
         if source.layout:
             _move(source, position, count, staging, True)
 
-        # The processor's own prefetching stops at every page, and rests while a tile is worked on.
+        # Prefetch by hand: the hardware stops at page ends, and idles while a tile is worked on.
         next_read = _ahead(source, row, column + job.tile, staging)
         if untouched and source.groups.is_fp32 and count % target.groups.size == 0:
             _encode(target, read, write, next_read, count, first_group, job)
@@ -118,7 +118,7 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
         column += count
         if column == job.row_length:
             row, column = row + 1, 0
-    memory[0] = 0  # Numba frees an array after its last use, and addresses do not count as one
+    memory[0] = 0  # keeps `memory` alive: Numba does not count access by address as a use
 
 
 @jit.helper
@@ -153,7 +153,7 @@ def _encode(
         _call((encoder, values, payload, ahead, groups, size, first_group, job.seed))
         return
     numbers, start = pointer(job.numbers + 8 * first_group, np.int64), 0
-    for stop in range(1, groups + 1):  # one call for each run of numbers that count up
+    for stop in range(1, groups + 1):  # one call for each run of consecutive numbers
         if stop == groups or numbers[stop] != numbers[stop - 1] + 1:
             source, target = values + 4 * size * start, payload + side.groups.nbytes * start
             _call((encoder, source, target, ahead, stop - start, size, numbers[start], 0))
@@ -168,7 +168,7 @@ def _decode(side: Side, values: int, payload: int, ahead: int, count: int) -> No
 
 @jit.helper
 def _as_fp32(side: Side, payload: int, room: int, ahead: int, count: int) -> int:
-    """The address of a payload's values: its own if it is fp32, or else `room`, once decoded."""
+    """Return the address of a payload's fp32 values, decoding into `room` unless it is fp32."""
     if side.groups.is_fp32:
         return payload
     _decode(side, room, payload, ahead, count)

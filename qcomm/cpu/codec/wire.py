@@ -1,4 +1,4 @@
-"""A format as the kernels see it. A loop is compiled from this alone, so it is the cache's key."""
+"""`Wire`: all that a codec loop is compiled from, and so the key of the compile cache."""
 
 from typing import NamedTuple
 
@@ -11,7 +11,7 @@ LANES = 32  # values in the widest vector
 
 
 class Wire(NamedTuple):
-    """A format's records, whole, and how its groups are cut into vectors.
+    """A format's records, and how its groups are cut into vectors.
 
     The group size comes at run time, so one loop serves all sizes that are cut alike.
     """
@@ -21,7 +21,7 @@ class Wire(NamedTuple):
     scale: Scale | None
     rotation: Hadamard | None
     lanes: int
-    one_vector: bool  # is the whole group, so the group size is a constant
+    one_vector: bool  # whether one vector holds a whole group, which makes its size a constant
 
     @property
     def keep_zeros(self) -> bool:

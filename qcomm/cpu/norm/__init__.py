@@ -1,4 +1,4 @@
-"""The CPU norm kernels, whose contract heads `ref/norm.py`."""
+"""The CPU norm kernels. The docstring of `qcomm/ref/norm.py` is their contract."""
 
 from qcomm.cpu.norm.launch import backward as backward
 from qcomm.cpu.norm.launch import forward as forward

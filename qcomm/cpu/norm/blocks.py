@@ -27,11 +27,11 @@ from qcomm.cpu.simd.vector import (
     where,
 )
 
-WIDEST = 32 if has_feature("avx512bw") else 16  # lanes: a register of 16-bit values
+WIDEST = 32 if has_feature("avx512bw") else 16  # lanes in one register of 16-bit values
 
 _LINE = 64  # bytes in a cache line
-_BANKS = 2  # blocks in one turn of a loop, each with its own sums to hide an addition's latency
-_TABLE_GAP = 80  # values; a load waits on any earlier store that lies a multiple of 4 KiB away
+_BANKS = 2  # blocks per loop iteration, each with its own sums to hide the latency of adding
+_TABLE_GAP = 80  # values between tables: a load stalls on a store a multiple of 4 KiB away
 
 
 def table_size(length: int) -> int:
@@ -39,10 +39,10 @@ def table_size(length: int) -> int:
 
 
 class Block(NamedTuple):
-    """One step along a run. The last is moved back to end with the run, so none is partial."""
+    """One vector of a contiguous run. The last moves back to end with the run, so all are full."""
 
-    at: Vector  # its place in the run
-    slot: Vector  # its place in a table that gives each block lanes of its own
+    at: Vector  # its offset in the run
+    slot: Vector  # its offset in a table, where blocks never overlap
     bank: int
     is_fresh: Vector | None  # the lanes that no earlier block has covered; None for all
 
@@ -69,7 +69,7 @@ class Blocks(NamedTuple):
         return Pointer(address, STORAGE[self.dtype])
 
     def along(self, start: Operand, stop: Vector) -> Iterator[Block]:
-        """The blocks of a run, for an inner loop: the body is emitted once for each bank."""
+        """Yield the blocks of a run for an inner loop, whose body is emitted once per bank."""
         turn = self.lanes * _BANKS
         whole = stop & -turn
         for first in loop(start, whole, turn):
@@ -79,7 +79,7 @@ class Blocks(NamedTuple):
         yield from self.covering(stop, whole)
 
     def covering(self, stop: Vector, start: Operand = 0) -> Iterator[Block]:
-        """The same blocks, with the body emitted once."""
+        """Yield the same blocks as `along`, but emit the loop's body only once."""
         places = self._arranged(constant(range(self.lanes), I32))
         for slot in loop(start, stop, self.lanes):
             at = minimum(slot, stop - self.lanes)
@@ -103,7 +103,7 @@ class Blocks(NamedTuple):
             fence()
 
     def _narrow_pairs(self, x: Vector) -> Vector:
-        """RNE in 16-bit lanes: round up from a dropped half of 0x8000, or 0x8001 if even."""
+        """Narrow to bf16 by RNE: add 1 if the low half is over 0x8000, and break ties to even."""
         even, odd = x[: self.lanes // 2].view(U32), x[self.lanes // 2 :].view(U32)
         alternate = [lane + self.lanes * (lane % 2) for lane in range(self.lanes)]
         kept = shuffle((even >> 16).view(U16), odd.view(U16), alternate)
@@ -112,9 +112,9 @@ class Blocks(NamedTuple):
         return kept + ((maximum(dropped, is_even) - is_even) >> 15)
 
     def operand(self, x: Vector) -> Vector:
-        """A scalar, or a block in memory's order, made ready to combine with loaded blocks.
+        """Prepare a scalar, or a block in memory order, for arithmetic with loaded blocks.
 
-        `store` has no test for NaN, so a NaN must not carry low bits that would round it away.
+        NaNs are made canonical: `store` does not test for NaN, and low bits could round one away.
         """
         x = x.to(F32)
         if not self._paired:
@@ -130,7 +130,7 @@ class Blocks(NamedTuple):
         return x[[*range(0, self.lanes, 2), *range(1, self.lanes, 2)]] if self._paired else x
 
     def prefetch(self, run: Pointer, at: Vector, bank: int) -> None:
-        """Ask for the cache lines of a block, unless the bank before has."""
+        """Prefetch a block's cache lines, unless the previous bank's prefetch covers them."""
         size = self.lanes * self.dtype.itemsize
         if bank * size % _LINE == 0:
             for offset in range(0, size, _LINE):
@@ -144,7 +144,7 @@ class Blocks(NamedTuple):
         return [Variable(self.zeros()) for _ in range(_BANKS)]
 
     def tables(self, scratch: Vector, length: Vector, count: int) -> list[Pointer]:
-        """fp32 tables with a slot for each block of a run. `table_size` bounds each."""
+        """Cut `scratch` into `count` fp32 tables for a run, each at most `table_size` long."""
         padded = ((length + (self.lanes - 1)) & -self.lanes) + _TABLE_GAP
         return [Pointer(scratch, F32) + padded * index for index in range(count)]
 
@@ -155,7 +155,7 @@ class Blocks(NamedTuple):
 
 
 class Total:
-    """A float64 sum of all the lanes of fp32 sums."""
+    """Accumulates all lanes of fp32 partial sums in float64."""
 
     def __init__(self, blocks: Blocks) -> None:
         self._lanes = min(blocks.lanes, 4)

@@ -1,9 +1,9 @@
 """Staged kernels for batch and group norm in NCHW, where a channel's values lie in runs.
 
-A set is `width` neighbouring channels, each with `runs` runs of `inner` values: one channel with
-a run in every sample for batch norm, and a group with one run each for group norm. A set is read
+A set is `width` neighbouring channels, each with `runs` runs of `inner` values: one channel with a
+run in every sample for batch norm, and a group with one run each for group norm. A set is read
 twice: to sum it, and then from cache to write its result. One loop writes a set and sums the next,
-so that memory is never idle. Sums have the same bits whether or not they share a loop.
+so that memory is never idle. Fusing the two does not change the bits of the sums.
 """
 
 import functools
@@ -16,17 +16,17 @@ from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import BOOL, F32, F64, Vector, constant, minimum, multiply_add, where
 
 _AHEAD = 3072  # values to fetch ahead, rounded up to whole runs
-_LONG_RUN = 16384  # unless they are longer than this
+_LONG_RUN = 16384  # a longer run is fetched just `_AHEAD` values ahead
 
 
 class _Pass(NamedTuple):
-    """What to do with each block of a channel, given its run's offset and its place in the run."""
+    """A pass over a channel: the tensors to prefetch, and `step(run offset, block offset)`."""
 
     fetched: list[Pointer]
     step: Callable[[Vector, Vector], Any]
 
 
-_Writer = Callable[[Vector], _Pass]  # for each channel of a set
+_Writer = Callable[[Vector], _Pass]  # makes the writing pass for one channel of a set
 
 
 class _Layout:
@@ -39,16 +39,16 @@ class _Layout:
         self._stride = groups * self.span
         self._end = runs * self._stride
 
-        # The run to fetch is `count` later in the walk: `_ahead` in memory, unless going `_skip`
-        # passes the end of the set, and so wraps round to the start of the next.
+        # Prefetch the run that is visited `count` runs later. It lies `_ahead` values on, unless
+        # advancing by `_skip` passes the end of this set and wraps round to the next set.
         count, is_long = (inner + (_AHEAD - 1)) // inner, inner > _LONG_RUN
         self._skip = where(is_long, 0, count % runs * self._stride)
         self._ahead = where(is_long, _AHEAD, count // runs * inner + self._skip)
 
     def sweep(self, member: Vector, summing: _Pass | None, writer: _Writer | None) -> list[Vector]:
-        """Go over one channel. Where a step of `summing` gives u and v, give sum(u), sum(u * v).
+        """Sweep one channel. Return sum(u) and sum(u * v), where `summing.step` gives (u, v).
 
-        A set that is written may have outgrown the second-level cache, so it is fetched as well.
+        The set being written is prefetched too, since it may not fit the second-level cache.
         """
         blocks, totals = self._blocks, [Total(self._blocks) for _ in range(2)]
         writing = writer(member) if writer else None
@@ -162,8 +162,8 @@ def backward(
     level = mean(g) and slope = mean(g * x_hat), over a set. They follow from each channel's
     grad_weight = sum(dy * x_hat) and grad_bias = sum(dy), unless `means` supplies them.
 
-    It covers sets `start` to `stop`. The two sums go to float64 `parts`, which is
-    [sets / groups, 2, channels]. It may be null if `means` is not, and so may `grad_input`.
+    It covers sets `start` to `stop`. The two sums go to float64 `parts`, whose shape is
+    [sets / groups, 2, channels]. `grad_input` may be null, and so may `parts` if `means` is given.
     """
     layout, channels = _Layout(blocks, groups, width, runs, inner), groups * width
     statistics, weights = Statistics(statistics_address, sets, eps), Pointer(weight, F32)
@@ -186,7 +186,7 @@ def backward(
     def add_up(
         index: Vector, standardizer: Standardizer, load: Load, alongside: _Writer | None = None
     ) -> list[Vector]:
-        """A set's slope and level."""
+        """Store a set's parameter gradients in `parts`, and return its slope and level."""
         averages = float64_sums()
         dy, values = grad + index * layout.span, x + index * layout.span
         summing = _Pass(

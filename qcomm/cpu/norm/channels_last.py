@@ -23,7 +23,7 @@ from qcomm.cpu.simd.vector import (
     multiply_add,
 )
 
-_TABLES = 11  # backward's: three of statistics, four of terms, and those four arranged for blocks
+_TABLES = 11  # for backward: 3 of statistics, 4 of terms, and those 4 in block order
 
 
 def scratch_size(channels: int) -> int:
@@ -52,11 +52,11 @@ def forward(
 ) -> None:
     """y = (x - mean) / sqrt(variance + eps) * weight + bias, worked out as (x - mean) * a + b.
 
-    If `summing`, sum x and its square about the sample's first row. If `applying`, turn the
-    sums into statistics, unless `parts` is null, and then normalize, unless `out` is.
+    If `summing`, sum x and its square relative to the sample's first row. If `applying`, turn the
+    sums into statistics, unless `parts` is null, and then normalize, unless `out` is null.
 
-    A tile is summed in fp32 about the median of three of its rows, so one outlier cancels nothing,
-    and more cost at most 5 bits. Calls that share a sample each store the same statistics.
+    A tile is summed in fp32 relative to the median of three of its rows, so one outlier costs no
+    precision, and more cost at most 5 bits. Calls that share a sample store the same statistics.
     """
     layout = Layout(blocks, parts, rows, groups, width, slabs)
     x, out = blocks.pointer(x_address), blocks.pointer(out_address)
@@ -141,7 +141,7 @@ def backward(
     """dx = (g - mean(g) - x_hat * mean(g * x_hat)) / sqrt(variance + eps), with g = dy * weight.
 
     If `summing`, find each slab's grad_weight = sum(dy * x_hat) and grad_bias = sum(dy). If
-    `applying`, write dx = dy * gain + (x - mean) * a + b, from `means`, or if null from those sums.
+    `applying`, write dx = dy * gain + (x - mean) * a + b, from `means` or else from those sums.
     """
     layout = Layout(blocks, parts, rows, groups, width, slabs)
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
@@ -209,7 +209,7 @@ def _median(a: Vector, b: Vector, c: Vector) -> Vector:
 def _move_pivot(
     sums: Vector, squares: Vector, count: Vector, distance: Vector
 ) -> tuple[Vector, Vector]:
-    """From sums of `count` values d and of their squares, those of d + distance."""
+    """Given sum(d) and sum(d**2) over `count` values, return the same for d + distance."""
     moved = sums + count.to(F64) * distance
     return moved, squares + distance * (sums + moved)
 

@@ -1,4 +1,4 @@
-"""Launch the CPU norm kernels. `ref/norm.py` states the contract.
+"""Launch the CPU norm kernels. `qcomm/ref/norm.py` states the contract.
 
 Work is cut up by size alone, so results do not depend on the number of threads.
 """
@@ -18,14 +18,14 @@ from qcomm.cpu.norm.running import add_parts, gather, track
 from qcomm.cpu.simd.vector import F64, I64
 from qcomm.ref.norm_view import NormView
 
-_SLAB_VALUES = 1 << 18  # a slab is worth a thread and a row of sums only if it has this many,
-_SLAB_ROWS = 64  # in this many rows
-_SLABS = 64  # in all, at most
+_SLAB_VALUES = 1 << 18  # the fewest values that make a slab worth a thread and a row of sums
+_SLAB_ROWS = 64  # the fewest rows in a slab
+_SLABS = 64  # the most slabs to cut a tensor into
 _STREAMED_BYTES = 8 << 20  # an output this large would not stay in cache beside its inputs
 _FLOATS = ("eps", "momentum", "correction")
 _FP32, _CPU = torch.float32, torch.device("cpu")
 
-_Job = Callable[[tuple[Any, ...], int], None]  # of the arguments that change, and `out`'s address
+_Job = Callable[[tuple[Any, ...], int], None]  # takes the per-call arguments and `out`'s address
 
 
 class _Phase(NamedTuple):
@@ -79,7 +79,7 @@ def plan_forward(x: Tensor, view: NormView, eps: float, measure: bool) -> Callab
     narrow, has_bias = _narrow_dtype(x, view), view.kind != "rms"
 
     def run(x: Tensor, weight: Any, bias: Any, statistics: Tensor, out: Tensor | None) -> None:
-        bias = bias if has_bias else weight  # and goes unread
+        bias = bias if has_bias else weight  # RMS norm never reads this stand-in
         are_narrow = (
             weight is not None and bias is not None and weight.dtype is bias.dtype is narrow
         )
@@ -161,7 +161,7 @@ def _channels_first(body: Any, x: Tensor, view: NormView, *flags: int) -> _Job:
 
 
 def _channels_last(body: Any, x: Tensor, view: NormView) -> _Job:
-    """Sum into the last argument, `parts`, unless it is null, and then apply."""
+    """Return a job that sums into its last argument, `parts`, unless null, and then applies."""
     items, samples = _column_slabs(view), view.sets // view.groups
     width, slabs = view.channels // view.groups, items // samples
     sizes = (view.sets, view.groups, width, view.set_size // width, slabs)
@@ -189,7 +189,7 @@ def _job(
     items: int,
     scratch: int,
 ) -> _Job:
-    """Share out a kernel that needs `scratch` fp32 values for each thread."""
+    """Return a job that shares a kernel among threads, each with `scratch` fp32 values of room."""
     length, values = view.channels if view.channels_last else view.inner, x.numel()
     blocks = Blocks(x.dtype, WIDEST if length >= WIDEST else 4 if length >= 4 else 1, False)
     may_stream = x.nbytes >= _STREAMED_BYTES and length % WIDEST == 0
@@ -215,7 +215,7 @@ def _slabs(height: int, width: int, most: int) -> int:
 
 
 def _column_slabs(view: NormView) -> int:
-    """The slabs of all samples. With enough samples for the threads, each is kept whole."""
+    """Count the slabs of all samples. With enough samples for the threads, each is one slab."""
     if view.kind == "batch":
         return _slabs(view.set_size, view.channels, _SLABS)
     return view.outer * _slabs(view.inner, view.channels, _SLABS // view.outer)
@@ -242,7 +242,7 @@ def _address(tensor: Tensor | None) -> int:
 
 @functools.cache
 def _kernel(body: Callable[..., None], *variant: Any) -> Callable[[tuple[Any, ...]], None]:
-    """Compile `body` for its leading arguments. The rest are integers, but for `_FLOATS`."""
+    """Compile `body` with `variant` bound. Its other arguments are int64, except `_FLOATS`."""
     staged = functools.partial(body, *variant)
     lanes = [F64 if name in _FLOATS else I64 for name in inspect.signature(staged).parameters]
     return jit.kernel(f"{body.__module__}.{body.__name__}{variant}", staged, lanes)

@@ -20,12 +20,12 @@ from qcomm.cpu.norm.statistics import (
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, stack, when
 from qcomm.cpu.simd.vector import F32, F64, I64, Vector, constant, maximum, minimum, multiply_add
 
-_BATCH_VALUES, _BATCH_ROWS = 2048, 16  # the most that a batch of several rows holds
+_BATCH_VALUES, _BATCH_ROWS = 2048, 16  # limits on a batch of rows, in values and in rows
 _ROWS_IN_FP32 = 64  # rows whose parameter gradients are summed before moving to float64
 
 
 class _Batch:
-    """Each row's mean and other terms, kept so that the second pass waits for no square root."""
+    """Stores each row's mean and coefficients, so the second pass waits for no square root."""
 
     def __init__(self, blocks: Blocks, centered: bool, terms: int) -> None:
         self._blocks, self._centered, self._count = blocks, centered, 1 + terms
@@ -145,7 +145,7 @@ def backward(
     batch = _Batch(blocks, centered, terms=3)
 
     def add_up(row: Vector, ahead: Vector, standardizer: Standardizer, load: Load) -> list[Vector]:
-        """A row's slope and level."""
+        """Accumulate a row's parameter gradients, and return its slope and level."""
         a, b = map(blocks.operand, _standardizing(standardizer))
         total_slope, total_level = Total(blocks), Total(blocks)
         for first, last in stretches(width):
@@ -213,7 +213,7 @@ def _arrange(
 
 
 def _batches(start: Vector, stop: Vector, width: Vector) -> Iterator[tuple[Vector, Vector, Vector]]:
-    """A few rows, and how many values ahead the next few are.
+    """Yield (first row, last row + 1, values to the next batch) for each batch of a few rows.
 
     Taking each pass over several rows lets one row's square root overlap another's sums.
     """

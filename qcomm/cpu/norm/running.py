@@ -1,4 +1,4 @@
-"""Staged kernels for one value of any dtype in each channel, such as a running statistic."""
+"""Staged kernels on per-channel vectors of any dtype, such as the running statistics."""
 
 import torch
 
@@ -33,10 +33,10 @@ def track(
     momentum: Vector,
     correction: Vector,
 ) -> None:
-    """running += momentum * (batch - running), where the batch's variance gains `correction`.
+    """running += momentum * (batch - running), with the batch's variance made unbiased.
 
-    That is 1 / (count - 1), which makes it unbiased. In float64, a running value far above the
-    batch's does not swallow it.
+    `correction` is 1 / (count - 1). The update is in float64, so that a running value far above the
+    batch's does not absorb it.
     """
     rows = Pointer(statistics, F32)
     for channel in loop(0, channels):

@@ -20,20 +20,20 @@ from qcomm.cpu.simd.vector import (
     where,
 )
 
-JOINED = 256  # values in the longest run that is made of several rows
+JOINED = 256  # the most values in a run that joins several narrow rows
 
 _AHEAD = 2048  # values to fetch ahead while applying
-_TILE = 64  # rows that a block of columns stays in registers for
+_TILE = 64  # rows over which a block of columns is summed in registers
 
 
 class Slab(NamedTuple):
     sample: Vector
-    is_new: Vector  # this call has not yet seen its sample
-    origin: Vector  # the sample's first value
-    start: Vector  # rows
+    is_new: Vector  # whether this is the call's first slab of its sample
+    origin: Vector  # the offset of the sample's first value
+    start: Vector  # the slab is rows `start` to `stop` of the sample
     stop: Vector
     part: Pointer
-    first_part: Pointer  # the sample's
+    first_part: Pointer  # the `part` of the sample's first slab
 
 
 class Tile(NamedTuple):
@@ -59,12 +59,12 @@ class Layout(NamedTuple):
 
     @property
     def span(self) -> Vector:
-        """Values that `across` takes in one run: narrow rows are joined, if blocks tile them."""
+        """The values in one run of `across`. Narrow rows of whole blocks are joined."""
         joins = (self.channels < JOINED) & (self.channels % self.blocks.lanes == 0)
         return where(joins, JOINED - constant(JOINED, I64) % self.channels, self.channels)
 
     def walk(self, start: Vector, stop: Vector, backwards: Vector) -> Iterator[Slab]:
-        """Going `backwards` after summing starts with the slabs that are still in cache."""
+        """Yield the slabs. Going `backwards` after summing starts with those still in cache."""
         for step in loop(start, stop):
             item = where(backwards, start + stop - 1 - step, step)
             sample, slab = item // self.slabs, item % self.slabs
@@ -83,7 +83,7 @@ class Layout(NamedTuple):
                 yield Tile(block, first + block.at, height, ahead)
 
     def down(self, tile: Tile, *fetched: Pointer) -> Iterator[tuple[int, Vector]]:
-        """A bank and an offset for each row, while fetching as much of the rows below the tile."""
+        """Yield (bank, offset) for each row of a tile, and prefetch as many values below it."""
         pairs = tile.height & -2  # the rows that fill both banks
         for row in loop(0, pairs, 2):
             for bank in range(2):
@@ -97,7 +97,7 @@ class Layout(NamedTuple):
     def across(
         self, slab: Slab, tables: list[Pointer], *fetched: Pointer
     ) -> Iterator[tuple[Vector, list[Vector]]]:
-        """Each block's offset, in memory's order, with its columns' entries in the tables."""
+        """Yield each block's offset, in memory order, with its columns' entries in `tables`."""
         start, stop = (slab.origin + row * self.channels for row in (slab.start, slab.stop))
         span = self.span
         for first in loop(start, stop, span):
@@ -130,7 +130,7 @@ class Layout(NamedTuple):
         return self.blocks.tables(scratch, self.span, count)
 
     def arrange(self, plain: list[Pointer], arranged: list[Pointer]) -> Vector:
-        """Fill the tables that `across` reads. Say if the first, of means, is not all zero."""
+        """Fill the tables that `across` reads. Return whether any mean (table 0) is non-zero."""
         for values, table in zip(plain, arranged, strict=True):
             for first in loop(0, self.span, self.channels):
                 self.blocks.arrange(values, table + first, self.channels)

@@ -1,7 +1,7 @@
 """Staged arithmetic on a norm's statistics, which `ref/norm.py` defines.
 
-Values are summed in fp32 only a short way, about a pivot near their mean. Those sums are added,
-and everything that happens once for a set or a channel is done, in float64.
+Only short stretches are summed in fp32, relative to a pivot near their mean. Adding those sums, and
+all arithmetic that happens once per set or channel, is done in float64.
 """
 
 import operator
@@ -33,7 +33,7 @@ def _shifted_load(blocks: Blocks, pivot: Vector) -> Load:
 
 
 def centerings(blocks: Blocks, shifts: Vector) -> Iterator[Callable[[Vector, Vector], Vector]]:
-    """Functions that give x - mean, of which just one runs. Unless it `shifts`, the mean is 0."""
+    """Yield a function for x - mean in each run-time branch. If not `shifts`, the mean is 0."""
     if not _folds(blocks):
         yield operator.sub
         return
@@ -55,26 +55,26 @@ class Standardizer(NamedTuple):
     scale: Vector
 
     def folded(self, blocks: Blocks) -> "Standardizer":
-        """The same x_hat, with a mean of 0 where that pays.
+        """Return an equivalent standardizer, with a mean of 0 where that is faster.
 
-        16-bit kernels are short of arithmetic, not of bandwidth, so a mean near zero is left to
-        the remainder, which costs 2 bits of fp32 and saves a subtraction for each value.
+        16-bit kernels are limited by arithmetic, not bandwidth. So a mean near zero is folded into
+        the remainder, which costs 2 bits of fp32 precision and saves a subtraction for each value.
         """
         if not _folds(blocks):
             return self
         distance = self.mean * self.scale
-        is_near = distance * distance < 16.0  # within four deviations
+        is_near = distance * distance < 16.0  # within four standard deviations
         remainder = where(is_near, self.mean + self.remainder, self.remainder)
         return Standardizer(where(is_near, 0.0, self.mean), remainder, self.scale)
 
     def loads(self, blocks: Blocks) -> Iterator[Load]:
-        """Functions that load x - mean, of which just one runs."""
+        """Yield a function that loads x - mean in each run-time branch. Only one branch runs."""
         mean = blocks.operand(self.mean)
         for center in centerings(blocks, self.mean != 0.0):
             yield lambda run, at: center(blocks.load(run, at), mean)  # noqa: B023  # used at once
 
     def usual_load(self, blocks: Blocks) -> tuple[Vector, Load]:
-        """Whether the first of `loads` is the one that runs, and that function."""
+        """Return (whether the first branch of `loads` applies, that branch's function)."""
         if _folds(blocks):
             return self.mean == 0.0, blocks.load
         return constant(True, BOOL), _shifted_load(blocks, self.mean)
@@ -90,14 +90,14 @@ class Standardizer(NamedTuple):
 
 
 class Statistics:
-    """The table of [3, sets]."""
+    """The [3, sets] table of each set's mean, remainder and variance."""
 
     def __init__(self, address: Vector, sets: Vector, eps: Vector) -> None:
         self._rows = [Pointer(address, F32) + sets * row for row in range(3)]
         self._eps = eps
 
     def store(self, index: Vector, pivot: Vector, offset: Vector, square: Vector) -> None:
-        """Store a set's, given the means of (x - pivot) and of its square."""
+        """Store a set's statistics, given the means of (x - pivot) and of its square."""
         mean = (pivot + offset).to(F32)
         remainder = (pivot - mean.to(F64)) + offset
         variance = maximum(square - offset * offset, 0.0)
@@ -106,7 +106,7 @@ class Statistics:
 
     def load(self, index: Vector) -> Standardizer:
         mean, remainder, variance = (row.load(index).to(F64) for row in self._rows)
-        poison = variance - variance  # NaN if it is infinite
+        poison = variance - variance  # NaN if the variance is infinite
         return Standardizer(mean, remainder, 1.0 / sqrt(variance + self._eps) + poison)
 
 
@@ -119,10 +119,10 @@ def stretches(length: Vector) -> Iterator[tuple[Vector, Vector]]:
 def centered_moments(
     blocks: Blocks, about_zero: Sequence[Vector], measure: Callable[[Load], Sequence[Vector]]
 ) -> list[Vector]:
-    """What `Statistics.store` takes, from a set's mean and mean square.
+    """Return (pivot, offset, square) for `Statistics.store`, from a set's mean and mean square.
 
-    If zero proves to be more than two deviations from the mean, the variance has lost bits, so
-    `measure` takes the two again, about the mean.
+    If the mean is over two standard deviations from zero, the variance has lost bits to
+    cancellation, so `measure` computes both moments again with the mean as the pivot.
     """
     mean, mean_square = about_zero
     results = [Variable(value) for value in (constant(0.0, F64), mean, mean_square)]

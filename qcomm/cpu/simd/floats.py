@@ -33,7 +33,7 @@ def magnitude_bits(x: Vector) -> Vector:
 
 
 def widen(stored: Vector, dtype: torch.dtype) -> Vector:
-    """Lanes of `STORAGE[dtype]` as fp32."""
+    """Convert lanes of `STORAGE[dtype]` to fp32."""
     if dtype is torch.bfloat16:
         return (stored.to(U32) << 16).view(F32)
     if dtype is torch.float16:
@@ -42,7 +42,7 @@ def widen(stored: Vector, dtype: torch.dtype) -> Vector:
 
 
 def narrow(x: Vector, dtype: torch.dtype) -> Vector:
-    """fp32 as lanes of `STORAGE[dtype]`, by RNE. Overflow gives Inf, and NaN stays NaN."""
+    """Round fp32 to `STORAGE[dtype]`, ties to even (RNE). Overflow gives Inf; NaN stays NaN."""
     if dtype is torch.bfloat16:
         rounded = _drop_bits(x.view(U32), 16)
         return where(x != x, _BF16_NAN, rounded).to(U16)
@@ -52,7 +52,7 @@ def narrow(x: Vector, dtype: torch.dtype) -> Vector:
 
 
 def _converts_halves() -> bool:
-    """Without an instruction for it, LLVM calls a runtime routine that Numba does not link."""
+    """Whether the CPU converts fp16. If not, LLVM calls a routine that Numba does not link."""
     return has_feature("f16c") or platform.machine() in ("aarch64", "arm64")
 
 
@@ -62,7 +62,7 @@ def _drop_bits(bits: Vector, count: int) -> Vector:
 
 
 def _widen_half(stored: Vector) -> Vector:
-    """Lay the fields over fp32's, subnormals on subnormals, then correct the exponent's bias."""
+    """Shift fp16's fields into fp32's, subnormals included, then correct the exponent's bias."""
     bits = stored.to(U32)
     shifted = (bits & _HALF_MAGNITUDE) << _HALF_DROPS
     finite = (shifted.view(F32) * 2.0**_HALF_REBIAS).view(U32)

@@ -37,18 +37,18 @@ class Pointer:
         builder().store(broadcast(x, self.lane, x.lanes).value, self._at(index, x.lanes), align=1)
 
     def stream(self, index: Operand, x: Vector) -> None:
-        """Store past the cache, at an aligned address. Other threads see it after a `fence`."""
+        """Bypass the cache to store at an aligned address. Other threads see it after `fence`."""
         align = min(x.lanes * x.lane.bits // 8, 64)
         store = builder().store(x.value, self._at(index, x.lanes), align=align)
         store.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm()(1)]))
 
     def fetch_add(self, amount: int) -> Vector:
-        """Add to the first element atomically, and give what it held."""
+        """Add to the first element atomically, and return its old value."""
         addend = broadcast(amount, self.lane).value
         return Vector(builder().atomic_rmw("add", self.value, addend, "seq_cst"), self.lane)
 
     def prefetch(self, index: Operand) -> None:
-        """Ask for a cache line. This is a hint, not an access: any address will do.
+        """Prefetch a cache line. This is a hint, not an access, so any address is safe.
 
         It goes to the second-level cache. Fetching into the first is up to a third slower on Zen 4.
         """

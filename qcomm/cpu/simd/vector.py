@@ -72,7 +72,7 @@ def _comparison(symbol: str) -> Any:
 
 
 class Vector:
-    """Lanes of one type in registers. One lane is a scalar, and broadcasts as numbers do."""
+    """Lanes of one type in registers. A one-lane Vector is a scalar, and broadcasts."""
 
     def __init__(self, value: Any, lane: Lane) -> None:
         self.value, self.lane = value, lane
@@ -150,7 +150,7 @@ def _index(position: int) -> Any:
 
 
 def shuffle(a: Vector, b: Vector, picks: Sequence[int]) -> Vector:
-    """The lanes `picks` of `a` followed by `b`."""
+    """Select the lanes `picks` from the concatenation of `a` and `b`."""
 
     def boxed(x: Vector) -> Any:
         empty = ir.Constant(ir.VectorType(x.lane.llvm(), 1), None)
@@ -187,7 +187,7 @@ def lookup_words(table: Sequence[int], index: Vector) -> Vector:
 
 
 def pack(a: Vector, b: Vector) -> Vector:
-    """Two vectors of eight int32, none over 65535, as uint16, with 0 for a negative one.
+    """Pack two vectors of eight int32, none over 65535, into uint16. Negative lanes become 0.
 
     The order is AVX2's: four of `a`, four of `b`, and then the rest of each.
     """
@@ -197,7 +197,7 @@ def pack(a: Vector, b: Vector) -> Vector:
 
 
 def dot_pairs(x: Vector, weights: Sequence[int]) -> Vector:
-    """Weigh 16 lanes of int16, and add each pair of neighbours into an int32."""
+    """Multiply 16 lanes of int16 by `weights`, and add each adjacent pair into an int32."""
     if has_feature("avx2"):
         return _call("llvm.x86.avx2.pmadd.wd", x, constant(weights, I16), result=I32)
     products = x.to(I32) * constant(weights, I32)
@@ -231,7 +231,7 @@ def reduce(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 
 
 
 def _call(symbol: str, *args: Vector, result: Lane | None = None) -> Vector:
-    """An LLVM intrinsic whose result is as wide as its arguments, and by default of their type."""
+    """Call an LLVM intrinsic whose result has its arguments' width and, by default, their type."""
     lane = result or args[0].lane
     returned = lane.llvm(args[0].lanes * args[0].lane.bits // lane.bits)
     kind = ir.FunctionType(returned, [x.value.type for x in args])
