@@ -1,6 +1,6 @@
 """The names of `fbgemm_gpu.quantize_utils` and `fbgemm_gpu.triton`.
 
-`__all__` leaves out the constants and second names, as `quantize_comm`'s does.
+`__all__` leaves out the constants and aliases, so that `import *` replaces none of a program's own.
 """
 
 # ruff: noqa: F401

@@ -1,4 +1,4 @@
-"""The formats that have no scale, as casts: one element on the wire for each value, in its shape.
+"""Unscaled formats as casts: a payload has one element for each value, and the input's shape.
 
 Casts to and from the float formats are differentiable. A small tensor goes through torch's own
 operations, which cost less to call, and a large one through the kernels, which pass over it once.
@@ -32,7 +32,7 @@ def narrow(x: Tensor, fmt: Format, scale: float = 1.0, name: str = "x") -> Tenso
         return _narrow_op(x, fmt.spec, scale)
     scaled = x.float() if scale == 1 else x.float() * scale
     narrowed = scaled.to(fmt.dtype, memory_format=torch.contiguous_format)
-    if fmt.clamp:  # rounding keeps order, so clamping after it gives the same on half the bytes
+    if fmt.clamp:  # rounding is monotonic, so clamping afterwards is the same on half the bytes
         limit = torch.finfo(fmt.dtype).max
         clamped = narrowed.clamp(-limit, limit)
         if not narrowed.requires_grad:
@@ -53,7 +53,7 @@ def widen(payload: Tensor, fmt: Format, divisor: float = 1.0, name: str = "paylo
     if fmt.dtype is torch.uint8:
         return _widen(payload, fmt.spec, divisor)
     if divisor == 1:
-        return payload.float()  # exact, and one pass already
+        return payload.float()  # exact, and a kernel would be no faster
     if _wants_kernels(payload):
         return _widen_op(payload, fmt.spec, divisor)
     return _divided(payload.float(), divisor)

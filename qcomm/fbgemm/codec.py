@@ -17,7 +17,7 @@ from qcomm.formats import Format, RoundingMode, as_rounding_mode, get_format, ro
 
 Precision = enum.Enum | str | Format
 
-# Where FBGEMM's precision is not the format of the same name: the format, and its default row_dim.
+# (format, default row_dim) for each FBGEMM precision that differs from our format of that name.
 _FBGEMM_MEANS = {
     "FP16": ("fp16:clamp=true", None),
     "BF16": ("bf16:clamp=true", None),
@@ -80,7 +80,7 @@ class QuantizedCommCodec:
         self._scheme = kind(fmt, 1.0 if loss_scale is None else float(loss_scale), dtype)
         self._context = self._scheme.context(row_dim, as_rounding_mode(mode, "rounding_mode"))
         self._format = self._scheme.format(self._context)
-        self._always_pads = isinstance(precision, Format)  # no FBGEMM rank has to agree
+        self._always_pads = isinstance(precision, Format)  # a Format need not match FBGEMM's ranks
         self._label = f"{precision} {loss_scale}"
         # TorchRec reads this to decide whether to pad a variable batch.
         self._comm_precision = SparseType.FP8 if fmt.codec == "fp8" else precision
@@ -188,7 +188,7 @@ class QuantizedCommCodec:
     def _or_own(self, ctx: Any) -> QuantizationContext:
         if ctx is None:
             return self.create_context()
-        if not hasattr(ctx, "row_dim"):  # FBGEMM's own class will do
+        if not hasattr(ctx, "row_dim"):  # FBGEMM's own context class is accepted too
             raise TypeError(f"ctx must be what create_context() gives, or None, not {ctx!r}")
         return ctx
 
@@ -198,7 +198,7 @@ def _profiling() -> bool:
 
 
 def _look_up(precision: Precision) -> tuple[SparseType | Format, Format, int | None]:
-    """A precision in our own types, its format, and its default row_dim if it has a special one."""
+    """Return (the precision in qcomm's types, its format, its special default row_dim or None)."""
     if isinstance(precision, enum.Enum):
         member = as_sparse_type(precision, "comm_precision")
         spec, row_dim = _FBGEMM_MEANS.get(member.name, (member.value, None))

@@ -123,7 +123,7 @@ def py_quantize_mx4(
     rounding_mode: RoundingMode | int | None = RoundingMode.ceil,
     stochastic_casting: bool = False,
 ) -> Tensor:
-    """`quantize_mx4`, always on the reference back end.
+    """`quantize_mx4`, always on the reference backend.
 
     Raises:
         TypeError, ValueError, NotImplementedError: as `fp32_to_mx4` does.
@@ -133,7 +133,7 @@ def py_quantize_mx4(
 
 
 def py_dequantize_mx4(a: Tensor, group_size: int = 32, ebits: int = 2, mbits: int = 1) -> Tensor:
-    """`dequantize_mx4` to float32, always on the reference back end.
+    """`dequantize_mx4` to float32, always on the reference backend.
 
     Raises:
         TypeError, ValueError, NotImplementedError: as `mx4_to_fp32` does.

@@ -15,21 +15,21 @@ from qcomm.formats import Format, RoundingMode, as_rounding_mode, format_with
 
 _E2M1 = {"scale_bits": 8, "elem_ebits": 2, "elem_mbits": 3, "elem_max_norm": 6.0}
 _BY_NAME = "to set the group size, pass mx_group_size= by name"
-_DEFAULT_GROUPS = "qcomm_has_default_groups"  # an attribute of the payloads that are marked below
+_DEFAULT_GROUPS = "qcomm_has_default_groups"  # set on payloads by `_watching_positions`
 
 Arguments = ParamSpec("Arguments")
 
 
 def _watching_positions(quantize: Callable[Arguments, Tensor]) -> Callable[Arguments, Tensor]:
-    """`quantize_mx(x, 8)` is a valid call that reads as if it set the group size.
+    """Warn about `quantize_mx(x, 8)`, a valid call that reads as if it set the group size.
 
-    So it warns, and marks its payload for `dequantize_mx` to refuse any other size.
+    The payload is also marked, so that `dequantize_mx` refuses any group size but 32.
     """
 
     @functools.wraps(quantize)
     def watched(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Tensor:
         payload = quantize(*args, **kwargs)
-        # A third argument may be meant as the rounding mode: `even` equals elem_ebits' 2.
+        # A third argument may be meant as the rounding mode: `even` is 2, a valid elem_ebits.
         if len(args) in (2, 3) and "mx_group_size" not in kwargs:
             setattr(payload, _DEFAULT_GROUPS, True)
             if not torch.compiler.is_compiling():  # where a warning would break the graph

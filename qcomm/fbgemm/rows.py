@@ -9,9 +9,9 @@ from qcomm.formats import Format
 
 
 def encode_rows(x: Tensor, fmt: Format, name: str, reference: bool = False) -> Tensor:
-    """[..., K] -> [..., bytes]. Errors call `x` by `name`.
+    """Encode [..., K] as [..., bytes]. `name` is what error messages call `x`.
 
-    `reference` runs this one call on the ref back end, whichever the process has chosen.
+    `reference` runs this one call on the ref backend, whichever the process has chosen.
     """
     x = functional.readable(name, x)
     out = empty_rows(x, fmt, name)
@@ -48,7 +48,7 @@ def empty_decoded_rows(payload: Tensor, fmt: Format, dtype: torch.dtype, name: s
 
 
 def capacity(name: str, nbytes: int, fmt: Format) -> int:
-    """`functional.capacity`. A cut payload is also a `RuntimeError`, as in FBGEMM."""
+    """Like `functional.capacity`, but a truncated payload is also a RuntimeError, as in FBGEMM."""
     try:
         return functional.capacity(name, nbytes, fmt)
     except ValueError as error:

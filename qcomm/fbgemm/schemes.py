@@ -1,7 +1,7 @@
 """How `QuantizedCommCodec` cuts and shapes tensors, for each family of formats.
 
-FBGEMM's context says different things to different precisions. A scheme reads the format out of
-it, and calls the layer below in the shape that FBGEMM gives that family.
+The fields of FBGEMM's context mean different things for different precisions. A scheme derives the
+format from a context, and encodes and decodes in the shapes that FBGEMM uses for that family.
 """
 
 import math
@@ -43,13 +43,13 @@ class QuantizationContext:
 
 @dataclass(frozen=True)
 class Scheme:
-    """A format with no scale. Its payload keeps the input's shape, and no context changes it."""
+    """The scheme of unscaled formats: a payload keeps its input's shape, whatever the context."""
 
     base: Format
     loss_scale: float = 1.0
     dtype: torch.dtype = torch.float32  # of decoded values
 
-    outputs: ClassVar[tuple[str, ...]] = ()  # what output_dtype may be; with none, it is ignored
+    outputs: ClassVar[tuple[str, ...]] = ()  # the valid output_dtypes; if empty, it is ignored
 
     def context(self, row_dim: int | None, mode: RoundingMode) -> QuantizationContext:
         return QuantizationContext(32 if row_dim is None else row_dim)
@@ -77,7 +77,7 @@ class Scheme:
 
 
 class Rowwise(Scheme):
-    """Rows of `row_dim` values are cut from the flattened input, and both results are flat."""
+    """Cuts rows of `row_dim` values from the flattened input. Payloads and results are flat."""
 
     def context(self, row_dim: int | None, mode: RoundingMode) -> QuantizationContext:
         return QuantizationContext(row_dim if row_dim and row_dim > 0 else self.base.group_size)
@@ -100,7 +100,7 @@ class Rowwise(Scheme):
 
 
 class Int8(Rowwise):
-    """Without a positive `row_dim`, rows are a 2-D input's, and `row_dim_quant` remembers them."""
+    """If `row_dim` <= 0, uses the rows of a 2-D input and records their size in `row_dim_quant`."""
 
     def format(self, ctx: QuantizationContext) -> Format:
         if ctx.row_dim > 0:
@@ -126,7 +126,7 @@ class Int8(Rowwise):
 
 
 class Fp8(Rowwise):
-    """Without a positive `row_dim`, FP8 is another format: unscaled, and alike both ways."""
+    """If `row_dim` <= 0, FP8 means unscaled hfp8, which is the same forward and backward."""
 
     outputs = ("FP32", "FP16", "BF16")
 
@@ -187,7 +187,7 @@ def scheme_for(fmt: Format) -> type[Scheme]:
 
 
 def check_whole_groups(name: str, numel: int, fmt: Format) -> None:
-    """Payloads are cut and joined between groups, so rounding a length up would shift values."""
+    """Refuse a partial group. Payloads are cut and joined, so padding it would shift values."""
     if torch.compiler.is_compiling():
         _torch.tensors.check_at_run_time(numel % fmt.group_size == 0)
     elif numel % fmt.group_size:

@@ -91,7 +91,7 @@ class SparseType(enum.Enum):
 
 
 def as_sparse_type(precision: enum.Enum, argument: str) -> SparseType:
-    """Our member for one of FBGEMM's `SparseType`, of TorchRec's `CommType`, or of our own."""
+    """Convert FBGEMM's `SparseType`, TorchRec's `CommType` or qcomm's own to `SparseType`."""
     if precision.name not in SparseType.__members__:
         raise ValueError(
             f"{argument}={precision!r} is not a precision for communication; "
@@ -101,7 +101,7 @@ def as_sparse_type(precision: enum.Enum, argument: str) -> SparseType:
 
 
 def as_output_dtype(value: Any, allowed: tuple[str, ...], argument: str) -> torch.dtype:
-    """The dtype that a `SparseType` or a dtype asks decoding to give. None means float32."""
+    """Convert an `output_dtype`, a `SparseType` or a dtype, to a dtype. None means float32."""
     if value is None:
         return torch.float32
     for name in allowed:

@@ -2,8 +2,8 @@
 
     sharder = EmbeddingBagCollectionSharder(qcomm_codecs_registry=codec_registry("int8", "bf16"))
 
-Row-wise sharding adds payloads together in a reduce-scatter. That is garbage for every format but
-plain floats, so the builders never put another in that slot.
+Row-wise sharding sums payloads in a reduce-scatter. That gives garbage in every format but plain
+floats, so the registries use only fp32, fp16 or bf16 for that collective.
 """
 
 import importlib
@@ -25,7 +25,7 @@ _SUMMED = "POOLED_EMBEDDINGS_REDUCE_SCATTER"
 
 
 class _Codec(QuantizedCommCodec):
-    """A codec that knows how TorchRec calls it."""
+    """A codec that pads and flattens inputs as TorchRec's collectives need."""
 
     @property
     def format_name(self) -> str:
@@ -45,7 +45,7 @@ class _Codec(QuantizedCommCodec):
             padding = -input_tensor.shape[1] % self._scheme.format(self._or_own(ctx)).group_size
             if padding:
                 input_tensor = torch.nn.functional.pad(input_tensor, (0, padding))
-        # Splits are sized as runs of values, which MX4's padding of each row would outgrow.
+        # TorchRec sizes its splits by value count, so flatten: MX4 would otherwise pad each row.
         return super().encode(input_tensor.flatten(), ctx)
 
 

@@ -24,7 +24,7 @@ from qcomm.codec import backends
 
 _Parts = Mapping[str, Callable[[Any], Iterable[Case]]]
 
-# Capture comes late, since a failed one can spoil those after it, and the sanitizer never stops.
+# Order matters: a failed graph capture can break later cases, and the sanitizer slows all after it.
 _ON_ONE_DEVICE: _Parts = {
     "formats": kernels.formats,
     "norms": kernels.norms,
@@ -147,7 +147,7 @@ def _cases(parts: _Parts, only: list[str], where: torch.device | Ranks) -> list[
 
 
 def _introduce(device: torch.device, tally: Tally, combine: Callable[[str], str]) -> str:
-    """Say what is checked, and return the back end. One that gave way to ref is a failure."""
+    """Print the versions and the device, and return the backend. A fallback to ref is a failure."""
     versions = [f"{name} {_version(name)}" for name in ("numba", "triton")]
     launch.say(
         f"qcomm {qcomm.__version__}, Python {platform.python_version()}, "

@@ -25,7 +25,7 @@ class Mismatch(Exception):
 
 
 class Tally:
-    """Prints a line for each case."""
+    """Counts the cases' results, and prints a line for each."""
 
     def __init__(self) -> None:
         self.counts = collections.Counter[str]()
@@ -48,7 +48,7 @@ class Tally:
 
 
 def mismatch(run: Run, device: torch.device) -> str:
-    """What `run` found wrong, if anything."""
+    """Run a case. Return the message of its `Mismatch`, or "" if it passes."""
     try:
         run(device)
     except Mismatch as error:
@@ -57,7 +57,7 @@ def mismatch(run: Run, device: torch.device) -> str:
 
 
 def fault(run: Run, device: torch.device) -> str:
-    """Likewise, or what else it raised."""
+    """Like `mismatch`, but any other exception also becomes a message."""
     try:
         return mismatch(run, device)
     except Exception as error:
@@ -66,7 +66,7 @@ def fault(run: Run, device: torch.device) -> str:
 
 
 def first_of_ranks(faults: Sequence[str]) -> str:
-    """A case passes only if it does on every rank."""
+    """Return the first failing rank's message, or "" if the case passed on every rank."""
     return next((f"rank {rank}: {fault}" for rank, fault in enumerate(faults) if fault), "")
 
 
@@ -79,7 +79,7 @@ def random(seed: int, *shape: int) -> Tensor:
 
 
 def same(what: str, actual: Tensor, expected: Tensor) -> None:
-    """Equal to the bit, but for the bits of a NaN."""
+    """Raise `Mismatch` unless the tensors are bitwise equal. Any NaN equals any other."""
     actual = actual.cpu()
     equal = (actual == expected) & (actual.signbit() == expected.signbit())
     require(what, equal | (actual.isnan() & expected.isnan()), actual, expected)

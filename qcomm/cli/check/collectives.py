@@ -1,4 +1,4 @@
-"""The collectives, beside the reference's roundings of every rank's values."""
+"""Check the collectives against what the reference codec gives for every rank's values."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -33,7 +33,7 @@ NAMES = (
 
 
 class Call(NamedTuple):
-    function: Callable[..., Any]  # of an output, an input and options
+    function: Callable[..., Any]  # takes (output, input, **options)
     input: Tensor
     expected: Tensor
 
@@ -52,7 +52,7 @@ def graphs(ranks: Ranks) -> Iterator[Case]:
 
 
 def calls(name: str, nodes: Nodes, step: int = 0) -> list[Call]:
-    """One that a single message carries, and one that is cut among the ranks. Both end ragged."""
+    """Return a call that fits one message, and one that is cut among ranks. Both end mid-group."""
     lengths = (1001, 300_000 // dist.get_world_size() | 1)
     return [_call(name, nodes, every_ranks_values(length, step)) for length in lengths]
 
@@ -90,7 +90,7 @@ def _average(out: Tensor, x: Tensor, **options: Any) -> Any:
 
 
 def run(call: Call, group: dist.ProcessGroup, async_op: bool, x: Tensor) -> list[Tensor]:
-    """The collective, between a kernel that feeds it and one that reads it."""
+    """Run the collective between a kernel that writes its input and one that reads its output."""
     out = x.new_full(call.expected.shape, torch.nan)
     work = call.function(out, x * 1, group=group, async_op=async_op, format=FORMAT)
     if async_op:
@@ -118,7 +118,7 @@ def _in_a_region(nodes: Nodes, device: torch.device) -> None:
 
 
 def _sync_and_async(name: str, nodes: Nodes, device: torch.device, **changes: Any) -> None:
-    """Each twice and on new values, since a later call repeats what an earlier one planned."""
+    """Run each mode twice on new values, since a later call reuses an earlier call's plan."""
     with group_on(nodes) as group:
         results = [
             (

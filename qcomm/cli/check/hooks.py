@@ -1,4 +1,4 @@
-"""The DDP and FSDP2 hooks over several steps, beside the reference's roundings and residuals."""
+"""Check several steps of the DDP and FSDP2 hooks against the reference codec, with residuals."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -24,14 +24,14 @@ from qcomm.cli.check.ranks import (
     rounded,
 )
 
-LENGTHS = (1001, 64, 20_000)  # of each parameter's rows, of which there is one for each rank
-_STEPS = 5  # DDP changes its buckets after the first, and the last ones repeat a recorded step
+LENGTHS = (1001, 64, 20_000)  # each parameter's row length; it has one row for each rank
+_STEPS = 5  # DDP rebuilds its buckets after the first step, and the last steps replay a recording
 
-Step = Callable[[list[Tensor]], list[Tensor]]  # this rank's gradients -> those that it is left with
+Step = Callable[[list[Tensor]], list[Tensor]]  # this rank's gradients -> the reduced gradients
 
 
 class _Layer(nn.Module):
-    """Its gradient is its input, exactly."""
+    """A layer whose weight gradient is exactly its input."""
 
     def __init__(self, length: int) -> None:
         super().__init__()
@@ -70,9 +70,9 @@ def training_step(
         model = DistributedDataParallel(model, process_group=group, bucket_cap_mb=cap)
         qcomm.compress_ddp(model, FORMAT, error_feedback=feedback)
     else:
-        from torch.distributed.fsdp import fully_shard  # a second, which other commands would pay
+        from torch.distributed.fsdp import fully_shard  # deferred: the import takes a second
 
-        # Beside a GPU, `init_device_mesh` would make an NCCL group even of gloo's ranks.
+        # On a machine with a GPU, `init_device_mesh` would make an NCCL group even for gloo ranks.
         mesh = DeviceMesh.from_group(group, device.type)
         for each in (*module.layers, module):
             fully_shard(each, mesh=mesh)
@@ -88,18 +88,18 @@ def training_step(
 
 
 def _balanced(length: int, step: int) -> list[Tensor]:
-    """Every rank's values, of magnitudes from 1 to 1.375 or else zero, so that all units are 1."""
+    """Every rank's values: zeros and magnitudes from 1 to 1.375, which balancing leaves alone."""
     values = every_ranks_values(length, step)
     return [(x.sign() * (1 + x.abs() % 0.375)) * (torch.arange(length) % 50 > 0) for x in values]
 
 
 def _units(length: int) -> Tensor:
-    """Powers of two that set rows and columns apart, and that the hooks must find."""
+    """Powers of two that scale the rows and columns, and that the hooks' balancing must find."""
     return 2.0 ** (torch.arange(length) % 7 * 3 - torch.arange(dist.get_world_size())[:, None] % 2)
 
 
 class _Rounder:
-    """One place where a gradient is rounded. It holds a residual in the units of the mean."""
+    """Models one quantization of a gradient. Its residual is kept at the scale of the mean."""
 
     def __init__(self, feedback: bool, scale: int) -> None:
         self._feedback, self._scale = feedback, torch.tensor(float(scale))
@@ -115,7 +115,7 @@ class _Rounder:
 
 
 def _expected(kind: str, feedback: bool, nodes: Nodes, length: int) -> Iterator[Tensor]:
-    """One parameter's gradient after each step."""
+    """Yield one parameter's expected gradient after each step."""
     world, rank = dist.get_world_size(), dist.get_rank()
     senders, owner = [_Rounder(feedback, world) for _ in range(world)], _Rounder(feedback, 1)
     for step in range(_STEPS):

@@ -62,7 +62,7 @@ def _handed_to_torch(name: str) -> str:
 
 
 def _awkward() -> Tensor:
-    """Ties, every scale, subnormals, overflow, NaN and a ragged end."""
+    """Return hard inputs: ties, every scale, subnormals, overflow, NaN and a short last group."""
     normal = random(0, 277, 32)
     scaled = (normal.double() * 2.0 ** torch.arange(-150, 127.0).double()[:, None]).float()
     special = normal[:5].clone()
@@ -94,7 +94,7 @@ def _format(name: str, device: torch.device, way: ways.Way = ways.called) -> Non
 
 
 def _round_trips(x: Tensor) -> list[Tensor]:
-    """Through the public functions, whose eager calls skip the dispatcher."""
+    """Round-trip each format through the public API, whose eager calls skip the dispatcher."""
     return [qcomm.decode(qcomm.encode(x, name), name, x.numel()) for name in format_names()]
 
 
@@ -121,7 +121,7 @@ def _replayed_formats(device: torch.device) -> None:
 def _norm(
     name: str, device: torch.device, compile: bool = False, way: ways.Way = ways.repeated
 ) -> None:
-    """Forward and backward of bf16 values with fp32 parameters, beside the same in float64."""
+    """Check forward and backward on bf16 values with fp32 parameters against float64."""
     function = _NORMS[name.removesuffix(_CHANNELS_LAST)]
     layout = torch.channels_last if name.endswith(_CHANNELS_LAST) else torch.contiguous_format
     gradient, x = (
@@ -141,6 +141,6 @@ def _norm(
         expected = step(function, *(each.double() for each in inputs))
     names = ("outputs", "input gradients", "weight gradients", "bias gradients")
     for what, result, truth in zip(names, actual, expected, strict=True):
-        # One rounding to the result's dtype, after fp32 sums of 840 terms.
+        # The bound allows one rounding to the result's dtype, after fp32 sums of 840 terms.
         bound = truth.abs() * torch.finfo(result.dtype).eps + truth.abs().max() * 840 * 2**-24
         require(what, (result.cpu() - truth).abs() <= bound, result, truth)

@@ -15,13 +15,13 @@ from qcomm.cli.check.case import needs_gpu, random
 
 FORMAT = "mx4"
 
-Nodes = tuple[tuple[int, ...], ...]  # the ranks of each
+Nodes = tuple[tuple[int, ...], ...]  # the ranks of each node
 
 
 class Ranks(NamedTuple):
-    device: torch.device  # the first one's
+    device: torch.device  # the first rank's
     backend: str
-    nodes: Nodes  # as they really are
+    nodes: Nodes  # the real nodes, not pretended ones
 
     def layouts(self) -> dict[str, Nodes]:
         everyone = tuple(range(sum(map(len, self.nodes))))
@@ -49,22 +49,22 @@ def group_on(nodes: Nodes) -> Iterator[dist.ProcessGroup]:
 
 @functools.cache
 def _group(nodes: Nodes) -> dist.ProcessGroup:
-    """One for each layout, since a group looks for its nodes once."""
+    """Make one group for each layout, since qcomm discovers a group's nodes only once."""
     return dist.new_group()
 
 
-forget_groups = _group.cache_clear  # so that they end with the default group
+forget_groups = _group.cache_clear  # so that the cached groups end with the default group
 
 
 def every_ranks_values(length: int, step: int = 0) -> list[Tensor]:
-    """[ranks, length] each. With so few digits, a node's sum is the same in any order."""
+    """Return each rank's [ranks, length] values. They have few bits, so node sums are exact."""
     world = dist.get_world_size()
     seeds = range(step * world, (step + 1) * world)
     return [(random(seed, world, length) * 1024).int() / 1024 for seed in seeds]
 
 
 def node_sums(values: list[Tensor], nodes: Nodes) -> list[Tensor]:
-    """What is rounded first. On one node, that is each rank's own values."""
+    """Return what is quantized first: each node's sum, or on one node each rank's own values."""
     if len(nodes) == 1:
         return values
     return [torch.stack([values[rank] for rank in node]).sum(0) for node in nodes]

@@ -1,7 +1,7 @@
 """Run the collectives and hooks under torch's stream sanitizer, once it has caught planted races.
 
-It sees only the dispatcher's ops, so a run in which it saw no kernel of qcomm's fails. No values
-are read meanwhile, since waiting for them would put the streams in order.
+The sanitizer sees only the dispatcher's ops, so a run in which it saw no qcomm kernel fails. No
+values are read during a run, since waiting for them would synchronize the streams and hide races.
 """
 
 from collections.abc import Callable, Iterator
@@ -34,7 +34,7 @@ def sanitizer(ranks: Ranks) -> Iterator[Case]:
 
 
 def _races(step: Callable[[], object], warm_up: int = 1) -> list[tuple[str, str]]:
-    """In steady state, and from one step to the next."""
+    """Return the races in three steps after warm-up, including those between steps."""
     for _ in range(warm_up):
         step()
     torch.cuda.synchronize()

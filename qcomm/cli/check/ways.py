@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-Work = Callable[..., Sequence[Tensor]]  # it leaves its arguments alone
+Work = Callable[..., Sequence[Tensor]]  # must not modify its arguments
 Way = Callable[..., Sequence[Tensor]]  # takes a `Work` and its arguments
 
 
 def compiler(device: torch.device) -> str:
-    """On a CPU, Inductor would need a C++ compiler and many seconds."""
+    """Choose torch.compile's backend. On a CPU, Inductor needs a C++ compiler and many seconds."""
     return "inductor" if device.type == "cuda" else "aot_eager"
 
 
@@ -34,10 +34,10 @@ def replayed(work: Work, *inputs: Tensor) -> list[Tensor]:
     """The results of a CUDA graph that was captured, and first replayed, on other values."""
     stream, graph = torch.cuda.Stream(inputs[0].device), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream(stream.device))
-    with torch.cuda.stream(stream):  # which is left even if the capture fails
+    with torch.cuda.stream(stream):  # restores the stream even if the capture fails
         static = [torch.ones_like(each) for each in inputs]
-        work(*static)  # kernels compile and NCCL connects, neither of which can be captured
-        # NCCL's watchdog, on its own thread, may go on asking about earlier work.
+        work(*static)  # warm up: compiling kernels and connecting NCCL cannot be captured
+        # "thread_local" lets NCCL's watchdog thread keep querying earlier work during the capture.
         with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
             outputs = work(*static)
         graph.replay()
