@@ -10,6 +10,7 @@ from qcomm.distributed.api import (
     reduce_scatter_tensor,
 )
 from qcomm.distributed.differentiable import all_to_all
+from qcomm.distributed.error_feedback import ErrorFeedback
 from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
@@ -17,10 +18,9 @@ from qcomm.interception.estimates import Estimate
 from qcomm.interception.profiles import Traffic, profile
 from qcomm.interception.regions import compress, exact
 from qcomm.metrics import Monitor, compare_formats, measure_error
-from qcomm.mx import dequantize_mx, quantize_mx
+from qcomm.quantize import dequantize_mx, quantize_mx
 from qcomm.quantize_comm import QuantizationContext, QuantizedCommCodec
 from qcomm.split_embedding_configs import SparseType
-from qcomm.training.error_feedback import ErrorFeedback
 
 pickle_paths.register()
 

@@ -9,7 +9,7 @@ import pytest
 import qcomm
 from tests.programs import ROOT
 
-RE_EXPORTS = {"quantize_comm", "quantize_utils", "quantize", "split_embedding_configs", "mx"}
+RE_EXPORTS = {"quantize_comm", "quantize_utils", "quantize", "split_embedding_configs"}
 LAYERS = [
     {"__main__"},
     {"cli"},

@@ -14,7 +14,7 @@ from benchmarks.network.traffic import REPEATS, interface_counter, repeat
 from benchmarks.timing import verdict
 from devtools.layouts import LAYOUTS, Job, Size
 from qcomm.cli import language_model
-from qcomm.comm.topology import least_share
+from qcomm.comm.traffic import least_share
 
 
 def _hook(compress, **options):

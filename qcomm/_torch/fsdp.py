@@ -1,4 +1,4 @@
-"""FSDP's private state. tests/test_torch_fsdp_private.py has a test for each name here."""
+"""FSDP's private state. tests/private_api/test_fsdp.py has a test for each name here."""
 
 import copy
 import itertools
@@ -40,13 +40,13 @@ class ShardedGroup:
 
     @property
     def parameters(self) -> list[Any]:
-        """Those that the modules hold now. FSDP learns of a replacement only in its lazy init."""
+        """The parameters that the modules hold now. FSDP sees a replacement only in lazy init."""
         places = [each._module_info for each in self._record.fsdp_params]
         return [getattr(place.module, place.param_name) for place in places]
 
     @property
     def sharded_parameters(self) -> list[Tensor]:
-        """Those that an optimiser holds, whichever the modules do."""
+        """The parameters that an optimizer holds, even while the modules hold unsharded ones."""
         return [each.sharded_param for each in self._record.fsdp_params]
 
     @property

@@ -1,4 +1,4 @@
-"""All-gather: each rank's values are rounded once, and reach each other node once."""
+"""All-gather: each rank's values are quantized once, and reach each other node once."""
 
 from torch import Tensor
 
@@ -8,58 +8,60 @@ from qcomm.collectives.reduce_scatter import pick_rows
 from qcomm.collectives.slicing import length
 from qcomm.comm import tape
 from qcomm.comm.link import Transfer
-from qcomm.comm.topology import Route
+from qcomm.comm.route import Route
 from qcomm.formats import Format, round_up
 
 
 def all_gather(route: Route, rows: Tensor, values: Tensor, fmt: Format, encoder: Encoder) -> None:
     """Put rank r's flat `values` in row r of every rank's `rows`, its own too."""
-    link = route.links[0]  # of the same kind as the others, which some ranks may lack
+    link = route.links[0]  # some ranks have no link across, and all links are of one class
     unit, depth = slicing.unit(route.alignment, fmt), len(route.carried(0))
     for window in slicing.windows(slice(0, len(values)), unit, route.size * route.spread):
         with route.scratch:
             trips = []
             for span in slicing.slices(link, window, unit, depth * fmt.nbytes(length(window))):
                 room = round_up(fmt.nbytes(length(span)), route.alignment)
-                by_place = route.scratch.take(route.node_size, depth, room)
+                by_carrier = route.scratch.take(route.node_size, depth, room)
                 if route.across and route.is_even:
-                    transfer: Transfer | None = route.across.all_gather(by_place[route.place])
-                    encoder.encode(values[span], by_place[route.place, route.node], fmt)
+                    transfer: Transfer | None = route.across.all_gather(
+                        by_carrier[route.local_rank]
+                    )
+                    encoder.encode(values[span], by_carrier[route.local_rank, route.node], fmt)
                 else:
                     payloads = route.scratch.take(route.node_size, room)
-                    encoder.encode(values[span], payloads[route.place], fmt)
+                    encoder.encode(values[span], payloads[route.local_rank], fmt)
                     if route.inside:
                         route.inside.all_gather(payloads).send().wait()
-                    transfer = _for_others(route, payloads, by_place)
-                trips.append((span, by_place, transfer and transfer.send()))
+                    transfer = _for_others(route, payloads, by_carrier)
+                trips.append((span, by_carrier, transfer and transfer.send()))
 
-            for span, by_place, transfer in trips:
+            for span, by_carrier, transfer in trips:
                 if transfer:
                     transfer.wait()
                 if route.inside:
-                    route.inside.all_gather(by_place.flatten(1)).send().wait()
-                decode_rows(_by_rank(route, by_place), rows[:, span], fmt, route.scratch)
+                    route.inside.all_gather(by_carrier.flatten(1)).send().wait()
+                decode_rows(_by_rank(route, by_carrier), rows[:, span], fmt, route.scratch)
 
 
-def _for_others(route: Route, payloads: Tensor, by_place: Tensor) -> Transfer | None:
+def _for_others(route: Route, payloads: Tensor, by_carrier: Tensor) -> Transfer | None:
     """Among unequal nodes, a carrier sends the `payloads` of all the ranks that it serves."""
     across = route.across
     if across is None:
         return None
-    ours, room = payloads[route.place :: route.places], payloads.shape[1]
+    ours, room = payloads[route.local_rank :: route.carriers], payloads.shape[1]
     outbox = route.scratch.take(across.size, *ours.shape)
     tape.do(Tensor.copy_, outbox, ours)
-    received = [len(some) * room for some in route.served(route.place)]
-    inbox = by_place[route.place].view(-1)[: sum(received)]
+    received = [len(some) * room for some in route.served(route.local_rank)]
+    inbox = by_carrier[route.local_rank].view(-1)[: sum(received)]
     return across.all_to_all(inbox, outbox.view(-1), received, [ours.numel()] * across.size)
 
 
-def _by_rank(route: Route, by_place: Tensor) -> Tensor:
+def _by_rank(route: Route, by_carrier: Tensor) -> Tensor:
     """[ranks in a node, the rows that each carries, bytes] -> [ranks, bytes]."""
     if route.order is not None:
-        return pick_rows(route, by_place.flatten(0, 1), route.order.slots)
+        return pick_rows(route, by_carrier.flatten(0, 1), route.order.slots)
     if route.inside is None:
-        return by_place[0]
-    by_rank = route.scratch.take(route.nodes, route.node_size, by_place.shape[2])
-    tape.do(Tensor.copy_, by_rank, by_place.transpose(0, 1))
+        return by_carrier[0]
+    by_rank = route.scratch.take(route.nodes, route.node_size, by_carrier.shape[2])
+    tape.do(Tensor.copy_, by_rank, by_carrier.transpose(0, 1))
     return by_rank.flatten(0, 1)

@@ -1,7 +1,14 @@
 """All-reduce: each chunk goes to an owner, who sums it in fp32 and sends it back.
 
-Every rank, the owner too, decodes the same bytes. The first rounding is to `fmt` and the second to
-`gather_fmt`, and each path here gives the same bits.
+For each window of the buffer:
+1. The ranks of a node sum it exactly, and each carrier is left with a share.
+2. A carrier encodes its share in `fmt`, and sends a chunk to the owner on each node.
+3. An owner decodes and sums what arrives, divides, and encodes the result in `gather_fmt`.
+4. The owners' results are gathered between nodes, and then inside each node.
+5. Every rank, the owner too, decodes the same bytes.
+
+A share is sent in slices, so that kernels overlap with the network. Every path here gives the same
+bits.
 """
 
 import math
@@ -14,31 +21,32 @@ from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode, divide, sum_dtype
 from qcomm.collectives.slicing import length
 from qcomm.comm import agreement, tape
+from qcomm.comm.lane import Lane
 from qcomm.comm.link import MOST_ATTACHED, Link, Transfer
-from qcomm.comm.topology import Network, Route
+from qcomm.comm.route import Route
 from qcomm.formats import Format, round_up
 
 
 class Slice(NamedTuple):
     span: slice
-    owners: int  # the span is cut into a chunk for each
-    chunk: int  # the room for each, in values
+    owners: int  # the span is cut into a chunk for each owner
+    chunk: int  # the padded length of a chunk, in values
     owned: slice  # this rank's chunk
 
 
 class Window(NamedTuple):
-    """A part of the buffer, which is reduced by itself. Spans count from the buffer's start."""
+    """Columns of the buffer that are reduced by themselves. Spans count from the buffer's start."""
 
     span: slice
     fmt: Format
     gather_fmt: Format
-    room: int  # for the share of each carrier in a node, in values
-    share: slice  # this rank's, which it carries between nodes
+    room: int  # the padded length of a share, in values
+    share: slice  # the columns that this rank carries between nodes
     slices: Sequence[Slice]  # of the share
 
 
-class _Trip(NamedTuple):
-    """A slice's way to its owners and back."""
+class _RoundTrip(NamedTuple):
+    """The buffers and transfers that take one slice to its owners and back."""
 
     outbox: Tensor
     inbox: Tensor
@@ -48,13 +56,13 @@ class _Trip(NamedTuple):
 
 
 def plan(route: Route, span: slice, fmt: Format, gather_fmt: Format) -> list[Window]:
-    """How to reduce the values in `span`."""
+    """Cut `span` into windows, shares, slices and chunks."""
     across = route.across
     unit = slicing.unit(route.alignment, fmt, gather_fmt)
     windows = []
-    for window in slicing.windows(span, unit * route.nodes * route.places, route.spread):
-        room = round_up(math.ceil(length(window) / route.places), unit * route.nodes)
-        share = slicing.part(window, route.place, room)
+    for window in slicing.windows(span, unit * route.nodes * route.carriers, route.spread):
+        room = round_up(math.ceil(length(window) / route.carriers), unit * route.nodes)
+        share = slicing.part(window, route.local_rank, room)
         slices = []
         if across:
             spans = slicing.slices(across, share, unit * route.nodes, fmt.nbytes(room))
@@ -82,13 +90,13 @@ def all_reduce(
                 _between_nodes(route, window, share, values, divisor, encoder)
             elif route.inside:
                 results = route.scratch.take(route.node_size, window.room, dtype=values.dtype)
-                tape.do(divide, results[route.place], share, divisor)
+                tape.do(divide, results[route.local_rank], share, divisor)
                 route.inside.all_gather(results).send().wait()
                 tape.do(Tensor.copy_, values[window.span], results.view(-1)[: length(window.span)])
 
 
 def _sum_in_node(route: Route, window: Window, values: Tensor) -> Tensor:
-    """This rank's share of its node's sum, and then any padding."""
+    """Return this rank's share of its node's sum, followed by any padding."""
     values = values[window.span]
     if route.inside is None:
         return values
@@ -135,32 +143,37 @@ def _between_nodes(
         decode(result, values[window.span], gather_fmt)
 
 
-def _prepare(route: Route, link: Link, window: Window, each: Slice, result: Tensor) -> _Trip:
+def _prepare(route: Route, link: Link, window: Window, each: Slice, result: Tensor) -> _RoundTrip:
     """Replies are received side by side in `result`, as one payload of the whole window."""
     nbytes, reply_bytes = window.fmt.nbytes(each.chunk), window.gather_fmt.nbytes(each.chunk)
     start = window.gather_fmt.nbytes(each.span.start - window.share.start)
-    replies = result[route.place, start : start + each.owners * reply_bytes].view(each.owners, -1)
+    replies = result[route.local_rank, start : start + each.owners * reply_bytes].view(
+        each.owners, -1
+    )
     # An owner replies only once it has our chunk, so its reply can take that chunk's place.
     outbox = replies if nbytes == reply_bytes else route.scratch.take(each.owners, nbytes)
     inbox = route.scratch.take(link.size, nbytes)
     if each.owners == 1:
-        return _Trip(
+        return _RoundTrip(
             outbox, inbox, replies, link.to_rank_0(inbox, outbox), link.from_rank_0(replies)
         )
-    return _Trip(outbox, inbox, replies, link.all_to_all(inbox, outbox), link.all_gather(replies))
+    return _RoundTrip(
+        outbox, inbox, replies, link.all_to_all(inbox, outbox), link.all_gather(replies)
+    )
 
 
-def fits_one_phase(network: Network, values: Tensor, fmt: Format, gather_fmt: Format) -> bool:
+def fits_one_phase(lane: Lane, values: Tensor, fmt: Format, gather_fmt: Format) -> bool:
     """Whether `in_one_phase` suits. The answer is the same on all ranks that agree."""
-    ranks, nbytes = network.links[0].size, fmt.nbytes(values.numel())
+    ranks, nbytes = lane.links[0].size, fmt.nbytes(values.numel())
     if gather_fmt.is_stochastic or not 0 < (ranks - 1) * nbytes <= MOST_ATTACHED:
-        return False  # each rank would draw other noise, or two phases are quicker
-    # Among more than two ranks it sends more than two phases, which only a node's links can spare.
-    return ranks == 2 or (network.found_on_one_node and ranks * nbytes <= 2 * values.nbytes)
+        return False  # ranks would draw different noise, or two phases are quicker
+    # Among more than two ranks, one phase sends more bytes than two. Only a node's links can
+    # afford that.
+    return ranks == 2 or (lane.is_on_one_node and ranks * nbytes <= 2 * values.nbytes)
 
 
 def in_one_phase(
-    network: Network,
+    lane: Lane,
     settings: agreement.Settings,
     values: Tensor,
     fmt: Format,
@@ -169,14 +182,14 @@ def in_one_phase(
     encoder: Encoder,
 ) -> None:
     """Every rank gathers all the payloads, along with the check, and does the owners' work."""
-    link, numel = network.links[0], values.numel()
-    notice = link.notice(round_up(fmt.nbytes(numel), link.alignment))
-    encoder.encode(values, notice.ours, fmt)
+    link, numel = lane.links[0], values.numel()
+    handshake = link.handshake(round_up(fmt.nbytes(numel), link.alignment))
+    encoder.encode(values, handshake.ours, fmt)
     if agreement.wanted(link.device):
-        payloads = agreement.check_and_gather(link, notice, settings)
+        payloads = agreement.check_and_gather(link, handshake, settings)
     else:
-        network.agree(settings)
-        payloads = link.gather_bytes(notice.ours)
-    result = notice.ours.new_empty(gather_fmt.nbytes(numel))
+        lane.agree(settings)
+        payloads = link.gather_bytes(handshake.ours)
+    result = handshake.ours.new_empty(gather_fmt.nbytes(numel))
     encoder.recode(payloads, result, fmt, gather_fmt, divisor, slice(0, numel))
     decode(result, values, gather_fmt)

@@ -8,12 +8,11 @@ from torch import Tensor
 
 from qcomm import _torch
 from qcomm.collectives import slicing
-from qcomm.collectives.encoder import Encoder, decode
+from qcomm.collectives.encoder import Encoder, decode, no_wider
 from qcomm.collectives.slicing import length
 from qcomm.comm.link import Link
 from qcomm.comm.scratch import Scratch
 from qcomm.formats import Format, get_format, round_up
-from qcomm.training.layout import no_wider
 
 
 def all_to_all(
@@ -29,7 +28,8 @@ def all_to_all(
 ) -> None:
     """Send `sent[r]` values of the flat `input` to rank r. None stands for equal splits.
 
-    All ranks must cut as many slices, so they go by `most_sent`, the largest input of any.
+    All ranks must cut the same number of slices, so that follows `most_sent`, the largest input of
+    any rank.
     """
     weights = slicing.taper(link, fmt.nbytes(most_sent))
     sources = _slices(link, input, sent, fmt, weights)
@@ -82,7 +82,7 @@ def by_rows(
 
 
 def _for_rows(fmt: Format, row: int, dtype: torch.dtype) -> Format:
-    """Where padding to `fmt`'s groups takes more bytes than a finer format does, that one."""
+    """Return `fmt`, or a finer format if that takes fewer bytes than a row padded for `fmt`."""
     finer = [get_format("int8")] * (fmt.codec == "rot")
     finer.append(no_wider(get_format("fp32"), dtype))
     return min(fmt, *finer, key=lambda each: each.nbytes(row))
@@ -91,7 +91,7 @@ def _for_rows(fmt: Format, row: int, dtype: torch.dtype) -> Format:
 def _payloads(
     link: Link, scratch: Scratch, numel: int, splits: Sequence[int] | None, fmt: Format, row: int
 ) -> tuple[Tensor, list[int], list[Tensor]]:
-    """A buffer for some splits' encoded rows, the aligned room for each, and its bytes there."""
+    """Return a buffer for the encoded splits, the aligned size of each, and a view of each."""
     sizes = [count // row * fmt.nbytes(row) for count in splits or [numel // link.size] * link.size]
     rooms = [round_up(size, link.alignment) for size in sizes]
     buffer = scratch.take(sum(rooms))
@@ -111,14 +111,14 @@ class _Slice:
         self._rooms = [round_up(count, unit) for count in self._lengths]
         self.sizes = [fmt.nbytes(room) for room in self._rooms]
 
-        self._view: Tensor | None = None  # which the kernels can take as it is
+        self._view: Tensor | None = None  # set if the kernels need no padded copy
         if list(splits) == self._lengths == self._rooms:
             self._view = flat
         elif len(set(splits)) == 1 and fmt.nbytes(self._lengths[0]) == self.sizes[0]:
             self._view = flat.view(len(splits), splits[0])[:, spans[0]]
 
     def padded(self, scratch: Scratch) -> Tensor:
-        """The values to encode, with each span filled out as the format itself would."""
+        """Return the values to encode, with each span padded as the format itself would pad it."""
         if self._view is not None:
             return self._view
         pieces = [self._flat[span] for span in self._spans if length(span)]

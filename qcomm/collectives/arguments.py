@@ -38,7 +38,7 @@ def averages(op: Any) -> bool:
 
 
 def groups(group: Group, most: int = 1) -> list[dist.ProcessGroup]:
-    """The process group of each level, outermost first. Empty if this rank is not a member."""
+    """Return each level's process group, outermost first; none if this rank is not a member."""
     if not dist.is_initialized():
         raise RuntimeError(
             "there is no process group; call torch.distributed.init_process_group() first"
@@ -66,7 +66,7 @@ def values(name: str, tensor: Tensor) -> None:
 
 
 def writable(name: str, given: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
-    """One tensor or a list, as a list. Each value must have memory of its own, on one device."""
+    """Return a tensor or a list as a list. Each value needs memory of its own, on one device."""
     if not isinstance(given, list | tuple):
         if isinstance(given, Iterable) and not hasattr(given, "shape"):
             raise TypeError(f"{name} is a {type(given).__name__}; pass a tensor, or a list of them")
@@ -102,7 +102,7 @@ def multiple(name: str, whole: Tensor, part_name: str, part: Tensor, world: int)
 
 
 def row_counts(name: str, sizes: Sequence[int] | None, world: int) -> list[int] | None:
-    """Split sizes as integers. As in torch, an empty list means None."""
+    """Return split sizes as integers. As in torch, an empty list means None."""
     if sizes is None or len(sizes) == 0:
         return None
     try:
@@ -119,7 +119,7 @@ def row_counts(name: str, sizes: Sequence[int] | None, world: int) -> list[int] 
 def splits(
     name: str, sizes: Sequence[int] | None, tensor_name: str, tensor: Tensor, world: int
 ) -> list[int]:
-    """The values in each rank's split of a tensor, from sizes along its first dimension."""
+    """Return the number of values in each rank's split, from sizes along its first dimension."""
     if tensor.dim() == 0:
         raise ValueError(f"{tensor_name} has no dimension to split; pass {tensor_name}.reshape(1)")
     rows, counts = len(tensor), row_counts(name, sizes, world)
@@ -136,6 +136,6 @@ def splits(
 
 
 def row_length(output: Tensor, input: Tensor) -> int:
-    """The last dimension of an all-to-all's tensors, or 0 if they are flat or differ in it."""
+    """Return the last dimension of an all-to-all's tensors; 0 if they are flat or differ in it."""
     lengths = {t.shape[-1] * (t.dim() > 1) for t in (output, input) if t.numel()}
     return lengths.pop() if len(lengths) == 1 else 0

@@ -10,14 +10,17 @@ from qcomm.codec import launches, ops
 from qcomm.collectives.slicing import length
 from qcomm.comm import tape
 from qcomm.comm.scratch import Scratch
-from qcomm.formats import Format
+from qcomm.formats import Format, get_format
+
+_NATIVE = {torch.float16: get_format("fp16"), torch.bfloat16: get_format("bf16")}
 
 
 class Encoder:
-    """`columns` always says where some values lie in the collective's whole buffer.
+    """Runs the kernels for an algorithm. A training run uses a subclass, `GradientEncoder`.
 
-    `noise_key` differs between ranks, or their noise would not average out. `seed` is added to
-    every seed that it gives. A training run has a subclass, `GradientEncoder`.
+    In every method, `columns` says where the values lie in the collective's whole buffer.
+    `noise_key` must differ between ranks, or their noise would not average out. `seed` is added to
+    the seed of every stochastic encoding.
     """
 
     def __init__(self, noise_key: str = "", seed: Tensor | None = None) -> None:
@@ -73,8 +76,13 @@ class Encoder:
         return self._base_seed + seed
 
 
+def no_wider(fmt: Format, dtype: torch.dtype) -> Format:
+    """Replace "fp32" with a 16-bit `dtype`'s own format, which is as exact in half the bytes."""
+    return _NATIVE.get(dtype, fmt) if fmt.dtype is torch.float32 else fmt
+
+
 def sum_dtype(values: Tensor) -> torch.dtype:
-    """For exact sums. In 16 bits, a sum could overflow where the mean would not."""
+    """Return the dtype for a node's sum. In 16 bits, it could overflow where the mean would not."""
     return torch.promote_types(values.dtype, torch.float32)
 
 
@@ -83,7 +91,7 @@ def divide(out: Tensor, total: Tensor, divisor: float) -> None:
 
 
 def encode(values: Tensor, out: Tensor, fmt: Format, *feedback: Tensor | None) -> None:
-    """`feedback` is the residual, its scale and the seed, as in `ops.py`."""
+    """`feedback` is the residual, its scale and the seed, as in `codec/ops.py`."""
     width = values.shape[-1]
     out = _start(out, values.numel() // width * fmt.nbytes(width))
     _run(ops.ENCODE, values, out, fmt.spec, width, 1.0, *feedback)
@@ -133,7 +141,7 @@ def _run(op: ops.Op, *arguments: Any) -> None:
 
 
 def _start(buffer: Tensor, nbytes: int) -> Tensor:
-    """The first bytes, flat. A view costs microseconds, so none is made in vain."""
+    """Return the first `nbytes`, flat. A view costs microseconds, so none is made in vain."""
     flat = buffer if buffer.dim() == 1 else buffer.view(-1)
     return flat if flat.numel() == nbytes else flat[:nbytes]
 

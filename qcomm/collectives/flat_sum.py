@@ -15,7 +15,7 @@ from qcomm.collectives import all_reduce, slicing
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.reduce_scatter import reduce_scatter
 from qcomm.collectives.slicing import length
-from qcomm.comm.topology import Route
+from qcomm.comm.route import Route
 from qcomm.formats import Format, get_format, keeping_zeros
 
 _BLOCK = 32  # values; each block of a `rot` group has a scale of its own
@@ -41,7 +41,7 @@ def flat_sum(
 ) -> None:
     """An all-reduce if `output` is as long as `values`, and otherwise a reduce-scatter.
 
-    The spans of `values` in `exact` are not rounded.
+    The spans of `values` in `exact` are not quantized.
     """
     fmt, rows = keeping_zeros(fmt), values.view(-1, len(output))
     block = _BLOCK if fmt.codec == "rot" else math.lcm(_BLOCK, fmt.group_size)
@@ -62,7 +62,7 @@ def flat_sum(
 def _sum(
     route: Route, blocks: Tensor, marks: Tensor, fmt: Format, divisor: float, encoder: Encoder
 ) -> Tensor:
-    """This rank's row of the sum of the [rows, blocks, values], which it overwrites."""
+    """Return this rank's row of the sum of `blocks`, [rows, blocks, values], which may change."""
     places, apart = marks.nonzero(), []
     for mark, wide in _APART.items():
         chosen = places[marks[places.unbind(1)] == mark]
@@ -101,7 +101,7 @@ def _known_marks(exact: Sequence[slice], height: int, width: int, block: int) ->
 
 
 def _swamped(blocks: Tensor) -> Tensor:
-    """A mark for each of the [rows, blocks, values]. Runs of zeros are safe, and do not count."""
+    """Return a mark for each block of [rows, blocks, values]. Runs of zeros do not count."""
     runs = _mean_magnitudes(blocks.view(-1, _RUN)).view(*blocks.shape[:2], -1)
     peaks = runs.amax(2)
     nearby = torch.nn.functional.max_pool1d(peaks, 2 * _REACH + 1, 1, _REACH)
@@ -112,7 +112,7 @@ def _swamped(blocks: Tensor) -> Tensor:
     # A small gradient in the next block, or the last, may reach a few values into this one.
     marks[:, 1:] |= torch.maximum(runs[:, :-1, -1], first[:, 1:]) < least[:, 1:]
     marks[:, :-1] |= torch.maximum(runs[:, 1:, 0], last[:, :-1]) < least[:, :-1]
-    marks[:, 0] = marks[:, -1] = True  # whose neighbours are out of sight
+    marks[:, 0] = marks[:, -1] = True  # their neighbours lie outside this window
     return marks.to(torch.uint8)
 
 

@@ -17,12 +17,13 @@ from qcomm.collectives import all_to_all as exchange
 from qcomm.collectives import reduce_scatter as scattering
 from qcomm.collectives.encoder import Encoder
 from qcomm.comm import agreement
-from qcomm.comm.lane import Job
-from qcomm.comm.topology import Network, Route
+from qcomm.comm.lane import Job, Lane
+from qcomm.comm.route import Route
+from qcomm.comm.tape import Tape
 from qcomm.formats import Format
 
 # Takes the flat output and the flat input.
-_Algorithm = Callable[[Network, Tensor, Tensor], None]
+_Algorithm = Callable[[Lane, Tensor, Tensor], None]
 
 
 def all_reduce(
@@ -32,12 +33,11 @@ def all_reduce(
     settings = settings_of("all_reduce", fmt, tensor, tensor, numel, divisor)
     settings["gather_format"] = gather_fmt.spec
 
-    def algorithm(network: Network, values: Tensor, _: Tensor) -> None:
-        is_mesh = len(network.families) > 1
-        if not is_mesh and reduction.fits_one_phase(network, values, fmt, gather_fmt):
-            reduction.in_one_phase(network, settings, values, fmt, gather_fmt, divisor, encoder)
+    def algorithm(lane: Lane, values: Tensor, _: Tensor) -> None:
+        if not lane.is_mesh and reduction.fits_one_phase(lane, values, fmt, gather_fmt):
+            reduction.in_one_phase(lane, settings, values, fmt, gather_fmt, divisor, encoder)
         else:
-            _on_route(network, settings, encoder, in_two_phases, values)
+            _on_route(lane, settings, encoder, in_two_phases, values)
 
     def in_two_phases(route: Route, values: Tensor) -> None:
         windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
@@ -55,8 +55,8 @@ def reduce_scatter(
         rows = values.view(route.size, len(out))
         scattering.reduce_scatter(route, out, rows, slice(0, len(out)), fmt, divisor, encoder)
 
-    def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
-        _on_route(network, settings, encoder, scatter, out, values)
+    def algorithm(lane: Lane, out: Tensor, values: Tensor) -> None:
+        _on_route(lane, settings, encoder, scatter, out, values)
 
     return on_flat_tensors(algorithm, output, input, spares_input=True)
 
@@ -67,8 +67,8 @@ def all_gather(output: Tensor, input: Tensor, fmt: Format, encoder: Encoder) -> 
     def gather(route: Route, out: Tensor, values: Tensor) -> None:
         gathering.all_gather(route, out.view(route.size, len(values)), values, fmt, encoder)
 
-    def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
-        _on_route(network, settings, encoder, gather, out, values)
+    def algorithm(lane: Lane, out: Tensor, values: Tensor) -> None:
+        _on_route(lane, settings, encoder, gather, out, values)
 
     return on_flat_tensors(algorithm, output, input, spares_input=True)
 
@@ -81,13 +81,13 @@ def all_to_all(
     fmt: Format,
     encoder: Encoder,
 ) -> Job:
-    """As in torch, a call `is_even` only if it has no sizes, so that all ranks find the same."""
+    """As in torch, a call `is_even` only if it gives no sizes, so that all ranks agree on that."""
     settings = settings_of("all_to_all_single", fmt, output, input)
     received, sent = (None, None) if is_even else (splits.received, splits.sent)
 
-    def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
-        link, most_sent = network.links[0], network.agree(settings, splits)
-        buffers = link, network.scratch, out, values, received, sent
+    def algorithm(lane: Lane, out: Tensor, values: Tensor) -> None:
+        link, most_sent = lane.links[0], lane.agree(settings, splits)
+        buffers = link, lane.scratch, out, values, received, sent
         if splits.row % fmt.group_size:
             exchange.by_rows(*buffers, fmt, splits.row, encoder)
         else:
@@ -104,7 +104,7 @@ def settings_of(
     length: int | None = None,
     divisor: float | None = None,
 ) -> dict[str, object]:
-    """What all ranks must agree on."""
+    """Return what all ranks must agree on."""
     dtype = input.dtype if input.dtype is output.dtype else f"{input.dtype} to {output.dtype}"
     settings: dict[str, object]
     settings = {"operation": operation, "format": fmt.spec, "length": length, "dtype": dtype}
@@ -112,17 +112,19 @@ def settings_of(
 
 
 def _on_route(
-    network: Network,
+    lane: Lane,
     settings: agreement.Settings,
     encoder: Encoder,
     function: Callable[..., None],
     *tensors: Tensor,
 ) -> None:
     """Call `function(route, *tensors)` once ranks agree, or play a tape of it."""
-    network.agree(settings)
-    route = network.route
+    lane.agree(settings)
+    route = lane.route
     if route.can_be_taped and not encoder.is_seeded:
-        network.tape_of(*settings.values()).run(None, functools.partial(function, route), *tensors)
+        lane.cached(Tape, *settings.values()).run(
+            None, functools.partial(function, route), *tensors
+        )
     else:
         function(route, *tensors)
 
@@ -130,15 +132,18 @@ def _on_route(
 def on_flat_tensors(
     algorithm: _Algorithm, output: Tensor, input: Tensor, spares_input: bool = False
 ) -> Job:
-    """An algorithm that works in windows needs `spares_input`, in case the two overlap."""
-    backends.resolve(output)  # it may refuse, which is better done before ranks are busy
+    """Wrap `algorithm` as a job on tensors of any shape and strides.
+
+    `spares_input` copies an input that writing the output, window by window, would overwrite.
+    """
+    backends.resolve(output)  # an unusable backend raises here, before anything is sent
     target = output.detach()
     source = target if input is output else input.detach()
-    needs_copy = spares_input and _spoils(target, source)
+    needs_copy = spares_input and _overwrites(target, source)
 
-    def job(network: Network) -> None:
+    def job(lane: Lane) -> None:
         readable = source.clone() if needs_copy else source
-        if not network.links:  # nothing is sent, so nothing need be rounded
+        if not lane.links:  # nothing is sent, so nothing is quantized
             target.copy_(readable.reshape(target.shape))
             return
         values = _flat(readable)
@@ -147,15 +152,15 @@ def on_flat_tensors(
             out = values
         else:
             out = _flat(target) if in_place else target.new_empty(target.numel())
-        algorithm(network, out, values)
+        algorithm(lane, out, values)
         if not in_place:
             target.copy_(out.view(target.shape))
 
-    # The mode is each thread's own.
+    # `inference_mode` is thread-local, so enter it again on the lane's thread.
     return torch.inference_mode()(job) if target.is_inference() else job
 
 
-def _spoils(output: Tensor, input: Tensor) -> bool:
+def _overwrites(output: Tensor, input: Tensor) -> bool:
     """Whether writing one window of the output could change another window of the input."""
     if not checks.overlap(input, output):
         return False
@@ -164,6 +169,6 @@ def _spoils(output: Tensor, input: Tensor) -> bool:
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    """Its values as they lie in memory: a lazily negated view holds them with the other sign."""
+    """Return the values in one contiguous row. A lazily negated view must be resolved first."""
     tensor = tensor.resolve_neg().contiguous()
     return tensor if tensor.dim() == 1 else tensor.view(-1)

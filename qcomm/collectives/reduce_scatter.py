@@ -1,4 +1,4 @@
-"""Reduce-scatter: row r of every rank's input is summed on rank r, after one rounding."""
+"""Reduce-scatter: row r of every rank's input is summed on rank r, after one quantization."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from qcomm.collectives.encoder import Encoder, decode_sum, divide, sum_dtype
 from qcomm.collectives.slicing import length
 from qcomm.comm import tape
 from qcomm.comm.link import Link
-from qcomm.comm.topology import Route
+from qcomm.comm.route import Route
 from qcomm.formats import Format, round_up
 
 
@@ -31,43 +31,43 @@ def reduce_scatter(
             if not route.crosses:
                 tape.do(divide, output[window], share[0], divisor)
                 continue
-            served = len(route.served(route.place)[route.node])
+            served = len(route.served(route.local_rank)[route.node])
             others = route.scratch.take(max(served - 1, 0), length(window), dtype=output.dtype)
             if route.across:
                 results = [output[window], *others]
                 _between_nodes(route, route.across, window, share, results, fmt, divisor, encoder)
-            if route.inside and route.node_size > route.places:
+            if route.inside and route.node_size > route.carriers:
                 _pass_on(route, route.inside, others, output[window])
 
 
 def rows_carried(route: Route) -> list[int]:
-    """The rows that this rank carries between nodes."""
-    return route.carried(route.place) if route.crosses else []
+    """Return the rows that this rank carries between nodes."""
+    return route.carried(route.local_rank) if route.crosses else []
 
 
 def pick_rows(route: Route, rows: Tensor, indices: Tensor) -> Tensor:
-    """`rows[indices]`, in scratch memory."""
+    """Return `rows[indices]`, in scratch memory."""
     picked = route.scratch.take(len(indices), rows.shape[1], dtype=rows.dtype)
     tape.do(lambda rows, out: torch.index_select(rows, 0, indices, out=out), rows, picked)
     return picked
 
 
 def sum_in_node(route: Route, rows: Tensor) -> Tensor:
-    """This node's sum of the rows that this rank carries."""
+    """Return this node's sum of the rows that this rank carries."""
     width = rows.shape[1]
     if route.order is not None:
-        by_place = pick_rows(route, rows, route.order.ranks).view(route.node_size, -1, width)
+        by_carrier = pick_rows(route, rows, route.order.ranks).view(route.node_size, -1, width)
     else:
-        by_place = rows.unflatten(0, (route.nodes, -1)).transpose(0, 1)
+        by_carrier = rows.unflatten(0, (route.nodes, -1)).transpose(0, 1)
     if route.inside is None:
-        return by_place[0]
-    take, dtype, depth = route.scratch.take, sum_dtype(rows), by_place.shape[1]
+        return by_carrier[0]
+    take, dtype, depth = route.scratch.take, sum_dtype(rows), by_carrier.shape[1]
     room = round_up(width, route.inside.alignment)
     widened = take(route.node_size, depth, room, dtype=dtype)
-    tape.do(Tensor.copy_, widened[..., :width], by_place)
+    tape.do(Tensor.copy_, widened[..., :width], by_carrier)
     share = take(depth, room, dtype=dtype)
     route.inside.sum_rows(share.view(-1), widened.flatten(1), take)
-    return share[: len(route.carried(route.place)), :width]
+    return share[: len(route.carried(route.local_rank)), :width]
 
 
 def _between_nodes(
@@ -84,13 +84,11 @@ def _between_nodes(
     unit, nbytes = slicing.unit(link.alignment, fmt), link.size * fmt.nbytes(length(window))
     trips = []
     for span in slicing.slices(link, window, unit, nbytes):
-        room, within = (
-            round_up(fmt.nbytes(length(span)), link.alignment),
-            slicing.relative(span, window),
-        )
+        room = round_up(fmt.nbytes(length(span)), link.alignment)
+        within = slicing.relative(span, window)
         outbox = route.scratch.take(len(share), room)
         inbox = route.scratch.take(link.size, len(results), room)
-        sent = [len(some) * room for some in route.served(route.place)]
+        sent = [len(some) * room for some in route.served(route.local_rank)]
         sizes = (None, None) if route.is_even else ([len(results) * room] * link.size, sent)
         transfer = link.all_to_all(inbox.view(-1), outbox.view(-1), *sizes)
         encoder.encode_rows(share[:, within], outbox, fmt, span, route.scratch)
@@ -104,10 +102,10 @@ def _between_nodes(
 
 def _pass_on(route: Route, inside: Link, others: Tensor, output: Tensor) -> None:
     """Each carrier sends the rows of `others` to the further ranks that it serves."""
-    places, width = range(route.node_size), len(output)
-    carriers = {place: place % route.places for place in places[route.places :]}
-    sent = [width * (carriers.get(place) == route.place) for place in places]
-    received = [width * (carriers.get(route.place) == place) for place in places]
+    ranks, width = range(route.node_size), len(output)
+    carrier_of = {rank: rank % route.carriers for rank in ranks[route.carriers :]}
+    sent = [width * (carrier_of.get(rank) == route.local_rank) for rank in ranks]
+    received = [width * (carrier_of.get(route.local_rank) == rank) for rank in ranks]
     inbox = route.scratch.take(sum(received), dtype=output.dtype)
     inside.all_to_all(inbox, others.view(-1), received, sent).send().wait()
     if len(inbox):

@@ -12,17 +12,17 @@ from qcomm.formats import Format, round_up
 WINDOW = 1 << 25  # values
 
 _SMALL_SLICE = 768 << 10  # bytes, on average; a smaller one costs more to launch than it hides
-_ENOUGH_SLICES = 6  # more are cut only to keep them under the next size
+_ENOUGH_SLICES = 6  # more are cut only to keep each under `_LARGE_SLICE`
 _LARGE_SLICE = 4 << 20
 
 
 def aligned_run(alignment: int, fmt: Format) -> int:
-    """The fewest values that are whole groups, in a multiple of `alignment` bytes."""
+    """Return the fewest values that are whole groups, in a multiple of `alignment` bytes."""
     return fmt.group_size * alignment // math.gcd(fmt.group_bytes, alignment)
 
 
 def unit(alignment: int, *formats: Format) -> int:
-    """The values between cuts: an aligned run of each format, and 16 for a GPU's wide loads."""
+    """Return the step between cuts: aligned in each format, and for a GPU's 16-value loads."""
     return math.lcm(16, *(aligned_run(alignment, fmt) for fmt in formats))
 
 
@@ -41,7 +41,7 @@ def slices(link: Link, span: slice, step: int, nbytes: int) -> list[slice]:
 
 
 def taper(link: Link, nbytes: int) -> list[int]:
-    """The relative sizes of the slices for so many bytes.
+    """Return the relative sizes of the slices for so many bytes.
 
     One slice is encoded or decoded while another is on the wire. The wire waits for the first
     one's encoding, and the caller for the last one's decoding, so those two are made small: six
@@ -54,14 +54,14 @@ def taper(link: Link, nbytes: int) -> list[int]:
 
 
 def cut(span: slice, step: int, weights: list[int]) -> list[slice]:
-    """A part of `span` for each weight. Some may be empty."""
+    """Cut `span` into a part for each weight. Some may be empty."""
     *ends, total = itertools.accumulate(weights)
     edges = (span.start + length(span) * end // total // step * step for end in ends)
     return list(itertools.starmap(slice, itertools.pairwise([span.start, *edges, span.stop])))
 
 
 def part(span: slice, index: int, room: int) -> slice:
-    """Part `index` of a span, cut every `room` values. The last parts may be short or empty."""
+    """Return part `index` of a span, cut every `room` values. The last may be short or empty."""
     start = min(span.start + index * room, span.stop)
     return slice(start, min(start + room, span.stop))
 

@@ -17,18 +17,18 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm import _torch, environment
-from qcomm.comm.link import Link, Notice
+from qcomm.comm.link import Handshake, Link
 
 _PROTOCOL = 4  # changes whenever two releases would cut or order their messages differently
 _SHOWN = 8  # the most ranks or pairs that an error lists for one thing
 _MODULUS = 2**61 - 1
-_COUNT_BITS = 20  # of the ranks' sum, which count those that wait for it
+_COUNT_BITS = 20  # the low bits of the ranks' sum, which count the ranks whose hosts read it
 _ON_DEVICE = (
     "qcomm's ranks disagree on a collective's format, op, dtype or size; make these match on all "
     "of them, and set QCOMM_CHECK=1 on all to see which differs"
 )
 
-Settings = Mapping[str, object]  # with values that can be hashed
+Settings = Mapping[str, object]  # what ranks must agree on; the values can be hashed
 
 
 class Disagreement(ValueError):
@@ -36,20 +36,20 @@ class Disagreement(ValueError):
 
 
 class Splits(NamedTuple):
-    """An all-to-all, in values. A tensor with no values has a row width of 0, which suits any."""
+    """An all-to-all's sizes, in values. An empty tensor has width 0, which agrees with any."""
 
     sent: Sequence[int] = ()
     received: Sequence[int] = ()
     input_width: int = 0
     output_width: int = 0
-    row: int = 0  # the values that are rounded apart from the rest; 0 is a whole split
+    row: int = 0  # the length of the rows that are quantized separately; 0 means whole splits
 
 
 _NO_SPLITS = Splits()
 
 
 def wanted(device: torch.device) -> bool:
-    """Whether the host reads every check. On a GPU that stalls it."""
+    """Whether the host reads the result of every check. On a GPU that would stall the host."""
     return device.type == "cpu" or environment.is_on(environment.CHECK)
 
 
@@ -60,9 +60,10 @@ def check(
     splits: Splits | None = None,
     largest: Tensor | None = None,
 ) -> int:
-    """Raise on every rank unless they agree. Each rank may choose by itself whether it `waits`.
+    """Raise on every rank unless they agree. Each rank may choose whether its host `waits`.
 
-    A few int64 in `largest` become the largest of all ranks', on the CPU in the same round trip.
+    `largest` holds a few int64, which are replaced with their maxima over the ranks. On the CPU
+    that takes no further round trip.
     Returns the most values that any rank sends in an all-to-all, or 0 where that is not known.
     """
     if not links or (not wanted(links[0].device) and _on_device(links, settings, waits, splits)):
@@ -72,11 +73,11 @@ def check(
     if splits:
         return check_splits(links[0], settings, splits)
     found = ""
-    for link in links:  # each dimension of a mesh in turn, so that the news reaches every rank
-        notice = link.notice(0 if largest is None else largest.nbytes)
+    for link in links:  # each dimension of a mesh in turn, so that a mismatch reaches every rank
+        handshake = link.handshake(0 if largest is None else largest.nbytes)
         if largest is not None:
-            notice.ours.view(torch.int64).copy_(largest)
-        rows = notice.exchange(-1 if found else _digest_settings(*settings.items()))
+            handshake.ours.view(torch.int64).copy_(largest)
+        rows = handshake.exchange(-1 if found else _digest_settings(*settings.items()))
         if found or rows is None:
             found = _explain(link, settings, _NO_SPLITS, found)
         elif largest is not None:
@@ -89,7 +90,7 @@ def check(
 def _on_device(
     links: Sequence[Link], settings: Settings, waits: bool, splits: Splits | None
 ) -> bool:
-    """False if the ranks disagree and all wait, so that they can go on to find out how."""
+    """Check by a sum on the device. Return False if ranks disagree, and all can find out how."""
     rank, size = 0, 1
     for link in links:
         rank, size = rank * link.size + link.rank, size * link.size
@@ -127,10 +128,10 @@ def _balance(rank: int, splits: Splits) -> int:
 
 
 def check_and_gather(
-    link: Link, notice: Notice, settings: Settings, splits: Splits = _NO_SPLITS
+    link: Link, handshake: Handshake, settings: Settings, splits: Splits = _NO_SPLITS
 ) -> Tensor:
-    """Check, and in the same round trip gather what each rank has attached to `notice`."""
-    rows = notice.exchange(_digest_settings(*settings.items()))
+    """Check agreement, and in the same round trip gather each rank's attachment."""
+    rows = handshake.exchange(_digest_settings(*settings.items()))
     if rows is None:
         raise Disagreement(_explain(link, settings, splits))
     return rows
@@ -140,9 +141,9 @@ def check_splits(link: Link, settings: Settings, splits: Splits) -> int:
     """Check an all-to-all. Returns the most values that any rank sends."""
     balance = _balance(link.rank, splits)
     record = [balance % _MODULUS, sum(splits.sent), splits.input_width, splits.output_width]
-    notice = link.notice(8 * len(record))
-    notice.ours.view(torch.int64).copy_(torch.tensor(record, device="cpu"))
-    records = check_and_gather(link, notice, settings, splits).view(torch.int64)
+    handshake = link.handshake(8 * len(record))
+    handshake.ours.view(torch.int64).copy_(torch.tensor(record, device="cpu"))
+    records = check_and_gather(link, handshake, settings, splits).view(torch.int64)
     balances, totals, *widths = records.t().tolist()
     if sum(balances) % _MODULUS or any(len({*column} - {0}) > 1 for column in widths):
         raise Disagreement(_explain(link, settings, splits))
@@ -170,7 +171,7 @@ def _gather_json(link: Link, value: object) -> list[Any]:
 
 
 def _explain(link: Link, settings: Settings, splits: Splits, earlier: str = "") -> str:
-    """The same message on every rank. `earlier` is one from another dimension, to pass on."""
+    """Build the same message on every rank. `earlier` is a message from another dimension."""
     rank = dist.get_rank() if dist.is_initialized() else link.rank
     held = _gather_json(link, [rank, _spell(settings), earlier, *splits])
     ranks, spelt, earliers, sent, received, input_widths, output_widths, rows = zip(

@@ -1,13 +1,14 @@
 """A lane runs the collectives of one process group and device, in the order of the calls.
 
-A job is a plain function of a `Network`, which may block. A synchronous job runs on the caller's
-thread and stream. An asynchronous one is kept from holding the caller up: on gloo by the lane's
-thread, and on a GPU by its side stream.
+A *job* is a plain function that takes the lane, communicates over its links, and may block. A
+synchronous job runs on the caller's thread and stream. An asynchronous job runs on the lane's
+thread on gloo, and on its side stream on a GPU.
 """
 
+import functools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent import futures
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -17,19 +18,23 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
 
-from qcomm.comm import scope
-from qcomm.comm.agreement import Disagreement
-from qcomm.comm.scope import Errand
-from qcomm.comm.topology import Network
+from qcomm.comm import agreement, scope, topology
+from qcomm.comm.link import Link
+from qcomm.comm.private_groups import PrivateGroups
+from qcomm.comm.route import Route
+from qcomm.comm.scope import JobLabel
+from qcomm.comm.scratch import Scratch
 
 _Result = TypeVar("_Result")
-Job = Callable[[Network], object]
+Job = Callable[["Lane"], object]
+
+_MOST_CACHED = 512  # tapes and reducers of direct calls, on each lane
 
 
 class Work(dist.Work):
     """The handle that `async_op=True` gives. Its future holds a list of the outputs.
 
-    If it is `bare`, the future holds the one output itself, as DDP wants.
+    The future of a `bare` handle holds the one output itself, as DDP wants.
     """
 
     def __init__(self, outputs: list[Tensor], bare: bool = False) -> None:
@@ -67,7 +72,7 @@ class Work(dist.Work):
         return self._error is None
 
     def finish(self, error: Exception | None, stream: torch.Stream | None) -> None:
-        """Called by the lane, on the stream that wrote the output."""
+        """Complete the future. The lane calls this on the stream that wrote the output."""
         self._error = error
         if stream is not None and not self._bare:
             self._event = stream.record_event()
@@ -79,24 +84,91 @@ class Work(dist.Work):
 
 
 class Lane:
+    """Its links connect on first use, which blocks, so only a job may use them."""
+
     def __init__(
         self, groups: Sequence[dist.ProcessGroup], device: torch.device, channel: str
     ) -> None:
-        self.device, self._network = device, Network(groups, device, channel)
+        self.device, self.scratch, self._channel = device, Scratch(device), channel
+        self.is_mesh = len(groups) > 1
+        self.is_on_one_node = False  # known once `route` has been found
+        # `cached(new, *key)` keeps one `new()` for each key, such as the tape of a direct call.
+        self.cached = functools.lru_cache(_MOST_CACHED)(lambda new, *key: new())
+        self.agreed: set[Hashable] = set()  # the settings that ranks have agreed on, less lengths
+        self._users = [Link(group, device) for group in groups]
+        self._private = [PrivateGroups(group, device, channel) for group in groups]
+        # Not cached_property: in Python 3.11, all lanes would wait for their peers under one lock.
+        self._links: list[Link] | None = None
+        self._route: Route | None = None
+
+        on_gloo = any(private.backend == "gloo" for private in self._private)
         self._stream = torch.Stream(device, priority=-1) if device.type == "cuda" else None
         # Python waits for an executor's jobs before it exits, and the peers may need ours.
-        self._thread = futures.ThreadPoolExecutor(1, "qcomm") if self._network.on_gloo else None
+        self._thread = futures.ThreadPoolExecutor(1, "qcomm") if on_gloo else None
         self._thread_id: int | None = None
         self._last: futures.Future[None] = futures.Future()
         self._last.set_result(None)
         self._turn = threading.Lock()
         self._failure = ""
-        self._has_started = False  # anything on the side stream
+        self._has_used_stream = False
 
-    def run(self, job: Callable[[Network], _Result], errand: Errand | None = None) -> _Result:
-        """Run `job` here, after all earlier ones."""
+    @property
+    def groups(self) -> list[dist.ProcessGroup]:
+        """The user's process groups, outermost first."""
+        return [link.group for link in self._users]
+
+    @property
+    def links(self) -> list[Link]:
+        """A link for each of `groups` that has several ranks.
+
+        Gloo matches collectives by the order of the calls, so there the lane's thread cannot share
+        the user's group.
+        """
+        if self._links is None:
+            self._links = [
+                topology.open_link(private, "all", range(link.size))
+                if self._channel or private.backend == "gloo"
+                else link
+                for private, link in zip(self._private, self._users, strict=True)
+                if link.size > 1
+            ]
+        return self._links
+
+    @property
+    def route(self) -> Route:
+        """Finding the route can be a collective, so check that ranks agree first."""
+        if self._route is None:
+            if self.links and not self.is_mesh:
+                found = topology.find_route(self.scratch, self.links[0], self._private[0])
+                self._route, self.is_on_one_node = found
+            else:
+                shape = self._users[0].size, self._users[-1].size
+                self._route = topology.mesh_route(self.scratch, self.links, *shape)
+        return self._route
+
+    def agree(self, settings: agreement.Settings, splits: agreement.Splits | None = None) -> int:
+        """Check that ranks agree on a direct call. A GPU's host waits only for new settings.
+
+        Returns the most values that any rank sends in an all-to-all, where that is known.
+        """
+        kind = tuple(value for key, value in settings.items() if key != "length")
+        most_sent = agreement.check(self.links, settings, kind not in self.agreed, splits)
+        self.agreed.add(kind)
+        return most_sent
+
+    def call(
+        self, job: Job, outputs: list[Tensor], *inputs: Tensor, label: JobLabel, async_op: bool
+    ) -> Work | None:
+        """`start` or `run` a job, and return what a collective of torch's would."""
+        if async_op:
+            return self.start(job, outputs, *inputs, label=label)
+        self.run(job, label)
+        return None
+
+    def run(self, job: Callable[["Lane"], _Result], label: JobLabel | None = None) -> _Result:
+        """Run `job` on the caller's thread and stream, after all earlier jobs."""
         self.join()
-        return self._execute(self._scoped(job, errand))
+        return self._execute(self._scoped(job, label))
 
     def start(
         self,
@@ -104,12 +176,12 @@ class Lane:
         outputs: list[Tensor],
         *inputs: Tensor,
         bare: bool = False,
-        errand: Errand | None = None,
+        label: JobLabel | None = None,
     ) -> Work:
-        """Queue `job`, which writes `outputs`. It may hold `inputs` once the caller drops them."""
-        job, work, ready = self._scoped(job, errand), Work(outputs, bare), None
+        """Queue `job`. The memory of `outputs` and `inputs` is not reused until it has run."""
+        job, work, ready = self._scoped(job, label), Work(outputs, bare), None
         if self._stream is not None:
-            self._has_started = True
+            self._has_used_stream = True
             ready = torch.accelerator.current_stream(outputs[0].get_device()).record_event()
             for tensor in (*outputs, *inputs):
                 if not tensor.is_sparse:
@@ -122,18 +194,15 @@ class Lane:
             self._last = self._thread.submit(self._serve, job, work, ready)
         return work
 
-    def drain(self) -> None:
-        """Wait until the thread has run all that it was given."""
+    def join(self) -> None:
+        """Wait for the thread's jobs, and make the current stream wait for the side stream."""
         if self._thread and not self._in_callback():
             self._last.result()
-
-    def join(self) -> None:
-        """`drain`, and make the current stream wait for the side stream."""
-        self.drain()
         stream = self._stream
-        if stream is None or not self._has_started:
+        if stream is None or not self._has_used_stream:
             return
-        # A graph cannot wait for work from before its capture, which begins once that is done.
+        # A CUDA graph cannot wait for work from before its capture. Capturing synchronises the
+        # device first, so that work is done.
         if torch.cuda.is_current_stream_capturing():
             with stream:
                 if not torch.cuda.is_current_stream_capturing():
@@ -142,21 +211,21 @@ class Lane:
 
     def shut_down(self) -> None:
         """Shut the private groups down, once the jobs that are queued have run."""
-        network = self._network
-        self._last.add_done_callback(lambda _: network.shut_down())
+        for private in self._private:
+            self._last.add_done_callback(functools.partial(_shut_down, private))
 
     def _in_callback(self) -> bool:
         """A future's callbacks run on the lane's thread, between two jobs."""
         return threading.get_ident() == self._thread_id
 
     def _scoped(
-        self, job: Callable[[Network], _Result], errand: Errand | None
-    ) -> Callable[[Network], _Result]:
-        """`job`, out of the reach of the caller's regions, and in sight of its profiles."""
+        self, job: Callable[["Lane"], _Result], label: JobLabel | None
+    ) -> Callable[["Lane"], _Result]:
+        """Wrap `job` so that the caller's regions leave it alone, and its profiles count it."""
         outer = scope.current()
         if outer is None:
             return job
-        return scope.entered(outer.of_job(self._network.groups, errand))(job)
+        return scope.entered(outer.of_job(self.groups, label))(job)
 
     def _serve(self, job: Job, work: Work, ready: torch.Event | None) -> None:
         self._thread_id = threading.get_ident()
@@ -185,7 +254,7 @@ class Lane:
         else:
             work.finish(None, self._stream)
 
-    def _execute(self, job: Callable[[Network], _Result]) -> _Result:
+    def _execute(self, job: Callable[["Lane"], _Result]) -> _Result:
         with self._turn:
             if self._failure:
                 raise RuntimeError(
@@ -193,10 +262,10 @@ class Lane:
                     f"step; make a new group. The failure was {self._failure}"
                 )
             try:
-                for family in self._network.families:
-                    family.follow_timeout()
-                return job(self._network)
-            except Disagreement:  # which all ranks raise at the same point
+                for private in self._private:
+                    private.follow_timeout()
+                return job(self)
+            except agreement.Disagreement:  # all ranks raise it at once, so they stay in step
                 raise
             except BaseException as error:
                 # Gloo would hand this job's messages to the next, or make each wait out a timeout.
@@ -208,9 +277,9 @@ _lanes: dict[tuple[object, ...], Lane] = {}
 
 
 def lane_of(groups: Sequence[dist.ProcessGroup], device: torch.device, channel: str = "") -> Lane:
-    """The lane of one group, or of a mesh's. It goes when any of the groups does.
+    """Return the lane of one group, or of a mesh's groups. It is closed when any of them goes.
 
-    One with a `channel` has connections of its own, to the ranks that name the same channel.
+    A lane with a `channel` has connections of its own, to the ranks that name the same channel.
     """
     key = (device, channel, *map(id, groups))
     lane = _lanes.get(key)
@@ -227,3 +296,7 @@ def _close(key: tuple[object, ...], group: weakref.ref[dist.ProcessGroup]) -> No
     # Shutting NCCL down waits for the peers, which a rank that exits on an error must not.
     if lane and (group() is None or not dist.is_initialized()):
         lane.shut_down()
+
+
+def _shut_down(private: PrivateGroups, _: object) -> None:
+    private.shut_down()

@@ -1,40 +1,32 @@
-"""A process group that moves buffers, with its back end's own collectives.
+"""Move buffers among the ranks of one process group.
 
-Each method prepares a `Transfer`. The caller fills the buffer, calls `send()`, and later `wait()`.
-Buffers are contiguous, and most have a row for each rank.
+Each method of a link prepares a `Transfer`. The caller fills the buffer, calls `send()`, and later
+`wait()`. Buffers are contiguous, and most have a row for each rank. `Link` uses the backend's own
+collectives, and `GlooLink` uses gloo's sends and receives.
 """
 
+import functools
+import os
+import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from qcomm.comm import tape
+from qcomm.comm.private_groups import PrivateGroups
+from qcomm.comm.traffic import ring_bytes
+from qcomm.formats import round_up
 
 # Newer torch deprecates the first names for the second.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-MOST_ATTACHED = 1 << 17  # bytes in a `Notice`, to all peers together
-
-
-@dataclass
-class Traffic:
-    """This rank's bytes between nodes: what it sent, and the fewest that plain bf16 could."""
-
-    sent: int = 0
-    plain: int = 0
-
-    @property
-    def saved(self) -> int:
-        return self.plain - self.sent
-
-    def add(self, sent: int, plain: int) -> None:
-        self.sent += sent
-        self.plain += plain
+MOST_ATTACHED = 1 << 17  # bytes attached to a `Handshake`, to all peers together
+_HEADER = 16  # bytes before the attachment of a handshake on gloo; the first eight are the digest
+_LEAST_ROOM = 64  # bytes for that attachment, however many ranks there are
 
 
 class Transfer:
@@ -51,10 +43,11 @@ class Transfer:
         pass
 
 
-class Notice:
+class Handshake:
     """A digest that all ranks compare, with a few bytes attached: fill `ours`, then `exchange`.
 
-    Unlike a transfer it is safe between ranks that disagree, if the digest settles its size.
+    Unlike a transfer, a handshake is safe between ranks that disagree, provided that equal digests
+    imply attachments of equal size.
     """
 
     def __init__(self, link: "Link", nbytes: int) -> None:
@@ -62,7 +55,7 @@ class Notice:
         self.ours = torch.empty(nbytes, dtype=torch.uint8, device=link.device)
 
     def exchange(self, digest: int) -> Tensor | None:
-        """Every rank's bytes as rows, or None if the digests differ."""
+        """Return every rank's attachment as a row, or None if the digests differ."""
         if len(set(self._link.gather_ints(digest))) > 1:
             return None
         return self._link.gather_bytes(self.ours) if len(self.ours) else self.ours
@@ -73,10 +66,10 @@ class Link:
     overlaps = False  # whether kernels can run between a `send` and its `wait`
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
-        self._group = weakref.ref(group)  # a lane lasts only as long as the user's group
+        self._group = weakref.ref(group)  # a lane must not keep the user's group alive
         self.device, self.size, self.rank = device, group.size(), group.rank()
-        self.sent = 0  # bytes, to other nodes
-        self.neighbours = [self.rank]  # the ranks on this node
+        self.sent = 0  # bytes sent to other nodes
+        self.neighbours = [self.rank]  # the link's ranks that are on this node
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -92,24 +85,24 @@ class Link:
         received: Sequence[int] | None = None,
         sent: Sequence[int] | None = None,
     ) -> Transfer:
-        """Row r of the bytes goes to rank r; or, of flat bytes, so many go to and from each."""
-        self._count(outbox, sent)
+        """Send row r of `outbox` to rank r. `received` and `sent` give uneven splits, in bytes."""
+        self._count_direct(outbox, sent)
         flat = inbox.view(-1), outbox.view(-1)
         return Transfer(self._call, dist.all_to_all_single, *flat, received, sent)
 
     def all_gather(self, rows: Tensor) -> Transfer:
-        """Each rank's own row reaches all, in place."""
+        """Send each rank's own row to all the others, in place."""
         self._count_ring(rows)
         return Transfer(self._call, all_gather_single, rows.view(-1), rows[self.rank])
 
     def to_rank_0(self, inbox: Tensor, outbox: Tensor) -> Transfer:
-        """Each rank's bytes become a row of rank 0's `inbox`."""
+        """Send each rank's `outbox` to a row of rank 0's `inbox`."""
         received = [0 if self.rank else outbox.nbytes] * self.size
         sent = [outbox.nbytes] + [0] * (self.size - 1)
         return self.all_to_all(inbox.view(-1)[: sum(received)], outbox.view(-1), received, sent)
 
     def from_rank_0(self, buffer: Tensor) -> Transfer:
-        """Rank 0's bytes reach all, in place."""
+        """Broadcast rank 0's `buffer`, in place."""
         self._count_ring(buffer)
         return Transfer(lambda bytes: dist.broadcast(bytes, None, self.group, False, 0), buffer)
 
@@ -118,16 +111,16 @@ class Link:
         tape.do(self._call, reduce_scatter_single, out, rows.view(-1), dist.ReduceOp.SUM)
 
     def largest(self, values: Tensor) -> None:
-        """Replace each value with the largest that any rank has there."""
+        """Replace each value with its maximum over the ranks."""
         for _ in ("reduce-scatter", "all-gather"):
             self._count_ring(values)
         tape.do(self._call, dist.all_reduce, values, dist.ReduceOp.MAX)
 
-    def notice(self, nbytes: int = 0) -> Notice:
-        return Notice(self, nbytes)
+    def handshake(self, nbytes: int = 0) -> Handshake:
+        return Handshake(self, nbytes)
 
     def gather_ints(self, value: int) -> list[int]:
-        """Every rank's `value`. On a GPU the host waits for them."""
+        """Return every rank's `value`. On a GPU the host waits for them."""
         self.check_host_may_wait()
         rows = torch.full((self.size, 1), value, dtype=torch.int64, device=self.device)
         all_gather_single(rows.view(-1), rows[self.rank], self.group)
@@ -146,15 +139,156 @@ class Link:
         return rows
 
     def _call(self, collective: Callable[..., object], *arguments: object) -> None:
-        # By position: given `group=`, torch replaces any error on a private group with its own.
-        collective(*arguments, self.group)  # which a tape must not keep alive
+        # The group is looked up here so that a tape does not keep it alive. It is passed by
+        # position: given `group=`, torch replaces any error on a private group with its own.
+        collective(*arguments, self.group)
 
     def _count_ring(self, buffer: Tensor) -> None:
-        """The back end passes `buffer` round a ring, which leaves each node once."""
-        self.sent += (self.size - 1) * buffer.nbytes // self.size // len(self.neighbours)
+        """A ring leaves each node once, so the node's ranks share those bytes."""
+        self.sent += ring_bytes(buffer.nbytes, self.size) // len(self.neighbours)
 
-    def _count(self, outbox: Tensor, sent: Sequence[int] | None) -> None:
+    def _count_direct(self, outbox: Tensor, sent: Sequence[int] | None) -> None:
         if sent is None:
             self.sent += outbox.nbytes // self.size * (self.size - len(self.neighbours))
         else:
             self.sent += sum(sent) - sum(sent[rank] for rank in self.neighbours)
+
+
+class GlooLink(Link):
+    """A link for CPU tensors, made of gloo's sends and receives.
+
+    Gloo's own collectives pass through a worker thread and copy through fresh buffers, and its
+    reduce-scatter sends as much as an all-reduce. A send starts only once the peer has announced
+    its receive. So receives are posted when a transfer is prepared, before bulk data can delay
+    that announcement.
+    """
+
+    alignment = 1
+    overlaps = True
+
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, private: PrivateGroups
+    ) -> None:
+        super().__init__(group, device)
+        self.private = private
+        self.peers = [(self.rank + step) % self.size for step in range(1, self.size)]
+        self.tag = 0
+        room = max(round_up(MOST_ATTACHED // len(self.peers), _HEADER), _LEAST_ROOM)
+        with torch.inference_mode(False):
+            messages = torch.empty(self.size, _HEADER + room, dtype=torch.uint8, device=device)
+        self.digests = messages.numpy().view("int64")[:, 0]
+        self.handshake_views = functools.lru_cache(64)(
+            functools.partial(_handshake_views, messages, self.rank)
+        )
+
+    def all_to_all(
+        self,
+        inbox: Tensor,
+        outbox: Tensor,
+        received: Sequence[int] | None = None,
+        sent: Sequence[int] | None = None,
+    ) -> Transfer:
+        self._count_direct(outbox, sent)
+        return _GlooTransfer(self, self._split(inbox, received), self._split(outbox, sent))
+
+    def all_gather(self, rows: Tensor) -> Transfer:
+        self._count_direct(rows, None)
+        inbox = rows.unbind()
+        return _GlooTransfer(self, inbox, [inbox[self.rank]] * self.size)
+
+    def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
+        outbox = rows.unbind()
+        inbox = [
+            row if r == self.rank else take(len(row), dtype=row.dtype)
+            for r, row in enumerate(outbox)
+        ]
+        _GlooTransfer(self, inbox, outbox).send().wait()
+        torch.add(inbox[0], inbox[1], out=out)
+        for row in inbox[2:]:
+            out.add_(row)
+
+    def largest(self, values: Tensor) -> None:
+        """Two ranks swap all their values. More ranks reduce a part each, to send fewer bytes."""
+        if self.size > 2:
+            ours = torch.nn.functional.pad(values.view(-1), (0, -values.numel() % self.size))
+            rows = torch.empty_like(ours).view(self.size, -1)
+            self.all_to_all(rows, ours).send().wait()
+            rows[self.rank] = rows.amax(0)
+            self.all_gather(rows).send().wait()
+            values.view(-1).copy_(rows.view(-1)[: values.numel()])
+        else:
+            rows = values.expand(self.size, *values.shape).contiguous()
+            self.all_gather(rows).send().wait()
+            torch.amax(rows, 0, out=values)
+
+    def handshake(self, nbytes: int = 0) -> Handshake:
+        return _GlooHandshake(self, nbytes)
+
+    def _split(self, buffer: Tensor, sizes: Sequence[int] | None) -> Sequence[Tensor]:
+        if sizes is None:
+            return buffer.view(self.size, buffer.numel() // self.size).unbind()
+        return buffer.split_with_sizes(sizes)
+
+
+class _GlooTransfer(Transfer):
+    """Receives `inbox[r]` from each other rank r, and sends it `outbox[r]`."""
+
+    def __init__(self, link: GlooLink, inbox: Sequence[Tensor], outbox: Sequence[Tensor]) -> None:
+        link.tag = (link.tag + 1) % 2**30  # gloo spreads tags over its network interfaces
+        self._group, self._peers, self._tag = link.group, link.peers, link.tag
+        self._timeout = link.private.timeout  # gloo's sends ignore a timeout that was set later
+        self._is_short = outbox[link.rank].nbytes <= MOST_ATTACHED
+        self._outbox, self._own = outbox, (inbox[link.rank], outbox[link.rank])
+        self._works = self._post(self._group.recv, inbox)
+
+    def send(self) -> Transfer:
+        self._works += self._post(self._group.send, self._outbox)
+        target, source = self._own
+        if target is not source:
+            target.copy_(source)
+        return self
+
+    def wait(self) -> None:
+        for work in self._works:
+            work.wait(self._timeout)
+
+    def _post(self, call: Callable[..., dist.Work], buffers: Sequence[Tensor]) -> list[dist.Work]:
+        _let_gloo_run(self._is_short)
+        works = [call([buffers[r]], r, self._tag) for r in self._peers if buffers[r].numel()]
+        _let_gloo_run(self._is_short)
+        return works
+
+
+def _let_gloo_run(is_short: bool) -> None:
+    """Yield the core to gloo's thread, before and after posting a message.
+
+    With no core to spare, a post that finds that thread at work can stall for milliseconds. When a
+    lane's thread yields, backward may take the core instead. So a lane's thread yields only around
+    a short message, whose answer it is about to wait for anyway.
+    """
+    yields = is_short or threading.current_thread() is threading.main_thread()
+    if yields and hasattr(os, "sched_yield"):
+        os.sched_yield()
+
+
+class _GlooHandshake(Handshake):
+    """One message each way. It relies on gloo accepting fewer bytes than a receive has room for."""
+
+    def __init__(self, link: GlooLink, nbytes: int) -> None:
+        self._digests, self._rank = link.digests, link.rank
+        inbox, outbox, self.ours, self._rows = link.handshake_views(nbytes)
+        self._transfer = _GlooTransfer(link, inbox, outbox)
+
+    def exchange(self, digest: int) -> Tensor | None:
+        self._digests[self._rank] = digest
+        self._transfer.send().wait()
+        return self._rows if len(set(self._digests.tolist())) == 1 else None
+
+
+def _handshake_views(
+    messages: Tensor, rank: int, nbytes: int
+) -> tuple[list[Tensor], list[Tensor], Tensor, Tensor]:
+    """Return the inbox, the outbox, this rank's attachment and every rank's attachment."""
+    inbox, attachments = list(messages), messages[:, _HEADER : _HEADER + nbytes]
+    inbox[rank] = inbox[rank][: _HEADER + nbytes]
+    return inbox, [inbox[rank]] * len(inbox), attachments[rank], attachments

@@ -1,8 +1,8 @@
 """Process groups of qcomm's own, made from some or all of the ranks of a user's group.
 
-`dist.new_group` will not do. It needs every rank of the job, or else a name that depends on how
-many groups each rank has, and it changes the names of the user's later groups. So these are built
-straight from the parent's store, and torch never hears of them.
+`dist.new_group` needs every rank of the job, or else a name that depends on how many groups each
+rank has, and it changes the names of the user's later groups. So private groups are built straight
+from the parent's store, and are not registered with torch.
 """
 
 import contextlib
@@ -16,36 +16,36 @@ import torch.distributed as dist
 
 from qcomm import _torch
 
-# By back end: (the parent's options, a store, this rank, the members' global ranks) -> a new one.
+# A builder takes the parent's options, a store, this rank and the members' global ranks.
 BUILDERS: dict[str, Callable[[Any, dist.Store, int, list[int]], Any]] = {
     "gloo": _torch.groups.gloo_backend,
     "nccl": _torch.groups.nccl_backend,
 }
 
-_families: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+_counts: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[Any, dict[torch.device, str]] = weakref.WeakKeyDictionary()
 
 
-class Family:
-    """The private groups of one parent and device. It holds them, but not the parent.
+class PrivateGroups:
+    """Makes and holds private groups for one parent and device. It does not hold the parent.
 
-    All ranks must make a parent's families in the same order, but for those that have a name.
+    Instances without a `name` are numbered, so all ranks must make them in the same order.
     """
 
     def __init__(self, parent: dist.ProcessGroup, device: torch.device, name: str = "") -> None:
-        self.backend, self._device = backend_name(parent, device), device
+        self.backend, self.device = backend_name(parent, device), device
         self._groups: list[dist.ProcessGroup] = []
         if self.backend in BUILDERS:
             if not name:
-                _families[parent] = _families.get(parent, 0) + 1
-                name = str(_families[parent])
+                _counts[parent] = _counts.get(parent, 0) + 1
+                name = str(_counts[parent])
             self._store = dist.PrefixStore(f"qcomm/{name}", parent.get_group_store())
             self._rank, self._global_ranks = parent.rank(), dist.get_process_group_ranks(parent)
             self._options = _torch.groups.backend_options(parent, device)
             self.timeout: timedelta = _torch.groups.timeout_of(self._options)
 
     def open(self, name: str, members: Sequence[int]) -> dist.ProcessGroup:
-        """A group of these ranks of the parent, in this order. Just they call it."""
+        """Make a group of these ranks of the parent, in this order. Only they call it."""
         # A store's client serves one thread at a time, and connecting waits in it for the peers.
         store: Any = self._store
         with contextlib.suppress(RuntimeError):  # a store written in Python may have no clone
@@ -57,7 +57,7 @@ class Family:
         rank, ranks = members.index(self._rank), [self._global_ranks[r] for r in members]
         backend = BUILDERS[self.backend](self._options, store, rank, ranks)
         group = dist.ProcessGroup(store, rank, len(members))
-        _torch.groups.install_backend(group, self.backend, self._device, backend)
+        _torch.groups.install_backend(group, self.backend, self.device, backend)
         self._groups.append(group)
         return group
 
@@ -82,12 +82,12 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
 
 
 def checked_backend(group: dist.ProcessGroup, device: torch.device) -> str:
-    """`backend_name`, for a region, which needs private groups."""
+    """Return `backend_name`, or raise if a region could make no private groups on it."""
     names = _checked.setdefault(group, {})
     if device not in names:
         if (name := backend_name(group, device)) not in BUILDERS:
             raise NotImplementedError(
-                f"a region cannot compress {device.type} tensors on the {name} back end; use "
+                f"a region cannot compress {device.type} tensors on the {name} backend; use "
                 f"{' or '.join(BUILDERS)}, or leave that group out of the region"
             )
         names[device] = name

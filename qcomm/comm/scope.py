@@ -1,7 +1,7 @@
 """The regions and profiles that a thread is in.
 
-Autograd carries a scope to its own threads, as a future does to its callbacks. A lane's job runs
-with no rules, so that what qcomm sends is never compressed again.
+Autograd carries a scope to its own threads, and a future carries it to its callbacks. A lane's job
+runs outside all regions, so that what qcomm sends is never compressed again.
 """
 
 import contextlib
@@ -17,8 +17,8 @@ from qcomm import _torch
 _KEY = "qcomm"
 
 
-class Errand(NamedTuple):
-    """What a lane's job carries, as a profile shows it."""
+class JobLabel(NamedTuple):
+    """How a profile describes one of a lane's jobs."""
 
     collective: str
     tensor: Tensor
@@ -27,22 +27,22 @@ class Errand(NamedTuple):
 
 class Watcher(Protocol):
     def saw(self, call: Any, verdict: Any) -> None:
-        """torch runs `call`. The verdict of `interception.rules` says why no region did."""
+        """Note a call that torch runs itself. `verdict` says why no region compressed it."""
 
-    def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "Watcher":
-        """What is to see the calls that one of qcomm's jobs makes."""
+    def of_job(self, group: dist.ProcessGroup, label: JobLabel | None) -> "Watcher":
+        """Return the watcher for the calls that one of qcomm's jobs makes."""
 
 
 class Scope(NamedTuple):
-    rules: tuple[Any, ...] = ()  # of `interception`, innermost first
-    watchers: tuple[Watcher, ...] = ()
-    source: Any = None  # of the sums that start now, where a caller has said
-    task: int = -1  # the backward pass in which it said so; a nested pass is not covered
+    rules: tuple[Any, ...] = ()  # one for each open region, innermost first
+    watchers: tuple[Watcher, ...] = ()  # one for each open profile
+    source: Any = None  # what the sums that start now hold, if a caller has declared it
+    task: int = -1  # the backward pass that `source` applies to; a nested pass is not covered
     visits: tuple[Any, ...] = ()  # the calls of named layers that are running
     layers: Collection[Any] = ()  # the named layers whose activation the current call carries
 
-    def of_job(self, groups: Sequence[dist.ProcessGroup], errand: Errand | None) -> "Scope":
-        return Scope((), tuple(each.of_job(groups[0], errand) for each in self.watchers))
+    def of_job(self, groups: Sequence[dist.ProcessGroup], label: JobLabel | None) -> "Scope":
+        return Scope((), tuple(each.of_job(groups[0], label) for each in self.watchers))
 
 
 current: Callable[[], Scope | None] = functools.partial(_torch.autograd.thread_value, _KEY)

@@ -12,20 +12,20 @@ from torch import Tensor
 from qcomm.comm import tape
 from qcomm.formats import round_up
 
-_CACHE_LINE = 128  # of a GPU, and two of a CPU
+_CACHE_LINE = 128  # bytes: one line of a GPU, and two of a CPU
 
 
 class Scratch:
-    """Uninitialised tensors that last until the end of the `with` block that they are taken in.
+    """Lends uninitialised tensors until the end of the `with` block that they are taken in.
 
-    They are cut from one block of memory, which grows to the most that was ever needed at once.
+    The tensors are cut from one block, which grows to the most that was ever needed at once.
     """
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._on_cpu = device, device.type == "cpu"
         self._block = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._used = self._most = 0
-        self._marks: list[int] = []  # `_used`, as each open `with` began
+        self._marks: list[int] = []  # the value of `_used` when each open `with` began
 
     def take(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
         recording = tape.current.recording

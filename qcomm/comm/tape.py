@@ -1,4 +1,4 @@
-"""Record what a collective does, and do it again without working it out.
+"""Record the launches, copies and NCCL calls of a collective, and replay them without planning.
 
 On a GPU the kernels take less time than the Python that cuts buffers for them. So an algorithm
 passes all that it does to tensors through `do` or `launch`, and takes all its memory from a
@@ -26,21 +26,21 @@ class _View(NamedTuple):
 
 class Recording:
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self.tensors = tensors  # until it is complete
+        self.tensors = tensors  # held only while recording
         self._steps: list[tuple[Callable[..., object], list[Any], list[_View]]] = []
         # Views outlast a storage's memory, so torch's allocator can have that back between runs.
         self._block = torch.empty(0, dtype=torch.uint8, device=tensors[0].device)
         self._storage, self._nbytes = self._block.untyped_storage(), 0
 
     def block(self, nbytes: int) -> Tensor:
-        """The scratch memory, grown to at least `nbytes`."""
+        """Return the scratch memory, grown to at least `nbytes`."""
         if nbytes > self._nbytes:
             self._nbytes = nbytes
             self._block.resize_(nbytes)
         return self._block
 
     def add(self, function: Callable[..., object], arguments: Sequence[Any], whole: bool) -> None:
-        """Unless it needs them `whole`, `function` reads only the addresses of its tensors."""
+        """Record a call. If not `whole`, `function` reads only the addresses of its tensors."""
         found = [self._find(place, value, whole) for place, value in enumerate(arguments)]
         views = [view for view in found if view]
         kept = [None if view else value for view, value in zip(found, arguments, strict=True)]
@@ -97,7 +97,7 @@ def do(function: Callable[..., object], *arguments: Any) -> None:
 
 
 def launch(launcher: Callable[..., Any], *arguments: Any) -> None:
-    """`do`, for a function that may return an `ops.Again` for all its tensors."""
+    """Call a kernel's launcher. If it returns a function that launches again, record that."""
     again = launcher(*arguments)
     if current.recording and again:
         tensors = [value for value in arguments if isinstance(value, Tensor)]
@@ -118,17 +118,16 @@ class Tape:
         self._recording: Recording | None = None
 
     def run(self, key: Hashable, function: Callable[..., None], *tensors: Tensor) -> None:
-        """Call `function(*tensors)`, whose result goes into the first.
+        """Call `function(*tensors)`, which writes its result into the first tensor.
 
-        They are contiguous, and only the first two may overlap. `key` is all else that it goes by.
-        Any other tensor that it uses must stay the same one.
+        The tensors are contiguous, and only the first two may overlap. `key` holds everything else
+        that `function` depends on. Any other tensor that it uses must stay the same object.
         """
         settings = backends.settings()
         case = key, settings, _placement(tensors)
         alike = self._fits is not None and case == self._case and self._fits(*tensors)
-        if (
-            alike and self._recording and not _torch.tensors.is_intercepted()
-        ):  # which would miss kernels
+        # A dispatch mode would not see the kernels of a replay.
+        if alike and self._recording and not _torch.tensors.is_intercepted():
             self._recording.play(tensors)
         elif settings is None or any(_torch.tensors.is_wrapped(t) or t.is_neg() for t in tensors):
             self.erase()
@@ -147,7 +146,7 @@ class Tape:
 
 
 def _placement(tensors: Sequence[Tensor]) -> list[int]:
-    """What a recording assumes of their addresses: their alignment, and how they overlap."""
+    """Return what a recording assumes of the addresses: their alignment, and any overlap."""
     placement = [tensor.data_ptr() & 15 for tensor in tensors]
     if len(tensors) > 1 and checks.overlap(tensors[0], tensors[1]):
         placement.append(tensors[1].data_ptr() - tensors[0].data_ptr())

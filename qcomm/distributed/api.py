@@ -3,41 +3,25 @@
 Each checks its arguments on the caller's thread, and hands a job to its group's lane.
 """
 
-import functools
 import math
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qcomm._torch.compiler import never_compiled
 from qcomm.codec import ops
 from qcomm.collectives import arguments, jobs
 from qcomm.collectives.arguments import Group
 from qcomm.collectives.encoder import Encoder
 from qcomm.comm import agreement
 from qcomm.comm.lane import Job, lane_of
-from qcomm.comm.scope import Errand
+from qcomm.comm.scope import JobLabel
+from qcomm.distributed import tensor_lists
+from qcomm.distributed.error_feedback import ErrorFeedback
 from qcomm.formats import Format
-from qcomm.training import tensor_lists
-from qcomm.training.error_feedback import ErrorFeedback
-
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
-
-def never_compiled(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """`torch.compiler.disable`, without the second that importing the compiler takes."""
-
-    @functools.wraps(function)
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(function)(*args, **kwargs)
-        return function(*args, **kwargs)
-
-    return call
 
 
 @never_compiled
@@ -53,14 +37,14 @@ def all_reduce(
 ) -> dist.Work | None:
     """Sum or average `tensor` over the ranks, in place. All ranks end with the same bits.
 
-    Values are rounded twice, however many ranks there are: to `format` before the sum, and to
+    Values are quantized twice, however many ranks there are: to `format` before the sum, and to
     `gather_format` (by default `format`) after it. Ranks on several nodes first sum inside each
     node, exactly. A 2-D `DeviceMesh` of [nodes, ranks in a node] says which ranks share one.
 
     Args:
         tensor: one tensor, or a list of them on one device. They travel together, but each is
-            rounded as the hooks round a gradient, so a value that is zero on every rank stays zero.
-        error_feedback: a state that adds what rounding lost in each call to the next.
+            quantized as a hook's gradient is, so a value that is zero on every rank stays zero.
+        error_feedback: a state that adds what quantization lost in each call to the next.
 
     Returns:
         A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
@@ -86,9 +70,13 @@ def all_reduce(
     divisor = float(math.prod(each.size() for each in groups) if average else 1)
     if error_feedback or not isinstance(tensor, Tensor):
         reducer = error_feedback.reducer_for(tensors, groups) if error_feedback else None
-        return tensor_lists.start(tensors, groups, async_op, (fmt, gather_fmt), divisor, reducer)
-    job = functools.partial(jobs.all_reduce, tensor, divisor, fmt, gather_fmt)
-    return _run("all_reduce", job, groups, tensor, tensor, async_op, fmt, gather_fmt)
+        job = tensor_lists.job(tensors, (fmt, gather_fmt), divisor, reducer)
+        outputs = [each.detach() for each in tensors]
+        inputs = outputs[:1]
+    else:
+        (encoder, inputs), outputs = _encoder(tensor, fmt, gather_fmt), [tensor]
+        job = jobs.all_reduce(tensor, divisor, fmt, gather_fmt, encoder)
+    return _call("all_reduce", groups, job, outputs, inputs, async_op)
 
 
 @never_compiled
@@ -120,8 +108,9 @@ def reduce_scatter_tensor(
         return None
     ranks = groups[0].size()
     arguments.multiple("input", input, "output", output, ranks)
-    job = functools.partial(jobs.reduce_scatter, output, input, float(ranks if average else 1), fmt)
-    return _run("reduce_scatter", job, groups, output, input, async_op, fmt)
+    encoder, inputs = _encoder(input, fmt)
+    job = jobs.reduce_scatter(output, input, float(ranks if average else 1), fmt, encoder)
+    return _call("reduce_scatter", groups, job, [output], inputs, async_op)
 
 
 @never_compiled
@@ -151,8 +140,9 @@ def all_gather_into_tensor(
         return None
     ranks = groups[0].size()
     arguments.multiple("output_tensor", output_tensor, "input_tensor", input_tensor, ranks)
-    job = functools.partial(jobs.all_gather, output_tensor, input_tensor, fmt)
-    return _run("all_gather", job, groups, output_tensor, input_tensor, async_op, fmt)
+    encoder, inputs = _encoder(input_tensor, fmt)
+    job = jobs.all_gather(output_tensor, input_tensor, fmt, encoder)
+    return _call("all_gather", groups, job, [output_tensor], inputs, async_op)
 
 
 @never_compiled
@@ -169,7 +159,7 @@ def all_to_all_single(
     """Split `input` along its first dimension, send split r to rank r, and join what arrives.
 
     Splits may have any size, zero too. Without sizes they are equal. Each row, along the last
-    dimension, is rounded by itself, so NaN or a huge value in one never spoils another.
+    dimension, is quantized by itself, so NaN or a huge value in one never spoils another.
 
     Returns:
         A `Work` if `async_op`, and otherwise None. A rank outside `group` gets a warning and None.
@@ -194,8 +184,9 @@ def all_to_all_single(
         row=arguments.row_length(output, input),
     )
     is_even = not any(s is not None and len(s) for s in (output_split_sizes, input_split_sizes))
-    job = functools.partial(jobs.all_to_all, output, input, splits, is_even, fmt)
-    return _run("all_to_all", job, groups, output, input, async_op, fmt)
+    encoder, inputs = _encoder(input, fmt)
+    job = jobs.all_to_all(output, input, splits, is_even, fmt, encoder)
+    return _call("all_to_all", groups, job, [output], inputs, async_op)
 
 
 def _groups(operation: str, group: Group, most: int = 1) -> list[dist.ProcessGroup]:
@@ -205,20 +196,24 @@ def _groups(operation: str, group: Group, most: int = 1) -> list[dist.ProcessGro
     return groups
 
 
-def _run(
+def _call(
     collective: str,
-    make_job: Callable[[Encoder], Job],
     groups: Sequence[dist.ProcessGroup],
-    output: Tensor,
-    input: Tensor,
+    job: Job,
+    outputs: list[Tensor],
+    inputs: Sequence[Tensor],
     async_op: bool,
-    *formats: Format,
 ) -> dist.Work | None:
+    label = JobLabel(collective, inputs[0], "a direct call")
+    return lane_of(groups, outputs[0].device).call(
+        job, outputs, *inputs, label=label, async_op=async_op
+    )
+
+
+def _encoder(input: Tensor, *formats: Format) -> tuple[Encoder, list[Tensor]]:
+    """Return the encoder of one call, and the tensors that its job reads."""
     stochastic = [fmt for fmt in formats if fmt.is_stochastic]
-    seed = ops.draw_seed(stochastic[0], output.device) if stochastic else None
-    job = make_job(Encoder(str(dist.get_rank()), seed) if stochastic else Encoder())
-    lane, errand = lane_of(groups, output.device), Errand(collective, input, "a direct call")
-    if async_op:
-        return lane.start(job, [output], input, *([] if seed is None else [seed]), errand=errand)
-    lane.run(job, errand)
-    return None
+    seed = ops.draw_seed(stochastic[0], input.device) if stochastic else None
+    if seed is None:
+        return Encoder(), [input]
+    return Encoder(str(dist.get_rank()), seed), [input, seed]

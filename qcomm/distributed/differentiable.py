@@ -31,7 +31,7 @@ def all_to_all(
     """`all_to_all_single` into a new tensor, for embedding and mixture-of-experts exchange.
 
     Backward sends the gradient the other way as `backward_format` (by default `format`), and
-    treats the rounding as the identity. If one rank runs backward through this, all must. It
+    treats quantization as the identity. If one rank runs backward through this, all must. It
     traces under `torch.compile(fullgraph=True)`, with sizes that depend on data too.
 
     Returns:
@@ -71,7 +71,7 @@ def _checked_sizes(
     input_split_sizes: Sequence[int] | None,
     group: dist.ProcessGroup,
 ) -> tuple[list[int], list[int]]:
-    """The rows received and sent. An empty list stands for equal ones."""
+    """Return the rows received and sent. An empty list stands for equal splits."""
     world = group.size()
     arguments.splits("input_split_sizes", input_split_sizes, "x", x, world)
     sent = arguments.row_counts("input_split_sizes", input_split_sizes, world)
@@ -108,12 +108,12 @@ class _AllToAll(torch.autograd.Function):
         fmt: Format,
         backward_fmt: Format,
     ) -> Tensor:
-        ctx.way_back = (sent, received, group, backward_fmt, fmt)
+        ctx.backward_arguments = (sent, received, group, backward_fmt, fmt)
         return _exchange(x, received, sent, group, fmt)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None, None, None
+        return _AllToAll.apply(gradient, *ctx.backward_arguments), None, None, None, None, None
 
 
 def _kernel(
@@ -127,13 +127,13 @@ def _fake(x: Tensor, rows: int, *_: Any) -> Tensor:
     return x.new_empty(rows, *x.shape[1:])
 
 
-def _keep_way_back(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _keep_backward_arguments(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     x, _, received, sent, name, format, backward_format = inputs
-    ctx.way_back = x.shape[0], sent, received, name, backward_format, format
+    ctx.backward_arguments = x.shape[0], sent, received, name, backward_format, format
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
-    return _op(gradient, *ctx.way_back), None, None, None, None, None, None
+    return _op(gradient, *ctx.backward_arguments), None, None, None, None, None, None
 
 
 _op = ops.register(
@@ -142,5 +142,7 @@ _op = ops.register(
     _kernel,
     _fake,
 )
-torch.library.register_autograd(_op, _backward, setup_context=_keep_way_back, lib=ops.library)
+torch.library.register_autograd(
+    _op, _backward, setup_context=_keep_backward_arguments, lib=ops.library
+)
 _torch.c10d.keep_in_order(_op)

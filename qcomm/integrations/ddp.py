@@ -1,4 +1,8 @@
-"""Compress DistributedDataParallel's gradients. Each bucket is a job on the group's lane."""
+"""Compress DistributedDataParallel's gradients.
+
+`allreduce_hook` hands each bucket to `HookState.reduce_bucket`, which describes it as segments and
+starts a job on the group's lane. That job calls `Reducer.all_reduce`.
+"""
 
 # DDP rejects a hook whose annotations are strings: no `from __future__ import annotations` here.
 import math
@@ -14,31 +18,30 @@ from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch
+from qcomm._torch.compiler import never_compiled
 from qcomm.codec import backends
 from qcomm.collectives import arguments
 from qcomm.collectives.arguments import Group
 from qcomm.comm import agreement
 from qcomm.comm.lane import Lane, Work, lane_of
-from qcomm.comm.scope import Errand
-from qcomm.comm.topology import Network, Route
-from qcomm.distributed.api import never_compiled
+from qcomm.comm.route import Route
+from qcomm.comm.scope import JobLabel
 from qcomm.formats import Format
-from qcomm.integrations.ddp_accumulation import Accumulation
 from qcomm.integrations.ddp_guard import Guard
 from qcomm.integrations.ddp_parameters import Parameters, find_model
 from qcomm.metrics.monitor import Monitor
-from qcomm.training import checkpoint, overflow
-from qcomm.training.accumulation import Earlier
+from qcomm.training import checkpoint, migrations, overflow
+from qcomm.training.accumulation import Accumulation, Earlier
 from qcomm.training.checkpoint import Record
-from qcomm.training.feedback import Piece, Residuals
-from qcomm.training.gradients import Reducer, Reduction
-from qcomm.training.hook_state import GradientState, new_reducer
+from qcomm.training.gradients import Reduction
 from qcomm.training.placement import Placement
 from qcomm.training.policy import Formats, Overrides, Policy
+from qcomm.training.residuals import Piece
+from qcomm.training.state import HookedState
 from qcomm.training.steps import Steps
 
 
-class HookState(GradientState):
+class HookState(HookedState):
     """The state for `allreduce_hook`. `compress_ddp` describes the arguments.
 
     It can be made before there is a process group. On first use it finds the model that it was
@@ -64,15 +67,23 @@ class HookState(GradientState):
         grad_scaler: torch.amp.GradScaler | None = None,
         monitor: Monitor | None = None,
     ) -> None:
-        options = {"gather_format": gather_format or None, "overrides": overrides}
-        self._built = self._policy = Policy.of(format, start_step, **options)
-        self._reducer = new_reducer(error_feedback, grad_scaler, monitor)
+        policy = Policy.of(
+            format,
+            gather_format=gather_format or None,
+            overrides=overrides,
+            start_step=start_step,
+            error_feedback=error_feedback,
+            grad_scaler=grad_scaler,
+            monitor=monitor,
+        )
+        super().__init__(policy)
         if group is not None and not arguments.groups(group, most=2):
             raise ValueError("this rank is outside group; pass the group that DDP was given")
-        self._copied_from: tuple[int, int] | None = None  # a rank and a world size, once used
+        self._copied_from: tuple[int, int] | None = None  # (rank, world_size) of a used original
         self._begin(group)
 
     def _begin(self, group: Group) -> None:
+        _torch.ddp.record_hooked_models()
         self._parameters = Parameters()
         self._steps = Steps(self._reducer, self._parameters.arrived)
         self._accumulation = Accumulation(self._steps.before_gradients)
@@ -86,34 +97,21 @@ class HookState(GradientState):
         self._tensor_parallel: list[dist.ProcessGroup] = []
         self._groups: list[dist.ProcessGroup] = []  # outermost first
         self._device: torch.device | None = None  # of the gradients
-        self._models_group: dist.ProcessGroup | None = None  # when those were chosen
+        self._models_group: dist.ProcessGroup | None = None  # the model's, when `_groups` was set
         self._unchecked = True  # whether ranks have yet to compare their options
-        self._refusal: Exception | None = None
-        self._latest: Work | None = None  # of this pass's buckets
-        self._peaks: list[Tensor] = []  # one for each of them
+        self._disagreement: Exception | None = None
+        self._latest: Work | None = None  # the latest bucket of this pass
+        self._peaks: list[Tensor] = []  # the largest magnitude in each bucket of this pass
 
     def __getstate__(self) -> dict[str, Any]:
-        """Let a DDP model be copied or pickled, which as with any hook leaves it without one."""
-        return {
-            "reducer": self._reducer,
-            "policy": self._built._asdict(),
-            "formats": self._formats,
-            "placements": {name: each._asdict() for name, each in self._placements().items()},
-            "used_as": self._rank_in_job() if self._groups else self._copied_from,
-            "of_subclass": _public(vars(self)),
-        }
+        """Let a DDP model be copied or pickled. As with any hook, the copy runs none."""
+        used_as = self._rank_in_job() if self._groups else self._copied_from
+        return {**super().__getstate__(), "used_as": used_as}
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        if "reducer" not in fields:
-            fields = _from_release_1(fields)
-        self._reducer, self._copied_from = fields["reducer"], fields["used_as"]
-        self._built, self._formats = Policy(**fields["policy"]), fields.get("formats", {})
-        self._policy = self._in_force()
+    def _unpickled(self, placements: dict[str, Placement], fields: Mapping[str, Any]) -> None:
+        self._copied_from = fields["used_as"]
         self._begin(None)
-        self._parameters.accept(
-            {name: Placement(**each) for name, each in fields["placements"].items()}
-        )
-        vars(self).update(fields["of_subclass"])
+        self._parameters.accept(placements)
 
     @never_compiled
     def set_format(
@@ -135,16 +133,16 @@ class HookState(GradientState):
                 disagree. Nothing is changed.
             RuntimeError: it is called during backward.
         """
-        policy = self._asked_for(format, gather_format=gather_format, overrides=overrides)
+        self._set_format(format, gather_format=gather_format, overrides=overrides)
+
+    def _check_policy(self, policy: Policy) -> None:
         if self._groups and self._device:  # or else the first bucket makes both checks
-            lane_of(self._groups, self._device).run(lambda network: self._agree(network, policy))
+            lane_of(self._groups, self._device).run(lambda lane: self._agree(lane, policy))
             self._parameters.check_matches(policy)
-        self._policy, self._formats = policy, policy.changes_from(self._built)
 
     def _loaded(self) -> None:
         super()._loaded()
-        self._policy = self._in_force()
-        if self._policy.last_change:  # the step now decides the format
+        if self._policy.last_change:  # ranks that loaded different steps could mix formats
             self._unchecked = True
 
     def attach(self, model: DistributedDataParallel) -> None:
@@ -164,7 +162,8 @@ class HookState(GradientState):
 
     def reduce_bucket(self, bucket: Any) -> Future[Tensor]:
         """For `allreduce_hook` alone."""
-        alone = isinstance(bucket, tuple)  # optimize_ddp="python_reducer" has no buckets
+        # Under optimize_ddp="python_reducer", a bucket is one gradient and its parameter.
+        alone = isinstance(bucket, tuple)
         gradient, *parameters = bucket if alone else (bucket.buffer(), *bucket.parameters())
         model = self._bound_model(parameters[0])
         last = not alone and bucket.is_last()
@@ -183,13 +182,13 @@ class HookState(GradientState):
         if not _torch.autograd.in_backward():  # Join calls hooks outside backward
             if last:
                 self._end_pass()
-                self._steps.go_to(self._reducer.step + 1)  # as the other ranks' optimisers do
+                self._steps.go_to(self._reducer.step + 1)  # as the other ranks' optimizers do
         elif last or alone or model is None or model.skip_all_reduce_unused_params:
             _torch.autograd.after_backward(self._end_pass)
         return _torch.c10d.future_for_cpp(work)
 
     def _bound_model(self, parameter: Tensor) -> DistributedDataParallel | None:
-        """The model, with its ranks as they are now."""
+        """Return the model, if it can be found, and follow any change of its process group."""
         if self._copied_from:
             raise RuntimeError("a copied HookState has no process group; use state_dict() instead")
         if self._model and self._model() is None:  # a trainer may wrap its model anew for each run
@@ -237,20 +236,19 @@ class HookState(GradientState):
         self._groups, self._models_group, self._unchecked = groups, model.process_group, True
 
     def _lane(self, tensor: Tensor) -> Lane:
-        backends.resolve(tensor)  # it may refuse, which is better done on the caller's thread
+        backends.resolve(tensor)  # an unusable backend raises here, on the caller's thread
         self._device = self._device or tensor.device
         return lane_of(self._groups, tensor.device)
 
-    def _route(self, network: Network) -> Route:
+    def _route(self, lane: Lane) -> Route:
         if self._unchecked:
-            self._agree(network, self._policy)
+            self._agree(lane, self._policy)
             self._unchecked = False
-        return network.route
+        return lane.route
 
-    def _agree(self, network: Network, policy: Policy) -> None:
+    def _agree(self, lane: Lane, policy: Policy) -> None:
         settings = {"operation": "the DDP hook", **policy.settings(self.step)}
-        settings["error_feedback"] = self._reducer.residuals is not None
-        agreement.check(network.links, settings)
+        agreement.check(lane.links, settings)
 
     def _start(
         self,
@@ -272,18 +270,18 @@ class HookState(GradientState):
         counts_ranks = model is not None and _torch.ddp.divides_by_ranks_with_data(model)
         policy, earlier = self._policy.at(reducer.step), None
         if not gradient.is_sparse:
-            segments, names = self._parameters.segments(parameters, policy, packed=alone)
+            segments, names = self._parameters.segments(parameters, policy, is_row_major=alone)
             if names and reducer.residuals:
                 reducer.residuals.rename(names)
             earlier = self._accumulation.take(parameters, gradient, alone) if has_data else None
         settings = {"DDP's bucket (see bucket_cap_mb and skip_all_reduce_unused_params)": place}
 
-        def reduce(network: Network) -> None:
-            route = self._route(network)
-            ranks = _over_ranks(sum, has_data, network) if counts_ranks else route.size
-            if gradient.is_sparse:  # it is small already, so it goes as it is
+        def reduce(lane: Lane) -> None:
+            route = self._route(lane)
+            ranks = _over_ranks(sum, has_data, lane) if counts_ranks else route.size
+            if gradient.is_sparse:  # sparse gradients are small already, and are sent exactly
                 gradient.div_(ranks)
-                for link in network.links:
+                for link in lane.links:
                     dist.all_reduce(gradient, dist.ReduceOp.SUM, link.group)
             else:
                 held = Earlier(earlier, abstains=counts_ranks and not has_data)
@@ -294,26 +292,26 @@ class HookState(GradientState):
             if reducer.residuals:
                 self._peaks.append(overflow.peak(gradient))
 
-        def job(network: Network) -> None:
-            if self._refusal:  # the other ranks may have no more buckets to meet this one
-                raise self._refusal
+        def job(lane: Lane) -> None:
+            if self._disagreement:  # the other ranks may have no more buckets to meet this one
+                raise self._disagreement
             try:
-                reduce(network)
+                reduce(lane)
             except agreement.Disagreement as error:
-                self._refusal = error
+                self._disagreement = error
                 raise
 
-        errand = Errand("all_reduce", gradient, "the DDP hook")
+        label = JobLabel("all_reduce", gradient, "the DDP hook")
         inputs = [] if earlier is None else [earlier]
-        self._latest = lane.start(job, [gradient], *inputs, bare=True, errand=errand)
+        self._latest = lane.start(job, [gradient], *inputs, bare=True, label=label)
         return self._latest
 
     def _follow_ranks_with_data(self, lane: Lane, has_data: bool) -> None:
-        """Under `Join`, a rank that has run out of data runs no optimiser to count the steps by."""
+        """Under `Join`, a rank that has run out of data runs no optimizer to count the steps by."""
 
-        def highest(network: Network) -> int:
-            self._route(network)
-            return _over_ranks(max, self._reducer.step if has_data else -1, network)
+        def highest(_: Lane) -> int:
+            self._route(lane)
+            return _over_ranks(max, self._reducer.step if has_data else -1, lane)
 
         step = lane.run(highest)
         if step != self._reducer.step:
@@ -326,15 +324,14 @@ class HookState(GradientState):
         latest.wait()  # a disagreement is raised here, since DDP would make it a RuntimeError
         peaks, self._peaks = self._peaks, []
         overflowed = None
-        if peaks:  # DDP's own ranks hold the same averages, so they have all found the same
+        if peaks:  # data-parallel ranks hold the same averages, so they need not compare
             device = peaks[0].device
             highest = torch.stack([peak.to(device) for peak in peaks]).amax()
             overflowed = overflow.on_any_rank(~(highest < math.inf), self._tensor_parallel)
         self._reducer.end_pass(overflowed)
         self._accumulation.syncs = False
-        if (
-            _torch.autograd.in_backward()
-        ):  # DDP writes the gradients in a callback that is queued by now
+        # DDP writes the gradients in a callback that is queued by now, and so runs before ours.
+        if _torch.autograd.in_backward():
             _torch.autograd.after_backward(self._steps.after_pass)
 
     def _rank_in_job(self) -> tuple[int, int]:
@@ -349,10 +346,10 @@ class HookState(GradientState):
 
     def _read_version_1(self, state_dict: Mapping[str, Any]) -> Record:
         groups = self._groups or arguments.groups(self._chosen_group, most=2)
-        layout, rank = [level.size() for level in groups], 0
+        shape, rank = [level.size() for level in groups], 0
         for level in groups:
             rank = rank * level.size() + level.rank()
-        return checkpoint.read_version_1(state_dict, layout, rank, {}, lambda _: math.prod(layout))
+        return migrations.read_version_1(state_dict, shape, rank, {}, lambda _: math.prod(shape))
 
     def _accept(self, records: Sequence[Record]) -> dict[str, list[Piece]]:
         saved: dict[str, Placement] = {}
@@ -371,9 +368,9 @@ class HookState(GradientState):
         return min(dist.get_process_group_ranks(groups[0])) if groups else 0
 
 
-def _over_ranks(combine: Callable[[list[int]], int], ours: int, network: Network) -> int:
-    """On a GPU the host waits, as it does in DDP's own `Join`."""
-    for link in network.links:
+def _over_ranks(combine: Callable[[list[int]], int], ours: int, lane: Lane) -> int:
+    """Combine a number from every rank. A GPU's host waits, as it does in DDP's own `Join`."""
+    for link in lane.links:
         ours = combine(link.gather_ints(ours))
     return int(ours)
 
@@ -383,31 +380,9 @@ def _call_if_alive(method: "weakref.WeakMethod[Callable[[], None]]") -> None:
         alive()
 
 
-def _from_release_1(fields: dict[str, Any]) -> dict[str, Any]:
-    """What `HookState.__getstate__` gives, from what it gave in release 4212b55."""
-    residuals, ranks = fields["_residuals"], math.prod(fields["_layout"])
-    reducer = Reducer(residuals is not None, fields["_grad_scaler"])
-    pieces: dict[str, list[Piece]] = {}
-    for name, some in residuals.copies().items() if residuals else ():
-        pieces[name] = [checkpoint.in_new_units(piece, ranks) for piece in some]
-    reducer.restore(0, fields["_traffic"], Residuals(pieces))
-    placements = checkpoint.placements_of_version_1(fields["_shapes"], pieces)
-    return {
-        "reducer": reducer,
-        "policy": {"fmt": fields["_fmt"]},
-        "placements": {name: each._asdict() for name, each in placements.items()},
-        "used_as": (fields["_rank"], ranks),
-        "of_subclass": _public(fields),
-    }
-
-
-def _public(fields: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if not name.startswith("_")}
-
-
 @never_compiled
 def allreduce_hook(state: HookState, bucket: dist.GradBucket) -> Future[Tensor]:
-    """A DDP communication hook that averages gradients, rounding each parameter by itself.
+    """A DDP communication hook that averages gradients, quantizing each parameter by itself.
 
     Pass it to `register_comm_hook` with a `HookState`, or let `compress_ddp` do both.
 
@@ -439,16 +414,16 @@ def compress_ddp(
     Args:
         model: a `DistributedDataParallel`, or TorchRec's `DistributedModelParallel` for its dense
             part. Either may be compiled.
-        format: a format, or a schedule of them by first optimiser step, such as
+        format: a format, or a schedule of them by first optimizer step, such as
             `{0: "rot8", 100: "rot4"}`. By default, "rot5" after a warm-up in "rot8".
         gather_format: the format of the averaged gradients on their way back; by default `format`.
         overrides: other formats for some parameters, both ways, such as `{"*.bias": "fp32"}`. Keys
             are shell patterns of names, and the first that matches wins.
-        start_step: send this many optimiser steps uncompressed first.
+        start_step: send this many optimizer steps uncompressed first.
         group: a 2-D `DeviceMesh` of the model's ranks, [nodes, ranks in a node], to say which
             ranks share a node. By default, qcomm finds that out.
-        error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
-            a little over four bytes for each parameter between them.
+        error_feedback: add what quantization lost in each step to the next. The ranks of a node
+            keep a little over four bytes for each parameter between them.
         grad_scaler: the scaler, if there is one, so that residuals follow its scale and its skips.
         monitor: a `Monitor`, to record the error of what is sent.
 

@@ -22,13 +22,13 @@ _NAMED = 4  # the most parameters that an error names
 
 class Guard:
     def __init__(self, model: DistributedDataParallel) -> None:
-        # Of every parameter that has been seen to need a gradient.
+        # The autograd node of every parameter that has been seen to need a gradient.
         self._nodes: dict[Tensor, Node] = {p: get_gradient_edge(p).node for p in _trained(model)}
         self._passed: _Snapshot | None = None
         self._traps: list[tuple[Node, RemovableHandle]] = []  # a node lasts while it is held
 
     def check(self, model: DistributedDataParallel, arrived: Set[Tensor]) -> None:
-        """`arrived` are those that the hook has had. This must not run inside it."""
+        """`arrived` are the parameters that the hook has seen. Never call this inside the hook."""
         if self._passed and self._passed.holds(model, arrived):
             return
 
@@ -64,15 +64,14 @@ def _refuse(model: "weakref.ref[DistributedDataParallel]", names: list[str], new
 
 
 class _Snapshot:
-    """Finding a node takes far longer than noticing the changes that come with a new one."""
+    """A cheap summary of a model that changes whenever a parameter gets a new autograd node."""
 
     def __init__(
         self, model: DistributedDataParallel, trained: Iterable[Tensor], arrived: Set[Tensor]
     ) -> None:
         self._modules, self._trained = list(model.module.modules()), list(trained)
-        self._members = _torch.modules.own_members(
-            self._modules
-        )  # held, so that their ids stay theirs
+        # The members are held so that their ids are not reused.
+        self._members = _torch.modules.own_members(self._modules)
         self._parameters = [each for each in self._members if isinstance(each, Tensor)]
         self._summary = self._summarise(model, arrived)
 

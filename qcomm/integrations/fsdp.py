@@ -10,50 +10,65 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qcomm import _torch
+from qcomm._torch.compiler import never_compiled
 from qcomm._torch.fsdp import ShardedGroup
-from qcomm.distributed.api import never_compiled
 from qcomm.formats import Format
-from qcomm.integrations.fsdp_collectives import Gradients, Replicas
-from qcomm.integrations.fsdp_meshes import Meshes
+from qcomm.integrations.fsdp_collectives import Context, ReduceScatter, ReplicaGroup
 from qcomm.integrations.fsdp_passes import Passes
 from qcomm.metrics.monitor import Monitor
-from qcomm.training import checkpoint, placement
+from qcomm.training import checkpoint, migrations, placement
 from qcomm.training.checkpoint import Record
-from qcomm.training.feedback import Piece
-from qcomm.training.gradients import Reducer
-from qcomm.training.hook_state import GradientState, new_reducer
 from qcomm.training.placement import Placement
-from qcomm.training.policy import Formats, Overrides, Policy, spellings
+from qcomm.training.policy import Formats, Overrides, Policy, aliases
+from qcomm.training.residuals import Piece
+from qcomm.training.state import HookedState
 from qcomm.training.steps import Steps
 
 
-class FSDPState(GradientState):
+class FSDPState(HookedState):
     """What `compress_fsdp` returns, and the only way to get one.
 
-    From when it has a `param_format`, its counters cover the parameters' all-gathers too.
+    Once it has a `param_format`, its counters cover the parameters' all-gathers too.
     """
 
     _kind = "FSDP2"
 
-    def __init__(
-        self,
-        reducer: Reducer,
-        steps: Steps,
-        placements: Mapping[str, Placement],
-        gradients: Mapping[str, Gradients],
-        meshes: Meshes,
-    ) -> None:
-        self._reducer, self._known, self._gradients = reducer, placements, gradients
-        self._steps, self._built = steps, meshes.policy
-        self._meshes: Meshes | None = meshes
+    def __init__(self, model: nn.Module, groups: Sequence[ShardedGroup], policy: Policy) -> None:
+        super().__init__(policy)
+        for group in groups:
+            group.module.reshard()  # after a forward pass, it may hold its unsharded parameters
+        names: dict[Tensor, str] = {p: name for name, p in _torch.modules.named_parameters(model)}
+        names_by_group = {group: _names_in(group, names) for group in groups}
+        reducer = self._reducer
+        self._steps = Steps(reducer, lambda: [p for g in groups for p in g.sharded_parameters])
+        settings = {
+            "operation": "compress_fsdp",
+            "sharded modules": len(groups),
+            "length": sum(parameter.numel() for parameter in names),
+        }
+        by_name = {names[parameter]: each for parameter, each in aliases(model).items()}
+        context = Context(policy, reducer, self._steps, by_name, groups, settings)
+        _warn_of_custom_collectives(groups, with_all_gather=policy.param_fmt is not None)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """FSDP's modules cannot be copied."""
-        fields = {k: v for k, v in vars(self).items() if k not in ("_steps", "_built")}
-        return {**fields, "_gradients": {}, "_meshes": None}
+        self._context: Context | None = context
+        self._known = {name: Placement.whole(parameter.shape) for parameter, name in names.items()}
+        self._scatters: dict[str, ReduceScatter] = {}  # by parameter
+        passes = Passes(reducer, self._steps, model, groups)
+        for group, own in names_by_group.items():
+            self._known |= zip(own, _placements(group), strict=True)
+            scatter = ReduceScatter(context, group, own)
+            self._scatters |= dict.fromkeys(own, scatter)
+            group.module.set_custom_reduce_scatter(scatter)
+            group.before_reducing(functools.partial(passes.begin, scatter))
+            group.after_last_backward(functools.partial(passes.finish, scatter))
+            if group.replicas > 1:
+                group.replace_replica_group(functools.partial(ReplicaGroup, scatter=scatter))
+            scatter.choose_all_gather()
 
-    def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(fields, _steps=Steps(fields["_reducer"], tuple))
+    def _unpickled(self, placements: dict[str, Placement], fields: Mapping[str, Any]) -> None:
+        """A copy serves no model, since FSDP's modules cannot be copied."""
+        self._context, self._known, self._scatters = None, placements, {}
+        self._steps = Steps(self._reducer, tuple)
 
     @never_compiled
     def set_format(
@@ -75,35 +90,39 @@ class FSDPState(GradientState):
                 no parameter, or the ranks disagree. Nothing is changed.
             RuntimeError: it is called during backward, or on a state that serves no model.
         """
-        meshes, modules = self._meshes, dict.fromkeys(self._gradients.values())
-        if meshes is None or any(each.sharded.collectives[0] is not each for each in modules):
+        self._set_format(format, param_format=param_format, overrides=overrides)
+        self._apply_policy()
+
+    def _check_policy(self, policy: Policy) -> None:
+        scatters = set(self._scatters.values())
+        if not self._context or any(each.sharded.collectives[0] is not each for each in scatters):
             raise RuntimeError(
                 "this FSDPState is a copy, or its collectives were replaced; call set_format on "
                 "what the last compress_fsdp returned"
             )
-        meshes.adopt(self._asked_for(format, param_format=param_format, overrides=overrides))
-        self._formats = meshes.policy.changes_from(self._built)
-        self._gather_parameters()
+        self._context.check(policy)
 
     def _loaded(self) -> None:
         super()._loaded()
-        if self._meshes:
-            self._meshes.restore(self._in_force())
-            self._gather_parameters()
+        self._apply_policy()
+        if self._context and (self._policy.last_change or self._policy.param_fmt):
+            self._context.check_later()  # ranks that loaded different steps could mix formats
 
-    def _gather_parameters(self) -> None:
-        for each in dict.fromkeys(self._gradients.values()):
-            each.gather_parameters()
+    def _apply_policy(self) -> None:
+        if self._context:
+            self._context.policy = self._policy
+        for scatter in dict.fromkeys(self._scatters.values()):
+            scatter.choose_all_gather()
 
     def _placements(self) -> Mapping[str, Placement]:
         return self._known
 
     def _read_version_1(self, state_dict: Mapping[str, Any]) -> Record:
         def divisor(name: str) -> float:
-            return self._gradients[name].divisors()[0] if name in self._gradients else 1
+            return self._scatters[name].divisors()[0] if name in self._scatters else 1
 
-        layout = list(next(iter(self._gradients.values())).sharded.mesh.shape)
-        return checkpoint.read_version_1(state_dict, layout, dist.get_rank(), self._known, divisor)
+        shape = list(next(iter(self._scatters.values())).sharded.mesh.shape)
+        return migrations.read_version_1(state_dict, shape, dist.get_rank(), self._known, divisor)
 
     def _accept(self, records: Sequence[Record]) -> dict[str, list[Piece]]:
         pieces: dict[str, list[Piece]] = {}
@@ -116,7 +135,7 @@ class FSDPState(GradientState):
         return pieces
 
     def _first_rank(self, name: str) -> int:
-        return int(self._gradients[name].sharded.mesh.mesh.min())
+        return int(self._scatters[name].sharded.mesh.mesh.min())
 
 
 def compress_fsdp(
@@ -136,16 +155,17 @@ def compress_fsdp(
     replaces it.
 
     Args:
-        format: a format, or a schedule of them by first optimiser step, such as
+        format: a format, or a schedule of them by first optimizer step, such as
             `{0: "rot8", 100: "rot4"}`. By default, "rot5" after a warm-up in "rot8".
-        param_format: also send parameters in this format. The model then computes with rounded
-            weights, while the optimiser keeps exact ones.
+        param_format: also send parameters in this format. The model then computes with quantized
+            weights, while the optimizer keeps exact ones.
         overrides: other formats for some gradients, such as `{"*.bias": "fp32"}`. Keys are shell
             patterns of names, and the first that matches wins. One that is "bf16", "fp16" or "fp32"
             also replaces a narrower `param_format`.
-        start_step: send this many optimiser steps uncompressed first.
-        error_feedback: add what rounding lost in each step to the next. The ranks of a node keep
-            four bytes for each parameter of the whole model between them; on one node, each does.
+        start_step: send this many optimizer steps uncompressed first.
+        error_feedback: add what quantization lost in each step to the next. The ranks of a node
+            keep four bytes for each parameter of the whole model between them; on one node, each
+            rank does.
         grad_scaler: the scaler, if there is one, so that residuals follow its scale and its skips.
         monitor: a `Monitor`, to record the error of the gradients sent.
 
@@ -159,8 +179,15 @@ def compress_fsdp(
             that were sharded together, or the ranks disagree.
         NotImplementedError: a module shards its parameters over several meshes.
     """
-    policy = Policy.of(format, start_step, param_format=param_format, overrides=overrides)
-    reducer = new_reducer(error_feedback, grad_scaler, monitor)
+    policy = Policy.of(
+        format,
+        param_format=param_format,
+        overrides=overrides,
+        start_step=start_step,
+        error_feedback=error_feedback,
+        grad_scaler=grad_scaler,
+        monitor=monitor,
+    )
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     groups = _torch.fsdp.sharded_groups(model)
@@ -168,36 +195,7 @@ def compress_fsdp(
         raise ValueError(
             f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first"
         )
-
-    for group in groups:
-        group.module.reshard()  # after a forward pass, it may hold its unsharded parameters
-    names: dict[Tensor, str] = {p: name for name, p in _torch.modules.named_parameters(model)}
-    own_names = {group: _names_in(group, names) for group in groups}
-    settings = {
-        "operation": "compress_fsdp",
-        "error_feedback": error_feedback,
-        "sharded modules": len(groups),
-        "length": sum(parameter.numel() for parameter in names),
-    }
-    spelt = {names[parameter]: each for parameter, each in spellings(model).items()}
-    steps = Steps(reducer, lambda: [p for group in groups for p in group.sharded_parameters])
-    meshes = Meshes(reducer, steps, policy, spelt, groups, settings)
-    _warn_of_custom_collectives(groups, with_all_gather=policy.param_fmt is not None)
-
-    placements = {name: Placement.whole(parameter.shape) for parameter, name in names.items()}
-    by_name: dict[str, Gradients] = {}
-    passes = Passes(reducer, steps, model, groups)
-    for group, own in own_names.items():
-        placements |= zip(own, _placements(group), strict=True)
-        gradients = Gradients(meshes, group, own)
-        by_name |= dict.fromkeys(own, gradients)
-        group.module.set_custom_reduce_scatter(gradients)
-        group.before_reducing(functools.partial(passes.begin, gradients))
-        group.after_last_backward(functools.partial(passes.finish, gradients))
-        if group.replicas > 1:
-            group.replace_replica_group(functools.partial(Replicas, gradients=gradients))
-        gradients.gather_parameters()
-    return FSDPState(reducer, steps, placements, by_name, meshes)
+    return FSDPState(model, groups, policy)
 
 
 def _names_in(group: ShardedGroup, names: Mapping[Tensor, str]) -> list[str]:
@@ -242,5 +240,5 @@ def _warn_of_custom_collectives(groups: Sequence[ShardedGroup], with_all_gather:
                 f"compress_fsdp replaces the model's custom collective {kind.__name__}, which no "
                 "longer runs",
                 RuntimeWarning,
-                stacklevel=3,
+                stacklevel=4,
             )

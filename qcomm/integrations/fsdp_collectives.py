@@ -4,36 +4,101 @@ FSDP runs them on streams of its own, so they stay on whichever stream is curren
 """
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from qcomm import _torch
 from qcomm._torch.fsdp import ShardedGroup
 from qcomm.collectives import arguments
-from qcomm.collectives.all_gather import all_gather
-from qcomm.collectives.encoder import Encoder
-from qcomm.comm import agreement
-from qcomm.comm.lane import lane_of
+from qcomm.comm import agreement, topology
+from qcomm.comm.lane import Lane, lane_of
 from qcomm.comm.link import all_gather_single
-from qcomm.comm.scope import Errand
-from qcomm.comm.tape import Tape
-from qcomm.comm.topology import Network
+from qcomm.comm.route import Route
+from qcomm.comm.scope import JobLabel
 from qcomm.formats import Format
-from qcomm.integrations.fsdp_meshes import Meshes
-from qcomm.training.gradients import Reduction
-from qcomm.training.layout import Layout, Segment, no_wider, parts
-from qcomm.training.policy import FP32, OFF, Policy, Spellings
+from qcomm.training.gradients import Reducer, Reduction
+from qcomm.training.layout import Segment
+from qcomm.training.policy import FP32, OFF, Aliases, Policy
+from qcomm.training.steps import Steps
+from qcomm.training.weights import WeightGather
 
 _NAMED = 4  # the most parameters that an error names
 _HOOK = "the FSDP2 hook"
 
 
+class Context:
+    """What the collectives of one `compress_fsdp` share. Making it is a collective on each mesh.
+
+    `settings` are what ranks must agree on besides the policy.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        reducer: Reducer,
+        steps: Steps,
+        aliases: Mapping[str, Aliases],
+        groups: Sequence[ShardedGroup],
+        settings: agreement.Settings,
+    ) -> None:
+        self.policy, self.reducer, self.aliases = policy, reducer, aliases
+        self._steps, self._settings = steps, settings
+        self._devices: dict[DeviceMesh, torch.device] = {each.mesh: each.device for each in groups}
+        self._spans_nodes: dict[DeviceMesh, bool] = {}
+        self._routes: dict[tuple[DeviceMesh, dist.ProcessGroup], Route] = {}
+        for mesh in self._devices:
+            self._agree(mesh, policy)
+            self._spans_nodes[mesh] = self._lane(mesh).run(lambda e: topology.spans_nodes(e.links))
+            for group in mesh.get_all_groups():
+                self.route(mesh, group)
+        policy.check_matches(aliases)
+        self._unchecked = set(self._devices)  # some ranks may yet load a state
+
+    def check(self, policy: Policy) -> None:
+        for mesh in self._devices:
+            self._agree(mesh, policy)
+        policy.check_matches(self.aliases)
+
+    def check_later(self) -> None:
+        """Make the ranks compare their policies before each mesh's next collective."""
+        self._unchecked = set(self._devices)
+
+    def policy_now(self, mesh: DeviceMesh) -> Policy:
+        """Return this step's policy, for a collective on `mesh`."""
+        self._steps.infer_step()
+        if self._unchecked and mesh in self._unchecked:
+            self._agree(mesh, self.policy)
+            self._unchecked.remove(mesh)
+        return self.policy.at(self.reducer.step)
+
+    def route(self, mesh: DeviceMesh, group: dist.ProcessGroup) -> Route:
+        """If the mesh spans nodes, a group that lies inside one node quantizes nothing."""
+
+        def find(lane: Lane) -> Route:
+            route = lane.route
+            is_exact = lane.is_on_one_node and self._spans_nodes[mesh]
+            return topology.as_one_node(route) if is_exact else route
+
+        route = self._routes.get((mesh, group))
+        if route is None:
+            route = self._routes[mesh, group] = lane_of([group], self._devices[mesh]).run(find)
+        return route
+
+    def _agree(self, mesh: DeviceMesh, policy: Policy) -> None:
+        settings = {**self._settings, **policy.settings(self._steps.next)}
+        self._lane(mesh).run(lambda lane: agreement.check(lane.links, settings))
+
+    def _lane(self, mesh: DeviceMesh) -> Lane:
+        return lane_of(mesh.get_all_groups(), self._devices[mesh])
+
+
 def segments_of(sharded: ShardedGroup, names: Sequence[str]) -> list[Segment]:
-    """One for each parameter's shard, in fp32."""
+    """Return a segment for each parameter's shard, in fp32."""
     return [
         Segment.of(name, torch.empty(cut.shape, device="meta"), FP32, FP32, cut.dim, sharded.shards)
         for name, cut in zip(names, sharded.cuts, strict=True)
@@ -41,46 +106,45 @@ def segments_of(sharded: ShardedGroup, names: Sequence[str]) -> list[Segment]:
 
 
 class _Collective:
-    def __init__(self, meshes: Meshes, sharded: ShardedGroup, names: list[str]) -> None:
-        self.meshes, self._reducer, self.sharded = meshes, meshes.reducer, sharded
-        self._routes, self._names = meshes.routes[sharded.mesh], names
-        self._policy = OFF  # that the segments follow
-        self._segments = segments_of(sharded, names)
-        self._width = sum(segment.width for segment in self._segments)
+    def __init__(self, context: Context, sharded: ShardedGroup, names: list[str]) -> None:
+        self.context, self._reducer, self.sharded = context, context.reducer, sharded
+        self._names, self._segments = names, segments_of(sharded, names)
+        self._policy = OFF  # the one that gave the segments their formats
 
-    def _follow_policy(self, formats: Callable[[Policy, Spellings], tuple[Format, Format]]) -> bool:
-        """Give the segments this step's formats, and say whether those are another policy's."""
-        policy = self.meshes.current(self._routes)
+    def _follow_policy(self, formats: Callable[[Policy, Aliases], tuple[Format, Format]]) -> bool:
+        """Give the segments this step's formats. Return whether the policy has changed."""
+        policy = self.context.policy_now(self.sharded.mesh)
         if policy == self._policy:
             return False
-        self._policy, spellings = policy, self.meshes.spellings
-        self._segments = [s.in_formats(*formats(policy, spellings[s.name])) for s in self._segments]
+        self._policy, aliases = policy, self.context.aliases
+        self._segments = [s.in_formats(*formats(policy, aliases[s.name])) for s in self._segments]
         return True
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(size, dtype=dtype, device=device)
 
 
-class Gradients(_Collective):
+class ReduceScatter(_Collective):
     """One module's reduce-scatter, and under HSDP the all-reduce that follows it."""
 
-    _indices: list[int] | None = None  # of the parameters that have gradients this time
+    _indices: list[int] | None = None  # of the parameters that have gradients in this pass
     _reduced: Sequence[Segment] = ()  # their segments
     _settings: agreement.Settings
-    _rounded = False  # by the reduce-scatter
+    _is_lossy = False  # whether the latest reduce-scatter quantized anything
 
-    def gather_parameters(self) -> None:
-        """Give the module the all-gather that the policy needs."""
+    def choose_all_gather(self) -> None:
+        """Give the module qcomm's all-gather if the policy needs it, and otherwise torch's."""
         gather = self.sharded.collectives[1]
-        if isinstance(gather, AllGather) and gather.meshes is self.meshes:
+        if isinstance(gather, AllGather) and gather.context is self.context:
             return
-        if self.meshes.policy.param_fmt:
-            gather = AllGather(self.meshes, self.sharded, self._names)
+        if self.context.policy.param_fmt:
+            gather = AllGather(self.context, self.sharded, self._names)
             self.sharded.module.set_custom_all_gather(gather)
-        elif isinstance(gather, AllGather):  # from an earlier call
+        elif isinstance(gather, AllGather):  # from an earlier `compress_fsdp`
             self.sharded.use_torchs_all_gather()
 
     def expect(self, indices: list[int]) -> None:
+        """Prepare for a buffer that holds the gradients of these parameters."""
         if self._follow_policy(Policy.gradient_formats) or indices != self._indices:
             self._indices, self._reduced = indices, [self._segments[index] for index in indices]
             self._settings = _naming(self._reduced)
@@ -88,7 +152,7 @@ class Gradients(_Collective):
             _warn(self.sharded, "gradients", "its reduce-scatter was replaced after compress_fsdp")
 
     def divisors(self) -> tuple[float, float, float]:
-        """By what FSDP has yet to divide: before the reduce-scatter, after it, and after both."""
+        """Return FSDP's remaining divisor: before the reduce-scatter, after it, and after both."""
         scatter_op, all_reduce_op, last = self.sharded.dividing()
         middle = last * _divisor(all_reduce_op, self.sharded.replicas)
         return middle * _divisor(scatter_op, self.sharded.shards), middle, last
@@ -101,20 +165,23 @@ class Gradients(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=1)
+        route = self.context.route(self.sharded.mesh, group)
+        reduction = self._reduction(group, op, stages_done=1)
         reduction = reduction._replace(noise_key=f"replica {self.sharded.replica}")
         lane_of([group], output_tensor.device).run(
             lambda _: self._reducer.reduce_scatter(route, output_tensor, input_tensor, reduction),
-            Errand("reduce_scatter", input_tensor, _HOOK),
+            JobLabel("reduce_scatter", input_tensor, _HOOK),
         )
-        self._rounded = route.crosses
+        self._is_lossy = route.crosses
 
     def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
-        route, reduction = self._routes.of(group), self._reduction(group, op, stages_done=2)
-        reduction = reduction._replace(observed=not self._rounded)  # a monitor skips the middle
+        route = self.context.route(self.sharded.mesh, group)
+        # Of three quantizations, a monitor sees the first and the last.
+        reduction = self._reduction(group, op, stages_done=2)
+        reduction = reduction._replace(monitors_first=not self._is_lossy)
         lane_of([group], shard.device).run(
             lambda _: self._reducer.all_reduce(route, shard, reduction),
-            Errand("all_reduce", shard, _HOOK),
+            JobLabel("all_reduce", shard, _HOOK),
         )
 
     def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
@@ -123,17 +190,17 @@ class Gradients(_Collective):
         return Reduction(self._reduced, divisor, self._settings, later, is_off=self._policy.is_off)
 
 
-class Replicas:
+class ReplicaGroup:
     """Stands in for HSDP's group of replicas, since FSDP takes no custom all-reduce.
 
-    In all else it is that group, even as a key in torch's tables.
+    Apart from `allreduce` it behaves as that group, even as a key in torch's tables.
     """
 
-    def __init__(self, group: dist.ProcessGroup, gradients: Gradients) -> None:
-        self.group, self._gradients = group, gradients
+    def __init__(self, group: dist.ProcessGroup, scatter: ReduceScatter) -> None:
+        self.group, self._scatter = group, scatter
 
     def allreduce(self, tensors: Sequence[Tensor], options: Any) -> None:
-        self._gradients.all_reduce(tensors[0], self.group, options.reduceOp)
+        self._scatter.all_reduce(tensors[0], self.group, options.reduceOp)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.group, name)
@@ -146,8 +213,12 @@ class Replicas:
 
 
 class AllGather(_Collective):
-    _parts: list[tuple[slice, Layout]] | None = None
-    _tape: Tape
+    """One module's all-gather of parameters."""
+
+    def __init__(self, context: Context, sharded: ShardedGroup, names: list[str]) -> None:
+        super().__init__(context, sharded, names)
+        self._numel = sum(segment.width for segment in self._segments)
+        self._gather: WeightGather | None = None
 
     def __call__(
         self,
@@ -156,60 +227,35 @@ class AllGather(_Collective):
         group: dist.ProcessGroup,
         async_op: bool = False,
     ) -> dist.Work | None:
-        route = self._routes.of(group)
-        # What forward computed with must reach backward as it is: in the same format, and not
-        # rounded a second time.
+        route, count = self.context.route(self.sharded.mesh, group), self._reducer.count
+        # Backward must see the weights that forward did: in the same format, and quantized once.
         if not _torch.autograd.in_backward() and self._follow_policy(_weight_formats):
-            self._parts = None
-        plain = route.fewest_bytes("all_gather", output_tensor)
+            self._gather = None
         if (
             not route.crosses
             or (self._policy.param_fmt or FP32).dtype is torch.float32
             or self.sharded.gathers_again
             or not self._holds_weights(input_tensor)
         ):
-            self._reducer.traffic.add(route.ring_bytes(output_tensor.nbytes), plain)
+            plain = route.fewest_bytes("all_gather", output_tensor)
+            count.add(route.ring_bytes(output_tensor.nbytes), plain)
             return all_gather_single(output_tensor, input_tensor, group, async_op)
-        if self._parts is None:
-            formats = (no_wider(each.fmt, input_tensor.dtype) for each in self._segments)
-            segments = [s.in_formats(f, f) for s, f in zip(self._segments, formats, strict=True)]
-            self._parts = [
-                (span, Layout(some, output_tensor.device))
-                for span, some in parts(segments, route.size)
-            ]
-            self._tape = Tape()
-        layouts, tape = self._parts, self._tape
-
-        def gather(output: Tensor, input: Tensor) -> None:
-            rows = output.view(route.size, len(input))
-            with self._reducer.counting(route, plain):
-                for span, layout in layouts:
-                    with route.scratch:
-                        ours = layout.pad(input[None, span], route)[0]
-                        padded = layout.room_for(rows[:, span], route)
-                        for run, fmt, _ in layout.runs():
-                            all_gather(route, padded[:, run], ours[run], fmt, Encoder())
-                        layout.unpad(padded, rows[:, span])
-
-        def job(network: Network) -> None:
-            if route.can_be_taped:
-                tape.run(route, gather, output_tensor, input_tensor)
-            else:
-                gather(output_tensor, input_tensor)
-
-        lane = lane_of([group], output_tensor.device)
-        errand = Errand("all_gather", input_tensor, _HOOK)
-        if async_op:
-            return lane.start(job, [output_tensor], errand=errand)
-        lane.run(job, errand)
-        return None
+        if self._gather is None or self._gather.route is not route:
+            self._gather = WeightGather(route, self._segments, input_tensor, count)
+        gather = self._gather
+        return lane_of([group], output_tensor.device).call(
+            lambda _: gather.run(output_tensor, input_tensor),
+            [output_tensor],
+            label=JobLabel("all_gather", input_tensor, _HOOK),
+            async_op=async_op,
+        )
 
     def _holds_weights(self, input: Tensor) -> bool:
         if not input.is_floating_point() or input.element_size() == 1:
             _warn(self.sharded, "parameters", "FSDP gathers them as raw bytes; give them one dtype")
         elif not self.sharded.gathers_as_stored:
             _warn(self.sharded, "parameters", "a tensor subclass chooses what FSDP gathers")
-        elif input.numel() != self._width:
+        elif input.numel() != self._numel:
             _warn(
                 self.sharded, "parameters", "this torch lays them out in a new way; upgrade qcomm"
             )
@@ -218,7 +264,7 @@ class AllGather(_Collective):
         return False
 
 
-def _weight_formats(policy: Policy, names: Spellings) -> tuple[Format, Format]:
+def _weight_formats(policy: Policy, names: Aliases) -> tuple[Format, Format]:
     fmt = policy.weight_format(names)
     return fmt, fmt
 

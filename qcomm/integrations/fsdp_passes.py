@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from qcomm import _torch
 from qcomm._torch.fsdp import ShardedGroup
-from qcomm.integrations.fsdp_collectives import Gradients
+from qcomm.integrations.fsdp_collectives import ReduceScatter
 from qcomm.training import overflow
 from qcomm.training.gradients import Reducer
 from qcomm.training.steps import Steps
@@ -21,25 +21,24 @@ class Passes:
         self, reducer: Reducer, steps: Steps, model: nn.Module, groups: Sequence[ShardedGroup]
     ) -> None:
         self._reducer, self._steps, self._groups = reducer, steps, groups
-        self._unsearched: weakref.ref[nn.Module] | None = weakref.ref(model)
-        self._unfinished: set[Gradients] = set()
+        self._model_to_search: weakref.ref[nn.Module] | None = weakref.ref(model)
+        self._unfinished: set[ReduceScatter] = set()
         sharded = {parameter: None for group in groups for parameter in group.parameters}
         self._ignored = [parameter for parameter in model.parameters() if parameter not in sharded]
         self._levels = overflow.levels_of(dict.fromkeys(each.device_mesh for each in sharded))
 
-    def begin(self, gradients: Gradients, indices: list[int]) -> None:
+    def begin(self, scatter: ReduceScatter, indices: list[int]) -> None:
         self._steps.before_gradients()
-        self._reducer.begin_pass(gradients.sharded.device)
-        self._unfinished.add(gradients)
-        gradients.expect(indices)
+        self._reducer.begin_pass(scatter.sharded.device)
+        self._unfinished.add(scatter)
+        scatter.expect(indices)
 
-    def finish(self, gradients: Gradients) -> None:
-        self._unfinished.discard(gradients)
+    def finish(self, scatter: ReduceScatter) -> None:
+        self._unfinished.discard(scatter)
         if self._unfinished or not self._reducer.in_pass:
             return
-        if (
-            _torch.autograd.in_backward()
-        ):  # FSDP may yet reduce a module whose inputs needed no gradient
+        # FSDP may yet reduce a module whose inputs needed no gradient.
+        if _torch.autograd.in_backward():
             _torch.autograd.after_backward(self._end)
         else:  # as in a pipeline's schedule
             self._end()
@@ -60,7 +59,9 @@ class Passes:
         )
 
     def _warn_of_later_sharding(self) -> None:
-        model, self._unsearched = self._unsearched() if self._unsearched else None, None
+        """Search the model once, after its first pass."""
+        model = self._model_to_search() if self._model_to_search else None
+        self._model_to_search = None
         later = 0 if model is None else len(_torch.fsdp.sharded_groups(model)) - len(self._groups)
         if later > 0:
             warnings.warn(

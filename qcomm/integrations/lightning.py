@@ -35,8 +35,8 @@ class CompressionCallback(_Callback):
 
     def __init__(self, format: Formats | None = None, **options: Any) -> None:
         self._compression = Compression(format, options)
-        self._loaded: dict[str, Any] | None = None  # until there is a hook to take it
-        self._fitted: int | None = None  # the id of the module
+        self._loaded: dict[str, Any] | None = None  # a loaded state, until there is a hook for it
+        self._fitted: int | None = None  # the id of the module of the latest `fit`
 
     @property
     def state(self) -> HookState | FSDPState | None:
@@ -47,7 +47,7 @@ class CompressionCallback(_Callback):
         earlier = self.state if self._compression.is_hooked else None
         scaler = getattr(trainer.precision_plugin, "scaler", None)
         state = self._compression.hook(trainer.strategy.model, scaler)
-        # Each `fit` wraps the model anew, and one trainer's go on from each other.
+        # Each `fit` wraps the model anew. A trainer's later `fit` continues its earlier one.
         goes_on = trainer.global_step and self._fitted == id(pl_module)
         if earlier is not None and earlier is not state and goes_on:
             state.load_state_dict(earlier.state_dict())

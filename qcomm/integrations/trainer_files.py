@@ -36,7 +36,7 @@ def load(state: HookState | FSDPState, folder: Folder, name: str, trainers_step:
     for number in range(rank, header["world_size"], world):
         saved = ours if number == rank else _read(_path(folder, name, number))
         if saved is None or any(saved[key] != value for key, value in header.items()):
-            missing = number  # or left from an earlier save
+            missing = number  # the file is absent, or left from an earlier save
         else:
             ranks[str(number)] = saved["ranks"].get(str(number))
     if absent := [number for number in _from_all(missing) if number is not None]:

@@ -1,7 +1,6 @@
 """What the trainers' adapters share: choose the hook for a model that a framework has wrapped."""
 
 import importlib
-import inspect
 import warnings
 import weakref
 from collections.abc import Mapping
@@ -18,14 +17,8 @@ from qcomm.integrations.ddp import HookState, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
 from qcomm.training.policy import Formats, Policy
 
-_DDP, _FSDP2 = (
-    [
-        name
-        for name, each in inspect.signature(hook).parameters.items()
-        if each.kind is each.KEYWORD_ONLY
-    ]
-    for hook in (compress_ddp, compress_fsdp)
-)
+_SHARED = ["overrides", "start_step", "error_feedback", "grad_scaler", "monitor"]
+_DDP, _FSDP2 = ["gather_format", "group", *_SHARED], ["param_format", *_SHARED]
 
 
 def framework(module: str, extra: str) -> ModuleType:
@@ -39,26 +32,27 @@ def framework(module: str, extra: str) -> ModuleType:
 
 
 class Compression:
-    """A format and options, checked at once, for a model that may be wrapped later and again."""
+    """A hook's arguments, checked at once, for a model that a trainer wraps later or repeatedly."""
+
+    _trainers_step: int | None = None  # the trainer's step when it was last read
 
     def __init__(self, format: Formats | None, options: Mapping[str, Any]) -> None:
         known = list(dict.fromkeys(_DDP + _FSDP2))
         for name in options.keys() - known:
             raise TypeError(f"{name}={options[name]!r} is no option; use any of {', '.join(known)}")
         self._format, self._options = format, dict(options)
-        self._idle_state()
-        Policy.of(format, 0, param_format=options.get("param_format"))
+        self._idle_state()  # checks DDP's options
+        Policy.of(format, param_format=options.get("param_format"))
         self.state: HookState | FSDPState | None = None
-        self.is_hooked = False  # which on one process it never is
+        self.is_hooked = False  # it stays False on a single process
         self._model: weakref.ref[nn.Module] | None = None
-        self._trainers_step: int | None = None  # when it was last read
 
     def __getstate__(self) -> dict[str, Any]:
         """Trainers pickle themselves to start their ranks, which hook their own models."""
         return {**vars(self), "state": None, "is_hooked": False, "_model": None}
 
     def hook(self, model: nn.Module, scaler: object) -> HookState | FSDPState:
-        """Compress what the framework calls to train, unless this has. `scaler` is its own."""
+        """Hook the wrapped model, unless that is done. `scaler` is the framework's loss scaler."""
         wrapped = _torch.modules.uncompiled(model)
         if self.state is not None and self._model and self._model() is wrapped:
             return self.state
@@ -84,21 +78,21 @@ class Compression:
         return self.state
 
     def follow(self, step: int) -> None:
-        """Take the trainer's count of optimiser steps, whenever that has changed.
+        """Take the trainer's count of optimizer steps, whenever that has changed.
 
-        It may have counted a step that a loss scaler skipped, or have gone back to an earlier one.
+        The trainer may count a step that a loss scaler skipped, or go back to an earlier one.
         """
         before, self._trainers_step = self._trainers_step, step
         if self.state is not None and self.is_hooked and step != before:
             self.state.follow_trainer(step, rewound=before is not None and step < before)
 
     def resumed(self, step: int) -> None:
-        """The state is now that of the trainer's checkpoint, which is of this step."""
+        """Note that the state was loaded from the trainer's checkpoint of this step."""
         self._trainers_step = None
         self.follow(step)
 
     def _idle_state(self) -> HookState:
-        """It counts nothing, but lets code for several ranks run on one."""
+        """Return a state that serves no model, so that code for several ranks also runs on one."""
         return HookState(self._format, **{k: v for k, v in self._options.items() if k in _DDP})
 
 

@@ -23,8 +23,8 @@ class TrainerCompression(_Callback):
     def __init__(self, trainer: Any, compression: Compression) -> None:
         self._trainer, self._compression = trainer, compression
         # No callback is told which folder is being saved or resumed from.
-        self._follow("_save_optimizer_and_scheduler", self._save)
-        self._follow("_load_optimizer_and_scheduler", self._load)
+        self._run_after("_save_optimizer_and_scheduler", self._save)
+        self._run_after("_load_optimizer_and_scheduler", self._load)
 
     @property
     def state(self) -> HookState | FSDPState | None:
@@ -53,7 +53,7 @@ class TrainerCompression(_Callback):
             trainer_files.load(state, folder, _FILES, step)
             self._compression.resumed(step)
 
-    def _follow(self, method: str, ours: Callable[[Any], None]) -> None:
+    def _run_after(self, method: str, ours: Callable[[Any], None]) -> None:
         setattr(
             self._trainer, method, functools.partial(_both, getattr(self._trainer, method), ours)
         )

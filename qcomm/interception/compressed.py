@@ -20,14 +20,12 @@ from qcomm.collectives import arguments, jobs
 from qcomm.collectives.encoder import Encoder
 from qcomm.comm import agreement, private_groups
 from qcomm.comm.lane import Job, Lane, lane_of
-from qcomm.comm.scope import Errand
-from qcomm.comm.topology import Network
+from qcomm.comm.scope import JobLabel
 from qcomm.formats import Format
-from qcomm.interception import rules
+from qcomm.interception import gradient_sums, rules
 from qcomm.interception.calls import Call, Piece, Tensors
+from qcomm.interception.gradient_sums import Gradients
 from qcomm.interception.rules import Rule
-from qcomm.training import gradient_sums
-from qcomm.training.gradient_sums import Gradients
 
 
 @dataclasses.dataclass
@@ -58,27 +56,27 @@ def start(
     parts = [_job(call, *piece, fmt, encoder) for piece in pieces]
 
     @torch.inference_mode()  # which alone can write any mix of tensors
-    def job(network: Network) -> None:
+    def job(lane: Lane) -> None:
         if not on_gloo:
-            _torch.c10d.reduce_nothing(network.groups[0], device).wait()
+            _torch.c10d.reduce_nothing(lane.groups[0], device).wait()
         for part in parts:
-            part(network)
+            part(lane)
         if rest is not None:
             rest.wait()
         if is_async and not on_gloo:
-            _torch.c10d.reduce_nothing(network.groups[0], device).wait()
+            _torch.c10d.reduce_nothing(lane.groups[0], device).wait()
 
     if on_gloo:
         _torch.c10d.reduce_nothing(group, device)
-    errand = Errand(call.collective, first, f"a region, as {fmt.spec}")
+    label = JobLabel(call.collective, first, f"a region, as {fmt.spec}")
     if not is_async:
-        lane.run(job, errand)
+        lane.run(job, label)
         return _torch.c10d.finished_work()
     outputs, inputs = ([t for piece in call.pieces for t in piece[side]] for side in (0, 1))
     inputs += [
         k.earlier.values for _, k in pieces if k and k.earlier and k.earlier.values is not None
     ]
-    work = lane.start(job, outputs, *inputs, errand=errand)
+    work = lane.start(job, outputs, *inputs, label=label)
     _groups.setdefault(group, _Group()).lane = lane
     if not on_gloo:
         unjoined.add(weakref.ref(group, unjoined.discard))
@@ -134,10 +132,10 @@ def _job(call: Call, piece: Piece, known: Gradients | None, fmt: Format, encoder
         source = output if call.collective == "all_reduce" else input
         return summing(output, source, divisor, fmt, encoder)
 
-    def job(network: Network) -> None:
+    def job(lane: Lane) -> None:
         rows = _stacked(inputs, max(each.numel() for each in inputs))
         ours = rows.new_empty(rows.shape[1])
-        summing(ours, rows.view(-1), divisor, fmt, encoder)(network)
+        summing(ours, rows.view(-1), divisor, fmt, encoder)(lane)
         _unstack([ours], [output])
 
     return job
@@ -147,10 +145,10 @@ def _all_gather(outputs: Tensors, input: Tensor, fmt: Format, encoder: Encoder) 
     if len(outputs) == 1:
         return jobs.all_gather(outputs[0], input, fmt, encoder)
 
-    def job(network: Network) -> None:
+    def job(lane: Lane) -> None:
         ours = _stacked([input], max(each.numel() for each in outputs))
         rows = ours.new_empty(len(outputs), ours.numel())
-        jobs.all_gather(rows, ours, fmt, encoder)(network)
+        jobs.all_gather(rows, ours, fmt, encoder)(lane)
         _unstack(rows.unbind(), outputs)
 
     return job
@@ -163,10 +161,10 @@ def _all_to_all(
     if len(inputs) == 1:
         return jobs.all_to_all(outputs[0], inputs[0], splits, not any(call.splits), fmt, encoder)
 
-    def job(network: Network) -> None:
+    def job(lane: Lane) -> None:
         joined = torch.cat([each.reshape(-1) for each in inputs])
         arrived = joined.new_empty(sum(splits.received))
-        jobs.all_to_all(arrived, joined, splits, False, fmt, encoder)(network)
+        jobs.all_to_all(arrived, joined, splits, False, fmt, encoder)(lane)
         _unstack(arrived.split_with_sizes(splits.received), outputs)
 
     return job

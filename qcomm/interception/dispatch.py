@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from qcomm import _torch
-from qcomm.comm import scope
+from qcomm.comm import scope, topology
 from qcomm.comm.scope import Scope
-from qcomm.interception import compressed, gradients, patches, rules, sources, topology, wrappers
+from qcomm.interception import compressed, gradients, patches, rules, sources, wrappers
 from qcomm.interception.calls import OPS, Op
 
 _NO_SCOPE = Scope()

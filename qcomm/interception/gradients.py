@@ -15,7 +15,7 @@ from qcomm import _torch
 from qcomm.comm.scope import Scope
 from qcomm.interception import patches, sources, wrappers
 from qcomm.interception.calls import Call, Piece
-from qcomm.training.gradient_sums import Gradients
+from qcomm.interception.gradient_sums import Gradients
 
 _modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()

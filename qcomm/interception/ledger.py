@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from qcomm import _torch
 from qcomm.comm import private_groups
-from qcomm.comm.scope import Errand
+from qcomm.comm.scope import JobLabel
 from qcomm.interception import algorithms
 from qcomm.interception.calls import Call
 from qcomm.interception.rules import Verdict
@@ -73,13 +73,13 @@ class Ledger:
             self.entries[key].values += sum(tensor.numel() for tensor in whole)
         self.add_bytes(key, call)
 
-    def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_OfJob":
-        if errand is None:
+    def of_job(self, group: dist.ProcessGroup, label: JobLabel | None) -> "_OfJob":
+        if label is None:
             members = self._meet(group, self.device)
             key = Key("set-up", members, None, EXACT, "qcomm's own checks")
         else:
-            members = self._meet(group, errand.tensor.device)
-            key = Key(errand.collective, members, errand.tensor.dtype, COMPRESSED, errand.how)
+            members = self._meet(group, label.tensor.device)
+            key = Key(label.collective, members, label.tensor.dtype, COMPRESSED, label.how)
         with self.lock:
             self.entries[key].calls += 1
         return _OfJob(self, key)
@@ -124,7 +124,7 @@ class _OfJob(NamedTuple):
     def saw(self, call: Call, verdict: Verdict) -> None:
         self.ledger.add_bytes(self.key, call)
 
-    def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_OfJob":
+    def of_job(self, group: dist.ProcessGroup, label: JobLabel | None) -> "_OfJob":
         return self
 
 

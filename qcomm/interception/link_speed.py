@@ -6,9 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from qcomm.comm.lane import lane_of
+from qcomm.comm.lane import Lane, lane_of
 from qcomm.comm.private_groups import backend_name
-from qcomm.comm.topology import Network
 
 _LONG_ENOUGH = 0.25  # seconds; a shorter exchange shows latency and bursts
 _FIRST, _MOST = 1 << 18, 1 << 26  # bytes that a rank sends in one exchange
@@ -23,11 +22,11 @@ def measure(device: torch.device) -> float:
     return lane_of([world], device).run(_measure)
 
 
-def _measure(network: Network) -> float:
-    route, nbytes, rates = network.route, _FIRST, list[float]()
+def _measure(lane: Lane) -> float:
+    route, nbytes, rates = lane.route, _FIRST, list[float]()
     while len(rates) < _REPEATS:
         share = nbytes // route.nodes // 16 * 16
-        outbox = torch.zeros(route.nodes, share, dtype=torch.uint8, device=network.device)
+        outbox = torch.zeros(route.nodes, share, dtype=torch.uint8, device=lane.device)
         inbox = torch.zeros_like(outbox)
         route.links[0].gather_ints(0)  # so that all start together
         start = time.perf_counter()
@@ -36,7 +35,7 @@ def _measure(network: Network) -> float:
         inbox[0, 0].item()  # which waits for a GPU
         seconds = max(route.links[0].gather_ints(round((time.perf_counter() - start) * 1e9))) / 1e9
         if seconds >= _LONG_ENOUGH or nbytes == _MOST:
-            rates.append(route.places * (route.nodes - 1) * share / seconds)
+            rates.append(route.carriers * (route.nodes - 1) * share / seconds)
         else:
             nbytes *= 2
     return max(rates)

@@ -12,9 +12,8 @@ import torch.distributed as dist
 from qcomm._torch.c10d import never_traced
 from qcomm.collectives import arguments
 from qcomm.comm import scope
-from qcomm.comm.agreement import digest
 from qcomm.comm.scope import Scope
-from qcomm.comm.topology import node_name
+from qcomm.comm.topology import node_id
 from qcomm.formats import Format
 from qcomm.interception import callers, dispatch, estimates, link_speed, patches, rules, summary
 from qcomm.interception.estimates import Estimate
@@ -155,7 +154,7 @@ class Traffic:
 
     def _greet(self) -> None:
         if self._meeting is None and self._ledger is not None and dist.is_initialized():
-            self._meeting = Meeting(digest(node_name()))
+            self._meeting = Meeting(node_id())
 
     def _add_up(self, ledger: Ledger) -> list[Node]:
         seconds, busy = (end - start for start, end in zip(self._start, _clocks(), strict=True))
@@ -167,7 +166,7 @@ class Traffic:
                     "up the ranks; end the block first"
                 )
             return [Node([0], seconds, idle, [])]
-        meeting, rank = self._meeting or Meeting(digest(node_name())), dist.get_rank()
+        meeting, rank = self._meeting or Meeting(node_id()), dist.get_rank()
         nodes = meeting.greetings(list)
         with ledger.lock:
             rows = [summary.row(*item, rank, nodes) for item in ledger.entries.items()]

@@ -13,10 +13,10 @@ from qcomm import checks
 from qcomm._torch.c10d import never_traced
 from qcomm.collectives import arguments
 from qcomm.collectives.arguments import Group
-from qcomm.comm import scope
+from qcomm.comm import scope, topology
 from qcomm.comm.scope import Scope
 from qcomm.formats import Format
-from qcomm.interception import compiled, dispatch, patches, rules, topology
+from qcomm.interception import compiled, dispatch, patches, rules
 from qcomm.interception import layers as named_layers
 from qcomm.interception.rules import Rule
 

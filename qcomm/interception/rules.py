@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from qcomm import _torch
-from qcomm.comm import private_groups
+from qcomm.comm import private_groups, topology
 from qcomm.comm.scope import Scope
 from qcomm.formats import Format
-from qcomm.interception import gradients, sources, topology
+from qcomm.interception import gradients, sources
 from qcomm.interception.calls import Call, Op, Piece
+from qcomm.interception.gradient_sums import Gradients
 from qcomm.interception.patches import Patch
-from qcomm.training.gradient_sums import Gradients
 
 SUMS = ("all_reduce", "reduce_scatter")
 MOVES = ("all_gather", "all_to_all")

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from qcomm.comm.topology import least_share, ranks_by_node
+from qcomm.comm.topology import ranks_by_node
+from qcomm.comm.traffic import least_share
 from qcomm.interception.ledger import COMPRESSED, COULD, Entry, Key, Members
 from qcomm.metrics.text import counted
 

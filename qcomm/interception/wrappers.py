@@ -15,13 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from qcomm import _torch
 from qcomm.comm import scope
 from qcomm.comm.scope import Scope
-from qcomm.integrations.ddp_accumulation import Accumulation
-from qcomm.integrations.ddp_parameters import bucket_layout
 from qcomm.integrations.fsdp_collectives import segments_of
 from qcomm.interception import patches, sources
-from qcomm.training.accumulation import Earlier
-from qcomm.training.gradient_sums import Gradients
-from qcomm.training.layout import Segment
+from qcomm.interception.gradient_sums import Gradients
+from qcomm.training.accumulation import Accumulation, Earlier
+from qcomm.training.layout import Segment, bucket_layout
 from qcomm.training.policy import FP32
 
 DDP, FSDP2 = "DDP", "FSDP2"
@@ -55,7 +53,7 @@ class _Buckets:
         for index, bucket in enumerate(self.coming):
             if tensor.shape == (bucket.numel,):
                 del self.coming[: index + 1]
-                earlier = self.accumulation.take(bucket.parameters, tensor, packed=False)
+                earlier = self.accumulation.take(bucket.parameters, tensor, is_row_major=False)
                 held = Earlier(earlier, share=1 / self.group.size())
                 return Gradients(bucket.segments, held, wrapper=DDP)
         return None
@@ -123,7 +121,7 @@ def _expect(model: DistributedDataParallel, syncs: bool) -> _Buckets | None:
 
 
 def _bucket(parameters: Sequence[Tensor]) -> _Bucket:
-    layouts = (bucket_layout(parameter, packed=False) for parameter in parameters)
+    layouts = (bucket_layout(parameter, is_row_major=False) for parameter in parameters)
     segments = [Segment.of(f"#{index}", like, FP32, FP32) for index, like in enumerate(layouts)]
     return _Bucket(list(parameters), segments, sum(each.width for each in segments))
 

@@ -1,32 +1,42 @@
-"""Round only what is new in a buffer that also holds the average of earlier backward passes.
+"""Quantize only what is new in a bucket that also holds the average of earlier backward passes.
 
-Rounding that average again in each pass would make the error grow with their number. So it is taken
-out before the all-reduce, and put back afterwards. That is right only if every rank takes out the
-same values, which the user may have changed. So ranks compare checksums, without the host waiting,
-and take out nothing unless all match.
+Without `no_sync`, quantizing that average again in each pass would make the error grow with the
+number of passes. So `Accumulation` copies each gradient just before autograd first adds to it, and
+`Earlier` takes the copy out of the bucket for the all-reduce. A job that sets its gradients to None
+copies nothing.
+
+That is right only if every rank takes out the same values, and the user may have changed them. So
+ranks compare checksums, without the host waiting, and take out nothing unless all match.
 """
 
 import contextlib
-from collections.abc import Iterator
-from typing import NamedTuple
+import functools
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
-_WORDS = 1024  # of 64 bits, in each row that a checksum folds into one
-ROW_BYTES = 8 * _WORDS
+from qcomm._torch.compiler import never_compiled
+from qcomm.training.layout import bucket_layout
+
+_WORDS = 1024  # 64-bit words in each row that a checksum folds into one word
+_ROW_BYTES = 8 * _WORDS
 _MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd, with bits that look random
 
 
 class Earlier(NamedTuple):
-    """What this rank's buffer held before its own passes were added."""
+    """What this rank's bucket held before its own passes were added."""
 
-    values: Tensor | None = None  # flat, and then any zeros; None is all zeros
-    abstains: bool = False  # this rank's buffer is not counted, so any values suit it
-    share: float = 1  # of the values that the buffer holds, if it was divided for a plain sum
+    values: Tensor | None = None  # flat, with zeros after them; None stands for all zeros
+    abstains: bool = False  # this rank's bucket is not averaged, so it agrees with any values
+    share: float = 1  # the fraction of `values` in the bucket, if DDP has divided it already
 
-    def ballot(self, device: torch.device) -> Tensor:
-        """The checksum and its complement. The largest complement is that of the least checksum."""
+    def checksum_range(self, device: torch.device) -> Tensor:
+        """Return the checksum and its complement, whose maxima over ranks give the extremes."""
         if self.values is not None:
             ours = checksum(self.values)
             return torch.stack([ours, ~ours])
@@ -35,23 +45,111 @@ class Earlier(NamedTuple):
         return torch.arange(0, -2, -1, device=device)
 
     @contextlib.contextmanager
-    def taken_out(self, buffer: Tensor, largest: Tensor) -> Iterator[None]:
-        """`largest` holds the largest of all ranks' ballots."""
+    def taken_out(self, buffer: Tensor, maxima: Tensor) -> Iterator[None]:
+        """Subtract the values for the block, if the `maxima` of `checksum_range` show a match."""
         if self.values is None:
             yield
             return
-        values = self.values[: len(buffer)].masked_fill_(largest[0] != ~largest[1], 0)
+        values = self.values[: len(buffer)].masked_fill_(maxima[0] != ~maxima[1], 0)
         buffer.sub_(values, alpha=self.share)
         yield
         buffer.add_(values)
 
 
+class Accumulation:
+    """Copies DDP's gradients before a backward pass adds to them.
+
+    `starts_step()` runs before each gradient is added to. It returns whether this step has not yet
+    had an all-reduce.
+    """
+
+    def __init__(self, starts_step: Callable[[], bool]) -> None:
+        self._starts_step = starts_step
+        self.syncs = False  # whether the coming backward pass reduces, as its forward pass said
+        # An autograd node, and so its hook, lasts only while something holds it.
+        self._hooks: dict[Tensor, tuple[Node, RemovableHandle]] = {}
+        self._earlier: dict[Tensor, Tensor | None] = {}  # copies, until their bucket is taken
+        self._expected: dict[Tensor, Tensor] = {}  # gradients' checksums after a `no_sync` pass
+
+    def watch(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if parameter not in self._hooks and parameter.requires_grad:
+                node = get_gradient_edge(parameter).node
+                hook = functools.partial(_before_adding, weakref.ref(self), parameter)
+                self._hooks[parameter] = node, node.register_prehook(hook)
+
+    def take(
+        self, parameters: Sequence[Tensor], bucket: Tensor, is_row_major: bool
+    ) -> Tensor | None:
+        """Return the copies of a bucket's gradients, laid out as it is; None if all are zeros."""
+        found = []
+        for parameter in parameters:
+            if parameter in self._hooks:
+                self._note(parameter)  # this rank's pass may not have reached it
+            found.append(self._earlier.pop(parameter, None))
+        self.watch(parameters)
+        if all(each is None for each in found):
+            return None
+
+        flat = bucket.new_zeros(len(bucket) + -len(bucket) % (_ROW_BYTES // bucket.element_size()))
+        start = 0
+        for parameter, earlier in zip(parameters, found, strict=True):
+            like = bucket_layout(parameter, is_row_major)
+            if earlier is not None:
+                earlier = torch.view_as_real(earlier) if earlier.is_complex() else earlier
+                flat.as_strided(like.shape, like.stride(), start).copy_(earlier)
+            start += like.numel()
+        return flat
+
+    def before_adding(self, parameter: Tensor, new: Tensor | None) -> None:
+        if self._starts_step() and not self.syncs:
+            self._earlier[parameter] = None  # a new step starts from zeros, so make no copy
+        self._note(parameter)
+        gradient = parameter.grad
+        if not self.syncs and self._earlier[parameter] is not None and gradient is not None:
+            self._expected[parameter] = _gradient_checksum(
+                gradient if new is None else gradient + new
+            )
+
+    def forget(self) -> None:
+        """Drop what was noted of gradients whose buckets were never taken."""
+        self._earlier, self._expected = {}, {}
+
+    def close(self) -> None:
+        for _, handle in self._hooks.values():
+            handle.remove()
+        self._hooks = {}
+        self.forget()
+
+    def _note(self, parameter: Tensor) -> None:
+        gradient, expected = parameter.grad, self._expected.pop(parameter, None)
+        if gradient is None or gradient.is_sparse:
+            self._earlier[parameter] = None
+        elif parameter not in self._earlier:
+            is_zero = gradient.is_cpu and not gradient.count_nonzero()
+            self._earlier[parameter] = None if is_zero else gradient.detach().clone()
+        elif expected is not None and (earlier := self._earlier[parameter]) is not None:
+            earlier.masked_fill_(
+                _gradient_checksum(gradient) != expected, 0
+            )  # the user has changed it
+
+
+@never_compiled
+def _before_adding(owner: "weakref.ref[Accumulation]", parameter: Tensor, new: Any) -> None:
+    if (accumulation := owner()) is not None:
+        accumulation.before_adding(parameter, new[0])
+
+
+def _gradient_checksum(gradient: Tensor) -> Tensor:
+    return checksum(gradient.detach().flatten().clone())  # a copy starts at a whole word
+
+
 def checksum(values: Tensor) -> Tensor:
-    """One int64 that depends on every bit of the flat `values` and its place. Zeros give 0."""
+    """Hash every bit of the flat `values`, and its place, into one int64. Zeros give 0."""
     while True:
         data = values.view(torch.uint8)
-        if len(data) % ROW_BYTES:
-            data = torch.nn.functional.pad(data, (0, -len(data) % ROW_BYTES))
+        if len(data) % _ROW_BYTES:
+            data = torch.nn.functional.pad(data, (0, -len(data) % _ROW_BYTES))
         words = data.view(torch.int64).view(-1, _WORDS)
         values = (words >> 32).bitwise_xor_(words).mul_(_weights(words.device)).sum(1)
         if len(values) <= 1:
@@ -59,6 +157,6 @@ def checksum(values: Tensor) -> Tensor:
 
 
 def _weights(device: torch.device) -> Tensor:
-    """Made anew in each call, since a kept tensor would belong to one stream."""
+    """The weights are made anew in each call, since a kept tensor would belong to one stream."""
     spread = torch.arange(1, _WORDS + 1, device=device).mul_(_MIXERS[0])
     return (spread >> 31).bitwise_xor_(spread).mul_(_MIXERS[1]).bitwise_or_(1)

@@ -1,4 +1,4 @@
-"""The hooks' `state_dict`: write it, check it, and read every version.
+"""The hooks' `state_dict`: write it, check it and read it. `migrations.py` reads version 1.
 
 Version 3 is {"version", "kind", "world_size", "step", "ranks"}, where "ranks" maps the number of
 each rank in the job to its `Record`.
@@ -16,31 +16,31 @@ from loading, and a rank that is new in a larger world has no record to find the
 import contextlib
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from qcomm.comm.link import Traffic
+from qcomm.comm.traffic import ByteCount
 from qcomm.formats import round_up
-from qcomm.training.feedback import BEFORE_SUM, SCATTER, STAGES, Feedback, Piece
 from qcomm.training.placement import Placement
+from qcomm.training.residuals import SCATTER, STAGES, Piece
 
 VERSION = 3
 _FEW_SLOTS, _MANY_SLOTS = 1024, 32768  # each costs a checkpoint about a kilobyte
 
 
 class Record(NamedTuple):
-    """All that is one rank's own."""
+    """One rank's part of a state."""
 
-    traffic: Traffic
+    bytes: ByteCount
     placements: Mapping[str, Placement]
     pieces: dict[str, list[Piece]]  # on the CPU
 
 
 def write(
-    kind: str, formats: Mapping[str, Any], step: int, world_size: int, records: Mapping[int, Record]
+    kind: str, changes: Mapping[str, Any], step: int, world_size: int, records: Mapping[int, Record]
 ) -> dict[str, Any]:
     slots = _FEW_SLOTS if world_size <= _FEW_SLOTS else round_up(world_size, _MANY_SLOTS)
     ranks: dict[str, Any] = {}
@@ -49,7 +49,7 @@ def write(
         ranks[str(rank)] = (_written(record),)
     return {
         "version": VERSION,
-        "kind": (kind, copy.deepcopy(dict(formats))) if formats else kind,
+        "kind": (kind, copy.deepcopy(dict(changes))) if changes else kind,
         "world_size": world_size,
         "step": step,
         "ranks": ranks,
@@ -58,15 +58,15 @@ def write(
 
 def _written(record: Record) -> dict[str, Any]:
     return {
-        "bytes_sent": record.traffic.sent,
-        "bytes_saved": record.traffic.saved,
+        "bytes_sent": record.bytes.sent,
+        "bytes_saved": record.bytes.saved,
         "parameters": {name: each._asdict() for name, each in record.placements.items()},
         "residuals": {
             name: [piece._asdict() for piece in pieces]
             for name, pieces in record.pieces.items()
             if pieces
         },
-        "residual_count": _count(record),
+        "residual_count": _residual_count(record),
     }
 
 
@@ -74,7 +74,7 @@ def version_of(state_dict: Mapping[str, Any], kind: str) -> int:
     if not isinstance(state_dict, Mapping) or not {"version", "kind"} <= state_dict.keys():
         held = list(state_dict)[:8] if isinstance(state_dict, Mapping) else type(state_dict)
         raise ValueError(f"state_dict holds {held}; pass what this state's state_dict() gave")
-    version = _count_in(state_dict, "version", least=1)
+    version = _integer_in(state_dict, "version", least=1)
     if version > VERSION:
         raise ValueError(
             f"state_dict has version {version}, but this qcomm reads up to {VERSION}; upgrade qcomm"
@@ -89,16 +89,16 @@ def version_of(state_dict: Mapping[str, Any], kind: str) -> int:
     return version
 
 
-def formats_in(state_dict: Mapping[str, Any]) -> dict[str, Any]:
+def changes_in(state_dict: Mapping[str, Any]) -> dict[str, Any]:
     with reading():
         kind = state_dict["kind"]
         return {} if isinstance(kind, str) else copy.deepcopy({**kind[1]})
 
 
 def read(state_dict: Mapping[str, Any], rank: int, world_size: int) -> tuple[int, list[Record]]:
-    """The step, and the records that fall to this rank."""
+    """Return the step, and the records that this rank is to load."""
     with reading():
-        saved_size, ranks = _count_in(state_dict, "world_size", least=1), state_dict["ranks"]
+        saved_size, ranks = _integer_in(state_dict, "world_size", least=1), state_dict["ranks"]
         records = []
         for number in range(rank, saved_size, world_size):
             if ranks.get(str(number)) is None:
@@ -111,78 +111,25 @@ def read(state_dict: Mapping[str, Any], rank: int, world_size: int) -> tuple[int
                 )
             (record,) = ranks[str(number)]
             records.append(_read_record(record))
-        return _count_in(state_dict, "step"), records
+        return _integer_in(state_dict, "step"), records
 
 
 def _read_record(saved: Mapping[str, Any]) -> Record:
     pieces = {
-        name: [Piece(**{**each, "values": _values(name, each["values"])}) for each in some]
+        name: [Piece(**{**each, "values": read_values(name, each["values"])}) for each in some]
         for name, some in saved["residuals"].items()
     }
     placements = {name: Placement(**each) for name, each in saved["parameters"].items()}
-    record = Record(_traffic(saved), placements, pieces)
-    if _count(record) != saved["residual_count"]:
-        raise ValueError(f"it has {_count(record)} of its {saved['residual_count']} residuals")
+    record = Record(read_count(saved), placements, pieces)
+    if _residual_count(record) != saved["residual_count"]:
+        raise ValueError(
+            f"it has {_residual_count(record)} of its {saved['residual_count']} residuals"
+        )
     return record
 
 
-def read_version_1(
-    saved: Mapping[str, Any],
-    layout: list[int],
-    rank: int,
-    placements: Mapping[str, Placement],
-    divisor: Callable[[str], float],
-) -> Record:
-    """It held one rank's buffers, for these very ranks, and before their `divisor`."""
-    with reading():
-        for key, what, ours in (("layout", "world size", layout), ("rank", "rank", rank)):
-            if saved[key] != ours:
-                there, here = (_spell(value) for value in (saved[key], ours))
-                raise Unsuitable(
-                    f"state_dict was saved with {what} {there}, but this is {what} {here}; load "
-                    "each rank's own state of version 1 into a run of the same shape, or start "
-                    "without it"
-                )
-        stage = BEFORE_SUM if saved["kind"] == "DDP" else SCATTER
-        pieces: dict[str, list[Piece]] = {}
-        for entry in saved["residuals"]:
-            widths, owned = entry["widths"], [slice(*pair) for pair in entry["owned"]]
-            names = ", ".join(widths)
-            first, second = (_values(names, entry[key]) for key in ("first", "second"))
-            needed = (len(first), sum(widths.values())), (sum(s.stop - s.start for s in owned),)
-            if (first.shape, second.shape) != needed:
-                raise ValueError(
-                    f"the residuals of {names} have shapes {tuple(first.shape)} and "
-                    f"{tuple(second.shape)}, not {needed[0]} and {needed[1]}"
-                )
-            for name, piece in Feedback(widths, first, owned, second, stage=stage).pieces():
-                pieces.setdefault(name, []).append(in_new_units(piece, divisor(name)))
-        theirs = placements_of_version_1(saved["parameters"], pieces)
-        for name in theirs.keys() & placements.keys():  # the ranks are the same, so the shards are
-            if theirs[name].shape == placements[name].shape:
-                theirs[name] = placements[name]
-        return Record(_traffic(saved), theirs, pieces)
-
-
-def placements_of_version_1(
-    shapes: Mapping[str, Sequence[int]], pieces: Mapping[str, Sequence[Piece]]
-) -> dict[str, Placement]:
-    """A complex parameter shows only in having twice as many residuals as values."""
-    widths = {name: some[0].values.shape[1] for name, some in pieces.items()}
-    return {
-        name: Placement.whole(shape, widths.get(name) == 2 * math.prod(shape))
-        for name, shape in shapes.items()
-    }
-
-
-def in_new_units(piece: Piece, divisor: float) -> Piece:
-    """Version 1 kept the residuals of the first rounding undivided."""
-    is_first = piece.stage in (SCATTER, BEFORE_SUM)
-    return piece._replace(values=piece.values / divisor) if is_first else piece
-
-
 def check_pieces(record: Record) -> None:
-    """That each lies inside its parameter."""
+    """Raise unless each piece lies inside its parameter."""
     with reading():
         for name, pieces in record.pieces.items():
             placement = record.placements[name]
@@ -199,11 +146,12 @@ def check_pieces(record: Record) -> None:
 
 
 class Unsuitable(ValueError):
-    """Its message is whole, so `reading` lets it through."""
+    """An error whose message is complete, so that `reading` lets it through."""
 
 
 @contextlib.contextmanager
 def reading() -> Iterator[None]:
+    """Turn any error in reading a `state_dict` into one that says that it is damaged."""
     try:
         yield
     except Unsuitable:
@@ -216,8 +164,8 @@ def reading() -> Iterator[None]:
         ) from error
 
 
-def _values(name: str, saved: Tensor) -> Tensor:
-    """A copy. It waits on the CPU, so that a GPU's copy belongs to the stream that uses it."""
+def read_values(name: str, saved: Tensor) -> Tensor:
+    """Copy residuals to the CPU. A GPU's copy is made later, on the stream that will use it."""
     if not isinstance(saved, Tensor) or not saved.is_floating_point() or saved.is_meta:
         raise ValueError(f"the residuals of {name} are no floats, but {saved!r:.60}")
     values = saved.detach().to("cpu", torch.float32, copy=True)
@@ -226,12 +174,12 @@ def _values(name: str, saved: Tensor) -> Tensor:
     return values
 
 
-def _traffic(saved: Mapping[str, Any]) -> Traffic:
-    sent = _count_in(saved, "bytes_sent")
-    return Traffic(sent, sent + _count_in(saved, "bytes_saved", least=-sent))
+def read_count(saved: Mapping[str, Any]) -> ByteCount:
+    sent = _integer_in(saved, "bytes_sent")
+    return ByteCount(sent, sent + _integer_in(saved, "bytes_saved", least=-sent))
 
 
-def _count_in(saved: Mapping[str, Any], key: str, least: int = 0) -> int:
+def _integer_in(saved: Mapping[str, Any], key: str, least: int = 0) -> int:
     value = saved[key]
     if type(value) is not int or value < least:
         raise Unsuitable(
@@ -241,9 +189,5 @@ def _count_in(saved: Mapping[str, Any], key: str, least: int = 0) -> int:
     return value
 
 
-def _count(record: Record) -> int:
+def _residual_count(record: Record) -> int:
     return sum(piece.values.numel() for pieces in record.pieces.values() for piece in pieces)
-
-
-def _spell(value: Any) -> str:
-    return "x".join(map(str, value)) if isinstance(value, list) else str(value)

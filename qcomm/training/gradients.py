@@ -1,26 +1,34 @@
-"""Reduce a training run's gradients, step after step. DDP and FSDP2 adapt to this."""
+"""Reduce a training run's gradients, step after step. The DDP and FSDP2 hooks adapt to this.
+
+For each buffer, the reducer:
+1. finds its plan, or makes one, and checks that ranks agree on it;
+2. pads and balances each parameter (`layout.py`);
+3. runs the collective, whose `GradientEncoder` adds the residuals and draws the noise;
+4. undoes the padding and balancing, and counts the bytes.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from qcomm.codec import backends
 from qcomm.collectives import all_reduce
+from qcomm.collectives.all_reduce import Window
+from qcomm.collectives.encoder import no_wider
 from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
-from qcomm.collectives.slicing import length
 from qcomm.comm import agreement, tape
-from qcomm.comm.link import Traffic
+from qcomm.comm.route import Route
 from qcomm.comm.tape import Tape
-from qcomm.comm.topology import Route
+from qcomm.comm.traffic import ByteCount
 from qcomm.training import handover
 from qcomm.training.accumulation import Earlier
-from qcomm.training.feedback import BEFORE_SUM, SCATTER, Feedback, Residuals
-from qcomm.training.gradient_encoder import GradientEncoder, PaddingEncoder
-from qcomm.training.layout import Layout, Segment, no_wider, parts
-from qcomm.training.observer import Observer
+from qcomm.training.gradient_encoder import FusedEncoder, GradientEncoder
+from qcomm.training.layout import Layout, Segment, layouts
+from qcomm.training.policy import OFF, Policy
+from qcomm.training.residuals import BEFORE_SUM, SCATTER, Residuals
 
 
 class Reduction(NamedTuple):
@@ -28,211 +36,186 @@ class Reduction(NamedTuple):
 
     segments: Sequence[Segment]
     divisor: float
-    settings: agreement.Settings  # what else its ranks must agree on
-    later_divisor: float = 1  # by which the wrapper goes on to divide the result
-    observed: bool = True  # if not, its first rounding goes unseen
-    noise_key: str = ""  # tells apart the groups of ranks whose results will be summed
-    is_off: bool = False  # compression, so that bf16 travels as bf16 even after a node's sum
-    earlier: Earlier | None = None  # for a buffer that backward passes add up in
-
-
-class _Part(NamedTuple):
-    span: slice  # of the packed buffer
-    layout: Layout
-    windows: list[all_reduce.Window]  # for an all-reduce
-    widths: dict[str, int]  # of its segments, and the key to its residuals
+    settings: agreement.Settings  # what else the ranks must agree on
+    later_divisor: float = 1  # DDP or FSDP2 goes on to divide the result by this
+    monitors_first: bool = True  # whether a monitor sees the quantization before the sum
+    noise_key: str = ""  # differs between groups of ranks whose results will be summed
+    is_off: bool = False  # compression is off, so bf16 travels as bf16 even after a node's sum
+    earlier: Earlier | None = None  # what the buffer held before this backward pass
 
 
 class _Plan(NamedTuple):
+    """What stays the same for one buffer from step to step."""
+
+    stage: str  # SCATTER for a reduce-scatter, and BEFORE_SUM for an all-reduce
     route: Route
     segments: Sequence[Segment]
-    parts: list[_Part]
-    summary: str  # of the segments, for ranks to compare
-    numel: int  # of the buffer
     dtype: torch.dtype
     is_off: bool
-    rounds: bool  # any value more coarsely than its dtype does
-    is_direct: bool  # its values go straight to the codec, which draws no noise and is not taped
+    layouts: list[tuple[Layout, list[Window]]]  # a reduce-scatter has no windows
+    summary: str  # of the segments, for ranks to compare
+    numel: int
+    is_lossy: bool  # some value is sent in a format coarser than its dtype
+    can_fuse: bool  # a `FusedEncoder` would do: no sum inside the node, no noise and no tape
     carried: Tensor | None  # the rows of a reduce-scatter that this rank carries between nodes
-    own_row: Tensor | None  # and the one that it ends with
-    tape: Tape | None  # unless its kernels draw noise, or its route cannot be taped
+    own_row: Tensor | None  # the row of a reduce-scatter that this rank ends with
+    tape: Tape | None  # None if a format draws noise, or the route cannot be taped
 
 
 class Reducer:
-    """Owns the residuals, the counters and the step.
+    """Owns a run's plans, residuals, byte count and step number.
 
     A step has one backward pass or several. A pass's reductions lie between `begin_pass` and
     `end_pass`, and may run on a lane's thread.
     """
 
-    in_pass = False
-    passes = 0  # that have ended in this step
-
-    def __init__(
-        self,
-        error_feedback: bool,
-        grad_scaler: torch.amp.GradScaler | None = None,
-        observer: Observer | None = None,
-    ) -> None:
-        self.traffic, self.observer, self.grad_scaler = Traffic(), observer, grad_scaler
-        self.residuals = Residuals() if error_feedback else None
-        self.step = 0
-        self._loss_scale: Tensor | None = None  # of the latest pass
+    def __init__(self, policy: Policy = OFF) -> None:
+        self._monitor, self._grad_scaler = policy.monitor, policy.grad_scaler
+        self.residuals = Residuals() if policy.error_feedback else None
+        self.count = ByteCount()
+        self.step, self.in_pass = 0, False
+        self.passes = 0  # the passes that have ended in this step
+        self.loss_scale: Tensor | None = None  # of the latest pass
         self._plans: dict[tuple[str, str], _Plan] = {}  # by stage and first parameter
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "observer": None, "_plans": {}}
-
     def begin_pass(self, device: torch.device) -> None:
-        """Call it before each reduction, on backward's own thread and stream."""
+        """Call this before each reduction, on backward's own thread and stream."""
         if not self.in_pass:
             self.in_pass = True
             self.follow_loss_scale(device)
 
     def end_pass(self, overflowed: Tensor | None) -> None:
-        """Its reductions must have run. `overflowed` is the same on all ranks, if it is needed."""
+        """Call this once the pass's reductions have run. All ranks pass the same `overflowed`."""
         self.passes, self.in_pass = self.passes + 1, False
         if self.residuals and overflowed is not None:
             self.residuals.drop_if(overflowed)
-        if self.observer is not None and self.passes == 1:
-            self.observer.end_step()
+        if self._monitor is not None and self.passes == 1:
+            self._monitor.end_step()
 
     def go_to(self, step: int) -> None:
         self.step, self.passes = step, 0
 
-    @property
-    def _sampling(self) -> bool:
-        """An observer sees the first pass of the steps that it samples."""
-        return self.observer is not None and not self.passes and self.observer.sampling
-
     def follow_loss_scale(self, device: torch.device | None = None) -> None:
-        """If the scaler backed off, it skipped a step: perhaps for gradients that we never see."""
-        before, scaler = self._loss_scale, self.grad_scaler
+        """Read the loss scale. If it has backed off, a step was skipped, so drop the residuals.
+
+        The overflow may have been in gradients that this reducer never sees.
+        """
+        before, scaler = self.loss_scale, self._grad_scaler
         device = device if before is None else before.device
         if self.residuals is None or scaler is None or device is None:
             return
         # Unlike get_scale(), this keeps the host from waiting.
-        self._loss_scale = scaler.scale(torch.ones((), dtype=torch.float32, device=device))
+        self.loss_scale = scaler.scale(torch.ones((), dtype=torch.float32, device=device))
         if before is not None and isinstance(scaler, torch.amp.GradScaler) and scaler.is_enabled():
             backed_off = before * scaler.get_backoff_factor()
-            self.residuals.drop_if(torch.isclose(self._loss_scale, backed_off, atol=0))
+            self.residuals.drop_if(torch.isclose(self.loss_scale, backed_off, atol=0))
 
-    def restore(self, step: int, traffic: Traffic, residuals: Residuals) -> None:
+    def restore(self, step: int, count: ByteCount, residuals: Residuals) -> None:
         self.go_to(step)
-        self.in_pass, self._loss_scale = False, None
-        self.traffic.sent, self.traffic.plain = traffic.sent, traffic.plain  # tapes add to this one
+        self.in_pass, self.loss_scale = False, None
+        self.count.sent, self.count.plain = count.sent, count.plain  # tapes hold `self.count`
         if self.residuals:
             self.residuals, self._plans = residuals, {}
 
     def all_reduce(self, route: Route, values: Tensor, reduction: Reduction) -> None:
-        """Sum the flat `values` and divide, in place."""
+        """Sum the flat `values` over the ranks and divide, in place."""
         earlier = reduction.earlier if route.crosses and not reduction.is_off else None
-        ballot = earlier.ballot(values.device) if earlier else None
-        plan = self._plan(BEFORE_SUM, route, values, reduction, ballot)
+        checksums = earlier.checksum_range(values.device) if earlier else None
+        plan = self._agreed_plan(BEFORE_SUM, route, values, reduction, checksums)
         with contextlib.ExitStack() as stack:
-            if earlier and ballot is not None and plan.rounds:
-                stack.enter_context(earlier.taken_out(values, ballot))
-            self._run(BEFORE_SUM, self._all_reduce, plan, reduction, values)
+            if earlier and checksums is not None and plan.is_lossy:
+                stack.enter_context(earlier.taken_out(values, checksums))
+            self._run(self._all_reduce, plan, reduction, values)
 
     def reduce_scatter(
         self, route: Route, output: Tensor, input: Tensor, reduction: Reduction
     ) -> None:
-        """Sum row r of the flat `input`, and divide, into rank r's `output`. Both may change."""
-        plan = self._plan(SCATTER, route, input, reduction)
-        self._run(SCATTER, self._reduce_scatter, plan, reduction, output, input)
-
-    def _run(
-        self,
-        stage: str,
-        function: Callable[..., None],
-        plan: _Plan,
-        reduction: Reduction,
-        *buffers: Tensor,
-    ) -> None:
-        """Call `function(plan, reduction, *buffers)`, or play the plan's tape of it."""
-        residuals, scale = self.residuals, self._loss_scale
-        renews = residuals and not all(residuals.of(stage, part.widths) for part in plan.parts)
-        if plan.tape and (renews or (scale is not None and scale.device != buffers[0].device)):
-            plan.tape.erase()  # it holds the residuals of before, and makes no copy of the scale
-        elif plan.tape and not self._sampling:
-            plan.tape.run(
-                (reduction.divisor, reduction.later_divisor),
-                lambda *_: function(plan, reduction, *buffers),
-                *(buffers if scale is None else (*buffers, scale)),  # a new one in each step
-            )
-            return
-        function(plan, reduction, *buffers)
+        """Sum row r of the flat `input`, and divide, into rank r's `output`. `input` may change."""
+        plan = self._agreed_plan(SCATTER, route, input, reduction)
+        self._run(self._reduce_scatter, plan, reduction, output, input)
 
     def _all_reduce(self, plan: _Plan, reduction: Reduction, values: Tensor) -> None:
-        route, divisor = plan.route, reduction.divisor
-        # The CPU's kernels can pad and balance each tile on its way, if only they need it so.
-        in_tiles = plan.is_direct and not (self.residuals or self._sampling)
-        in_tiles = in_tiles and backends.resolve(values) == "cpu"
-        for part in plan.parts:
-            packed, layout = values[None, part.span], part.layout
-            if in_tiles:
-                with route.scratch, self.counting(route, route.fewest_bytes("all_reduce", packed)):
-                    exponents = layout.find_exponents(packed, route)
-                    padding = PaddingEncoder(route, layout, "", exponents, None, packed=packed)
-                    columns = torch.empty(layout.width, device="meta")
-                    all_reduce.all_reduce(route, part.windows, columns, divisor, padding)
-                continue
-            with self._reducing(BEFORE_SUM, plan, part, packed, reduction) as (padded, encoder):
-                all_reduce.all_reduce(route, part.windows, padded[0], divisor, encoder)
-                layout.unpad(padded, packed, encoder.exponents)
+        fuses = plan.can_fuse and not (self.residuals or self._is_sampling)
+        kind = FusedEncoder if fuses and backends.resolve(values) == "cpu" else GradientEncoder
+        for layout, windows in plan.layouts:
+            packed = values[None, layout.span]
+            with self._encoder(kind, plan, reduction, layout, windows, packed) as encoder:
+                padded = encoder.padded
+                all_reduce.all_reduce(plan.route, windows, padded[0], reduction.divisor, encoder)
+                encoder.unpad(padded, packed)
 
     def _reduce_scatter(
         self, plan: _Plan, reduction: Reduction, output: Tensor, input: Tensor
     ) -> None:
-        route = plan.route
-        rows = input.view(route.size, len(output))
-        for part in plan.parts:
-            packed, layout = output[None, part.span], part.layout
-            with self._reducing(SCATTER, plan, part, rows[:, part.span], reduction) as prepared:
-                padded, encoder = prepared
+        route, divisor = plan.route, reduction.divisor
+        for layout, windows in plan.layouts:
+            rows = input.view(route.size, len(output))[:, layout.span]
+            packed = output[None, layout.span]
+            with self._encoder(GradientEncoder, plan, reduction, layout, windows, rows) as encoder:
                 result = layout.room_for(packed, route)
-                for span, fmt, _ in layout.runs():
-                    reduce_scatter(route, result[0], padded, span, fmt, reduction.divisor, encoder)
-                layout.unpad(result, packed, encoder.exponents, plan.own_row)
+                for span, fmt, _ in layout.by_format():
+                    reduce_scatter(route, result[0], encoder.padded, span, fmt, divisor, encoder)
+                encoder.unpad(result, packed, plan.own_row)
 
     @contextlib.contextmanager
-    def counting(
-        self, route: Route, plain: int, sampled: dict[str, int] | None = None
-    ) -> Iterator[None]:
-        """Count the traffic caused inside. The observer divides it by the `sampled` widths."""
+    def _encoder(
+        self,
+        kind: type[GradientEncoder],
+        plan: _Plan,
+        reduction: Reduction,
+        layout: Layout,
+        windows: Sequence[Window],
+        packed: Tensor,
+    ) -> Iterator[GradientEncoder]:
+        """Prepare to send `packed`, and afterwards count the bytes that the caller sent."""
+        route, monitor = plan.route, self._monitor if self._is_sampling else None
+        noise_key = f"{plan.stage} {self.step} {self.passes} {reduction.noise_key}"
         before = route.sent
-        yield
-        sent = route.sent - before
-        tape.do(self.traffic.add, sent, plain)
-        if self.observer is not None and sampled:
-            self.observer.count(sampled, sent, plain - sent)
-
-    @contextlib.contextmanager
-    def _reducing(
-        self, stage: str, plan: _Plan, part: _Part, packed: Tensor, reduction: Reduction
-    ) -> Iterator[tuple[Tensor, GradientEncoder]]:
-        """Gives the padded and balanced values and their encoder, with the residuals in place."""
-        route, layout = plan.route, part.layout
-        noise_key = f"{stage} {self.step} {self.passes} {reduction.noise_key}"
-        encoder = GradientEncoder(route, layout, noise_key, None, plan.carried)
-        sampled = part.widths if self._sampling else None
-        if sampled:
-            encoder.observer, encoder.shows_first = self.observer, reduction.observed
-        plain = route.fewest_bytes("reduce_scatter" if stage == SCATTER else "all_reduce", packed)
-        with route.scratch, self.counting(route, plain, sampled):
-            encoder.exponents = layout.find_exponents(packed, route)
-            padded = layout.pad(packed, route, encoder.exponents)
+        with route.scratch:
+            encoder = kind(route, layout, packed, noise_key, plan.carried)
+            encoder.monitor, encoder.monitors_first = monitor, reduction.monitors_first
             if self.residuals:
-                self._add_feedback(self.residuals, encoder, stage, part, padded, reduction)
-            yield padded, encoder
+                self._add_residuals(self.residuals, encoder, plan.stage, windows, reduction)
+            yield encoder
+        collective = "reduce_scatter" if plan.stage == SCATTER else "all_reduce"
+        sent, plain = route.sent - before, route.fewest_bytes(collective, packed)
+        tape.do(self.count.add, sent, plain)
+        if monitor is not None:
+            monitor.count(layout.widths, sent, plain - sent)
 
-    def _plan(
+    @property
+    def _is_sampling(self) -> bool:
+        """A monitor sees the first pass of the steps that it samples."""
+        return self._monitor is not None and not self.passes and self._monitor.sampling
+
+    def _run(
+        self, function: Callable[..., None], plan: _Plan, reduction: Reduction, *buffers: Tensor
+    ) -> None:
+        """Call `function(plan, reduction, *buffers)`, or play the plan's tape of that call."""
+        if plan.tape and self._would_be_stale(plan, buffers[0].device):
+            plan.tape.erase()
+        elif plan.tape and not self._is_sampling:
+            # The loss scale is a new tensor in each step, so the tape takes it as an argument.
+            scale = () if self.loss_scale is None else (self.loss_scale,)
+            key = reduction.divisor, reduction.later_divisor
+            plan.tape.run(key, lambda *_: function(plan, reduction, *buffers), *buffers, *scale)
+            return
+        function(plan, reduction, *buffers)
+
+    def _would_be_stale(self, plan: _Plan, device: torch.device) -> bool:
+        """A tape holds the residuals that it was recorded with, and cannot move the loss scale."""
+        if self.loss_scale is not None and self.loss_scale.device != device:
+            return True
+        residuals = self.residuals
+        return bool(residuals and not all(residuals.of(plan.stage, e) for e, _ in plan.layouts))
+
+    def _agreed_plan(
         self,
         stage: str,
         route: Route,
         values: Tensor,
         reduction: Reduction,
-        ballot: Tensor | None = None,
+        checksums: Tensor | None = None,
     ) -> _Plan:
         """Ranks check that they agree. A GPU's host waits for the answer only for a new plan."""
         segments = reduction.segments
@@ -241,7 +224,7 @@ class Reducer:
         wanted = route, segments, values.dtype, reduction.is_off
         is_new = plan is None or (plan.route, plan.segments, plan.dtype, plan.is_off) != wanted
         if plan is None or is_new:
-            plan = self._new_plan(stage, route, reduction, values)
+            plan = _new_plan(stage, route, reduction, values, self.residuals is not None)
         if values.numel() != plan.numel:
             raise RuntimeError(
                 f"torch {torch.__version__} has put {len(values)} gradients in a buffer for "
@@ -251,116 +234,90 @@ class Reducer:
         settings["compression"] = "off" if reduction.is_off else "on"
         if self.residuals:
             settings["residuals"] = "new or just loaded" if is_new else "in use"
-        agreement.check(route.links, settings, waits=is_new, largest=ballot)
+        agreement.check(route.links, settings, waits=is_new, largest=checksums)
         self._plans[key] = plan
         return plan
 
-    def _new_plan(self, stage: str, route: Route, reduction: Reduction, like: Tensor) -> _Plan:
-        device, dtype, segments = like.device, like.dtype, reduction.segments
-        as_sent = [s.for_gradients(dtype) for s in self._narrowed(route, reduction, dtype)]
-        planned, height = [], route.size if stage == SCATTER else 1
-        for span, some in parts(as_sent, height):
-            layout = Layout(some, device, height)
-            runs = [] if stage == SCATTER else layout.runs()
-            windows = [window for run in runs for window in all_reduce.plan(route, *run)]
-            widths = {segment.name: segment.width for segment in layout.segments}
-            planned.append(_Part(span, layout, windows, widths))
-        carried = own_row = None
-        if stage == SCATTER:
-            carried = torch.tensor(rows_carried(route), dtype=torch.int64, device=device)
-            own_row = torch.tensor([route.rank], device=device)
-        values = sum(segment.width for segment in segments)
-        digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
-        is_noisy = any(fmt.is_stochastic for each in segments for fmt in each.formats)
-        return _Plan(
-            route=route,
-            segments=segments,
-            parts=planned,
-            summary=f"{len(segments)} parameters of {values} values (layout {digest:08x})",
-            numel=height * values,
-            dtype=dtype,
-            is_off=reduction.is_off,
-            rounds=route.crosses and any(each.is_rounded(dtype) for each in as_sent),
-            is_direct=not (route.inside or route.can_be_taped or is_noisy),
-            carried=carried,
-            own_row=own_row,
-            tape=Tape() if route.can_be_taped and not is_noisy else None,
-        )
-
-    def _narrowed(
-        self, route: Route, reduction: Reduction, dtype: torch.dtype
-    ) -> Sequence[Segment]:
-        """A residual, or a node's sum, has more bits than the buffer's own values.
-
-        With compression off, a sum of bf16 is narrowed all the same, as torch narrows it. One of
-        fp16 is not, since it could overflow where the mean would not.
-        """
-        if self.residuals:
-            return reduction.segments
-        is_plain = route.size == route.nodes or (reduction.is_off and dtype is torch.bfloat16)
-        first = dtype if is_plain else torch.float32
-        return [
-            s.in_formats(no_wider(s.fmt, first), no_wider(s.gather_fmt, dtype))
-            for s in reduction.segments
-        ]
-
-    def _add_feedback(
+    def _add_residuals(
         self,
         residuals: Residuals,
         encoder: GradientEncoder,
         stage: str,
-        part: _Part,
-        padded: Tensor,
+        windows: Sequence[Window],
         reduction: Reduction,
     ) -> None:
-        route, device, after = encoder.route, padded.device, reduction.later_divisor
-        encoder.scales = self._scale(route, reduction.divisor * after), self._scale(route, after)
-        encoder.feedback = residuals.of(stage, part.widths)
-        if encoder.feedback:
+        """Give `encoder` its buffer's residuals. A new buffer first collects its parameters'."""
+        route, layout, later = encoder.route, encoder.layout, reduction.later_divisor
+        encoder.scales = self._scale(route, reduction.divisor * later), self._scale(route, later)
+        encoder.residuals = residuals.of(stage, layout)
+        if encoder.residuals:
             return
-        encoder.feedback = feedback = _zero_feedback(stage, route, part, device)
+        encoder.residuals = new = handover.zeros(stage, route, layout, windows)
         pieces = [
-            piece._replace(start=piece.start + part.layout.spans[name].start)
-            for name, piece in residuals.replace(feedback)
+            piece._replace(start=piece.start + layout.spans[name].start)
+            for name, piece in residuals.replace(new)
         ]
-        if not route.crosses:  # nothing is rounded here, so what is owed is paid at once
-            handover.add(padded, pieces, encoder.scales[0])
+        if not route.crosses:  # nothing is quantized here, so add the residuals to the gradient
+            handover.add(encoder.padded, pieces, encoder.scales[0])
         elif stage == SCATTER:
-            handover.for_reduce_scatter(route, pieces, feedback)
+            handover.for_reduce_scatter(route, pieces, new)
         else:
-            handover.for_all_reduce(route, part.windows, pieces, feedback)
+            handover.for_all_reduce(route, windows, pieces, new)
 
     def _scale(self, route: Route, divisor: float) -> Tensor:
-        """What takes a residual to the units of values that are still to be divided."""
+        """Return the factor that takes a residual to the units of values not yet divided."""
         scale = route.scratch.take(dtype=torch.float32)
-        if self._loss_scale is None:
+        if self.loss_scale is None:
             tape.do(Tensor.fill_, scale, divisor)
         else:
-            loss_scale = self._loss_scale.to(scale.device)
+            loss_scale = self.loss_scale.to(scale.device)
             tape.do(lambda factor: torch.mul(factor, divisor, out=scale), loss_scale)
         return scale
 
 
-def without_residuals() -> Reducer:
-    return Reducer(error_feedback=False)
-
-
-def _zero_feedback(stage: str, route: Route, part: _Part, device: torch.device) -> Feedback:
-    layout = part.layout
-    owned = [each.owned for window in part.windows for each in window.slices]
+def _new_plan(
+    stage: str, route: Route, reduction: Reduction, like: Tensor, has_residuals: bool
+) -> _Plan:
+    device, dtype, segments = like.device, like.dtype, reduction.segments
+    narrowed = segments if has_residuals else _narrowed(route, reduction, dtype)
+    as_sent = [segment.for_gradients(dtype) for segment in narrowed]
+    planned, height = [], route.size if stage == SCATTER else 1
+    for layout in layouts(as_sent, device, height, height):
+        ranges = [] if stage == SCATTER else layout.by_format()
+        planned.append((layout, [w for each in ranges for w in all_reduce.plan(route, *each)]))
+    carried = own_row = None
     if stage == SCATTER:
-        rows, columns = rows_carried(route), [slice(0, layout.width)] if route.crosses else []
-    else:
-        rows, columns = [0], [window.share for window in part.windows if window.slices]
-    return Feedback(
-        widths=part.widths,
-        before_sum=torch.zeros(
-            len(rows), sum(map(length, columns)), dtype=torch.float32, device=device
-        ),
-        owned=owned,
-        after_sum=torch.zeros(sum(map(length, owned)), dtype=torch.float32, device=device),
+        carried = torch.tensor(rows_carried(route), dtype=torch.int64, device=device)
+        own_row = torch.tensor([route.rank], device=device)
+    values = sum(segment.width for segment in segments)
+    digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
+    is_noisy = any(fmt.is_stochastic for each in segments for fmt in each.formats)
+    return _Plan(
         stage=stage,
-        starts=[span.start for span in layout.spans.values()],
-        rows=rows,
-        columns=columns,
+        route=route,
+        segments=segments,
+        dtype=dtype,
+        is_off=reduction.is_off,
+        layouts=planned,
+        summary=f"{len(segments)} parameters of {values} values (layout {digest:08x})",
+        numel=height * values,
+        is_lossy=route.crosses and any(each.is_lossy(dtype) for each in as_sent),
+        can_fuse=not (route.inside or route.can_be_taped or is_noisy),
+        carried=carried,
+        own_row=own_row,
+        tape=Tape() if route.can_be_taped and not is_noisy else None,
     )
+
+
+def _narrowed(route: Route, reduction: Reduction, dtype: torch.dtype) -> Sequence[Segment]:
+    """Replace "fp32" with the buffer's 16-bit dtype wherever the values have no more bits.
+
+    A node's sum has more bits. With compression off, a sum of bf16 is narrowed all the same, as
+    torch narrows it. A sum of fp16 is not, since it could overflow where the mean would not.
+    """
+    is_plain = route.size == route.nodes or (reduction.is_off and dtype is torch.bfloat16)
+    first = dtype if is_plain else torch.float32
+    return [
+        s.in_formats(no_wider(s.fmt, first), no_wider(s.gather_fmt, dtype))
+        for s in reduction.segments
+    ]

@@ -1,7 +1,8 @@
-"""Hand residuals to the ranks that round their values from now on. These are collectives.
+"""Move residuals into a new buffer, on the ranks that quantize their values from now on.
 
-That follows a load, DDP's rebuilding of its buckets, or a change of nodes. A residual arrives with
-every bit and at the same stage, so no result depends on which rank held it.
+A buffer is new after a load, a change of format or of nodes, and when DDP rebuilds its buckets. A
+residual arrives with every bit and at the same stage, so no result depends on which rank held it.
+The `for_*` functions are collectives.
 """
 
 import bisect
@@ -12,27 +13,43 @@ from torch import Tensor
 
 from qcomm.collectives import slicing
 from qcomm.collectives.all_reduce import Window
-from qcomm.collectives.reduce_scatter import sum_in_node
+from qcomm.collectives.reduce_scatter import rows_carried, sum_in_node
 from qcomm.collectives.slicing import length
 from qcomm.comm.link import Link
-from qcomm.comm.topology import Route
-from qcomm.training.feedback import AFTER_SUM, BEFORE_SUM, Feedback, Piece
+from qcomm.comm.route import Route
+from qcomm.training.layout import Layout
+from qcomm.training.residuals import AFTER_SUM, BEFORE_SUM, SCATTER, BufferResiduals, Piece
 
 _Parcel = tuple[slice, Tensor]  # columns of the buffer, and their flat residuals
 _Home = tuple[slice, int]  # columns, and the rank that is to have them
 
 
+def zeros(stage: str, route: Route, layout: Layout, windows: Sequence[Window]) -> BufferResiduals:
+    """Make zero residuals for the values of `layout` that this rank quantizes."""
+    owned = [each.owned for window in windows for each in window.slices]
+    if stage == SCATTER:
+        rows, columns = rows_carried(route), [slice(0, layout.width)] if route.crosses else []
+    else:
+        rows, columns = [0], [window.share for window in windows if window.slices]
+    starts, new = [span.start for span in layout.spans.values()], layout.table.new_zeros
+    before_sum = new(len(rows), sum(map(length, columns)), dtype=torch.float32)
+    after_sum = new(sum(map(length, owned)), dtype=torch.float32)
+    return BufferResiduals(
+        stage, layout.widths, starts, rows, columns, before_sum, owned, after_sum
+    )
+
+
 def add(buffer: Tensor, pieces: Iterable[Piece], scale: Tensor | float = 1) -> None:
-    """Add pieces that start at columns of `buffer`."""
+    """Add `pieces`, whose starts are columns of `buffer`."""
     for piece in pieces:
         values = piece.values.to(buffer.device) * scale
         columns = buffer[:, piece.start : piece.start + values.shape[1]]
         columns[list(piece.rows)] += values
 
 
-def for_reduce_scatter(route: Route, pieces: Sequence[Piece], feedback: Feedback) -> None:
+def for_reduce_scatter(route: Route, pieces: Sequence[Piece], new: BufferResiduals) -> None:
     """Residuals stay in their node, where links are fast, and most often on their rank."""
-    kept = feedback.before_sum
+    kept = new.before_sum
     if route.inside is None and route.order is None:
         add(kept, pieces)
         return
@@ -44,13 +61,13 @@ def for_reduce_scatter(route: Route, pieces: Sequence[Piece], feedback: Feedback
 
 
 def for_all_reduce(
-    route: Route, windows: Sequence[Window], pieces: Sequence[Piece], feedback: Feedback
+    route: Route, windows: Sequence[Window], pieces: Sequence[Piece], new: BufferResiduals
 ) -> None:
-    """Only what an owner lost can leave its node."""
-    places = [
-        (slicing.part(window.span, place, window.room), place)
+    """Residuals from before the sum stay in their node. Those from after it go to the new owner."""
+    carriers = [
+        (slicing.part(window.span, local_rank, window.room), local_rank)
         for window in windows
-        for place in range(route.node_size)
+        for local_rank in range(route.node_size)
     ]
     owners = [
         (slicing.part(each.span, owner, each.chunk), owner)
@@ -59,27 +76,27 @@ def for_all_reduce(
         for owner in range(each.owners)
     ]
 
-    def in_place(stage: str) -> list[_Parcel]:
+    def to_carriers(stage: str) -> list[_Parcel]:
         parcels = [
             (slice(piece.start, piece.start + piece.values.numel()), piece.values[0].to(device))
             for piece in pieces
             if piece.stage == stage
         ]
-        return _deliver(route.inside, parcels, places)
+        return _deliver(route.inside, parcels, carriers)
 
-    device = feedback.before_sum.device
-    for columns, values in in_place(BEFORE_SUM):
-        feedback.before_sum_at(columns).add_(values)
-    for columns, values in _deliver(route.across, in_place(AFTER_SUM), owners):
-        feedback.after_sum_at(columns).add_(values)
+    device = new.before_sum.device
+    for columns, values in to_carriers(BEFORE_SUM):
+        new.before_sum_at(columns).add_(values)
+    for columns, values in _deliver(route.across, to_carriers(AFTER_SUM), owners):
+        new.after_sum_at(columns).add_(values)
 
 
 def _deliver(
     link: Link | None, parcels: Sequence[_Parcel], homes: Sequence[_Home]
 ) -> list[_Parcel]:
-    """The parcels whose home is this rank.
+    """Send each parcel to its home, and return those whose home is this rank.
 
-    Their number goes first, then their columns, then their values. On a GPU the host waits.
+    Ranks exchange the parcels' number, then their columns, then their values. A GPU's host waits.
     """
     by_rank: list[list[_Parcel]] = [[] for _ in range(link.size if link else 1)]
     for rank, parcel in _cut(parcels, homes):
@@ -107,7 +124,7 @@ def _deliver(
 
 
 def _cut(parcels: Sequence[_Parcel], homes: Sequence[_Home]) -> Iterator[tuple[int, _Parcel]]:
-    """`homes` are in order, and cover the parcels."""
+    """Cut parcels where their home changes. `homes` are in order, and cover the parcels."""
     stops = [span.stop for span, _ in homes]
     for columns, values in parcels:
         start = columns.start
@@ -119,7 +136,7 @@ def _cut(parcels: Sequence[_Parcel], homes: Sequence[_Home]) -> Iterator[tuple[i
 
 
 def _swap(link: Link, outgoing: Sequence[Tensor], counts: list[int]) -> Sequence[Tensor]:
-    """Send the flat `outgoing[r]` to rank r, and give the `counts[r]` values that it sends."""
+    """Send the flat `outgoing[r]` to rank r, and return the `counts[r]` values that it sends."""
     outbox = torch.cat(list(outgoing))
     inbox, size = outbox.new_empty(sum(counts)), outbox.element_size()
     received, sent = [count * size for count in counts], [each.nbytes for each in outgoing]

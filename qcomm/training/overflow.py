@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 
 def in_any(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
-    """One bool on `device`: whether any of them is NaN or Inf."""
+    """Return one bool on `device`: whether any gradient holds NaN or Inf."""
     dense = [each.coalesce().values() if each.is_sparse else each for each in gradients]
     real = [torch.view_as_real(each) if each.is_complex() else each for each in dense]
     on_cpu = [each for each in real if each.numel() and each.is_cpu]
@@ -24,7 +24,7 @@ def in_any(gradients: Sequence[Tensor], device: torch.device) -> Tensor:
 
 
 def peak(gradient: Tensor) -> Tensor:
-    """The largest magnitude, which is NaN or Inf if any value is. A GPU takes one launch."""
+    """Return the largest magnitude, which is NaN or Inf if any value is. A GPU takes one launch."""
     if gradient.is_sparse:
         gradient = gradient.coalesce().values()
     if gradient.is_complex():
@@ -37,13 +37,13 @@ def peak(gradient: Tensor) -> Tensor:
 
 
 def levels_of(meshes: Iterable[DeviceMesh]) -> list[dist.ProcessGroup]:
-    """A group for each set of several ranks that is a dimension of any of the meshes."""
+    """Return a group for each set of several ranks that is a dimension of any of the meshes."""
     levels = [level for mesh in meshes for level in mesh.get_all_groups() if level.size() > 1]
     return list({tuple(dist.get_process_group_ranks(level)): level for level in levels}.values())
 
 
 def on_any_rank(found: Tensor, levels: Sequence[dist.ProcessGroup]) -> Tensor:
-    """Tensor-parallel ranks count too, or the residuals of what they replicate would differ."""
+    """Whether any rank `found` one. Tensor-parallel ranks count, to keep their replicas alike."""
     if not levels:
         return found
     found = found.to(torch.int32)

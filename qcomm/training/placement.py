@@ -7,19 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm.training.feedback import BEFORE_SUM, SCATTER, Piece
+from qcomm.training.residuals import BEFORE_SUM, SCATTER, Piece
 
 
 class Placement(NamedTuple):
-    """A `state_dict` holds these fields by name."""
+    """Which part of a parameter a rank holds. A `state_dict` stores these fields by name."""
 
     shape: list[int]
     local_shape: list[int]  # what tensor parallelism leaves on this rank, in real numbers
     part: list[list[int]]  # which part that is: [rank, ranks] along each of its dimensions
-    dim: int = 0  # along which FSDP cuts that part
+    dim: int = 0  # the dimension along which FSDP cuts that part
     shards: int = 1
     shard: int = 0
-    is_replicated: bool = True  # so that an all-reduce takes this rank's shard
+    is_replicated: bool = True  # whether other ranks hold the same shard
 
     @classmethod
     def whole(cls, shape: Sequence[int], is_complex: bool = False) -> "Placement":
@@ -27,7 +27,7 @@ class Placement(NamedTuple):
 
     @property
     def shard_shape(self) -> list[int]:
-        """With FSDP's padding."""
+        """The shape of one shard, with FSDP's padding."""
         return [
             math.ceil(size / self.shards) if dim == self.dim else size
             for dim, size in enumerate(self.local_shape)
@@ -57,14 +57,14 @@ def check_same_model(saved: Mapping[str, Placement], ours: Mapping[str, Placemen
 
 
 def moved(pieces: Sequence[Piece], saved: Placement, ours: Placement) -> list[Piece]:
-    """One parameter's residuals, for `ours`. If its shards are other ones, they become one sum."""
+    """Fit a parameter's residuals to `ours`. If the shards have changed, they become one sum."""
     if saved == ours or not pieces:
         return list(pieces)
     return [summed([(saved, piece) for piece in pieces], ours)]
 
 
 def summed(pieces: Sequence[tuple[Placement, Piece]], ours: Placement) -> Piece:
-    """One piece that owes what all of these do, for the first stage that `ours` goes through."""
+    """Return the sum of the pieces as one, for the first stage that `ours` goes through."""
     sizes = ours.local_shape
     total = torch.zeros(sizes, dtype=torch.float32, device="cpu")
     for saved, piece in pieces:
@@ -88,7 +88,7 @@ def _unpadded(shard: Tensor, like: Tensor) -> Tensor:
 
 
 def _shard_of(total: Tensor, placement: Placement, shard: int) -> Tensor:
-    """Without its padding, so the last ones may be short or empty."""
+    """Return a view of one shard without its padding, so the last may be short or empty."""
     if placement.shards == 1:
         return total
     size = placement.shard_shape[placement.dim]

@@ -1,4 +1,4 @@
-"""Which format each parameter travels in, at each step."""
+"""A training run's options, checked once, and the format that each parameter has in each step."""
 
 import difflib
 import fnmatch
@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
+import torch
 from torch import Tensor, nn
 
 from qcomm import _torch, checks
@@ -14,29 +15,54 @@ from qcomm.collectives import arguments
 from qcomm.comm import agreement
 from qcomm.formats import Format, get_format
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
+from qcomm.metrics.monitor import Monitor
 
-Formats = str | Format | Mapping[int, str | Format]  # one, or a schedule of them by first step
+Formats = str | Format | Mapping[int, str | Format]  # one format, or a schedule by first step
 Overrides = Mapping[str, str | Format]
-Spellings = Sequence[str]  # of one parameter's name
+Aliases = Sequence[str]  # all the names that a pattern may use for one parameter
 
 FP32 = get_format("fp32")
 
 
 class Policy(NamedTuple):
-    fmt: Format  # from step 0
-    gather_fmt: Format | None = None  # None follows the format in force
+    """All the options of a hook. A policy never changes: `set_format` makes another."""
+
+    schedule: tuple[tuple[int, Format], ...] = ((0, FP32),)  # (first step, format), in order
+    gather_fmt: Format | None = None  # None follows the schedule
     param_fmt: Format | None = None  # None is exact
     overrides: tuple[tuple[str, Format], ...] = ()
+    is_off: bool = False  # nothing is quantized, but the other fields are kept for later
     start_step: int = 0
-    is_off: bool = False  # so that the options wait for another format
-    later: tuple[tuple[int, Format], ...] = ()  # the rest of a schedule, in order
+    error_feedback: bool = False
+    grad_scaler: torch.amp.GradScaler | None = None
+    monitor: Monitor | None = None
 
     @classmethod
-    def of(cls, format: Formats | None, start_step: int, **options: Any) -> "Policy":
+    def of(
+        cls,
+        format: Formats | None = None,
+        *,
+        start_step: int = 0,
+        error_feedback: bool = False,
+        grad_scaler: torch.amp.GradScaler | None = None,
+        monitor: Monitor | None = None,
+        **formats: Any,
+    ) -> "Policy":
+        """Check a user's options. `formats` are the keywords of `changed`."""
         checks.count("start_step", start_step, of="steps")
-        format = DEFAULT_SCHEDULE if format is None else format
-        return (
-            cls(FP32, start_step=int(start_step)).changed(format, **options)._replace(is_off=False)
+        if not isinstance(error_feedback, bool):
+            raise TypeError(f"error_feedback must be True or False, not {error_feedback!r}")
+        if grad_scaler is not None and not callable(getattr(grad_scaler, "scale", None)):
+            raise TypeError(f"grad_scaler must be a torch.amp.GradScaler, not {grad_scaler!r}")
+        if monitor is not None and not isinstance(monitor, Monitor):
+            raise TypeError(f"monitor must be a qcomm.Monitor, not {monitor!r}")
+        policy = cls().changed(DEFAULT_SCHEDULE if format is None else format, **formats)
+        return policy._replace(
+            is_off=False,
+            start_step=int(start_step),
+            error_feedback=error_feedback,
+            grad_scaler=grad_scaler,
+            monitor=monitor,
         )
 
     def changed(
@@ -47,64 +73,76 @@ class Policy(NamedTuple):
         param_format: str | Format | None = None,
         overrides: Overrides | None = None,
     ) -> "Policy":
-        """With the options that are given. "fp32" with none of them turns everything off."""
-        ((_, fmt), *later), changes = _schedule(format), dict[str, Any]()
+        """Return the policy after `set_format`. "fp32" with no other option turns it off."""
+        schedule, changes = _checked_schedule(format), dict[str, Any]()
         if gather_format is not None:
             changes["gather_fmt"] = arguments.wire_format("gather_format", gather_format)
         if param_format is not None:
-            changes["param_fmt"] = _for_parameters(param_format)
+            changes["param_fmt"] = _checked_param_format(param_format)
         if overrides is not None:
-            changes["overrides"] = _checked(overrides)
-        is_off = fmt == FP32 and not later and not changes
-        return self._replace(fmt=fmt, later=tuple(later), is_off=is_off, **changes)
+            changes["overrides"] = _checked_overrides(overrides)
+        is_off = schedule == OFF.schedule and not changes
+        return self._replace(schedule=schedule, is_off=is_off, **changes)
 
-    def changes_from(self, built: "Policy") -> dict[str, Any]:
-        """What `set_format` has done to `built`, as plain data for a checkpoint."""
-        if self == built:
+    def formats(self) -> dict[str, Any]:
+        """Return the arguments of `changed` that give these formats, as plain data."""
+        return {
+            "format": {step: fmt.spec for step, fmt in self.schedule},
+            "gather_format": self.gather_fmt and self.gather_fmt.spec,
+            "param_format": self.param_fmt and self.param_fmt.spec,
+            "overrides": {pattern: fmt.spec for pattern, fmt in self.overrides},
+        }
+
+    def changes_from(self, initial: "Policy") -> dict[str, Any]:
+        """Return what `set_format` has done to `initial`, as plain data for a checkpoint."""
+        if self == initial:
             return {}
-        ours, theirs = self.options(), built.options()
+        ours, theirs = self.formats(), initial.formats()
         # The order of overrides counts, and `==` on dicts would miss it.
-        options = {name: value for name, value in ours.items() if str(value) != str(theirs[name])}
-        return {"format": self._schedule(), "is_off": self.is_off, **options}
+        changed = {name: value for name, value in ours.items() if str(value) != str(theirs[name])}
+        return {"format": ours["format"], "is_off": self.is_off, **changed}
 
     def with_changes(self, changes: Mapping[str, Any]) -> "Policy":
-        """Undo `changes_from`."""
+        """Apply the result of `changes_from`."""
         if not changes:
             return self
-        options = dict(changes)
-        is_off = bool(options.pop("is_off"))
-        return self.changed(**options)._replace(is_off=is_off)
+        formats = dict(changes)
+        is_off = bool(formats.pop("is_off"))
+        return self.changed(**formats)._replace(is_off=is_off)
 
     @property
     def last_change(self) -> int:
         """The step from which the formats stay as they are."""
-        return max(self.start_step, self.later[-1][0] if self.later else 0)
+        return max(self.start_step, self.schedule[-1][0])
 
     def at(self, step: int) -> "Policy":
-        """The policy of one step, which has no schedule."""
+        """Return the policy of one step, whose schedule has a single format."""
         if self.is_off or step < self.start_step:
             return OFF
-        begun = [fmt for first, fmt in self.later if first <= step]
-        return self._replace(fmt=begun[-1] if begun else self.fmt, later=()) if self.later else self
+        if len(self.schedule) == 1:
+            return self
+        begun = [fmt for first, fmt in self.schedule if first <= step]
+        return self._replace(schedule=((0, begun[-1]),))
 
-    def gradient_formats(self, names: Spellings) -> tuple[Format, Format]:
-        """Before the sum, and after it."""
-        chosen = self._override(names)
-        return chosen or self.fmt, chosen or self.gather_fmt or self.fmt
+    def gradient_formats(self, names: Aliases) -> tuple[Format, Format]:
+        """Return a parameter's formats before the sum and after it. Call `at` first."""
+        fmt, override = self.schedule[0][1], self._override(names)
+        return override or fmt, override or self.gather_fmt or fmt
 
-    def weight_format(self, names: Spellings) -> Format:
-        """An override that is a wider plain float spares the weights too. No other touches them."""
-        fmt, chosen = self.param_fmt or FP32, self._override(names)
-        is_wider = chosen and chosen.codec == "cast" and chosen.code_bits > fmt.code_bits
-        return chosen if chosen and is_wider else fmt
+    def weight_format(self, names: Aliases) -> Format:
+        """An override applies to a parameter's weights only if it is a wider plain float."""
+        fmt, override = self.param_fmt or FP32, self._override(names)
+        is_wider = override and override.codec == "cast" and override.code_bits > fmt.code_bits
+        return override if override and is_wider else fmt
 
-    def check_matches(self, parameters: Mapping[Any, Spellings]) -> None:
-        names = {name for spellings in parameters.values() for name in spellings}
+    def check_matches(self, parameters: Mapping[Any, Aliases]) -> None:
+        """Raise if a pattern of `overrides` matches no parameter."""
+        names = {name for aliases in parameters.values() for name in aliases}
         matched = set(map(self._first_match(), names))
         for index, (pattern, _) in enumerate(self.overrides):
             # Earlier patterns may have taken all of this pattern's names.
             if index not in matched and not any(fnmatch.fnmatchcase(n, pattern) for n in names):
-                plain = [spellings[0] for spellings in parameters.values()]
+                plain = [aliases[0] for aliases in parameters.values()]
                 closest = difflib.get_close_matches(pattern.strip("*."), plain, cutoff=0)
                 raise ValueError(
                     f"overrides has the pattern {pattern!r}, which matches no parameter; remove "
@@ -112,30 +150,21 @@ class Policy(NamedTuple):
                 )
 
     def settings(self, step: int) -> agreement.Settings:
-        """What ranks must agree on, if they are to change formats together."""
-        format = self._schedule() if self.later else self.fmt
+        """Return what ranks must agree on, so that they change formats in the same step."""
+        formats = self.formats()
+        format = formats["format"] if len(self.schedule) > 1 else self.schedule[0][1]
         return {
             "format": f"{format}{', turning compression off' * self.is_off}",
             "gather_format": self.gather_fmt or str(format),
             "param_format": self.param_fmt,
-            "overrides": str(self.options()["overrides"]),
+            "overrides": str(formats["overrides"]),
             "start_step": self.start_step,
             "steps until start_step": max(self.start_step - step, 0),
             "steps until the last change of format": max(self.last_change - step, 0),
+            "error_feedback": self.error_feedback,
         }
 
-    def _schedule(self) -> dict[int, str]:
-        return {step: fmt.spec for step, fmt in ((0, self.fmt), *self.later)}
-
-    def options(self) -> dict[str, Any]:
-        """Those of `changed`, as plain data."""
-        return {
-            "gather_format": self.gather_fmt and self.gather_fmt.spec,
-            "param_format": self.param_fmt and self.param_fmt.spec,
-            "overrides": {pattern: fmt.spec for pattern, fmt in self.overrides},
-        }
-
-    def _override(self, names: Spellings) -> Format | None:
+    def _override(self, names: Aliases) -> Format | None:
         index = min(map(self._first_match(), names), default=len(self.overrides))
         return self.overrides[index][1] if index < len(self.overrides) else None
 
@@ -143,13 +172,13 @@ class Policy(NamedTuple):
         return _matcher(*[pattern for pattern, _ in self.overrides])
 
 
-OFF = Policy(FP32, is_off=True)
+OFF = Policy(is_off=True)
 
 
-def spellings(model: nn.Module, prefix: str = "") -> dict[Tensor, list[str]]:
-    """All that a pattern may call each parameter. A tied one has several names.
+def aliases(model: nn.Module, prefix: str = "") -> dict[Tensor, list[str]]:
+    """Return the names that a pattern may use for each parameter. A tied one has several.
 
-    Each may also start with the wrapper's `prefix`, or with a dot, so that "*.bias" finds "bias".
+    A name may also start with the wrapper's `prefix`, or with a dot, so that "*.bias" finds "bias".
     """
     found: dict[Tensor, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
@@ -166,40 +195,39 @@ def _matcher(*patterns: str) -> Callable[[str], int]:
     return functools.cache(lambda name: cast(Any, match(name)).lastindex - 1)
 
 
-def _schedule(format: Formats) -> list[tuple[int, Format]]:
-    """Each format with its first step, in order."""
+def _checked_schedule(format: Formats) -> tuple[tuple[int, Format], ...]:
     if not isinstance(format, Mapping):
-        return [(0, arguments.wire_format("format", format))]
+        return ((0, arguments.wire_format("format", format)),)
     schedule = []
     for step, each in format.items():
         checks.count(f"the step of format[{step!r}]", step, of="steps")
-        schedule.append((int(step), _one_of(f"format[{step!r}]", each)))
+        schedule.append((int(step), _checked_entry(f"format[{step!r}]", each)))
     if 0 not in dict(schedule):
         raise ValueError(
             f"format={dict(format)!r:.200} has no format for step 0; start the schedule there, as "
             'in {0: "rot8", 100: "rot4"}'
         )
-    return sorted(schedule, key=lambda pair: pair[0])
+    return tuple(sorted(schedule, key=lambda pair: pair[0]))
 
 
-def _one_of(name: str, format: str | Format) -> Format:
-    """A value in a mapping of formats."""
+def _checked_overrides(overrides: Overrides) -> tuple[tuple[str, Format], ...]:
+    if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
+        raise TypeError(
+            f"overrides must map patterns of parameter names to formats, not {overrides!r:.200}; "
+            'pass a dict such as {"*.bias": "fp32"}'
+        )
+    return tuple((key, _checked_entry(f"overrides[{key!r}]", f)) for key, f in overrides.items())
+
+
+def _checked_entry(name: str, format: str | Format) -> Format:
+    """Check one value of a mapping of formats, and name its key in any error."""
     try:
         return arguments.wire_format("its format", format)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
 
 
-def _checked(overrides: Overrides) -> tuple[tuple[str, Format], ...]:
-    if not isinstance(overrides, Mapping) or not all(isinstance(key, str) for key in overrides):
-        raise TypeError(
-            f"overrides must map patterns of parameter names to formats, not {overrides!r:.200}; "
-            'pass a dict such as {"*.bias": "fp32"}'
-        )
-    return tuple((key, _one_of(f"overrides[{key!r}]", each)) for key, each in overrides.items())
-
-
-def _for_parameters(param_format: str | Format) -> Format:
+def _checked_param_format(param_format: str | Format) -> Format:
     fmt = arguments.wire_format("param_format", param_format)
     if fmt.is_stochastic:
         raise ValueError(

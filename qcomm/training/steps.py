@@ -1,9 +1,9 @@
-"""Count a model's optimiser steps, which its formats follow. DDP and FSDP2 show only passes.
+"""Count a model's optimizer steps, which its formats follow. DDP and FSDP2 show only passes.
 
-A step ends when a `torch.optim.Optimizer` that holds any of the model's parameters steps, if there
-has been a backward pass since the last. Until one has, the program may be updating the weights by
-itself. So until then a step also ends where gradients were cleared, or weights changed, between two
-passes. Ranks that run the same program count alike.
+A step ends when a `torch.optim.Optimizer` that holds any of the model's parameters steps after a
+backward pass. A program may have no optimizer, and update the weights by itself. So until an
+optimizer has stepped, a step also ends where gradients were cleared, or weights changed, between
+two passes. Ranks that run the same program count alike.
 """
 
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from qcomm import _torch
-from qcomm.distributed.api import never_compiled
+from qcomm._torch.compiler import never_compiled
 from qcomm.training.gradients import Reducer
 
 # A program that changes weights and gradients only through `.data` shows no sign of a step. After
@@ -23,7 +23,7 @@ from qcomm.training.gradients import Reducer
 _MOST_PASSES = 1024
 
 
-class _Witness(NamedTuple):
+class _Snapshot(NamedTuple):
     """A parameter and its gradient, as a backward pass left them."""
 
     parameter: Tensor
@@ -41,44 +41,44 @@ class _Witness(NamedTuple):
 
 
 class Steps:
-    """Moves a reducer's step on. `parameters` gives those whose gradients it averages."""
+    """Advances a reducer's step. `parameters()` gives the parameters that the reducer serves."""
 
     def __init__(self, reducer: Reducer, parameters: Callable[[], Collection[Tensor]]) -> None:
         self._reducer, self._parameters = reducer, parameters
-        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # known to hold some
+        self._optimizers: weakref.WeakSet[Optimizer] = weakref.WeakSet()  # those known to serve
         self._has_optimizer = self._counts_passes = self._stepped_in_pass = False
-        self._witness: _Witness | None = None
-        self._inferred = 0  # steps, of which the optimiser's first step will prove none real
+        self._snapshot: _Snapshot | None = None
+        self._inferred = 0  # steps counted without an optimizer; its first step takes them back
         _counters().add(self)
 
     @property
     def next(self) -> int:
-        """With no optimiser in sight, the latest pass may have been its step's last."""
+        """The next step. With no optimizer, the latest pass is taken to have ended its step."""
         return self._reducer.step + (self._reducer.passes > 0 and not self._has_optimizer)
 
     def go_to(self, step: int) -> None:
         self._reducer.go_to(step)
-        self._witness, self._inferred = None, 0
+        self._snapshot, self._inferred = None, 0
 
-    def look(self) -> None:
+    def infer_step(self) -> None:
         """Between passes: end the step if the program has updated the model by itself."""
-        witness = self._witness
-        if witness and (self._counts_passes or witness.has_changed(self._parameters())):
+        snapshot = self._snapshot
+        if snapshot and (self._counts_passes or snapshot.has_changed(self._parameters())):
             self._reducer.go_to(self._reducer.step + 1)
-            self._witness, self._inferred = None, self._inferred + 1
+            self._snapshot, self._inferred = None, self._inferred + 1
 
     def before_gradients(self) -> bool:
-        """Call it before a backward pass first changes a gradient, or again at any time in one.
+        """Call this before a backward pass first changes a gradient. Further calls do no harm.
 
         Returns whether no pass of this step has reduced yet.
         """
-        if self._witness:
-            self.look()
-            self._witness = None
+        if self._snapshot:
+            self.infer_step()
+            self._snapshot = None
         return not self._reducer.passes
 
     def after_pass(self) -> None:
-        """Call it once a pass that reduced has put its averages in the gradients."""
+        """Call this once a pass that reduced has put its averages in the gradients."""
         if self._stepped_in_pass:
             self._stepped_in_pass = False
             self._end_step()
@@ -87,7 +87,7 @@ class Steps:
             for parameter in self._parameters():
                 if (gradient := parameter.grad) is not None:
                     versions = _torch.tensors.version(parameter), _torch.tensors.version(gradient)
-                    self._witness = _Witness(parameter, weakref.ref(gradient), versions)
+                    self._snapshot = _Snapshot(parameter, weakref.ref(gradient), versions)
                     break
 
     def after_optimizer(self, optimizer: Optimizer) -> None:
@@ -99,7 +99,7 @@ class Steps:
             if not any(p in ours for group in optimizer.param_groups for p in group["params"]):
                 return
             self._optimizers.add(optimizer)
-        if reducer.in_pass:  # it runs inside backward, and the formats must last out the pass
+        if reducer.in_pass:  # the optimizer runs inside backward, and formats change between passes
             self._stepped_in_pass = True
         else:
             self._end_step()
@@ -111,7 +111,7 @@ class Steps:
 
 @functools.cache
 def _counters() -> "weakref.WeakSet[Steps]":
-    """All that exist. The first call gives every optimiser in the process one hook for them."""
+    """Return all live `Steps`. The first call registers one hook on all optimizers for them."""
     counters: weakref.WeakSet[Steps] = weakref.WeakSet()
 
     @never_compiled

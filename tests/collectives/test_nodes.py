@@ -16,6 +16,7 @@ from qcomm.collectives import slicing
 from qcomm.comm.lane import lane_of
 from qcomm.training.gradients import Reducer, Reduction
 from qcomm.training.layout import Segment
+from qcomm.training.policy import Policy
 from tests.collectives.truth import (
     WIRE_FORMATS,
     all_reduced,
@@ -215,11 +216,11 @@ def _segments(rank, world, layout):
         (slice(82, None), "mx4", "bf16"),
     ]
     parts, lane = balanced(data(world, world, 1082)), lane_of([dist.group.WORLD], device())
-    sums, reducer = node_sums(parts, layout), Reducer(error_feedback=True)
+    sums, reducer = node_sums(parts, layout), Reducer(Policy(error_feedback=True))
     reduced, scattered = parts[rank][0].clone(), torch.empty(1082, device=device())
     reduction, rows = Reduction(segments, 1.0, {}), parts[rank].view(-1)
-    lane.run(lambda network: reducer.all_reduce(network.route, reduced, reduction))
-    lane.run(lambda network: reducer.reduce_scatter(network.route, scattered, rows, reduction))
+    lane.run(lambda lane: reducer.all_reduce(lane.route, reduced, reduction))
+    lane.run(lambda lane: reducer.reduce_scatter(lane.route, scattered, rows, reduction))
     for span, *both in runs:
         first, second = map(keeping_zeros, both)
         assert torch.equal(

@@ -47,7 +47,7 @@ class Cluster(TorchDispatchMode):
         members = self.members.get(group) or dist.get_process_group_ranks(group)
         here = [rank < self.node_size for rank in members]
         if op is c10d._allgather_base_ and args[1].dtype is torch.int64:
-            if args[1].item() == agreement.digest(topology.node_name()):
+            if args[1].item() == topology.node_id():
                 args[0].add_(torch.tensor(members) // self.node_size)
             self.checks += (len(members) - 1) * 8
         elif op is c10d._allgather_base_ and args[1].shape == (16,):  # DDP's checksums
@@ -70,10 +70,10 @@ class Cluster(TorchDispatchMode):
 
 @contextlib.contextmanager
 def cluster(world, node_size):
-    watcher, open_group = Cluster(node_size), private_groups.Family.open
+    watcher, open_group = Cluster(node_size), private_groups.PrivateGroups.open
 
-    def note_members(family, name, members):
-        group = open_group(family, name, members)
+    def note_members(private, name, members):
+        group = open_group(private, name, members)
         watcher.members[group] = list(members)
         return group
 
@@ -90,7 +90,7 @@ def cluster(world, node_size):
     try:
         with (
             mock.patch.dict(private_groups.BUILDERS, fake=build),
-            mock.patch.object(private_groups.Family, "open", note_members),
+            mock.patch.object(private_groups.PrivateGroups, "open", note_members),
         ):
             yield watcher
     finally:
@@ -200,9 +200,9 @@ def test_payloads_are_multiples_of_16_bytes_and_equal_splits_are_none(format, no
     assert watcher.splits + exchange.splits == [[]] * 3
 
 
-def test_a_back_end_with_no_private_groups_warns_and_goes_flat():
+def test_a_backend_with_no_private_groups_warns_and_goes_flat():
     with cluster(16, 8) as watcher, watcher:
         del private_groups.BUILDERS["fake"]
-        with pytest.warns(RuntimeWarning, match="makes no groups on the fake back end"):
+        with pytest.warns(RuntimeWarning, match="makes no groups on the fake backend"):
             qcomm.all_reduce(torch.ones(16 * 64), format="int8")
     assert len(watcher.splits) == 1

@@ -14,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import qcomm
 from qcomm.collectives import all_reduce, slicing
 from qcomm.comm import tape
-from qcomm.comm.topology import Route
+from qcomm.comm.route import Route
 from tests.integrations import models
 from tests.ranks import device
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import qcomm
-from qcomm.comm.link import Traffic
+from qcomm.comm.traffic import ByteCount
 from qcomm.training import checkpoint
 from tests.integrations.models import (
     Table,
@@ -319,7 +319,7 @@ def test_a_numbered_state_of_version_1_loads_or_is_refused(ranks):
 
 @pytest.mark.parametrize("sizes", [(1, 7, 1000, 1024), (1025, 4096, 32768)])
 def test_the_ranks_have_the_same_keys_between_them_at_any_world_size(sizes):
-    record = checkpoint.Record(Traffic(), {}, {})
+    record = checkpoint.Record(ByteCount(), {}, {})
     keys = [
         sorted(
             key for r in range(n) for key in checkpoint.write("DDP", {}, 0, n, {r: record})["ranks"]

@@ -286,7 +286,7 @@ def _refusals(rank, world):
         refused(RuntimeError, "torch.autocast in place of mixed_precision", mixed)
     module = mlp(1)
     _apply_optimizer_in_backward(torch.optim.SGD, module.parameters(), {"lr": 1})
-    refused(RuntimeError, "an optimiser that runs in backward", DDP(module))
+    refused(RuntimeError, "an optimizer that runs in backward", DDP(module))
 
     model = DDP(mlp(1))
     qcomm.compress_ddp(model, "int8", group=_halves())
@@ -402,7 +402,7 @@ def test_a_state_follows_a_module_that_is_wrapped_anew(ranks):
 
 
 def _frozen(rank, world):
-    """`gc.freeze()` hides the model from a plain search."""
+    """Trainers call `gc.freeze()`, which hides the model from the garbage collector."""
     model = DDP(Table({"a": (64,)}), process_group=_halves().get_group(1))
     _hook(model, by_hand=True)
     gc.freeze()

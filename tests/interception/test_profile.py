@@ -17,8 +17,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
-from qcomm.comm.gloo_link import GlooLink
-from qcomm.comm.link import all_gather_single, reduce_scatter_single
+from qcomm.comm.link import GlooLink, all_gather_single, reduce_scatter_single
 from qcomm.interception import algorithms, estimates, meeting, rules
 from qcomm.interception.calls import Call
 from qcomm.interception.summary import Node, Row

@@ -18,8 +18,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
+from qcomm.comm import topology
 from qcomm.comm.link import all_gather_single, reduce_scatter_single
-from qcomm.interception import topology
 from tests.collectives.truth import (
     all_reduced,
     assert_identical,

@@ -1,4 +1,4 @@
-"""One of torch's own sums as a job, once a region knows that it holds gradients."""
+"""Turn one of torch's own sums into a job, once a region knows that it holds gradients."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,11 +9,10 @@ from torch import Tensor
 from qcomm.collectives import jobs
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.flat_sum import flat_sum
-from qcomm.comm.lane import Job
-from qcomm.comm.topology import Network
+from qcomm.comm.lane import Job, Lane
 from qcomm.formats import Format, get_format
 from qcomm.training.accumulation import Earlier
-from qcomm.training.gradients import Reduction, without_residuals
+from qcomm.training.gradients import Reducer, Reduction
 from qcomm.training.layout import Segment
 
 _VALUES_PER_EXPONENT = 32  # the fewest at which balancing a matrix is worth its bytes
@@ -23,13 +22,13 @@ _FP32 = get_format("fp32")
 class Gradients(NamedTuple):
     """What is known of a buffer of gradients."""
 
-    segments: Sequence[Segment] = ()  # of one rank's part of the result, in any formats
+    segments: Sequence[Segment] = ()  # of one rank's part of the result; their formats are ignored
     earlier: Earlier | None = None
-    exact: Sequence[slice] = ()  # of a flat buffer: where parameters meet, or none lies
+    exact: Sequence[slice] = ()  # in a flat buffer: where parameters meet, and any gaps
     wrapper: str = ""  # "DDP" or "FSDP2", if qcomm has a hook for what sends it
 
     def layout(self, tensor: Tensor, shards: int) -> Sequence[Segment]:
-        """The segments, or one for a matrix whose shape gives its rows. A flat buffer has none."""
+        """Return the segments: one for a matrix, whose shape gives its rows; none if flat."""
         if self.segments or self.exact or tensor.dim() < 2 or len(tensor) % shards:
             return self.segments
         shard = torch.empty(len(tensor) // shards, *tensor.shape[1:], device="meta")
@@ -50,19 +49,19 @@ def job(
     settings = jobs.settings_of(operation, fmt, output, input, input.numel(), divisor)
     settings["contents"] = "gradients by parameter" if segments else "flat gradients"
 
-    def algorithm(network: Network, out: Tensor, values: Tensor) -> None:
-        if not (segments and network.kinds_seen):  # a reducer checks, but only once it has a route
-            network.agree(settings)
+    def algorithm(lane: Lane, out: Tensor, values: Tensor) -> None:
+        if not (segments and lane.agreed):  # a reducer checks too, but only after finding the route
+            lane.agree(settings)
         if not segments:
-            flat_sum(network.route, out, values, fmt, divisor, encoder, known.exact)
+            flat_sum(lane.route, out, values, fmt, divisor, encoder, known.exact)
             return
-        reducer = network.reducer_of(without_residuals, *segments)
+        reducer = lane.cached(Reducer, *segments)
         reduction = Reduction(segments, divisor, settings, earlier=known.earlier)
         if shards == 1:
-            reducer.all_reduce(network.route, values, reduction)
+            reducer.all_reduce(lane.route, values, reduction)
         else:  # a reducer balances its input in place, which only FSDP2's own buffer allows
             reducer.reduce_scatter(
-                network.route, out, values if known.segments else values.clone(), reduction
+                lane.route, out, values if known.segments else values.clone(), reduction
             )
         reducer.go_to(reducer.step + 1)  # for new noise
 

@@ -6,17 +6,18 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
+from qcomm.distributed.tensor_lists import name_of
 from qcomm.training import checkpoint, placement
 from qcomm.training.checkpoint import Record
-from qcomm.training.feedback import Piece
 from qcomm.training.gradients import Reducer
 from qcomm.training.placement import Placement
+from qcomm.training.policy import Policy
+from qcomm.training.residuals import Piece
 from qcomm.training.state import State
-from qcomm.training.tensor_lists import name_of
 
 
 class ErrorFeedback(State):
-    """Adds what rounding lost in one `all_reduce` to the next. Pass it as `error_feedback=`.
+    """Adds what quantization lost in one `all_reduce` to the next. Pass it as `error_feedback=`.
 
     It serves one tensor or list, whose shapes it learns in its first call; the format may change.
     The ranks of a node keep a little over four bytes for each value between them. Each call is a
@@ -26,9 +27,15 @@ class ErrorFeedback(State):
     _kind = "all_reduce"
 
     def __init__(self) -> None:
-        self._reducer = Reducer(error_feedback=True)
+        super().__init__(Policy(error_feedback=True))
         self._known: dict[str, Placement] = {}
         self._ranks: list[int] = []  # of the first call's group
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "ranks": self._ranks}
+
+    def _unpickled(self, placements: dict[str, Placement], fields: Mapping[str, Any]) -> None:
+        self._known, self._ranks = placements, fields["ranks"]
 
     def reducer_for(self, tensors: Sequence[Tensor], groups: list[dist.ProcessGroup]) -> Reducer:
         """For `all_reduce` alone."""

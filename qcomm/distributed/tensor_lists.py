@@ -6,18 +6,16 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from qcomm.codec import backends
 from qcomm.collectives import slicing
 from qcomm.comm import agreement
-from qcomm.comm.lane import lane_of
-from qcomm.comm.scope import Errand
-from qcomm.comm.topology import Network, Route
+from qcomm.comm.lane import Job, Lane
+from qcomm.comm.route import Route
 from qcomm.formats import Format
 from qcomm.training import overflow
-from qcomm.training.gradients import Reducer, Reduction, without_residuals
+from qcomm.training.gradients import Reducer, Reduction
 from qcomm.training.layout import Segment
 
 
@@ -29,20 +27,18 @@ class Bucket(NamedTuple):
 
 
 def name_of(index: int) -> str:
-    """What a state calls a tensor of the list."""
+    """Return the name of a tensor of the list in a `state_dict`."""
     return f"tensor[{index}]"
 
 
-def start(
+def job(
     tensors: Sequence[Tensor],
-    groups: Sequence[dist.ProcessGroup],
-    async_op: bool,
     formats: tuple[Format, Format],
     divisor: float,
     with_residuals: Reducer | None,
-) -> dist.Work | None:
-    """Sum and divide in place, on the groups' lane."""
-    backends.resolve(tensors[0])  # it may refuse, which is better done before ranks are busy
+) -> Job:
+    """Return a job that sums the tensors over the ranks and divides, in place."""
+    backends.resolve(tensors[0])  # an unusable backend raises here, before anything is sent
     noisy = [fmt.spec for fmt in formats if fmt.is_stochastic]
     if noisy and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
@@ -61,25 +57,21 @@ def start(
         "error_feedback": with_residuals is not None,
     }
 
-    @torch.inference_mode()  # which alone can write any mix of tensors, and residuals made in it
-    def job(network: Network) -> None:
-        network.agree(settings)
-        reducer = with_residuals or network.reducer_of(without_residuals, *settings.values())
-        _all_reduce(network.route, reducer, buckets, targets, divisor)
+    # Only inference mode can write both normal tensors and those that were made in that mode.
+    @torch.inference_mode()
+    def run(lane: Lane) -> None:
+        lane.agree(settings)
+        reducer = with_residuals or lane.cached(Reducer, *settings.values())
+        _all_reduce(lane.route, reducer, buckets, targets, divisor)
 
-    lane = lane_of(groups, targets[0].device)
-    errand = Errand("all_reduce", targets[0], "a direct call")
-    if async_op:
-        return lane.start(job, targets, errand=errand)
-    lane.run(job, errand)
-    return None
+    return run
 
 
 @functools.lru_cache(maxsize=256)
 def _plan(
     likes: tuple[tuple[torch.Size, torch.dtype], ...], fmt: Format, gather_fmt: Format, most: int
 ) -> tuple[list[Bucket], str]:
-    """The buckets, and a summary for ranks to compare. Only one tensor may pass `most` values."""
+    """Return buckets of at most `most` values or one tensor, and a summary for ranks to compare."""
     found: list[Bucket] = []
     filling: dict[torch.dtype, tuple[Bucket, int]] = {}
     for index, (shape, dtype) in enumerate(likes):
@@ -104,7 +96,7 @@ def _all_reduce(
     tensors: Sequence[Tensor],
     divisor: float,
 ) -> None:
-    """As one step of `reducer`."""
+    """Reduce all the buckets, as one step of `reducer`."""
     peaks = []
     for indices, segments in buckets:
         some = [tensors[index] for index in indices]
