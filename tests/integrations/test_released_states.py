@@ -2,7 +2,7 @@
 
 They come from three steps of the model below, in mx4 with error feedback. Version 1 has each of
 four ranks' `state_dict` for each wrapper, and rank 0's pickled DDP model. Version 2 has each of two
-ranks', and rank 0's pickled state.
+ranks', and rank 0's pickled state. pickles_v2.pt has rank 0's other pickles from 1a8ee1b.
 """
 
 import pickle
@@ -156,3 +156,95 @@ def _assert_same_record(actual, saved):
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 def test_version_2_opens_from_a_file_a_distributed_checkpoint_and_a_pickle(ranks, tmp_path, kind):
     ranks(2).run(_of_version_2, kind, tmp_path)
+
+
+def _pickled_by_1a8ee1b(name):
+    """Returns the object, as released and saved again, and the `state_dict` that it had."""
+    saved = torch.load(GOLDEN / "pickles_v2.pt", weights_only=True)[name]
+    released = pickle.loads(bytes(saved["pickle"].tolist()))
+    return [released, pickle.loads(pickle.dumps(released))], saved.get("state_dict")
+
+
+def _error_feedback_goes_on(rank, world):
+    states, saved = _pickled_by_1a8ee1b("ErrorFeedback")
+    owed = list(still_owed(saved).values())
+    assert all(each.any() for each in owed)
+    for state in states:
+        assert state.step == 3
+        _assert_same_record(state.state_dict(), saved)
+        tensors = [torch.zeros(4, 40), torch.zeros(7)]
+        qcomm.all_reduce(tensors, format="fp32", error_feedback=state)
+        # Both ranks have opened rank 0's state. The sum is of a few fp32 values under 4.
+        torch.testing.assert_close(tensors, [2 * each.float() for each in owed], rtol=0, atol=1e-6)
+
+
+@pytest.mark.on_cpu
+def test_a_pickled_error_feedback_adds_its_residuals(ranks):
+    ranks(2).run(_error_feedback_goes_on)
+
+
+def _options_are_kept(rank, world):
+    scaler = torch.amp.GradScaler("cpu", init_scale=4.0)
+    options = {"gather_format": "int8", "overrides": {"*.bias": "fp32"}, "start_step": 1}
+    fresh = qcomm.HookState("rot4", error_feedback=True, grad_scaler=scaler, **options)
+    results = []
+    for state in (fresh, *_pickled_by_1a8ee1b("unused HookState")[0]):
+        torch.manual_seed(rank)
+        model = DDP(nn.Linear(64, 8))
+        model.register_comm_hook(state, qcomm.allreduce_hook)
+        for _ in range(3):
+            model.zero_grad()
+            model(torch.randn(2, 64)).square().sum().backward()
+        results.append((flat_gradients(model), still_owed(state.state_dict()), state.bytes_sent))
+    assert results[0][1]["weight"].any()
+    assert_equal(results[1:], results[:1] * 2)
+
+
+@pytest.mark.on_cpu
+def test_a_pickled_hook_state_keeps_every_option(ranks):
+    ranks(2).run(_options_are_kept)
+
+
+def _model_with_compression_off(rank, world):
+    models, saved = _pickled_by_1a8ee1b("DDP model")
+    for model in models:
+        ((_, state),) = model._comm_hooks
+        actual = state.state_dict()
+        assert (actual["step"], actual["kind"][1]["is_off"]) == (3, True)
+        _assert_same_record(actual, saved)
+        model(torch.ones(1, 16)).sum().backward()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the pickle names classes of torch 2.13")
+@pytest.mark.on_cpu
+def test_a_pickled_ddp_model_of_1a8ee1b_opens_with_its_state(ranks):
+    ranks(2).run(_model_with_compression_off)
+
+
+def test_a_pickled_lightning_callback_opens():
+    pytest.importorskip("lightning")
+    for callback in _pickled_by_1a8ee1b("CompressionCallback")[0]:
+        callback._compression.follow(0)
+        assert callback._compression._format == "int8"
+        assert callback._compression._options == {"start_step": 1, "overrides": {"*.bias": "fp32"}}
+
+
+def _named_in_pickles(rank, world, folder):
+    feedback = qcomm.ErrorFeedback()
+    qcomm.all_reduce(torch.randn(64, device=device()), format="mx4", error_feedback=feedback)
+    states = [feedback]
+    for kind in ("ddp", "fsdp"):
+        model = wrap(nn.Linear(16, 8), kind)
+        states.append(compress(model, "mx4", error_feedback=True, monitor=qcomm.Monitor()))
+        model(torch.randn(2, 16, device=device())).square().sum().backward()
+    torch.save(states, path := folder / f"{rank}.pt")
+    for state, copy in zip(states, torch.load(path, weights_only=False), strict=True):
+        assert copy.step == state.step == 1
+        _assert_same_record(copy.state_dict(), state.state_dict())
+    return torch.serialization.get_unsafe_globals_in_checkpoint(path)
+
+
+def test_todays_pickles_name_no_internal_class(ranks, tmp_path):
+    for names in ranks(2).run(_named_in_pickles, tmp_path):
+        classes = {name.rpartition(".")[2] for name in names}
+        assert classes == {"ErrorFeedback", "HookState", "FSDPState"}
