@@ -12,10 +12,11 @@ class RuntimeValueError(ValueError, RuntimeError):
 
 
 class RuntimeTypeError(TypeError, RuntimeError):
-    """Likewise, a tensor of the wrong dtype or layout."""
+    """A wrong dtype or layout, for which torch or FBGEMM raises `RuntimeError`."""
 
 
 def tensor(name: str, value: Any) -> None:
+    """Require a dense tensor."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(
             f"{name} must be a tensor, not {type(value).__name__}; use torch.as_tensor({name})"
@@ -39,6 +40,7 @@ def floating(name: str, value: Any) -> None:
 
 
 def payload(name: str, value: Any) -> None:
+    """Require a dense uint8 tensor."""
     tensor(name, value)
     if value.dtype is not torch.uint8:
         raise RuntimeTypeError(
@@ -48,6 +50,7 @@ def payload(name: str, value: Any) -> None:
 
 
 def count(name: str, value: Any, of: str = "values") -> None:
+    """Require a non-negative integer that is not a bool."""
     if isinstance(value, bool) or not (isinstance(value, int) or hasattr(value, "__index__")):
         raise TypeError(f"{name} must be an integer, not {value!r}")
     if value < 0:
@@ -55,7 +58,10 @@ def count(name: str, value: Any, of: str = "values") -> None:
 
 
 def settable(owner: object, name: str, value: Any, allowed: tuple[str, ...] = ()) -> None:
-    """For `__setattr__`, where other public names would be set in vain, except in a subclass."""
+    """Refuse, from `__setattr__`, a public attribute that qcomm would never read.
+
+    Names in `allowed` may be set, and so may any name on a user's subclass.
+    """
     kind = type(owner)
     if not name.startswith("_") and name not in allowed and kind.__module__.startswith("qcomm."):
         raise AttributeError(
@@ -87,6 +93,7 @@ def distinct_elements(name: str, value: torch.Tensor) -> None:
 
 
 def apart(name: str, value: torch.Tensor, other_name: str, other: torch.Tensor) -> None:
+    """Require that two tensors do not overlap in memory."""
     if overlap(value, other):
         raise ValueError(f"{name} overlaps {other_name} in memory; pass a separate buffer")
 
@@ -101,7 +108,7 @@ def overlap(value: torch.Tensor, other: torch.Tensor) -> bool:
 
 def span(value: torch.Tensor) -> int:
     """Bytes from a tensor's first element to the end of its last."""
-    if value.is_contiguous():  # which an empty tensor always is
+    if value.is_contiguous():  # this includes every empty tensor
         return value.nbytes
     reach = sum(step * (size - 1) for step, size in zip(value.stride(), value.shape, strict=True))
     return (reach + 1) * value.element_size()

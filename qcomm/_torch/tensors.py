@@ -1,17 +1,17 @@
-"""Private calls on tensors, dispatch modes and transforms."""
+"""torch's private API for tensors, dispatch modes and transforms."""
 
 import ctypes
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
 
 
 def under_transform() -> bool:
-    """Whether `torch.func` or forward-mode AD is at work."""
+    """Whether `torch.func` or forward-mode AD is active."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
@@ -25,10 +25,11 @@ def is_wrapped(tensor: Tensor) -> bool:
 
 
 def likeness(*tensors: Tensor) -> Callable[..., bool]:
-    """A test of whether as many other objects are distinct tensors just like these.
+    """Return a test of whether the same number of objects are distinct tensors like these.
 
-    It compares class, dtype, device, shape, strides, `requires_grad` and dispatch keys in one call,
-    and sees tracing and transforms, but not what `is_watched` does. It keeps no tensor alive.
+    The test compares class, dtype, device, shape, strides, `requires_grad` and dispatch keys in one
+    call. It fails under `torch.jit.trace` or `torch.func` unless it was made there, but ignores the
+    profiler and modes. It keeps no tensor alive.
     """
     guards: Any = torch._C._dynamo.guards.TensorGuards
     return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
@@ -41,34 +42,41 @@ def version(tensor: Tensor) -> int:
 
 def is_watched() -> bool:
     """Whether the profiler, a dispatch mode or a function mode wants to see this thread's ops."""
-    return is_profiling() or _dispatch_modes() > 0 or _has_function_mode()
+    return is_profiling() or has_mode()
+
+
+def has_mode() -> bool:
+    """Whether a dispatch mode or a function mode is active on this thread."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_torch_function_mode_enabled()
 
 
 def is_intercepted() -> bool:
     """Whether a dispatch mode or `torch.jit.trace` wants to see this thread's ops."""
-    return _dispatch_modes() > 0 or torch._C._is_tracing()
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
-is_profiling = torch.autograd._profiler_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_has_function_mode = torch._C._is_torch_function_mode_enabled
+def is_profiling() -> bool:
+    return torch.autograd._profiler_enabled()
 
 
-mark_written = torch._C._increment_version  # takes a tuple, in half the public function's time
+def mark_written(tensors: Sequence[Tensor]) -> None:
+    """Tell autograd of a write in place. The public `increment_version` takes longer."""
+    torch._C._increment_version(tensors)
 
 
+@functools.cache
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, without the Python that prepares for `torch.func` and `setup_context`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def check_at_run_time(condition: bool) -> None:
-    """In compiled code, require something of sizes that depend on data."""
+    """Have compiled code check a condition on sizes that depend on data."""
     torch._check(condition)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """Fail unless the one value is nonzero. A GPU's host does not wait, and its next call fails."""
+    """Fail if `condition` is zero. On a GPU the host does not wait, so a later call raises."""
     torch._assert_async(condition, message)
 
 
@@ -79,16 +87,16 @@ def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     """`value` with `function` applied to each tensor in it, through tuples, lists and dicts."""
-    return _pytree.tree_map_only(Tensor, function, value)
+    return torch.utils._pytree.tree_map_only(Tensor, function, value)
 
 
 def wraps_tensors(kind: type) -> bool:
-    """Whether it is a tensor subclass that holds other tensors, as DTensor does."""
+    """Whether `kind` is a tensor subclass that holds other tensors, as DTensor does."""
     return hasattr(kind, "__tensor_flatten__")
 
 
 def dense_parts(tensor: Any) -> list[Tensor]:
-    """The tensor itself, or those that it wraps. Any without plain memory are left out."""
+    """Return `[tensor]`, or the tensors that it wraps, leaving out any that has no storage."""
     if not wraps_tensors(type(tensor)):
         return [tensor] if torch._C._has_storage(tensor) else []
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
@@ -96,5 +104,5 @@ def dense_parts(tensor: Any) -> list[Tensor]:
 
 
 def openmp_parallel() -> Any:
-    """`GOMP_parallel` of the OpenMP that torch is linked to. Without one, an AttributeError."""
+    """Return `GOMP_parallel` of the OpenMP that torch links to, or raise `AttributeError`."""
     return ctypes.CDLL(torch._C.__file__).GOMP_parallel

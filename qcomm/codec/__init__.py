@@ -1,1 +1,1 @@
-"""The codec kernels as functions and torch ops, and the choice of back end."""
+"""The codec kernels as functions and torch ops, the choice of backend, and the launch cache."""

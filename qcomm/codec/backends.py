@@ -1,10 +1,11 @@
-"""Pick the back end for a tensor, honour the override, and log the choice."""
+"""Choose the backend for a tensor, by its device or the user's override, and log the choice."""
 
 import importlib
 import logging
 import os
 import threading
 import warnings
+from collections.abc import Hashable
 from types import ModuleType
 
 import torch
@@ -14,16 +15,16 @@ from qcomm.environment import BACKEND, LOG
 
 _NAMES = ("ref", "cpu", "triton", "torch")
 
-_logger = logging.getLogger("qcomm.backends")  # the name that the docs give
+_logger = logging.getLogger("qcomm.backends")  # a documented name, so not `__name__`
 _override: str | None = None
 _loading = threading.RLock()
-_usable: dict[tuple[str, str], str] = {}  # (back end asked for, device type) -> the one that runs
+_usable: dict[tuple[str, str], str] = {}  # (backend asked for, device type) -> backend that runs
 _broken: set[str] = set()
 _modules: dict[tuple[str, str], ModuleType] = {}
 
 
 class use_backend:
-    """Run every kernel on one back end: "ref", "cpu", "triton" or "torch".
+    """Run every kernel on one backend: "ref", "cpu", "triton" or "torch".
 
     As a context manager it restores the earlier choice on exit; called alone it lasts. None goes
     back to `QCOMM_BACKEND`, or else to following each tensor's device. The choice holds for the
@@ -31,7 +32,7 @@ class use_backend:
     torch's native kernels and codecs to "ref".
 
     Raises:
-        ValueError: `name` is not a back end.
+        ValueError: `name` is not a backend.
     """
 
     def __init__(self, name: str | None) -> None:
@@ -47,18 +48,18 @@ class use_backend:
         _override = self._earlier
 
 
-def settings() -> tuple[object, ...] | None:
-    """All that chooses a back end apart from the tensor, for the key of a kept launch.
+def settings() -> Hashable | None:
+    """Return a cache key for all that chooses a backend, apart from the tensor.
 
-    None while calls are logged, since a kept launch would not be.
+    Return None while calls are logged, because a cached launch would skip the log.
     """
     if LOG in environment.values and environment.is_on(LOG):
         return None
-    return _override, environment.values.get(BACKEND)
+    return _override or environment.values.get(BACKEND, "by device")
 
 
 def requested() -> str | None:
-    """The back end that the user asked for, if any."""
+    """The backend that the user asked for, if any."""
     if _override or BACKEND not in environment.values:
         return _override
     name = os.environ["QCOMM_BACKEND"]
@@ -66,7 +67,7 @@ def requested() -> str | None:
 
 
 def resolve(tensor: torch.Tensor) -> str:
-    """The back end whose kernels run for this tensor: "ref", "cpu" or "triton"."""
+    """The backend whose kernels run for this tensor: "ref", "cpu" or "triton"."""
     if tensor.is_cpu:
         key = (requested() or "cpu", "cpu")
     else:
@@ -78,7 +79,10 @@ def resolve(tensor: torch.Tensor) -> str:
 
 
 def kernels(family: str, op: str, tensor: torch.Tensor, name: str | None = None) -> ModuleType:
-    """The module `family` (such as "codec" or "norm") for `tensor`, about to run `op`."""
+    """Log `op`, and return the kernels' module `family`, such as "codec" or "norm".
+
+    The module is that of the backend `name`, or else of the backend for `tensor`.
+    """
     name = name or resolve(tensor)
     log(op, name, tensor)
     module = _modules.get((name, family))
@@ -93,7 +97,7 @@ def log(op: str, backend: str, tensor: torch.Tensor) -> None:
         return
     if not _logger.hasHandlers():
         _logger.addHandler(logging.StreamHandler())
-        _logger.propagate = False  # or a handler set up later would repeat every line
+        _logger.propagate = False  # a root handler added later would repeat every line
     _logger.setLevel(logging.INFO)
     _logger.info(
         "qcomm %s: backend=%s dtype=%s shape=%s layout=%s device=%s",
@@ -115,12 +119,12 @@ def _layout(tensor: torch.Tensor) -> str:
 
 def _known(name: str, argument: str) -> str:
     if not isinstance(name, str) or name.lower() not in _NAMES:
-        raise ValueError(f"{argument}={name!r} is not a back end; use one of {', '.join(_NAMES)}")
+        raise ValueError(f"{argument}={name!r} is not a backend; use one of {', '.join(_NAMES)}")
     return name.lower()
 
 
 def _load(name: str, device_type: str) -> str:
-    """Import a back end. One that cannot load gives way to ref, and says so once."""
+    """Import a backend and return its name. If it cannot load, warn once and return "ref"."""
     if name in ("ref", "torch"):
         return "ref"
     with _loading:
@@ -128,11 +132,13 @@ def _load(name: str, device_type: str) -> str:
             return "ref"
         try:
             device_types = importlib.import_module(f"qcomm.{name}").device_types()
-        except Exception as error:  # a broken Numba or Triton fails in many ways beside ImportError
+        except (
+            Exception
+        ) as error:  # a broken Numba or Triton fails in many ways besides ImportError
             _broken.add(name)
             warnings.warn(
-                f"qcomm cannot load its {name} back end ({type(error).__name__}: {error}), "
-                "so the much slower ref back end runs in its place",
+                f"qcomm cannot load its {name} backend ({type(error).__name__}: {error}), "
+                "so the much slower ref backend runs in its place",
                 RuntimeWarning,
                 stacklevel=2,
             )
@@ -140,7 +146,7 @@ def _load(name: str, device_type: str) -> str:
     if device_type not in device_types:
         hint = ", or start Python with TRITON_INTERPRET=1" if device_type == "cpu" else ""
         raise ValueError(
-            f"the {name} back end cannot run on a {device_type} tensor; move the tensor, "
+            f"the {name} backend cannot run on a {device_type} tensor; move the tensor, "
             f"or drop use_backend({name!r}) or QCOMM_BACKEND{hint}"
         )
     return name

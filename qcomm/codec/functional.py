@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qcomm import checks
+from qcomm import _torch, checks
 from qcomm.codec import launches, ops
 from qcomm.formats import Format, get_format
 
@@ -34,17 +34,19 @@ def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor
         TypeError: `x` is not a dense float tensor, or `out` is not uint8.
         ValueError: `out` has the wrong size, strides or device, or overlaps `x`.
     """
-    name = "encode", (format if type(format) is str else get_format(format).spec)
-    if (payload := launches.repeat(name, x, out)) is not None:
-        return payload
+    spec = format if type(format) is str else get_format(format).spec
+    tensors = (x,) if out is None else (x, out)
+    launch, miss = launches.look_up(("encode", spec, out is None), tensors)
+    if launch and not _torch.tensors.is_profiling():  # the profiler must see the op
+        return launch(x, out)
 
-    fmt, values, is_new = get_format(format), readable("x", x), out is None
+    fmt, values = get_format(format), readable("x", x)
     if out is None:
         out = values.new_empty(fmt.nbytes(values.numel()), dtype=torch.uint8)
     checks.payload("out", out)
     if fmt.is_stochastic or values is not x:
         return encode_into(out, values, fmt, values.numel())
-    launches.run(ops.ENCODE, x, out, fmt.spec, x.numel(), name=name, is_new=is_new)
+    launches.run(ops.ENCODE, x, out, fmt.spec, x.numel(), miss=miss)
     return out
 
 
@@ -71,13 +73,16 @@ def decode(
         ValueError: the payload's size does not fit the format or `numel`; or `out` requires grad,
             is on another device, or overlaps itself or `payload`.
     """
-    name = None
+    miss = None
+    # 64.0 equals 64 as a key, but must be refused.
     if (numel is None or type(numel) is int) and (dtype is None or type(dtype) is torch.dtype):
-        name = "decode", (format if type(format) is str else get_format(format).spec), numel, dtype
-        if (values := launches.repeat(name, payload, out)) is not None:
-            return values
+        spec = format if type(format) is str else get_format(format).spec
+        tensors = (payload,) if out is None else (payload, out)
+        launch, miss = launches.look_up(("decode", spec, numel, dtype, out is None), tensors)
+        if launch and not _torch.tensors.is_profiling():
+            return launch(payload, out)
 
-    fmt, is_new = get_format(format), out is None
+    fmt = get_format(format)
     checks.payload("payload", payload)
     if numel is not None:
         checks.count("numel", numel)
@@ -87,17 +92,19 @@ def decode(
         out = payload.new_empty(numel, dtype=_output_dtype(dtype))
     else:
         _check_out(out, numel, dtype)
-        if not torch.compiler.is_compiling() and out.is_neg():  # its memory holds the negatives
+        # The memory of a negated view holds the negatives of its values.
+        if not torch.compiler.is_compiling() and out.is_neg():
             return out.copy_(decode(payload, fmt, out.numel(), out.dtype).view(out.shape))
     flat = flat_bytes(payload)
-    if flat is not payload or out.requires_grad:  # whether it may goes by the grad mode
-        name = None
-    launches.run(ops.DECODE, flat, out, fmt.spec, out.numel(), name=name, is_new=is_new)
+    # A cached call would skip the flattening, and the check of `out` against the grad mode.
+    if flat is not payload or out.requires_grad:
+        miss = None
+    launches.run(ops.DECODE, flat, out, fmt.spec, out.numel(), miss=miss)
     return out
 
 
 def capacity(name: str, nbytes: int, fmt: Format) -> int:
-    """The number of values in `nbytes` of whole groups."""
+    """Return the number of values in a payload of `nbytes`, which must be whole groups."""
     if nbytes % fmt.group_bytes:
         raise ValueError(
             f"{name} has {nbytes} bytes, which is no whole number of {fmt} groups of "
@@ -108,7 +115,7 @@ def capacity(name: str, nbytes: int, fmt: Format) -> int:
 
 
 def readable(name: str, x: Tensor) -> Tensor:
-    """`x` if the kernels read its dtype, or a float32 copy if it is one of torch's 8-bit floats."""
+    """Return `x` if the kernels read its dtype, or a float32 copy if that is an 8-bit float."""
     checks.tensor(name, x)
     dtype = x.dtype
     if dtype in checks.KERNEL_DTYPES:
@@ -128,6 +135,7 @@ def encode_into(out: Tensor, x: Tensor, fmt: Format, row_length: int) -> Tensor:
 
 
 def decode_into(out: Tensor, payload: Tensor, fmt: Format) -> Tensor:
+    """Decode one row of `out.numel()` values."""
     launches.run(ops.DECODE, flat_bytes(payload), out, fmt.spec, out.numel())
     return out
 

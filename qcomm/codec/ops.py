@@ -19,11 +19,11 @@ defines: one int64, or a contiguous [rows, groups] of them that gives each group
 own, so that its noise does not depend on where it lies. A `scale` or `divisor` is rounded to fp32
 first.
 
-`encode_on_ref` and `decode_on_ref` run the ref back end, whichever the process has chosen.
+`encode_on_ref` and `decode_on_ref` run the ref backend, whichever the process has chosen.
 
-A back end's launcher may return an `Again`: a function that launches the same kernel on other
+A backend's launcher may return an `Again`: a function that launches the same kernel on other
 tensors. It takes those that the call used, in order, reads only their addresses, and checks
-nothing. Each must be like the one that it replaces, down to its address modulo 16.
+nothing. They must match the first call's tensors, as `launches.matcher` defines.
 
 Compiled kernels trust their arguments, so everything that bounds an access is checked here.
 """
@@ -46,10 +46,10 @@ Again = Callable[..., None] | None
 
 
 class Op(NamedTuple):
-    """Two ways to one kernel, with the same arguments and checks."""
+    """Two ways to call one kernel, which take the same arguments and make the same checks."""
 
-    dispatch: Callable[..., None]
-    launch: Callable[..., Again]  # past the dispatcher, for plain tensors
+    dispatch: Callable[..., None]  # the torch op
+    launch: Callable[..., Again]  # bypasses the dispatcher, so it needs `are_plain` tensors
 
 
 def register(
@@ -81,7 +81,7 @@ def _encode(
     fmt = cached_format(format)
     checks.floating("input", input)
     rows = _rows("input", input, row_length)
-    _check_target(out, fmt, rows, row_length, "input", input, seed)
+    _check_encoded_out(out, fmt, rows, row_length, "input", input, seed)
     if residual is not None:
         _check_residual(residual, residual_scale, rows, row_length, "input", input, out)
     kernels = backends.kernels("codec", f"encode {format}", input, backend)
@@ -102,7 +102,7 @@ def _decode(
     fmt = cached_format(format)
     checks.floating("out", out)
     rows = _rows("out", out, row_length)
-    _check_source(payload, fmt, rows, row_length)
+    _check_payload(payload, fmt, rows, row_length)
     checks.same_device("out", out, "payload", payload)
     checks.distinct_elements("out", out)
     checks.apart("out", out, "payload", payload)
@@ -126,8 +126,8 @@ def _recode(
 ) -> Again:
     fmt, out_fmt = cached_format(format), cached_format(out_format)
     checks.count("numel", numel)
-    _check_source(payload, fmt, 1, numel)
-    _check_target(out, out_fmt, 1, numel, "payload", payload, seed)
+    _check_payload(payload, fmt, 1, numel)
+    _check_encoded_out(out, out_fmt, 1, numel, "payload", payload, seed)
     if residual is not None:
         _check_residual(residual, residual_scale, 1, numel, "payload", payload, out)
     kernels = backends.kernels("codec", f"recode {format} to {out_format}", payload)
@@ -158,7 +158,7 @@ def _check_size(name: str, nbytes: int, fmt: Format, rows: int, row_length: int)
         )
 
 
-def _check_source(payload: Tensor, fmt: Format, rows: int, row_length: int) -> None:
+def _check_payload(payload: Tensor, fmt: Format, rows: int, row_length: int) -> None:
     checks.payload("payload", payload)
     shape = payload.shape
     stacked = len(shape) == 2 and shape[0] > 0
@@ -170,7 +170,7 @@ def _check_source(payload: Tensor, fmt: Format, rows: int, row_length: int) -> N
     _check_size("payload", shape[-1], fmt, rows, row_length)
 
 
-def _check_target(
+def _check_encoded_out(
     out: Tensor,
     fmt: Format,
     rows: int,
@@ -186,7 +186,7 @@ def _check_target(
     checks.same_device("out", out, source_name, source)
     checks.apart("out", out, source_name, source)
     if seed is not None and seed.dim() == 2:
-        _check_numbers(seed, (rows, fmt.groups(row_length)), out)
+        _check_group_seeds(seed, (rows, fmt.groups(row_length)), out)
     elif seed is not None:
         _check_scalar("seed", seed, torch.int64, out)
     elif fmt.is_stochastic:
@@ -221,7 +221,7 @@ def _check_residual(
         _check_scalar("residual_scale", scale, torch.float32, out)
 
 
-def _check_numbers(seed: Tensor, shape: tuple[int, int], out: Tensor) -> None:
+def _check_group_seeds(seed: Tensor, shape: tuple[int, int], out: Tensor) -> None:
     if (seed.dtype, seed.shape) != (torch.int64, shape) or not seed.is_contiguous():
         raise ValueError(
             f"seed is {seed.dtype} of shape {tuple(seed.shape)} and strides {seed.stride()}; pass "
@@ -237,7 +237,7 @@ def _check_scalar(name: str, value: Tensor, dtype: torch.dtype, out: Tensor) -> 
 
 
 def _fake(source: Tensor, out: Tensor, *args: Any, **kwargs: Any) -> None:
-    # This also runs when just one of the two is a meta tensor, which would leave `out` unwritten.
+    # A fake also runs if only one tensor is on meta, and would leave a real `out` unwritten.
     checks.same_device("out", out, "its source", source)
 
 
@@ -253,18 +253,18 @@ _RECODE = (
 )
 
 
-def _register(schema: str, launch: Callable[..., Again]) -> Any:
+def _register_codec(schema: str, launch: Callable[..., Again]) -> Any:
     def kernel(*args: Any, **kwargs: Any) -> None:
         launch(*args, **kwargs)
 
     return register(schema, kernel, _fake)
 
 
-encode = _register(f"encode{_ENCODE}", _encode)
-decode = _register(f"decode{_DECODE}", _decode)
-recode = _register(f"recode{_RECODE}", _recode)
-encode_on_ref = _register(f"encode_on_ref{_ENCODE}", partial(_encode, backend="ref"))
-decode_on_ref = _register(f"decode_on_ref{_DECODE}", partial(_decode, backend="ref"))
+encode = _register_codec(f"encode{_ENCODE}", _encode)
+decode = _register_codec(f"decode{_DECODE}", _decode)
+recode = _register_codec(f"recode{_RECODE}", _recode)
+encode_on_ref = _register_codec(f"encode_on_ref{_ENCODE}", partial(_encode, backend="ref"))
+decode_on_ref = _register_codec(f"decode_on_ref{_DECODE}", partial(_decode, backend="ref"))
 
 ENCODE, DECODE, RECODE = Op(encode, _encode), Op(decode, _decode), Op(recode, _recode)
 

@@ -21,7 +21,12 @@ _LAYERS = (*_DENSE, nn.Conv1d, nn.Conv2d, nn.Conv3d, *_TRANSPOSED, nn.Embedding,
 def cast(
     model: nn.Module, dtype: torch.dtype, named: set[Any], runs_ours: Callable[[nn.Module], bool]
 ) -> None:
-    """`named` are the submodules and tensors that the caller wants in fp32."""
+    """Cast `model` in place, and add the hooks that let its two dtypes meet.
+
+    Args:
+        named: further submodules and tensors to leave in fp32.
+        runs_ours: whether a module will run qcomm's norm, which takes mixed dtypes without hooks.
+    """
     kept = list(_kept(model, named))
     inside = {part for module in kept for part in module.modules()}
     rest = [module for module in model.modules() if module not in inside]
@@ -33,18 +38,21 @@ def cast(
     has_constants |= any(t in wide for m in rest for t in _floats(m, recurse=False).values())
     for module in model.modules():
         _cast_own(module, dtype, [name for name, t in _floats(module, False).items() if t in wide])
-        promoting.unmix(module)
+        promoting.remove_mixing_hooks(module)
     if dtype in promoting.HALVES:
         for module in rest:
             if has_constants or not weights.isdisjoint(module.parameters()):
-                promoting.mix(module, has_constants)
+                promoting.add_mixing_hooks(module, has_constants)
         for module in kept:
             if not runs_ours(module):
-                promoting.wrap(module)
+                promoting.add_fp32_hooks(module)
 
 
 def _cast_own(module: nn.Module, dtype: torch.dtype, wide: list[str]) -> None:
-    """Cast the tensors named in `wide` to at least fp32. Aliases stand in while others are cast."""
+    """Cast a module's own tensors to `dtype`, but those named in `wide` to at least fp32.
+
+    torch casts all of a module's tensors at once, so shallow copies stand in for the wide ones.
+    """
     if wide:
         _torch.modules.cast_own_tensors(module, torch.promote_types(dtype, torch.float32))
     hidden = {name: getattr(module, name) for name in wide}
@@ -55,8 +63,8 @@ def _cast_own(module: nn.Module, dtype: torch.dtype, wide: list[str]) -> None:
         setattr(module, name, tensor)
 
 
-def look_up(model: nn.Module, names: Iterable[str]) -> set[Any]:
-    """The submodules and tensors that `keep_fp32` names."""
+def find_named(model: nn.Module, names: Iterable[str]) -> set[Any]:
+    """Return the submodules and tensors that `keep_fp32` names."""
     if isinstance(names, str) or not isinstance(names, Iterable):
         raise TypeError(f"keep_fp32={names!r} is not a list of names; pass one such as ['rope']")
     parts, names = dict(model.named_modules(remove_duplicate=False)) | _floats(model), list(names)
@@ -76,11 +84,11 @@ def _floats(module: nn.Module, recurse: bool = True) -> dict[str, Tensor]:
 
 
 def _kept(module: nn.Module, named: set[Any]) -> Iterator[nn.Module]:
-    """The outermost modules that are named or are norms. A container stands for its members."""
+    """Yield the outermost modules that stay fp32. A named container stands for its members."""
     is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
     if module in named and is_container and type(module).forward is nn.Module.forward:
         named = named.union(module.children())
-    elif module in named or isinstance(module, _NORMS) or promoting.is_wrapped(module):
+    elif module in named or isinstance(module, _NORMS) or promoting.has_fp32_hooks(module):
         yield module
         return
     for child in module.children():

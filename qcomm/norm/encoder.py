@@ -1,8 +1,10 @@
 """Keep `nn.TransformerEncoderLayer` on our layer norm.
 
-In inference it hands its norms' parameters to a fused kernel, which never calls their `forward` and
-takes only one dtype. It does not if the layer has a hook. The hook goes on the layer and not on the
-norm, since it costs microseconds for each call.
+In inference, that layer hands its norms' parameters to a fused kernel, which never calls their
+`forward` and takes only one dtype. Any hook turns the fused kernel off. An empty one goes on the
+layer and not on every norm, since a hook costs microseconds for each call.
+
+Pickled models name `_unfused` by this module, so it must keep its name and place.
 """
 
 import functools
@@ -17,6 +19,7 @@ from qcomm import _torch
 
 
 def unfuse(parent: nn.Module) -> None:
+    """Turn the fused kernel off, if `parent` is an encoder layer."""
     if isinstance(parent, nn.TransformerEncoderLayer) and not _torch.modules.has_pre_hook(
         parent, _unfused
     ):
@@ -25,7 +28,10 @@ def unfuse(parent: nn.Module) -> None:
 
 @functools.cache
 def unfuse_when_given(kind: type[nn.Module]) -> None:
-    """Catch `layer.norm1 = norm`. This changes torch, so it waits until a lone `kind` exists."""
+    """Unfuse any encoder layer that is later assigned a `kind`, as in `layer.norm1 = norm`.
+
+    The hook is global, so call this only once a `kind` exists that could be assigned.
+    """
 
     def notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if isinstance(child, kind):
@@ -34,8 +40,10 @@ def unfuse_when_given(kind: type[nn.Module]) -> None:
     register_module_module_registration_hook(notice)
 
 
-def by_rows(norm: Callable[[Tensor], Tensor], input: Tensor, shape: Sequence[int]) -> Tensor:
-    """Run `norm` once on all rows of a nested tensor, as the encoder makes of a padded batch."""
+def normalize_nested(
+    norm: Callable[[Tensor], Tensor], input: Tensor, shape: Sequence[int]
+) -> Tensor:
+    """Run `norm` once on all rows of a nested tensor, the encoder's form of a padded batch."""
     parts = input.unbind()
     rows = [part.unsqueeze(0).flatten(0, -len(shape) - 1) for part in parts]
     results = norm(torch.cat(rows)).split([len(each) for each in rows])

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qcomm import checks
-from qcomm.norm import encoder, native, ops, plans, views
+from qcomm import _torch, checks
+from qcomm.codec import launches
+from qcomm.norm import encoder, native, ops, views
 
 
 def batch_norm(
@@ -39,10 +40,11 @@ def batch_norm(
         RuntimeError: each of those is also this, where torch raises it.
     """
     state = (running_mean, running_var, momentum if training else None)
+    # A momentum in a tensor may change between calls, so it counts as a tensor, not an option.
     fixed, stored = ("stored", momentum) if isinstance(momentum, Tensor) else (momentum, None)
-    settings = ("batch", training, fixed, eps, torch.is_grad_enabled())
-    plan, call = plans.look_up(settings, input, weight, bias, running_mean, running_var, stored)
-    if plan and not native.takes_nhwc(plan.norm.view):
+    key = ("batch", training, fixed, eps, torch.is_grad_enabled())
+    plan, miss = launches.look_up(key, (input, weight, bias, running_mean, running_var, stored))
+    if plan and not _torch.tensors.under_transform() and not native.takes_nhwc(plan.norm.view):
         return ops.run(plan, input, weight, bias, *state)
     check_batch_options(running_mean, running_var, training, momentum, eps)
     running = {"running_mean": running_mean, "running_var": running_var}
@@ -52,15 +54,15 @@ def batch_norm(
     except ValueError:
         if input.numel():
             raise
-        return _empty(input, weight, bias)
+        return _normalize_empty(input, weight, bias)
     if training:
         views.check_enough_values(view.set_size, input)
-    if native.wanted_for_batch_norm(input, view):
+    if native.is_wanted_for_batch_norm(input, view):
         options = {"training": training, "momentum": float(momentum), "eps": eps}
         written = tuple(running) if training else ()
         return native.call("batch", F.batch_norm, input, parameters, written, **options)
     given = (None, None) if training else (running_mean, running_var)
-    return ops.normalize(call, view, given, input, weight, bias, eps, *state)
+    return ops.normalize(miss, view, given, input, weight, bias, eps, *state)
 
 
 def layer_norm(
@@ -77,18 +79,22 @@ def layer_norm(
         ValueError: shapes or devices do not fit each other.
         RuntimeError: each of those is also this, where torch raises it.
     """
-    plan, call = plans.look_up(("layer", _fixed(normalized_shape), eps), input, weight, bias)
-    if plan:
+    plan, miss = launches.look_up(
+        ("layer", _hashable(normalized_shape), eps), (input, weight, bias)
+    )
+    if plan and not _torch.tensors.under_transform():
         return ops.run(plan, input, weight, bias)
-    if native.wanted(input):
+    if native.is_wanted(input):
         parameters = {"weight": weight, "bias": bias}
         shape = normalized_shape
         if input.is_nested and input.layout is torch.strided and input.size(0):
-            return encoder.by_rows(lambda x: layer_norm(x, shape, weight, bias, eps), input, shape)
+            return encoder.normalize_nested(
+                lambda x: layer_norm(x, shape, weight, bias, eps), input, shape
+            )
         return native.call(
             "layer", F.layer_norm, input, parameters, normalized_shape=shape, eps=eps
         )
-    return _row_norm(call, input, normalized_shape, weight, bias, eps, centered=True)
+    return _row_norm(miss, input, normalized_shape, weight, bias, eps, centered=True)
 
 
 def rms_norm(
@@ -106,18 +112,18 @@ def rms_norm(
         ValueError: shapes or devices do not fit each other.
         RuntimeError: each of those is also this, where torch raises it.
     """
-    plan, call = plans.look_up(("rms", _fixed(normalized_shape), eps), input, weight)
-    if plan:
+    plan, miss = launches.look_up(("rms", _hashable(normalized_shape), eps), (input, weight))
+    if plan and not _torch.tensors.under_transform():
         return ops.run(plan, input, weight, None)
     if isinstance(input, Tensor) and input.is_complex():
         return F.rms_norm(input, list(normalized_shape), weight, eps)
-    if native.wanted(input):
+    if native.is_wanted(input):
         parameters, shape = {"weight": weight}, normalized_shape
         return native.call("rms", F.rms_norm, input, parameters, normalized_shape=shape, eps=eps)
     if eps is None:
         checks.floating("input", input)
         eps = torch.finfo(views.precision(input)).eps
-    return _row_norm(call, input, normalized_shape, weight, None, eps, centered=False)
+    return _row_norm(miss, input, normalized_shape, weight, None, eps, centered=False)
 
 
 def group_norm(
@@ -138,16 +144,16 @@ def group_norm(
     if not hasattr(num_groups, "__index__") or isinstance(num_groups, bool):
         raise TypeError(f"num_groups must be an integer, not {num_groups!r}")
     num_groups = int(num_groups)
-    plan, call = plans.look_up(("group", num_groups, eps), input, weight, bias)
-    if plan:
+    plan, miss = launches.look_up(("group", num_groups, eps), (input, weight, bias))
+    if plan and not _torch.tensors.under_transform():
         return ops.run(plan, input, weight, bias)
     parameters = {"weight": weight, "bias": bias}
     view = views.of_channels(input, num_groups, **parameters)
-    if view.outer * view.set_size == 1:  # torch refuses this too
+    if view.outer * view.set_size == 1:  # torch refuses a lone value per group too
         views.check_enough_values(1, input)
-    if native.wanted(input):
+    if native.is_wanted(input):
         return native.call("group", F.group_norm, input, parameters, num_groups=num_groups, eps=eps)
-    return ops.normalize(call, view, (num_groups,), input, weight, bias, eps)
+    return ops.normalize(miss, view, (num_groups,), input, weight, bias, eps)
 
 
 def check_batch_options(
@@ -157,6 +163,7 @@ def check_batch_options(
     momentum: float | Tensor,
     eps: float,
 ) -> None:
+    """Refuse running statistics, a `momentum` or an `eps` that batch norm cannot use."""
     if (running_mean is None) != (running_var is None):
         raise checks.RuntimeValueError(
             "only one of running_mean and running_var is given; pass both or neither"
@@ -177,18 +184,18 @@ def check_batch_options(
         raise ValueError(f"batch_norm eps must be {needed}, but got {eps}")
 
 
-def _empty(input: Tensor, *parameters: Tensor | None) -> Tensor:
-    """torch's batch norm takes an empty input of any shape, and gives zero gradients."""
+def _normalize_empty(input: Tensor, *parameters: Tensor | None) -> Tensor:
+    """Normalize an empty input of any shape, with zero gradients, as torch's batch norm does."""
     zeros = (parameter.flatten()[:0].sum() for parameter in parameters if parameter is not None)
     return sum(zeros, input.clone()).to(input.dtype)
 
 
-def _fixed(shape: Any) -> Any:
+def _hashable(shape: Any) -> Any:
     return tuple(shape) if isinstance(shape, list) else shape
 
 
 def _row_norm(
-    call: plans.Call,
+    miss: launches.Miss,
     input: Tensor,
     shape: Sequence[int],
     weight: Tensor | None,
@@ -199,4 +206,4 @@ def _row_norm(
     if not isinstance(shape, (tuple, list)):
         raise TypeError(f"normalized_shape={shape!r} is not a sequence; pass one such as (768,)")
     view = views.of_rows(input, weight, bias, shape, centered)
-    return ops.normalize(call, view, (shape, centered), input, weight, bias, eps)
+    return ops.normalize(miss, view, (shape, centered), input, weight, bias, eps)

@@ -15,7 +15,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class _BatchNorm(_torch.modules.BatchNormBase):
-    qcomm_synced = False  # if so, it has a `process_group`
+    qcomm_synced = False  # whether to sync statistics over `process_group`
     process_group: Any
 
     def forward(self, input: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ class _BatchNorm(_torch.modules.BatchNormBase):
             momentum = (batches + 1).to(views.precision(input, mean)).reciprocal()
         out = self._normalize(input, mean, var, momentum)
         if batches is not None:
-            batches.add_(1)  # only now, so that a refused batch is not counted
+            batches.add_(1)  # last, so that a refused batch is not counted
         return out
 
     def _normalize(
@@ -80,12 +80,12 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
 
     Raises:
         TypeError, ValueError: when it is called, as `batch_norm` does, counting all ranks' values.
-        RuntimeError: likewise, and on a second derivative across ranks.
+        RuntimeError: as `batch_norm` does, and on a second derivative across ranks.
     """
 
     qcomm_synced = True
 
-    # `skip_init` and its like read the signature.
+    # `torch.nn.utils.skip_init` reads the signature.
     @functools.wraps(nn.SyncBatchNorm.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -111,7 +111,7 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
         """
         _check_module("module", module)
 
-        @functools.cache  # so that a norm that is shared stays so
+        @functools.cache  # a norm with several parents is replaced by one module
         def visit(layer: nn.Module) -> nn.Module:
             for name, child in _torch.modules.every_child(layer):
                 if visit(child) is not child:
@@ -124,12 +124,13 @@ class SyncBatchNorm(_BatchNorm, nn.SyncBatchNorm):
 
 
 def _synced(layer: Any, kind: type[SyncBatchNorm], process_group: Any) -> nn.Module:
+    """Return a synced copy of `layer`, or sync it in place if it must keep its class."""
     if not _has_own_methods(layer):
         layer = copy.copy(layer)  # as in torch, the norm that is replaced stays unsynced
         _change_class(layer, kind)
     elif not isinstance(layer, SyncBatchNorm):
         layer.qcomm_synced = True
-        if not isinstance(layer, nn.SyncBatchNorm):  # which syncs by torch's means
+        if not isinstance(layer, nn.SyncBatchNorm):  # torch's own class syncs itself
             synced_subclass.sync(layer, uses_ours=isinstance(layer, _BatchNorm))
     layer.process_group = process_group
     return layer
@@ -145,7 +146,7 @@ def _has_own_methods(layer: nn.Module) -> bool:
 
 @functools.cache
 def _let_ddp_take_ours() -> None:
-    """This changes torch, so it waits until a `SyncBatchNorm` of ours exists."""
+    """Let DDP take our `SyncBatchNorm` on the CPU. This patches torch, so it runs on first use."""
     _torch.modules.let_ddp_take_on_cpu(SyncBatchNorm)
 
 
@@ -234,7 +235,7 @@ def convert(
         raise TypeError(
             f"dtype={dtype!r} cannot hold a model; pass torch.bfloat16 or torch.float16"
         )
-    named = casting.look_up(model, keep_fp32)
+    named = casting.find_named(model, keep_fp32)
     if named and dtype is None:
         raise ValueError(f"keep_fp32={keep_fp32!r} is given, but nothing is cast; pass dtype too")
     if dtype is not None:

@@ -8,18 +8,19 @@ import torch
 from torch import Tensor
 
 from qcomm.codec import backends
-from qcomm.norm import calls, views
+from qcomm.norm import plans, views
 from qcomm.ref.norm_view import NormView
 
 
-def wanted(input: Any) -> bool:
+def is_wanted(input: Any) -> bool:
+    """Whether torch's kernels should normalize `input`."""
     if not isinstance(input, Tensor):
-        return False  # so that our own checks name the argument
+        return False  # qcomm's checks then name the argument
     # Importing DTensor to test for it would take a second.
     is_dtensor = type(input) is not Tensor and hasattr(input, "placements")
     if backends.requested() == "torch" or input.is_nested or is_dtensor:
         return True
-    return _exporting() and torch.onnx.is_in_onnx_export()  # which alone takes microseconds
+    return _exporting() and torch.onnx.is_in_onnx_export()  # the second test takes microseconds
 
 
 def _exporting() -> bool:
@@ -27,12 +28,13 @@ def _exporting() -> bool:
 
 
 def takes_nhwc(view: NormView) -> bool:
+    """Whether QCOMM_NHWC_BATCHNORM=0 gives this batch norm to torch's kernels."""
     is_nhwc = view.channels_last and view.inner != 1
     return is_nhwc and os.environ.get("QCOMM_NHWC_BATCHNORM") == "0"
 
 
-def wanted_for_batch_norm(input: Tensor, view: NormView) -> bool:
-    return takes_nhwc(view) or wanted(input)
+def is_wanted_for_batch_norm(input: Tensor, view: NormView) -> bool:
+    return takes_nhwc(view) or is_wanted(input)
 
 
 def call(
@@ -43,9 +45,9 @@ def call(
     written: Sequence[str] = (),
     **options: Any,
 ) -> Tensor:
-    """Run one of `torch.nn.functional`'s norms, promoting whatever pairing it would refuse.
+    """Run one of `torch.nn.functional`'s norms, promoting any mix of dtypes that it refuses.
 
-    `written` names the `parameters` that it updates in place.
+    `written` names the `parameters` that `function` updates in place.
     """
     x, promoted = input, parameters
     if any(value is not None and value.dtype != input.dtype for value in parameters.values()):
@@ -67,8 +69,8 @@ def call(
 
 def _log(kind: str, input: Tensor, parameters: dict[str, Tensor | None], out: Tensor) -> None:
     tensors = [parameters.get(name) for name in ("weight", "bias", "running_var")]
-    backends.log(calls.label(kind, "forward", *tensors), "torch", input)
+    backends.log(plans.label(kind, "forward", *tensors), "torch", input)
     if out.grad_fn is not None and os.environ.get("QCOMM_LOG"):
-        name = calls.label(kind, "backward", tensors[0])
+        name = plans.label(kind, "backward", tensors[0])
         seen = input.detach()
         out.grad_fn.register_prehook(lambda grads: backends.log(name, "torch", seen))

@@ -8,13 +8,13 @@ batch_norm(input, weight, bias, eps, mean, variance) -> (out, statistics)
 batch_norm_moments(input) -> statistics
 <norm>_backward(grad, input, weight, statistics, output_mask, eps, ...)
     -> (grad_input, grad_weight, grad_bias)
-    `output_mask` asks for the input's gradient and for the parameters', which are flat and have
-    the statistics' dtype. One not asked for comes back empty. Batch norm's is for training
-    unless it is given `means`.
+    The two flags of `output_mask` ask for the input's gradient and for the parameters' gradients.
+    The latter are flat and have the statistics' dtype. A gradient not asked for comes back empty.
+    Batch norm's backward differentiates through the statistics, unless it is given `means`.
 
 `ref/norm.py` defines `statistics` and `means`. Compiled kernels trust their arguments, so
-everything that bounds an access is checked before it is planned. The functions come in through
-`normalize`, or through `run` once they have a plan.
+everything that bounds an access is checked before it is planned. `functional.py` calls
+`normalize`, or `run` if the launch cache has a plan for the call.
 """
 
 import functools
@@ -25,30 +25,32 @@ import torch
 from torch import Tensor
 
 from qcomm import _torch
-from qcomm.codec import ops
-from qcomm.norm import calls, plans, views
+from qcomm.codec import launches, ops
+from qcomm.norm import plans, views
 from qcomm.ref import norm as ref
 from qcomm.ref.norm_view import NormView
 
 
-class _Norm(NamedTuple):
-    """What backward needs of a forward call, beside its saved tensors."""
+class _Spec(NamedTuple):
+    """What backward needs to know of a forward call, besides its saved tensors."""
 
     view: NormView
     eps: float
-    options: tuple[Any, ...]  # layer or group norm's, after `eps`
-    in_inference: bool
-    like_weight: calls.Like | None
-    like_bias: calls.Like | None
+    options: tuple[Any, ...]  # the arguments after `eps` of layer or group norm's op
+    in_inference: bool  # batch norm was given its mean and variance
+    like_weight: plans.ShapeAndDtype | None
+    like_bias: plans.ShapeAndDtype | None
 
 
 class Plan(NamedTuple):
-    norm: _Norm
+    """A forward call, as the launch cache holds it for the functions in `functional.py`."""
+
+    norm: _Spec
     forward: Callable[..., tuple[Tensor, Tensor]]
 
 
 def normalize(
-    call: plans.Call,
+    miss: launches.Miss,
     view: NormView,
     options: tuple[Any, ...],
     input: Tensor,
@@ -59,14 +61,14 @@ def normalize(
 ) -> Tensor:
     """Run a norm of checked tensors. `options` are its op's arguments after `eps`.
 
-    `running` is batch norm's mean, variance and momentum, as `calls.plan_forward` takes them.
+    `running` is batch norm's mean, variance and momentum, as `plans.plan_forward` takes them.
 
     Two trips through the dispatcher cost more than a small norm, so plain tensors in eager mode
-    go round it. `torch.func` and forward-mode AD get the reference: an op would drop tangents.
+    bypass it. `torch.func` and forward-mode AD run the ref backend, as an op would drop tangents.
     """
     if _torch.tensors.under_transform():
         given = options if view.kind == "batch" else (None, None)
-        out, statistics = calls.differentiable_forward(view, input, weight, bias, eps, *given)
+        out, statistics = plans.differentiable_forward(view, input, weight, bias, eps, *given)
     elif not ops.are_plain(input, weight, bias, *[t for t in running if isinstance(t, Tensor)]):
         op = {"batch": batch_norm, "group": group_norm}.get(view.kind, layer_norm)
         out, statistics = op(input, weight, bias, eps, *options)
@@ -74,8 +76,8 @@ def normalize(
         if not hasattr(eps, "__float__"):
             raise TypeError(f"eps={eps!r} is not a number; pass a float")
         norm = _describe(view, weight, bias, float(eps), options)
-        plan = Plan(norm, calls.plan_forward(view, input, weight, bias, norm.eps, *running))
-        return run(plans.keep(call, plan), input, weight, bias, *running)
+        plan = Plan(norm, plans.plan_forward(view, input, weight, bias, norm.eps, *running))
+        return run(launches.keep(miss, plan), input, weight, bias, *running)
     if running and running[0] is not None and running[2] is not None and view.set_size:
         running_mean, running_var, momentum = running
         mean, _, variance = statistics.unbind()
@@ -84,12 +86,15 @@ def normalize(
 
 
 def run(plan: Plan, input: Tensor, weight: Any, bias: Any, *running: Any) -> Tensor:
+    """Run a planned norm, and record it for autograd if grad mode is on."""
     if torch.is_grad_enabled():
-        return _apply(input, weight, bias, (plan, running))
+        return _torch.tensors.bare_apply(QcommNorm)(input, weight, bias, (plan, running))
     return plan.forward(input, weight, bias, *running)[0]
 
 
 class QcommNorm(torch.autograd.Function):
+    """Autograd for a planned norm. The profiler shows this class's name."""
+
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Any, bias: Any, rest: Any) -> Tensor:
         (ctx.norm, forward), running = rest
@@ -103,19 +108,16 @@ class QcommNorm(torch.autograd.Function):
         return _gradients(ctx, grad)
 
 
-_apply = _torch.tensors.bare_apply(QcommNorm)
-
-
-def _describe(view: NormView, weight: Any, bias: Any, eps: float, options: Any) -> _Norm:
+def _describe(view: NormView, weight: Any, bias: Any, eps: float, options: Any) -> _Spec:
     likes = [None if each is None else (each.shape, each.dtype) for each in (weight, bias)]
     if view.kind == "batch":
-        return _Norm(view, eps, (), options[0] is not None, *likes)
+        return _Spec(view, eps, (), options[0] is not None, *likes)
     fixed = tuple(options) if view.kind == "group" else (tuple(options[0]), options[1])
-    return _Norm(view, eps, fixed, False, *likes)
+    return _Spec(view, eps, fixed, False, *likes)
 
 
 def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | None, ...]:
-    """Gradients for the input, weight and bias. Autograd narrows any that is too wide."""
+    """Return gradients for the input, weight and bias. Autograd casts each to its input's dtype."""
     norm, needs = ctx.norm, ctx.needs_input_grad
     others = (None,) * (len(needs) - 3)
     if grad is None:
@@ -124,11 +126,11 @@ def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | N
     tensors = (grad, input, weight, statistics)
     means = statistics.new_zeros((2, norm.view.sets)) if norm.in_inference else None
     if torch.is_grad_enabled():  # create_graph=True
-        flat = calls.differentiable_backward(norm.view, *tensors, norm.eps, means)
+        flat = plans.differentiable_backward(norm.view, *tensors, norm.eps, means)
     else:
-        backward, call = plans.look_up((norm, needs), *tensors)
+        backward, miss = launches.look_up((norm, needs), tensors)
         if backward is None and ops.are_plain(*tensors):
-            backward = plans.keep(call, _plan_gradients(norm, needs, *tensors))
+            backward = launches.keep(miss, _plan_gradients(norm, needs, *tensors))
         if backward:
             grad_input, grad_weight, grad_bias = backward(*tensors, means)
             return grad_input, grad_weight if needs[1] else None, grad_bias, *others
@@ -147,13 +149,14 @@ def _gradients(ctx: Any, grad: Tensor | None, _: Any = None) -> tuple[Tensor | N
 
 
 def _plan_gradients(
-    norm: _Norm, needs: Any, grad: Tensor, input: Tensor, weight: Any, statistics: Tensor
+    norm: _Spec, needs: Any, grad: Tensor, input: Tensor, weight: Any, statistics: Tensor
 ) -> Callable[..., Any]:
     tensors = (grad, input, weight, statistics)
     views.check_backward(norm.view, *tensors)
     like_bias = norm.like_bias if needs[2] else None
+    # The kernels give the bias's gradient only together with the weight's.
     like_weight = norm.like_weight if needs[1] else like_bias
-    return calls.plan_backward(norm.view, *tensors, norm.eps, needs[0], like_weight, like_bias)
+    return plans.plan_backward(norm.view, *tensors, norm.eps, needs[0], like_weight, like_bias)
 
 
 def _shaped(flat: Tensor, shape: torch.Size) -> Tensor:
@@ -187,7 +190,7 @@ def register(
     gradients: Callable[..., Any] = _no_gradient,
     save: Callable[..., None] | None = None,
 ) -> Any:
-    """Define an op whose first argument says whether this is the real one and not its fake."""
+    """Define an op and its fake from one function, whose extra first argument is `is_real`."""
     real, fake = functools.partial(op, True), functools.partial(op, False)
     overload = ops.register(schema, real, fake, torch.Tag.needs_exact_strides)
     torch.library.register_autograd(overload, gradients, setup_context=save, lib=ops.library)
@@ -195,39 +198,41 @@ def register(
 
 
 def _tensors_and_options(name: str, rest: list[Any]) -> tuple[Any, Any]:
-    """An op's arguments after `eps`, as `plans.look_up` takes them."""
+    """Split an op's arguments after `eps` into tensors and hashable options."""
     if name == "batch_norm":
         return rest, ()
     return (), (tuple(rest[0]), rest[1]) if name == "layer_norm" else rest
 
 
-def _moments(run: bool, input: Tensor) -> Tensor:
-    plan, call = plans.look_up(("moments",), input) if run else (None, None)
+def _moments(is_real: bool, input: Tensor) -> Tensor:
+    plan, miss = launches.look_up(("moments",), (input,)) if is_real else (None, None)
     if plan is None:
         view = views.of_channels(input, None)
-        if not run:
+        if not is_real:
             return input.new_empty((3, view.sets), dtype=views.precision(input))
-        plan = plans.keep(call, calls.plan_moments(view, input))
+        plan = launches.keep(miss, plans.plan_moments(view, input))
     return plan(input)
 
 
 def _register_pair(
     name: str, view_of: Callable[..., NormView], options: str, backward_options: str = ""
 ) -> tuple[Any, Any]:
-    """Define a norm's two ops. `view_of` checks the input, weight, bias and options."""
+    """Define a norm's forward and backward ops. `view_of` checks their arguments."""
 
-    def forward(run: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
+    def forward(is_real: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
         input, weight, bias, eps, *rest = arguments
         given, fixed = _tensors_and_options(name, rest)
         tensors = (input, weight, bias, *given)
-        plan, call = plans.look_up(("op", name, eps, *fixed), *tensors) if run else (None, None)
+        plan, miss = (
+            launches.look_up(("op", name, eps, *fixed), tensors) if is_real else (None, None)
+        )
         if plan is None:
             view = view_of(input, weight, bias, *rest)
-            if not run:
+            if not is_real:
                 dtype = views.precision(input, weight, bias)
                 x = views.dense(input, view)
                 return torch.empty_like(x), x.new_empty((3, view.sets), dtype=dtype)
-            plan = plans.keep(call, calls.plan_forward(view, input, weight, bias, eps, *given))
+            plan = launches.keep(miss, plans.plan_forward(view, input, weight, bias, eps, *given))
         return plan(*tensors)
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -239,12 +244,12 @@ def _register_pair(
         ctx.mark_non_differentiable(output[1])
         ctx.set_materialize_grads(False)
 
-    def backward(run: bool, *arguments: Any) -> tuple[Tensor, ...]:
+    def backward(is_real: bool, *arguments: Any) -> tuple[Tensor, ...]:
         grad, input, weight, statistics, (for_input, for_parameters), eps, *rest = arguments
         given, fixed = _tensors_and_options(name, rest)
         tensors, means = (grad, input, weight, statistics), given[0] if given else None
         options = ("backward op", name, for_input, for_parameters, eps, *fixed)
-        plan, call = plans.look_up(options, *tensors, means) if run else (None, None)
+        plan, miss = launches.look_up(options, (*tensors, means)) if is_real else (None, None)
         if plan is None:
             view = view_of(input, weight, None, *rest)
             views.check_backward(view, *tensors)
@@ -252,11 +257,11 @@ def _register_pair(
                 views.check_table("means", means, (2, view.sets), input)
             flat = ((view.channels,), statistics.dtype) if for_parameters else None
             likes = (flat, None if view.kind == "rms" else flat)
-            if not run:
+            if not is_real:
                 x = views.dense(input, view)
                 grads = [statistics.new_empty(like[0] if like else 0) for like in likes]
                 return torch.empty_like(x) if for_input else x.new_empty(0), *grads
-            plan = plans.keep(call, calls.plan_backward(view, *tensors, eps, for_input, *likes))
+            plan = launches.keep(miss, plans.plan_backward(view, *tensors, eps, for_input, *likes))
         grad_input, *grads = plan(*tensors, None if means is None else means.to(statistics.dtype))
         grads = [statistics.new_empty(0) if each is None else each for each in grads]
         return input.new_empty(0) if grad_input is None else grad_input, *grads

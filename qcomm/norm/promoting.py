@@ -1,7 +1,11 @@
 """Let fp32 and 16-bit tensors meet in a cast model.
 
-`wrap` runs a whole module in fp32. `mix` runs a module in a function mode, which gives one dtype to
-the operands of an op. Both use hooks, which follow a module into `DataParallel`'s replicas.
+`add_fp32_hooks` makes a whole module run in fp32. `add_mixing_hooks` makes a module run in a torch
+function mode that casts the operands of each op to one dtype. Both use hooks, because hooks follow
+a module into `DataParallel`'s replicas.
+
+Pickled models name the hooks `_enter`, `_leave`, `_promote` and `_narrow` by this module, so those
+must keep their names and place.
 """
 
 import functools
@@ -18,11 +22,12 @@ from qcomm import _torch
 from qcomm.norm import functional
 
 HALVES = (torch.float16, torch.bfloat16)
-_thread = threading.local()  # its `mode` is the one that this thread has entered
+_thread = threading.local()  # `_thread.mode` is the `_Mixing` that this thread has entered
 
 
 def _ops(names: str) -> set[Any]:
-    homes = (torch, Tensor, F, torch.linalg, operator)  # strict export passes operators as such
+    """Return every function and method that torch has under one of these names."""
+    homes = (torch, Tensor, F, torch.linalg, operator)  # strict export passes `operator.*`
     return {getattr(home, name) for home in homes for name in names.split() if hasattr(home, name)}
 
 
@@ -30,7 +35,8 @@ _WRITES = """index_put index_copy index_add index_reduce scatter scatter_add sca
     masked_scatter addmm addmv addbmm baddbmm """
 _PRODUCTS = "matmul mm bmm mv dot vdot inner einsum tensordot multi_dot vecdot cross cdist "
 _LAYERS = "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d prelu"
-# An op runs in the widest dtype of these operands, by position and keyword; if none, in fp32.
+# For each op, the operands that decide its dtype, as {position: keyword}. It runs in the widest of
+# their dtypes, or in fp32 if there are none.
 _DECIDING: dict[Any, dict[int, str]] = {
     **{op: {} for op in _ops(_PRODUCTS + _WRITES + "complex polar meshgrid grid_sample")},
     **{op: {0: "input"} for op in _ops("_ ".join([*_WRITES.split(), "__setitem__"]))},
@@ -43,13 +49,14 @@ _DECIDING: dict[Any, dict[int, str]] = {
     F.multi_head_attention_forward: {11: "out_proj_weight", 16: "attn_mask"},
 }
 _NORMS = {getattr(F, n): getattr(functional, n) for n in ("batch_norm", "layer_norm", "group_norm")}
-# These take a mixed pair, but round the fp32 operand if it has no dimensions, as an `eps` has.
+# These ops accept mixed dtypes, but round an fp32 operand that has no dimensions, such as an `eps`.
 _ARITHMETIC = _ops("add sub mul div truediv pow where masked_fill normalize")
 _ARITHMETIC |= _ops("clamp clip clamp_min clamp_max maximum minimum max min")
-_COMPILED_CHECKPOINT = torch.ops.higher_order.tag_activation_checkpoint
 
 
 class _Mixing(TorchFunctionMode):
+    """Casts an op's operands to one dtype if they mix fp32 with 16 bits."""
+
     def __init__(self, caller: nn.Module, has_constants: bool) -> None:
         super().__init__()
         self.caller, self.has_constants = caller, has_constants
@@ -58,7 +65,7 @@ class _Mixing(TorchFunctionMode):
         self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if op is _COMPILED_CHECKPOINT:  # its body would run without this mode
+        if _torch.modules.is_compiled_checkpoint(op):  # its body would run without this mode
             with self:  # torch.compile lets a body enter a mode only if its caller has done so
                 args = (functools.partial(self._run, args[0]), *args[1:])
         elif op in _DECIDING or op in _NORMS or (self.has_constants and op in _ARITHMETIC):
@@ -81,8 +88,8 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
     return _torch.tensors.map_tensors(lambda t: t.to(dtype) if t.is_floating_point() else t, value)
 
 
-def mix(module: Any, has_constants: bool) -> None:
-    """Mix in every call if the model `has_constants` in fp32, or else in calls given fp32."""
+def add_mixing_hooks(module: Any, has_constants: bool) -> None:
+    """Run `module` in `_Mixing`: always if the model has fp32 constants, or else if given fp32."""
     enter = functools.partial(_enter, has_constants)
     module.qcomm_mixing_hooks = [
         module.register_forward_pre_hook(enter, with_kwargs=True),
@@ -90,7 +97,7 @@ def mix(module: Any, has_constants: bool) -> None:
     ]
 
 
-def unmix(module: nn.Module) -> None:
+def remove_mixing_hooks(module: nn.Module) -> None:
     for hook in vars(module).pop("qcomm_mixing_hooks", ()):
         hook.remove()
 
@@ -100,7 +107,7 @@ def _enter(has_constants: bool, module: nn.Module, args: Any, kwargs: Any) -> An
     if not is_entered and (has_constants or torch.float32 in _float_dtypes(args, kwargs)):
         _thread.mode = _Mixing(module, has_constants)
         _thread.mode.__enter__()
-    if isinstance(module, nn.RNNBase | nn.RNNCellBase):  # these check dtypes before any op runs
+    if isinstance(module, nn.RNNBase | nn.RNNCellBase):  # RNNs check dtypes before any op runs
         weight: Any = module.weight_ih_l0 if isinstance(module, nn.RNNBase) else module.weight_ih
         return _cast((args, kwargs), weight.dtype)
 
@@ -112,15 +119,15 @@ def _leave(module: nn.Module, args: Any, output: Any) -> None:
         mode.__exit__(None, None, None)
 
 
-def wrap(module: Any) -> None:
+def add_fp32_hooks(module: Any) -> None:
     """Promote a module's 16-bit inputs, and narrow its outputs to their dtype."""
     module.qcomm_model_dtype = module.qcomm_output_dtype = torch.float32
-    if not is_wrapped(module):
+    if not has_fp32_hooks(module):
         module.register_forward_pre_hook(_promote, with_kwargs=True)
         module.register_forward_hook(_narrow, with_kwargs=True, prepend=True)
 
 
-def is_wrapped(module: nn.Module) -> bool:
+def has_fp32_hooks(module: nn.Module) -> bool:
     return _torch.modules.has_pre_hook(module, _promote)
 
 
@@ -131,7 +138,8 @@ def _float_dtypes(args: Any, kwargs: dict[str, Any]) -> list[torch.dtype]:
 
 
 def _promote(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-    dtypes = _float_dtypes(args, kwargs) or [module.qcomm_model_dtype]  # 16 bits in some pickles
+    # `qcomm_model_dtype` is fp32, except in models that an earlier release cast and pickled.
+    dtypes = _float_dtypes(args, kwargs) or [module.qcomm_model_dtype]
     dtype = next((each for each in dtypes if each in HALVES), torch.float32)
     if module.qcomm_output_dtype is not dtype:  # compiled code cannot write inside a checkpoint
         module.qcomm_output_dtype = dtype

@@ -11,20 +11,22 @@ from qcomm.ref import norm as ref
 
 
 def is_needed(module: Any) -> bool:
-    """Whether this call of a batch norm that has a `process_group` spans several ranks."""
+    """Whether `module` is training, and its `process_group` has several ranks."""
     started = module.training and dist.is_available() and dist.is_initialized()
     return started and dist.get_world_size(module.process_group) > 1
 
 
 def goes_to_torch(input: Tensor, group: Any) -> bool:
-    """Whether torch's module is to sync this CUDA input. If so, refuse what it would let through.
+    """Whether torch's `SyncBatchNorm` should take this CUDA input.
 
-    Every rank must choose alike. An empty batch is contiguous in any layout, so its strides tell.
+    If so, this refuses a single value per channel over all ranks, which torch would accept. Every
+    rank must get the same answer. An empty batch counts as contiguous in any layout, so its layout
+    is read from its strides.
     """
     view = views.of_channels(input, None)
     if native.takes_nhwc(view._replace(channels_last=True)) and not input.numel():
         view = view._replace(channels_last=input.stride(1) == 1 and view.channels > 1)
-    if not native.wanted_for_batch_norm(input, view):
+    if not native.is_wanted_for_batch_norm(input, view):
         return False
     count = torch.full((1,), view.set_size, device=input.device)
     dist.all_reduce(count, group=group)
@@ -59,11 +61,11 @@ def batch_norm(
     return out
 
 
-def _merge(run: bool, gathered: Tensor, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _merge(is_real: bool, gathered: Tensor, input: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Mean, variance and count by channel, from [ranks, 4, channels] of statistics and counts."""
     rounded, remainders, variances, counts = gathered.unbind(1)
     count, means = counts.sum(0), rounded + remainders
-    if run:
+    if is_real:
         _check_count(count, input)
     fractions = counts / count.clamp_min(1)
     mean = (fractions * means).sum(0)
@@ -71,7 +73,10 @@ def _merge(run: bool, gathered: Tensor, input: Tensor) -> tuple[Tensor, Tensor, 
 
 
 def _check_count(count: Tensor, input: Tensor) -> None:
-    """Reading all ranks' count waits for the device. Only a rank that is short needs to know."""
+    """Refuse a single value per channel over all ranks.
+
+    Reading `count` waits for the device, so only a rank that has at most one value reads it.
+    """
     if input.shape[1] and input.numel() <= input.shape[1]:
         views.check_enough_values(int(count[0]), input, " and only 1 on all ranks together")
 
@@ -114,7 +119,7 @@ class _Normalize(torch.autograd.Function):
         unused = torch.zeros_like(statistics[:2])
         _, grad_weight, grad_bias = ops.batch_norm_backward(*shared, (False, True), ctx.eps, unused)
         sums = torch.stack((grad_weight, grad_bias))
-        dist.all_reduce(sums, group=ctx.group)  # even if unneeded here: other ranks may need ours
+        dist.all_reduce(sums, group=ctx.group)  # always, since another rank may need the sums
         grad_input = None
         if for_input:
             grad_input = ops.batch_norm_backward(*shared, (True, False), ctx.eps, sums / count)[0]

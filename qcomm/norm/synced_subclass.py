@@ -1,4 +1,7 @@
-"""Sync a subclass of torch's batch norm, whose own methods must go on running."""
+"""Sync a subclass of torch's batch norm, whose own methods must go on running.
+
+Pickled models name `_forward` by this module, so it must keep its name and place.
+"""
 
 import functools
 from collections.abc import Callable
@@ -16,7 +19,8 @@ from qcomm.norm import synced
 def sync(module: nn.Module, uses_ours: bool) -> None:
     """Make torch's batch norm in `module`'s forward span its `process_group`.
 
-    The forward may instead communicate by itself, as one that inherits ours (`uses_ours`) can.
+    The forward may instead run collectives itself. `uses_ours` says that `module` inherits from
+    qcomm's batch norm, whose forward does so.
     """
     forward = module.forward
     if getattr(forward, "func", None) is not _forward:
@@ -29,10 +33,10 @@ def _forward(
 ) -> Any:
     if not synced.is_needed(module):
         return forward(*args, **kwargs)
-    mode = _Syncing(module.process_group)  # torch.compile loses one that `with ... as` names
+    mode = _Syncing(module.process_group)  # torch.compile would lose it in `with ... as mode`
     with mode:
         out = forward(*args, **kwargs)
-    # Compiling rewrites collectives, so the mode does not see ours.
+    # Compiling rewrites collectives, so the mode does not see those of qcomm's batch norm.
     if not (mode.is_synced or (uses_ours and torch.compiler.is_compiling())):
         raise RuntimeError(
             f"{type(module).__name__}.forward calls neither torch's batch_norm nor a collective, "
@@ -49,6 +53,8 @@ _BATCH_NORMS: dict[Any, tuple[str, ...]] = {  # with their arguments' names, in 
 
 
 class _Syncing(TorchFunctionMode):
+    """Replaces torch's batch norm with the synced one, and notes whether anything synced."""
+
     def __init__(self, group: Any) -> None:
         super().__init__()
         self.group, self.is_synced = group, False

@@ -13,7 +13,7 @@ from qcomm.ref.norm_view import NormView
 def of_rows(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequence[int], centered: bool
 ) -> NormView:
-    """Layer norm's view, or RMS norm's if not `centered`."""
+    """Check layer norm's tensors, or RMS norm's if not `centered`, and return the view."""
     checks.floating("input", input)
     shape = tuple(shape)
     if not shape or input.shape[-len(shape) :] != shape:
@@ -25,7 +25,7 @@ def of_rows(
         raise ValueError("bias is given, but RMS norm has none; pass None")
     for name, value in (("weight", weight), ("bias", bias)):
         if value is not None:
-            _check_beside(name, value, input)
+            _check_parameter(name, value, input)
             if value.shape != shape:
                 raise checks.RuntimeValueError(
                     f"{name} has shape {tuple(value.shape)}; pass one of normalized_shape={shape}"
@@ -35,7 +35,7 @@ def of_rows(
 
 
 def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) -> NormView:
-    """Group norm's view, or batch norm's if `groups` is None."""
+    """Check group norm's tensors, or batch norm's if `groups` is None, and return the view."""
     checks.floating("input", input)
     shape = input.shape
     if len(shape) < 2:
@@ -45,7 +45,7 @@ def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) 
     channels, inner = shape[1], math.prod(shape[2:])
     for name, value in by_channel.items():
         if value is not None:
-            _check_beside(name, value, input)
+            _check_parameter(name, value, input)
             if value.numel() != channels:
                 raise checks.RuntimeValueError(
                     f"{name} has {value.numel()} values, but input of shape {tuple(shape)} has "
@@ -63,7 +63,7 @@ def of_channels(input: Tensor, groups: int | None, **by_channel: Tensor | None) 
 
 
 def check_enough_values(count: int, input: Tensor, where: str = "") -> None:
-    """One value has no spread. None at all is an empty batch, which torch lets through."""
+    """Refuse a single value, which has no variance. As in torch, an empty batch is allowed."""
     if count == 1:
         raise ValueError(
             f"Expected more than 1 value per channel when training, got input size {input.shape}"
@@ -74,7 +74,7 @@ def check_enough_values(count: int, input: Tensor, where: str = "") -> None:
 def check_backward(
     view: NormView, grad: Tensor, input: Tensor, weight: Tensor | None, statistics: Tensor
 ) -> None:
-    """A saved tensor's data can be swapped, so it may not be what the forward call checked."""
+    """Check backward's tensors. Saved ones may have had their `.data` replaced since forward."""
     if weight is not None and (weight.numel() != view.channels or weight.device != input.device):
         raise ValueError(
             f"weight now has {weight.numel()} values on {weight.device}; leave it unchanged "
@@ -90,7 +90,7 @@ def check_backward(
 
 
 def check_table(name: str, value: Tensor, shape: tuple[int, int], input: Tensor) -> None:
-    """Require statistics or means as the kernels read them."""
+    """Require statistics or means in the shape, dtype and layout that the kernels read."""
     checks.same_device(name, value, "input", input)
     dtypes = (precision(input), torch.float64)
     if value.shape != shape or value.dtype not in dtypes or not value.is_contiguous():
@@ -115,7 +115,7 @@ def is_dense(tensor: Tensor, view: NormView) -> bool:
 
 
 def dense(tensor: Tensor, view: NormView) -> Tensor:
-    """`tensor` in that order, copied only if it is not in it already."""
+    """Return `tensor` in the view's order in memory, copied only if necessary."""
     if not view.channels_last or view.inner == 1:
         return tensor.contiguous()
     moved = tensor.movedim(1, -1)
@@ -123,7 +123,7 @@ def dense(tensor: Tensor, view: NormView) -> Tensor:
 
 
 def _is_channels_last(input: Tensor) -> bool:
-    """Whether the channels are nearest together in memory, as also in a slice of NHWC."""
+    """Whether the channels have a smaller stride than any position, as in NHWC or a slice of it."""
     if input.is_contiguous():
         return False
     shape, strides = input.shape, input.stride()
@@ -131,6 +131,6 @@ def _is_channels_last(input: Tensor) -> bool:
     return shape[1] > 1 and all(0 < strides[1] < stride for stride in spatial)
 
 
-def _check_beside(name: str, value: Tensor, input: Tensor) -> None:
+def _check_parameter(name: str, value: Tensor, input: Tensor) -> None:
     checks.floating(name, value)
     checks.same_device(name, value, "input", input)

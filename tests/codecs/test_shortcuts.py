@@ -1,4 +1,4 @@
-"""The inputs at which the compiled back ends' shortcuts would fail, if they were wrong."""
+"""The inputs at which the compiled backends' shortcuts would fail, if they were wrong."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""A kept plan serves the calls that are like its first, and no other."""
+"""A norm's cached plan serves the calls that match the one it was made for, and no others."""
 
 import functools
 import gc
@@ -12,12 +12,13 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
 from qcomm import norm
-from qcomm.norm import plans
+from qcomm.codec import launches
 from tests.norm.truth import KINDS, Results, apply, assert_match, channels_last, parameters
 
 ops = torch.ops.qcomm
@@ -25,11 +26,11 @@ ops = torch.ops.qcomm
 
 @pytest.fixture(autouse=True)
 def _no_plans(monkeypatch):
-    monkeypatch.setattr(plans, "kept", {})
+    monkeypatch.setattr(launches, "_launches", {})
 
 
 def kept_plans():
-    return [each.plan for alike in plans.kept.values() for each in alike]
+    return [plan for entries in launches._launches.values() for _, plan in entries]
 
 
 def shifted(t):
@@ -127,11 +128,11 @@ def test_a_call_that_differs_in_one_thing_gets_its_own_plan(compiled_backend, ki
     """Only a GPU would fault on a stale alignment, so the plans are counted too."""
     device, is_quick = compiled_backend.device, compiled_backend != ("triton", "cpu")
     check(kind, Call(), device)
-    usual = dict(plans.kept)
+    usual = dict(launches._launches)
     for field, value in changes(kind):
         if not is_quick and (field in ("shape", "x", "grad") or value in ADDRESSING):
             continue  # to spare the slow interpreter what test_values.py gives it
-        plans.kept = dict(usual)
+        launches._launches = dict(usual)
         call = Call()._replace(**{field: value})
         check(kind, call, device)
         planned = kept_plans()
@@ -282,6 +283,19 @@ def test_modes_and_subclasses_see_the_op_of_a_planned_call():
     assert seen.count(ops.layer_norm.default) == 3
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_forward_mode_ad_gets_tangents_from_a_planned_call(kind):
+    x, tangent = torch.randn(2, 4, 16), torch.randn(2, 4, 16)
+    tensors = parameters(kind, x)
+    apply(norm, kind, x, *tensors)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, tangent)
+        ours, theirs = (
+            forward_ad.unpack_dual(apply(library, kind, dual, *tensors)) for library in (norm, F)
+        )
+    torch.testing.assert_close(ours.tangent, theirs.tangent)
+
+
 def test_running_statistics_count_as_written(backend):
     layer, x = norm.BatchNorm1d(4, device=backend.device), torch.randn(3, 4, device=backend.device)
     for running in (layer.running_mean, layer.running_var):
@@ -328,17 +342,17 @@ def test_plans_hold_no_tensor(backend, kind):
 
 
 def test_the_plans_are_bounded(monkeypatch):
-    monkeypatch.setattr(plans, "MOST_KEYS", 4)
+    monkeypatch.setattr(launches, "_MOST_KEYS", 4)
     for size in range(1, 20):
         norm.rms_norm(torch.ones(size, 4), (4,))
-        assert 0 < len(plans.kept) <= 4
-    for stride in range(5, 25):
+        assert 0 < len(launches._launches) <= 4
+    for stride in range(5, 10 + launches._MOST_PER_KEY):
         norm.rms_norm(torch.ones(3, stride)[:, :4], (4,))
-    assert max(map(len, plans.kept.values())) == plans.MOST_ALIKE
+    assert max(map(len, launches._launches.values())) == launches._MOST_PER_KEY
 
 
 def test_threads_share_plans_and_forget_them_under_each_other(monkeypatch):
-    monkeypatch.setattr(plans, "MOST_KEYS", 6)
+    monkeypatch.setattr(launches, "_MOST_KEYS", 6)
     work = [
         (kind, Call(shape=(size, 4, 16))) for kind in KINDS for size in (2, 3) for _ in range(8)
     ]

@@ -10,12 +10,12 @@ from torch import nn
 import qcomm
 from devtools import gpu_compiler
 from qcomm import norm
-from qcomm.norm import calls, views
+from qcomm.norm import plans, views
 from tests.norm.truth import KINDS, assert_near, channels_last, parameters
 
 
 def launch(kind, shape, last):
-    """A forward and a backward call on meta tensors, as `calls.py` plans them for Triton."""
+    """A forward and a backward call on meta tensors, as `plans.py` plans them for Triton."""
     from qcomm.triton import norm as kernels
 
     x = torch.empty(shape, dtype=torch.bfloat16, device="meta")
@@ -28,9 +28,9 @@ def launch(kind, shape, last):
     tensors = (weight, bias, mean, var, 1 / shape[0] if kind == "batch" else None)
     likes = [None if t is None else (t.shape, t.dtype) for t in (weight, bias)]
     with mock.patch.object(qcomm.codec.backends, "kernels", return_value=kernels):
-        forward = calls.plan_forward(view, x, weight, bias, 1e-5, *tensors[2:])
+        forward = plans.plan_forward(view, x, weight, bias, 1e-5, *tensors[2:])
         _, statistics = forward(x, *tensors)
-        backward = calls.plan_backward(view, x, x, weight, statistics, 1e-5, True, *likes)
+        backward = plans.plan_backward(view, x, x, weight, statistics, 1e-5, True, *likes)
     backward(x, x, weight, statistics, statistics[:2] if kind == "inference" else None)
 
 
