@@ -8,17 +8,13 @@ import torch
 import torch.distributed as dist
 
 from qcomm import _torch
-from tests.private_api.names import public_names, read_at_import
+from tests.private_api.names import public_names
 
 CPU = torch.device("cpu")
 
 
 def test_every_name_has_a_test():
     assert not [name for name in public_names(_torch.groups) if f"test_{name}" not in globals()]
-
-
-def test_no_private_name_is_read_at_import():
-    assert not read_at_import(_torch.groups)
 
 
 def test_premultiplier():

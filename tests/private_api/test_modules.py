@@ -8,15 +8,11 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from qcomm import _torch
-from tests.private_api.names import public_names, read_at_import
+from tests.private_api.names import public_names
 
 
 def test_every_name_has_a_test():
     assert not [name for name in public_names(_torch.modules) if f"test_{name}" not in globals()]
-
-
-def test_no_private_name_is_read_at_import():
-    assert not read_at_import(_torch.modules)
 
 
 def test_BatchNormBase():

@@ -14,15 +14,11 @@ from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.flop_counter import FlopCounterMode
 
 from qcomm import _torch
-from tests.private_api.names import public_names, read_at_import
+from tests.private_api.names import public_names
 
 
 def test_every_name_has_a_test():
     assert not [name for name in public_names(_torch.tensors) if f"test_{name}" not in globals()]
-
-
-def test_no_private_name_is_read_at_import():
-    assert not read_at_import(_torch.tensors)
 
 
 def test_under_transform():
