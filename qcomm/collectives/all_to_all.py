@@ -11,7 +11,7 @@ from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder, decode, no_wider
 from qcomm.collectives.slicing import length
 from qcomm.comm.link import Link
-from qcomm.comm.scratch import Scratch
+from qcomm.comm.tape import Scratch
 from qcomm.formats import Format, get_format, round_up
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from qcomm.codec import launches, ops
 from qcomm.collectives.slicing import length
 from qcomm.comm import tape
-from qcomm.comm.scratch import Scratch
+from qcomm.comm.tape import Scratch
 from qcomm.formats import Format, get_format
 
 _NATIVE = {torch.float16: get_format("fp16"), torch.bfloat16: get_format("bf16")}

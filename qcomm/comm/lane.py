@@ -23,7 +23,7 @@ from qcomm.comm.link import Link
 from qcomm.comm.private_groups import PrivateGroups
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
-from qcomm.comm.scratch import Scratch
+from qcomm.comm.tape import Scratch
 
 _Result = TypeVar("_Result")
 Job = Callable[["Lane"], object]

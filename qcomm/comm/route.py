@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qcomm.comm import tape, traffic
 from qcomm.comm.link import Link
-from qcomm.comm.scratch import Scratch
+from qcomm.comm.tape import Scratch
 from qcomm.formats import round_up
 
 

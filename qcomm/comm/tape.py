@@ -1,10 +1,11 @@
-"""Record the launches, copies and NCCL calls of a collective, and replay them without planning.
+"""Record a collective's launches, copies, NCCL calls and scratch memory, and replay them.
 
 On a GPU the kernels take less time than the Python that cuts buffers for them. So an algorithm
 passes all that it does to tensors through `do` or `launch`, and takes all its memory from a
 `Scratch`. It must not look at values or draw random numbers. Making views needs no recording.
 """
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
@@ -12,8 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qcomm import _torch, checks
-from qcomm.codec import backends
+from qcomm import _torch
+from qcomm.codec import backends, launches
+from qcomm.formats import round_up
+
+_CACHE_LINE = 128  # bytes: one line of a GPU, and two of a CPU
 
 
 class _View(NamedTuple):
@@ -114,7 +118,7 @@ class Tape:
 
     def erase(self) -> None:
         self._case: object = None
-        self._fits: Callable[..., bool] | None = None
+        self._matches: launches.Matcher | None = None
         self._recording: Recording | None = None
 
     def run(self, key: Hashable, function: Callable[..., None], *tensors: Tensor) -> None:
@@ -124,8 +128,8 @@ class Tape:
         that `function` depends on. Any other tensor that it uses must stay the same object.
         """
         settings = backends.settings()
-        case = key, settings, _placement(tensors)
-        alike = self._fits is not None and case == self._case and self._fits(*tensors)
+        case = key, settings
+        alike = self._matches is not None and case == self._case and self._matches(tensors)
         # A dispatch mode would not see the kernels of a replay.
         if alike and self._recording and not _torch.tensors.is_intercepted():
             self._recording.play(tensors)
@@ -141,13 +145,39 @@ class Tape:
                 recording.release()
             self._recording = recording
         else:
-            self._case, self._fits, self._recording = case, _torch.tensors.likeness(*tensors), None
+            self._case, self._matches, self._recording = case, launches.matcher(tensors), None
             function(*tensors)
 
 
-def _placement(tensors: Sequence[Tensor]) -> list[int]:
-    """Return what a recording assumes of the addresses: their alignment, and any overlap."""
-    placement = [tensor.data_ptr() & 15 for tensor in tensors]
-    if len(tensors) > 1 and checks.overlap(tensors[0], tensors[1]):
-        placement.append(tensors[1].data_ptr() - tensors[0].data_ptr())
-    return placement
+class Scratch:
+    """Lends uninitialised tensors until the end of the `with` block that they are taken in.
+
+    Page faults on fresh CPU memory cost several times what the kernels do. So CPU tensors are cut
+    from one block, which grows to the most that was ever needed at once. On a GPU torch's allocator
+    caches memory already. A recording has a block of its own, so that its replays can reuse views.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._on_cpu = device, device.type == "cpu"
+        self._block = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._used = self._most = 0
+        self._marks: list[int] = []  # the value of `_used` when each open `with` began
+
+    def take(self, *shape: int, dtype: torch.dtype = torch.uint8) -> Tensor:
+        recording = current.recording
+        if recording or self._on_cpu:
+            start, nbytes = self._used, math.prod(shape) * dtype.itemsize
+            self._used += round_up(nbytes, _CACHE_LINE)
+            block = recording.block(self._used) if recording else self._block
+            if self._used <= len(block):
+                return block[start : start + nbytes].view(dtype).view(shape)
+        return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def __enter__(self) -> None:
+        self._marks.append(self._used)
+
+    def __exit__(self, *exception: object) -> None:
+        self._most, self._used = max(self._most, self._used), self._marks.pop()
+        if self._on_cpu and not self._marks and self._most > len(self._block):
+            with torch.inference_mode(False):  # a later user may be outside inference mode
+                self._block = torch.empty(self._most, dtype=torch.uint8, device="cpu")

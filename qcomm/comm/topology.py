@@ -21,7 +21,7 @@ from qcomm.comm.agreement import digest
 from qcomm.comm.link import GlooLink, Link
 from qcomm.comm.private_groups import BUILDERS, PrivateGroups
 from qcomm.comm.route import Route
-from qcomm.comm.scratch import Scratch
+from qcomm.comm.tape import Scratch
 
 _PATIENCE = timedelta(seconds=30)  # for a rank outside a group to announce its node
 

@@ -16,7 +16,7 @@ import qcomm
 from qcomm.collectives import slicing
 from qcomm.collectives.encoder import Encoder
 from qcomm.comm import agreement
-from qcomm.comm.scratch import Scratch
+from qcomm.comm.tape import Scratch
 from tests.ranks import DEAD, Ranks, checking_every_call, device
 
 
