@@ -78,7 +78,7 @@ def _report(args: argparse.Namespace) -> None:
     if len(checkpoint.files) > len(args.paths):
         title += f" ({len(checkpoint.files):,} files)"
     not_read = _not_read(checkpoint.not_read)
-    progress = _Progress(checkpoint.names)
+    progress = _Progress(checkpoint.positions)
     try:
         comparison = compare(checkpoint, target, formats or None, progress.show)
     except NothingToMeasure as error:
@@ -136,8 +136,8 @@ def _strict(value: Any) -> Any:
 class _Progress:
     """On stderr: one line that a terminal rewrites, or a line every few seconds in a log."""
 
-    def __init__(self, numbers: Mapping[str, int]) -> None:
-        self._numbers = numbers
+    def __init__(self, positions: Mapping[str, int]) -> None:
+        self._positions = positions
         self._on_terminal = sys.stderr.isatty()
         self._next = -math.inf
 
@@ -145,7 +145,7 @@ class _Progress:
         if time.monotonic() < self._next:
             return
         self._next = time.monotonic() + (0.1 if self._on_terminal else 5)
-        line = f"measuring {self._numbers[name]}/{len(self._numbers)}: {plain(name)} as {fmt}"
+        line = f"measuring {self._positions[name]}/{len(self._positions)}: {plain(name)} as {fmt}"
         if self._on_terminal:
             self._rewrite(line[: shutil.get_terminal_size().columns - 1])
         else:

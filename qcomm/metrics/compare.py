@@ -11,7 +11,7 @@ from torch import Tensor
 
 from qcomm.formats import Format, format_names, get_format
 from qcomm.metrics.advice import FIRST, FIRST_SNR_DB, SECOND, as_patterns
-from qcomm.metrics.entries import CONTAINERS, entries, parts, unmeasurable
+from qcomm.metrics.entries import CONTAINERS, children, entries, skip_reason
 from qcomm.metrics.measure import check_measurable, error_report, is_two_valued, round_trip
 from qcomm.metrics.reports import ErrorReport, decibels
 from qcomm.metrics.tally import Tally
@@ -241,7 +241,7 @@ def compare_formats(
         ValueError: there is no float tensor to measure, `formats` is empty, or `min_snr_db` is NaN.
     """
     if isinstance(tensors, Tensor):
-        if not parts(tensors):
+        if not children(tensors):
             check_measurable("tensors", tensors)
     elif not isinstance(tensors, CONTAINERS):
         raise TypeError(
@@ -269,7 +269,7 @@ def compare(
     skipped: dict[str, str] = {}
     two_valued = []
     for name, value in named:
-        if what := unmeasurable(value):
+        if what := skip_reason(value):
             skipped[name] = what
         else:
             tensors[name] = {}

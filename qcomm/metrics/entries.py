@@ -1,4 +1,4 @@
-"""Find and name everything inside nested containers, and say what cannot be measured."""
+"""Flatten nested containers into named entries, and say why an entry cannot be measured."""
 
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
@@ -9,15 +9,15 @@ from torch import Tensor
 from qcomm.metrics.measure import check_measurable
 
 CONTAINERS = (Mapping, list, tuple)
-Parts = list[tuple[Any, Any]]  # (key, value); a key of None adds nothing to a name
+Children = list[tuple[Any, Any]]  # (key, value); a key of None adds nothing to a name
 
 
-class Unreadable(str):
-    """Stands for an entry that is not loaded: its kind, then maybe a colon and a detail."""
+class Skipped(str):
+    """A placeholder for an entry that is not loaded: its kind, as in "int64" or "tied: NAME"."""
 
 
-def parts(value: Any) -> Parts:
-    """What a container holds. Nothing for a list of plain numbers, which counts as one entry."""
+def children(value: Any) -> Children:
+    """Return a container's contents. A list of plain numbers has none, so it is one entry."""
     if isinstance(value, Mapping):
         return [
             (index if isinstance(key, Tensor) else str(key), each)
@@ -31,44 +31,44 @@ def parts(value: Any) -> Parts:
     return []
 
 
-def entries(root: Any, parts: Callable[[Any], Parts] = parts) -> Iterator[tuple[str, Any]]:
-    """The leaves under `root`, with distinct names such as "state.0.exp_avg"."""
+def entries(root: Any, children: Callable[[Any], Children] = children) -> Iterator[tuple[str, Any]]:
+    """Yield the leaves under `root`, with unique names such as "state.0.exp_avg"."""
     stack: list[tuple[str, Any]] = [("", root)]
-    opened: dict[int, tuple[str, Any]] = {}  # a container may come twice, or hold itself
+    opened: dict[int, tuple[str, Any]] = {}  # a container may appear twice, or contain itself
     names: set[str] = set()
     while stack:
         path, value = stack.pop()
         if id(value) in opened:
-            value = Unreadable(f"repeat: {opened[id(value)][0] or 'the whole'}")
-        elif inside := parts(value):
+            value = Skipped(f"repeat: {opened[id(value)][0] or 'the whole'}")
+        elif inside := children(value):
             opened[id(value)] = path, value
-            stack += [(joined(path, key), each) for key, each in inside[::-1]]
+            stack += [(join_name(path, key), each) for key, each in inside[::-1]]
             continue
         elif isinstance(value, Mapping) and not value:
             continue
-        names.add(name := distinct(path or "tensor", names))
+        names.add(name := unique_name(path or "tensor", names))
         yield name, value
 
 
-def joined(path: str, key: Any) -> str:
+def join_name(path: str, key: Any) -> str:
     if key is None:
         return path
     return f"{path}.{key}" if path else str(key)
 
 
-def distinct(name: str, taken: Container[str]) -> str:
+def unique_name(name: str, taken: Container[str]) -> str:
     while name in taken:
         name += "'"
     return name
 
 
-def unmeasurable(value: Any) -> str:
-    """What `value` is, in a word, unless it is a tensor that can be measured."""
+def skip_reason(value: Any) -> str:
+    """Return the kind of `value`, such as "int64", or "" if it is a measurable tensor."""
     try:
         check_measurable("value", value)
     except TypeError:
         if not isinstance(value, Tensor) or hasattr(value, "local_shards"):
-            return str(value) if isinstance(value, Unreadable) else type(value).__name__
+            return str(value) if isinstance(value, Skipped) else type(value).__name__
         if value.is_meta or value.is_nested:
             return "meta" if value.is_meta else "nested"
         return torch_name(value.dtype if value.layout is torch.strided else value.layout)
@@ -76,5 +76,5 @@ def unmeasurable(value: Any) -> str:
 
 
 def torch_name(kind: object) -> str:
-    """A dtype's or a layout's."""
+    """Return the short name of a dtype or a layout."""
     return str(kind).removeprefix("torch.")

@@ -127,6 +127,12 @@ def test_odd_arrays_are_measured_or_skipped(report):
     }
 
 
+def test_an_array_named_like_anothers_member_is_not_mistaken_for_it(measures):
+    tensors = {"w": WEIGHT, "w.npy": WEIGHT[:3]}  # stored as w.npy and w.npy.npy
+    np.savez("a.npz", **tensors)
+    measures(tensors, "a.npz")
+
+
 def test_a_training_checkpoint_gets_tables_notes_and_advice(report):
     moments = {0: {"exp_avg_sq": WEIGHT.square() * 1e-12}}
     torch.save({"model": TENSORS, "optimizer": {"state": moments}, "epoch": 3}, "run.ckpt")
@@ -204,9 +210,9 @@ def test_the_plot_shows_the_figures():
     assert list(right.lines[0].get_xdata()) == [snr(tensors[n], "mx4") for n in ("hard", "easy")]
 
 
-def _zip_of_text(path):
+def _zip_of_text(path, member="notes.txt"):
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("notes.txt", "hello")
+        archive.writestr(member, "hello")
 
 
 def _flip_a_bit(path):
@@ -226,6 +232,7 @@ def _flip_a_bit(path):
         ("a.pt", lambda path: path.write_text(LFS_POINTER), "run git lfs pull"),
         ("a.pt", lambda path: path.write_bytes(bytes(999)), "damaged (it starts with zeros"),
         ("a.npz", _zip_of_text, "qcomm reads .pt, "),
+        ("a.npz", lambda path: _zip_of_text(path, "w.npy"), "damaged (w.npy is not an array"),
         ("a.npz", _flip_a_bit, "damaged (Bad CRC"),
         ("a.pt", lambda path: torch.save({"x": NeedsCode()}, path), "only x (touch)"),
         ("a.pkl", lambda path: path.write_bytes(pickle.dumps(NeedsCode())), "did not write"),

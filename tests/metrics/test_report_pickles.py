@@ -23,7 +23,7 @@ from torch import nn
 
 from qcomm.cli.checkpoints import Checkpoint
 from qcomm.cli.checkpoints.pickles import torch_load
-from qcomm.cli.checkpoints.reading import Refusal
+from qcomm.cli.checkpoints.reading import BadFile
 from qcomm.cli.errors import UsageError
 from tests.metrics.truth import NeedsCode
 
@@ -137,8 +137,8 @@ def test_classes_that_were_saved_with_their_code(measures):
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:.*torch.jit.save")
 def test_the_unpickler_itself_never_hands_a_program_to_torchscript():
     torch.jit.script(nn.ReLU()).save("a.pt")
-    with pytest.raises(Refusal, match="TorchScript"):
-        list(torch_load(Path("a.pt")))
+    with pytest.raises(BadFile, match="TorchScript"):
+        torch_load(Path("a.pt"))
 
 
 @each_save
@@ -285,8 +285,9 @@ def test_several_saves_in_one_file_are_refused(refusal, save):
     assert "a holds several saves end to end" in refusal("a")
 
 
-def test_where_torch_is_told_to_load_only_weights(measures, refusal, monkeypatch):
-    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", "1")
+@pytest.mark.parametrize("value", ["1", "True"])
+def test_where_torch_is_told_to_load_only_weights(measures, refusal, monkeypatch, value):
+    monkeypatch.setenv("TORCH_FORCE_WEIGHTS_ONLY_LOAD", value)
     torch.save({"w": A}, "a.pt")
     measures({"w": A}, "a.pt")
     torch.save({"w": A, "out": Path()}, "a.pt")

@@ -1,4 +1,4 @@
-"""Read the tensors of saved files and folders one at a time, and never run code from them."""
+"""Read the tensors of saved files and folders one at a time, without running code from them."""
 
 import gc
 from collections import Counter
@@ -6,68 +6,75 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from qcomm.cli.checkpoints.files import contents
+from qcomm.cli.checkpoints.files import open_file
 from qcomm.cli.checkpoints.folders import Selection
-from qcomm.cli.checkpoints.reading import reading
+from qcomm.cli.checkpoints.reading import explain_errors
 from qcomm.cli.errors import UsageError
-from qcomm.metrics.entries import distinct, unmeasurable
+from qcomm.metrics.entries import skip_reason, unique_name
 from qcomm.metrics.text import some
 
-_HELD_BYTES = 32 << 20  # of tensors already measured; opening a file for each small one is slow
+# The pages of a memory-mapped file stay resident until it is closed. Reopening it for every small
+# tensor would be slow, so it is reopened after this many bytes.
+_REOPEN_BYTES = 32 << 20
 
 
 class Checkpoint:
-    """Iterates over (name, value). Whatever is wrong with a file raises UsageError.
+    """An iterable of the (name, value) entries under `paths`. A bad file raises UsageError.
 
-    Every file is opened once here, so that a missing or truncated one is refused at once.
+    The constructor opens every file once, so a missing or truncated one fails before measuring.
+
+    Attributes:
+        files, not_read: as in `Selection`.
+        positions: each entry's position in the iteration, counted from 1.
     """
 
     def __init__(self, paths: Sequence[Path]) -> None:
         selection = Selection(paths)
         self.files, self.not_read = selection.files, selection.not_read
-        self._stamps: dict[Path, tuple[int, int]] = {}
+        self._stamps: dict[Path, tuple[int, int]] = {}  # size and modification time
         keys = {path: self._keys(path) for path in self.files}
-        for path, (index, promised) in selection.promised.items():
-            if missing := sorted(promised.difference(keys[path])):
+        for path, (index, expected) in selection.indexed.items():
+            if missing := sorted(expected.difference(keys[path])):
                 raise UsageError(
                     f"{path} lacks {some(missing)}, which {index} puts there; "
                     "copy the index and its shards from one save"
                 )
-        holders = Counter(key for each in keys.values() for key in each)
-        self.names: dict[str, int] = {}  # each with its place, from 1
+        counts = Counter(key for each in keys.values() for key in each)
+        self.positions: dict[str, int] = {}
         self._names: dict[Path, dict[str, str]] = {path: {} for path in keys}
         for path, names in self._names.items():
             for key in keys[path]:
-                names[key] = distinct(f"{path}:{key}" if holders[key] > 1 else key, self.names)
-                self.names[names[key]] = len(self.names) + 1
+                name = unique_name(f"{path}:{key}" if counts[key] > 1 else key, self.positions)
+                names[key], self.positions[name] = name, len(self.positions) + 1
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         for path, names in self._names.items():
-            opened, held = None, 0
+            contents, resident = None, 0
             for key, name in names.items():
-                with reading(path):
+                with explain_errors(path):
                     self._check_unchanged(path)
-                    opened = opened or contents(path)
-                    value = opened.loaders[key]()
-                held += 0 if unmeasurable(value) else value.nbytes
+                    contents = contents or open_file(path)
+                    value = contents.loaders[key]()
+                resident += 0 if skip_reason(value) else value.nbytes
                 yield name, value
                 del value
-                if held > _HELD_BYTES and opened.is_mapped:  # pages stay until it is closed
-                    opened, held = None, 0
-                    gc.collect()  # what is unpickled has cycles
-            opened = None
-            self._free(path)
+                if resident > _REOPEN_BYTES and contents.is_mapped:
+                    contents, resident = None, 0
+                    self._release(path)
+            contents = None
+            self._release(path)
 
     def _keys(self, path: Path) -> list[str]:
-        with reading(path):
+        with explain_errors(path):
             self._check_unchanged(path)
-            keys = list(contents(path, verify=True).loaders)
-        self._free(path)
+            keys = list(open_file(path, verify=True).loaders)
+        self._release(path)
         return keys
 
-    def _free(self, path: Path) -> None:
+    def _release(self, path: Path) -> None:
+        """Free a large file's tensors, which reference cycles from unpickling keep alive."""
         size, _ = self._stamps[path]
-        if size > _HELD_BYTES:
+        if size > _REOPEN_BYTES:
             gc.collect()
 
     def _check_unchanged(self, path: Path) -> None:

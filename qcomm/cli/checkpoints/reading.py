@@ -1,11 +1,11 @@
-"""What every reader returns, and how its failures become one line."""
+"""What the readers share: their result, and the translation of their failures into one line."""
 
 import contextlib
 import errno
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,42 +13,37 @@ import numpy as np
 import torch
 
 from qcomm.cli.errors import UsageError
-from qcomm.metrics.entries import Unreadable, distinct
+from qcomm.metrics.entries import Skipped
 
-KINDS = "qcomm reads .pt, .ckpt, .safetensors, .npy and .npz files, and checkpoint folders"
-Loader = Callable[[], Any]
+SUPPORTED = "qcomm reads .pt, .ckpt, .safetensors, .npy and .npz files, and checkpoint folders"
+Loaders = dict[str, Callable[[], Any]]  # for each entry's name, a function that loads its value
 
 
 class Contents(NamedTuple):
-    loaders: dict[str, Loader]  # by the name of each entry
-    is_mapped: bool = False  # whether all its tensors share one mapping of the file
+    """The entries of one open file."""
 
-    @classmethod
-    def of(cls, loaders: Iterable[tuple[str, Loader]], is_mapped: bool = False) -> "Contents":
-        """From entries whose names may repeat."""
-        named: dict[str, Loader] = {}
-        for name, loader in loaders:
-            named[distinct(name, named)] = loader
-        return cls(named, is_mapped)
+    loaders: Loaders
+    is_mapped: bool = False  # whether all tensors share one memory mapping of the file
 
 
-class Refusal(Exception):
-    """What is wrong with a file, as the rest of a sentence that starts with its path."""
+class BadFile(Exception):
+    """A file cannot be read. The message continues a sentence that starts with the file's path."""
 
 
 @contextlib.contextmanager
-def reading(path: Path) -> Iterator[None]:
+def explain_errors(path: Path) -> Iterator[None]:
+    """Turn any exception into a UsageError that names `path` and the cause."""
     try:
-        with warnings.catch_warnings(action="ignore"):  # torch warns before it refuses
+        with warnings.catch_warnings(action="ignore"):  # torch warns before it rejects a file
             yield
     except UsageError:
         raise
-    except Refusal as error:
+    except BadFile as error:
         raise UsageError(f"{path} {error}") from None
     except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
         raise UsageError(f"cannot read {error.filename or path}: {error.strerror}") from None
     except Exception as error:  # each library has many ways to fail on a damaged file
-        # torch and safetensors give ENOMEM only as text.
+        # torch and safetensors report ENOMEM only in the message.
         if isinstance(error, MemoryError) or os.strerror(errno.ENOMEM) in str(error):
             raise UsageError(
                 f"there is not enough memory to read {path}; raise the limit, such as "
@@ -60,8 +55,8 @@ def reading(path: Path) -> Iterator[None]:
         ) from None
 
 
-def from_numpy(array: np.ndarray) -> Any:
+def from_numpy(array: np.ndarray) -> torch.Tensor | Skipped:
     if array.dtype.kind != "f":
-        return Unreadable(array.dtype.name)
-    # torch has neither long doubles nor the other byte order.
+        return Skipped(array.dtype.name)
+    # torch supports neither long doubles nor a foreign byte order.
     return torch.from_numpy(array.astype(f"=f{min(array.dtype.itemsize, 8)}", copy=False))
