@@ -16,13 +16,15 @@ from qcomm.cli import language_model, launch, options
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
 from qcomm.integrations.ddp import compress_ddp
-from qcomm.metrics.advice import DEFAULT_SCHEDULE, SECOND
+from qcomm.metrics.advice import DEFAULT_SCHEDULE, NARROW_FORMAT
 from qcomm.metrics.monitor import Monitor
 from qcomm.metrics.text import table
 from qcomm.training.policy import Formats
 
 
 class Result(NamedTuple):
+    """One training run, which is one row of the table."""
+
     name: str
     loss: float
     bytes_per_step: float
@@ -35,20 +37,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--formats",
         nargs="+",
         metavar="FORMAT",
-        help=f"separated by spaces or commas (default: the hooks' default, and {SECOND})",
+        help=f"separated by spaces or commas (default: the hooks' default, and {NARROW_FORMAT})",
     )
     parser.add_argument(
-        "--text", type=Path, metavar="FILE", help="to train on (default: Python's own manual)"
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="the text to train on (default: Python's own manual)",
     )
-    parser.add_argument("--steps", type=int, default=200, help="of each run (default: 200)")
     parser.add_argument(
-        "--error-feedback", action="store_true", help="add what rounding lost to the next step"
+        "--steps", type=int, default=200, help="the steps in each run (default: 200)"
+    )
+    parser.add_argument(
+        "--error-feedback",
+        action="store_true",
+        help="add each step's quantization error to the next",
     )
 
 
 def run(args: argparse.Namespace) -> int:
     formats: dict[str, Formats] = {} if args.formats else {"default": DEFAULT_SCHEDULE}
-    for fmt in options.formats(args.formats or [SECOND], lambda name: wire_format("format", name)):
+    for fmt in options.formats(
+        args.formats or [NARROW_FORMAT], lambda name: wire_format("format", name)
+    ):
         formats[str(fmt)] = fmt
     if args.steps < 1:
         raise UsageError(f"--steps {args.steps} trains nothing; use 1 or more")
@@ -96,7 +107,7 @@ def _compare(
     launch.say(
         f"Bytes are what each {sender} in the last step; plain DDP's are the fewest in fp32."
     )
-    launch.say("The SNR counts both roundings, and is the median of steps 0, 20, 40 and so on.")
+    launch.say("The SNR counts both quantizations, and is the median of steps 0, 20, 40 and so on.")
     launch.say(f"The hooks' default is {DEFAULT_SCHEDULE}: each format with its first step.")
     if one_machine:
         launch.say(
@@ -130,10 +141,10 @@ def _train(
         totals.append(state.bytes_sent if fmt else 0)
         _progress(f"{name:<10} step {step}/{steps}  training loss {loss:.3f}", step, steps)
 
-    if fmt:  # in the last step, since the second also hands residuals over to DDP's new buckets
+    if fmt:  # count the last step, because step 2 also moves residuals to DDP's rebuilt buckets
         dist.all_reduce(total := torch.tensor(totals[-1] - totals[-2], device=device))
         sent = total.item() / senders
-    else:  # the fewest that any algorithm sends
+    else:  # the lower bound for any all-reduce algorithm
         nbytes = sum(parameter.nbytes for parameter in module.parameters())
         sent = 2 * (senders - 1) / senders * nbytes
     return Result(

@@ -1,5 +1,5 @@
-"""How a subcommand refuses its input."""
+"""The exception with which a subcommand rejects its input."""
 
 
 class UsageError(Exception):
-    """Shown as one line, with no traceback, before a non-zero exit."""
+    """The command prints this as one line, with no traceback, and exits with status 2."""

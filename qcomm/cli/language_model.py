@@ -14,7 +14,7 @@ SHORTEST_TEXT = 20 * (CONTEXT + 1)
 
 
 def python_manual() -> bytes:
-    """Real English that every Python ships: the topics of `help()`."""
+    """Return the topics of `help()`, an English text that ships with every Python."""
     from pydoc_data.topics import topics
 
     return "\n".join(topics[name] for name in sorted(topics)).encode()
@@ -52,7 +52,7 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    """Takes [batch, CONTEXT + 1] bytes, and gives the loss in nats for each byte predicted."""
+    """Takes [batch, CONTEXT + 1] bytes, and returns the mean loss in nats per predicted byte."""
 
     def __init__(self, width: int = 128, layers: int = 2, heads: int = 4) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Run a function on several ranks: torchrun's if it started us, or else two of our own."""
+"""Run a function on several ranks, which either torchrun or this module starts."""
 
 import functools
 import json
@@ -18,15 +18,15 @@ from qcomm.comm.topology import node_name, ranks_by_node
 
 Main = Callable[..., Any]  # takes this rank's device, then the caller's arguments
 
-SHARED_GPU = "QCOMM_SHARED_GPU"  # names the back end of ranks that share a GPU, with no trial
+SHARED_GPU = "QCOMM_SHARED_GPU"  # sets the backend for ranks that share a GPU, and skips the trial
 
 
 class Placement(NamedTuple):
-    """Where one machine's ranks run."""
+    """The backend and devices of one machine's ranks."""
 
     backend: str
-    devices: list[str]  # of each local rank
-    why: str = ""  # for this back end, if ranks share a GPU
+    devices: list[str]  # indexed by local rank
+    why: str = ""  # the reason for this backend, if it is not the obvious one
 
     @property
     def shares_a_gpu(self) -> bool:
@@ -40,7 +40,7 @@ class Placement(NamedTuple):
 def place(ranks: int, device: str | torch.device = "cuda") -> Placement:
     """Put ranks on "cpu", on one GPU such as "cuda:1", or with "cuda" on each GPU in turn.
 
-    Ranks that share a GPU use NCCL if a trial shows that they can, and else gloo.
+    Ranks that share a GPU use NCCL if a trial shows that it works, and gloo otherwise.
     """
     device = torch.device(device)
     if device.type == "cpu":
@@ -56,7 +56,7 @@ def place(ranks: int, device: str | torch.device = "cuda") -> Placement:
         return Placement("nccl", devices)
     if chosen := os.environ.get(SHARED_GPU):
         if chosen not in ("nccl", "gloo"):
-            raise ValueError(f"{SHARED_GPU}={chosen!r} is no back end; use nccl or gloo")
+            raise ValueError(f"{SHARED_GPU}={chosen!r} is not a backend; use nccl or gloo")
         return Placement(chosen, devices, f"shared as {SHARED_GPU} says")
     if obstacle := _nccl_obstacle(devices[0]):
         return Placement("gloo", devices, f"since NCCL cannot share a GPU here: {obstacle}")
@@ -64,7 +64,7 @@ def place(ranks: int, device: str | torch.device = "cuda") -> Placement:
 
 
 def join(placement: Placement, local_rank: int, **rendezvous: Any) -> torch.device:
-    """Make the default process group, and return this rank's device, which becomes current.
+    """Initialize the default process group, and return this rank's device, now the current one.
 
     `rendezvous` goes to `init_process_group`. The process must not have used NCCL yet.
     """
@@ -84,25 +84,26 @@ def under_torchrun() -> bool:
 
 
 def say(text: str, end: str = "\n") -> None:
-    """Print once, however many ranks there are."""
+    """Print on rank 0 only."""
     if not dist.is_initialized() or dist.get_rank() == 0:
         print(text, end=end, flush=True)
 
 
 def from_every_rank(text: str) -> list[str]:
-    """Each rank's `text`, in order of rank. This is a collective."""
+    """Return each rank's `text`, in rank order. This is a collective."""
     texts = [""] * dist.get_world_size()
     dist.all_gather_object(texts, text)
     return texts
 
 
 def on_one_machine() -> bool:
+    """Return whether all ranks share a machine. This is a collective."""
     names = from_every_rank(socket.gethostname())
     return len(set(names)) == 1 and _local_ranks() == len(names)
 
 
 def nodes() -> list[list[int]]:
-    """The ranks of each node. This is a collective."""
+    """Return the ranks of each node. This is a collective."""
     return ranks_by_node(from_every_rank(node_name()))
 
 
@@ -112,7 +113,7 @@ def describe_ranks(nodes: list[list[int]]) -> str:
 
 
 def unused_gpus(device: torch.device) -> str:
-    """What to tell the user if this machine's ranks, one of them on `device`, leave a GPU idle."""
+    """Return a notice if the local ranks leave a GPU idle. `device` is this rank's device."""
     gpus, ranks = torch.cuda.device_count(), _local_ranks()
     if device.type == "cpu" and gpus:
         return (
@@ -125,37 +126,39 @@ def unused_gpus(device: torch.device) -> str:
 
 
 def join_torchrun(main: Main, *args: Any) -> Any:
-    """Be one of torchrun's ranks, with NCCL if each has a GPU and on the CPU if not."""
-    return _be_rank(join(_unshared(_local_ranks()), _local_rank()), main, args)
+    """Run `main` as a torchrun rank: with NCCL if each rank has a GPU, and otherwise on the CPU."""
+    return _run_rank(join(_place_without_sharing(_local_ranks()), _local_rank()), main, args)
 
 
 def join_torchrun_on_gpus(main: Main) -> Any:
-    """Likewise, but ranks share the GPUs if there are too few. `main` also gets the placement."""
+    """Run `main(device, placement)` as a torchrun rank. Ranks share GPUs if there are too few."""
     if 0 < torch.cuda.device_count() < _local_ranks():
         store, rank, world = next(dist.rendezvous("env://"))
         store = dist.PrefixStore(f"qcomm/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
-        if rank == 0:  # one trial, whose verdict all follow
+        if rank == 0:  # only rank 0 runs the trial, so that all ranks use the same backend
             store.set("placement", json.dumps(place(_local_ranks())))
         placement = Placement(*json.loads(store.get("placement")))
         device = join(placement, _local_rank(), store=store, rank=rank, world_size=world)
     else:
         placement = place(_local_ranks(), "cuda" if torch.cuda.is_available() else "cpu")
         device = join(placement, _local_rank())
-    return _be_rank(device, main, (placement,))
+    return _run_rank(device, main, (placement,))
 
 
 def start_ranks(world: int, main: Main, *args: Any) -> None:
     """Start `world` ranks that talk over loopback, and wait for them. If one fails, all end.
 
-    They use NCCL if each has a GPU, and the CPU if not.
+    The ranks use NCCL if each has a GPU, and the CPU otherwise.
     """
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store").as_uri()
-        torch.multiprocessing.spawn(_child, (_unshared(world), store, main, args), nprocs=world)
+        torch.multiprocessing.spawn(
+            _child, (_place_without_sharing(world), store, main, args), nprocs=world
+        )
 
 
 def join_on_loopback(placement: Placement, rank: int, store: str) -> torch.device:
-    """`join`, in a process that was started to be one of this machine's ranks."""
+    """Call `join` in a child process whose peers are all on this machine."""
     world = len(placement.devices)
     os.environ["LOCAL_WORLD_SIZE"] = str(world)
     use_loopback()
@@ -164,7 +167,7 @@ def join_on_loopback(placement: Placement, rank: int, store: str) -> torch.devic
 
 
 def use_loopback() -> None:
-    """Keep gloo off the network in the groups that this process and its children make."""
+    """Keep gloo off the network in the groups that this process and its children create."""
     for _, name in socket.if_nameindex():
         if name in ("lo", "lo0"):
             os.environ["GLOO_SOCKET_IFNAME"] = name
@@ -175,13 +178,13 @@ def _nccl_obstacle(device: str) -> str:
     return sharing.obstacle("nccl", device)
 
 
-def _unshared(ranks: int) -> Placement:
+def _place_without_sharing(ranks: int) -> Placement:
     enough = dist.is_nccl_available() and torch.cuda.device_count() >= ranks
     return place(ranks, "cuda" if enough else "cpu")
 
 
 def _child(rank: int, placement: Placement, store: str, main: Main, args: tuple[Any, ...]) -> None:
-    _be_rank(join_on_loopback(placement, rank, store), main, args)
+    _run_rank(join_on_loopback(placement, rank, store), main, args)
 
 
 def _local_rank() -> int:
@@ -192,7 +195,7 @@ def _local_ranks() -> int:
     return int(os.environ.get("LOCAL_WORLD_SIZE", _local_rank() + 1))
 
 
-def _be_rank(device: torch.device, main: Main, args: tuple[Any, ...]) -> Any:
+def _run_rank(device: torch.device, main: Main, args: tuple[Any, ...]) -> Any:
     result = main(device, *args)
     dist.barrier()  # no rank closes its sockets while another still needs them
     dist.destroy_process_group()

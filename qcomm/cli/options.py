@@ -7,7 +7,7 @@ from qcomm.formats import Format, get_format
 
 
 def formats(words: Sequence[str], find: Callable[[str], Format] = get_format) -> list[Format]:
-    """The formats of `--formats`, which spaces or commas separate."""
+    """Parse `--formats`, whose names are separated by spaces or commas."""
     try:
         return [find(name) for word in words for name in word.split(",") if name]
     except (ValueError, TypeError, NotImplementedError) as error:

@@ -17,7 +17,7 @@ from qcomm.cli import options
 from qcomm.cli.checkpoints import Checkpoint
 from qcomm.cli.errors import UsageError
 from qcomm.formats import Format
-from qcomm.metrics.advice import FIRST_SNR_DB
+from qcomm.metrics.advice import SAFE_SNR_DB
 from qcomm.metrics.compare import MIN_SNR_DB, Comparison, NothingToMeasure, compare
 from qcomm.metrics.text import plain, some
 
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=float,
         metavar="DB",
         help="the SNR that the recommended format must give every tensor "
-        f"(default: {FIRST_SNR_DB:g}, or {MIN_SNR_DB:g} if none of --formats gives that)",
+        f"(default: {SAFE_SNR_DB:g}, or {MIN_SNR_DB:g} if none of --formats gives that)",
     )
     parser.add_argument(
         "--formats",
@@ -58,10 +58,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # more gain nothing on slices this short, and crawl on a busy machine
+    torch.set_num_threads(1)  # threads do not help on short slices, and stall on a busy machine
     try:
         _report(args)
-    except UsageError as error:  # it may quote a path, or text from the file
+    except UsageError as error:  # escape any path or file contents that the message quotes
         raise UsageError(plain(str(error))) from None
     finally:
         torch.set_num_threads(threads)
@@ -69,7 +69,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(args: argparse.Namespace) -> None:
-    target = FIRST_SNR_DB if args.min_snr is None else args.min_snr
+    target = SAFE_SNR_DB if args.min_snr is None else args.min_snr
     if math.isnan(target):
         raise UsageError("--min-snr is NaN; pass a number of decibels, such as 20")
     formats = options.formats(args.formats)
@@ -94,7 +94,7 @@ def _report(args: argparse.Namespace) -> None:
             "files": list(map(str, checkpoint.files)),
             "not_read": {str(path): why for path, why in checkpoint.not_read.items()},
         }
-        text = json.dumps(_strict(sources | comparison.to_dict()), indent=2)
+        text = json.dumps(_strict_json(sources | comparison.to_dict()), indent=2)
     else:
         figures, _, advice = str(comparison).rpartition("\n\n")
         text = "\n\n".join(filter(None, [f"{title}: {figures}", not_read, advice]))
@@ -108,13 +108,13 @@ def _report(args: argparse.Namespace) -> None:
 
 
 def _not_read(reasons: Mapping[Path, str]) -> str:
-    """A line for each reason, so that configs and tokenizers cannot crowd out a shard."""
+    """List unread files on one line per reason, so that config files cannot crowd out a shard."""
     names = {why: [p.name for p in reasons if reasons[p] == why] for why in reasons.values()}
     return "\n".join(f"Not read ({why}): {some(each)}" for why, each in names.items())
 
 
 def _plotter(path: Path) -> Callable[[Comparison, str, Path], None]:
-    """Find what would stop the plot now, and not after measuring."""
+    """Return the function that saves the plot. A bad `--plot` fails here, before measuring."""
     if path.suffix.lower() not in _IMAGES:
         raise UsageError(f"--plot {path} is no image's name; end it in {', '.join(_IMAGES)}")
     if not path.parent.is_dir():
@@ -126,15 +126,15 @@ def _plotter(path: Path) -> Callable[[Comparison, str, Path], None]:
     return qcomm.metrics.plot.save
 
 
-def _strict(value: Any) -> Any:
+def _strict_json(value: Any) -> Any:
     """JSON has no Inf or NaN, so they become the strings "Infinity", "-Infinity" and "NaN"."""
     if isinstance(value, dict):
-        return {key: _strict(each) for key, each in value.items()}
+        return {key: _strict_json(each) for key, each in value.items()}
     return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class _Progress:
-    """On stderr: one line that a terminal rewrites, or a line every few seconds in a log."""
+    """Shows progress on stderr: one rewritten line on a terminal, or a line every 5 s in a log."""
 
     def __init__(self, positions: Mapping[str, int]) -> None:
         self._positions = positions

@@ -1,8 +1,8 @@
 """Find out whether NCCL lets ranks share a GPU.
 
-NCCL refuses two ranks of one host on one GPU, but takes each `NCCL_HOSTID` for a host, and then
-joins them by sockets. Where that does not work it may hang, so the trial has processes of its own,
-which run this file.
+NCCL rejects two ranks of one host on one GPU. If each rank has its own `NCCL_HOSTID`, NCCL treats
+them as separate hosts and connects them by sockets. That can hang where it does not work, so a
+trial runs first, in subprocesses that execute this file.
 """
 
 import os
@@ -21,14 +21,14 @@ _RANKS = 2
 
 
 def pose_as_host(rank: int, one_machine: bool = True) -> None:
-    """Call this before the process first uses NCCL, which reads these once."""
+    """Make NCCL treat this rank as its own host. NCCL reads the variables once, on first use."""
     os.environ["NCCL_HOSTID"] = f"{socket.gethostname()}-rank-{rank}"
     if one_machine:
         os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_NET="Socket", NCCL_IB_DISABLE="1")
 
 
 def obstacle(backend: str, device: str, seconds: float = 45) -> str:
-    """What stops two ranks of `backend` from sharing `device`, or "" if they can."""
+    """Return why two ranks of `backend` cannot share `device`, or "" if they can."""
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-P", __file__, backend, device, folder, str(seconds)]
         trials = [
@@ -54,8 +54,8 @@ def obstacle(backend: str, device: str, seconds: float = 45) -> str:
     return ""
 
 
-def _try(backend: str, device: torch.device, folder: str, rank: int) -> None:
-    """Rings, and sends and receives, which NCCL connects separately."""
+def _trial(backend: str, device: torch.device, folder: str, rank: int) -> None:
+    """Run an all-to-all and an all-reduce, because NCCL connects peers and rings separately."""
     pose_as_host(rank)
     store = Path(folder, "store").as_uri()
     if device.type == "cuda":
@@ -72,9 +72,9 @@ def _try(backend: str, device: torch.device, folder: str, rank: int) -> None:
 
 
 def _main(backend: str, device: str, folder: str, seconds: str, rank: str) -> int:
-    signal.alarm(int(float(seconds)) + 5)  # in case the parent is gone
+    signal.alarm(int(float(seconds)) + 5)  # end this process even if its parent has died
     try:
-        _try(backend, torch.device(device), folder, int(rank))
+        _trial(backend, torch.device(device), folder, int(rank))
     except Exception as error:
         Path(folder, rank).write_text(" ".join(f"{type(error).__name__}: {error}".split())[:400])
         return 1

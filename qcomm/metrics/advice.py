@@ -1,4 +1,4 @@
-"""What the guide recommends, and how measurements become the hooks' `overrides`."""
+"""The formats that docs/choosing-a-format.md recommends, and `overrides` from measurements."""
 
 import glob
 from collections import defaultdict
@@ -7,27 +7,28 @@ from collections.abc import Mapping
 from qcomm.formats import Format, get_format
 from qcomm.metrics.reports import ErrorStatistics
 
-# The hooks' format when none is given: the fewest bits within 0.1% of fp32's loss in the study.
+# The hooks' default. rot5 is the narrowest format within 0.1% of fp32's loss in the accuracy study.
 DEFAULT_SCHEDULE = {0: "rot8", 16: "rot5"}
-# The default's two neighbours, and an SNR that the first just gives most tensors.
-FIRST, SECOND, FIRST_SNR_DB = "rot6", "rot4", 31.0
+SAFE_FORMAT = "rot6"  # where `qcomm report` starts, since it cannot tell gradients from weights
+SAFE_SNR_DB = 31.0  # just under what SAFE_FORMAT gives most tensors
+NARROW_FORMAT = "rot4"  # for gradients, if the network is still the limit
 
 _DB_PER_BIT = 6.0
-_ROT_SHORTFALL_DB = 3.1  # rot's SNR is at least its bits' worth less this, on most data
-_BF16_DB = 53.0
+_ROT_SHORTFALL_DB = 3.1  # on most data, a rot format gives at least 6 dB per bit, minus this
+_BF16_DB = 53.0  # the highest target that bf16 is trusted to meet
 
 
 def wider_format(fmt: Format, report: ErrorStatistics, min_snr_db: float) -> Format | None:
-    """The cheapest that should mend an overflow or a low SNR in `fmt`, if there is either."""
+    """Return the cheapest format that should cure an overflow or a low SNR in `fmt`, or None."""
     if not report.overflow_ratio and not report.snr_db < min_snr_db:
         return None
     if not report.overflow_ratio:
-        # One rot format's SNR says what another's will be. Other formats fail in their own ways.
-        at_no_bits = -_ROT_SHORTFALL_DB
+        # The SNR of one rot format predicts the others'. Another codec's SNR does not.
+        intercept_db = -_ROT_SHORTFALL_DB
         if fmt.codec == "rot":
-            at_no_bits = min(at_no_bits, report.snr_db - _DB_PER_BIT * fmt.code_bits)
+            intercept_db = min(intercept_db, report.snr_db - _DB_PER_BIT * fmt.code_bits)
         for bits in range(fmt.code_bits + 1, 9):
-            if at_no_bits + _DB_PER_BIT * bits >= min_snr_db:
+            if intercept_db + _DB_PER_BIT * bits >= min_snr_db:
                 return get_format(f"rot{bits}")
     if fmt.name not in ("bf16", "fp32") and min_snr_db <= _BF16_DB:
         return get_format("bf16")
@@ -35,19 +36,19 @@ def wider_format(fmt: Format, report: ErrorStatistics, min_snr_db: float) -> For
 
 
 def as_patterns(formats: Mapping[str, str], usual: str) -> dict[str, str]:
-    """The `overrides` that give each name its format, where that is not the `usual` one.
+    """Return `overrides` for the names whose format is not the `usual` one.
 
-    A pattern is the shortest ending that no name of another format has. So it covers every layer
-    that is alike, and leaves out what a checkpoint puts before a parameter's name.
+    Each pattern is the shortest dotted suffix that no name with another format shares. It thus
+    covers similar layers, and omits the prefix that a checkpoint adds to a parameter's name.
     """
-    by_ending = defaultdict[str, set[str]](set)
+    by_suffix = defaultdict[str, set[str]](set)
     for name, format in formats.items():
-        for ending in _endings(name):
-            by_ending[ending].add(format)
+        for suffix in _suffixes(name):
+            by_suffix[suffix].add(format)
     exact, patterns = {}, {}
     for name, format in formats.items():
         if format != usual:
-            own = [ending for ending in _endings(name) if len(by_ending[ending]) == 1]
+            own = [suffix for suffix in _suffixes(name) if len(by_suffix[suffix]) == 1]
             if own:
                 patterns[f"*.{glob.escape(own[0])}"] = format
             else:
@@ -55,7 +56,7 @@ def as_patterns(formats: Mapping[str, str], usual: str) -> dict[str, str]:
     return exact | patterns
 
 
-def _endings(name: str) -> list[str]:
-    """Shortest first."""
+def _suffixes(name: str) -> list[str]:
+    """Return the dotted suffixes of `name`, shortest first."""
     parts = name.split(".")
     return [".".join(parts[-count:]) for count in range(1, len(parts) + 1)]

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from qcomm.formats import Format, format_names, get_format
-from qcomm.metrics.advice import FIRST, FIRST_SNR_DB, SECOND, as_patterns
+from qcomm.metrics.advice import NARROW_FORMAT, SAFE_FORMAT, SAFE_SNR_DB, as_patterns
 from qcomm.metrics.entries import CONTAINERS, children, entries, skip_reason
 from qcomm.metrics.measure import check_measurable, error_report, is_two_valued, round_trip
 from qcomm.metrics.reports import ErrorReport, decibels
@@ -18,9 +18,9 @@ from qcomm.metrics.tally import Tally
 from qcomm.metrics.text import SHOWN, counted, percent, plain, some, table
 
 MIN_SNR_DB = 20.0  # an error a tenth the size of the tensor
-_SECOND_SNR_DB = FIRST_SNR_DB - 12  # for two bits fewer
-_PLAIN = {"NoneType", "bool", "int", "float", "str", "bytes", "list", "tuple"}
-# The names of torch's buffers and optimiser states, which no hook sends.
+_NARROW_SNR_DB = SAFE_SNR_DB - 12  # NARROW_FORMAT has two bits fewer, at 6 dB each
+_PLAIN_TYPES = {"NoneType", "bool", "int", "float", "str", "bytes", "list", "tuple"}
+# The names of torch's buffers and optimizer states, which no hook sends.
 _NOT_PARAMETERS = (
     "running_mean",
     "running_var",
@@ -29,7 +29,9 @@ _NOT_PARAMETERS = (
     "momentum_buffer",
     "step",
 )
-_START_WIDER = f"Start with {FIRST} all the same, and use fewer bits if the network is the limit"
+_START_WIDER = (
+    f"Start with {SAFE_FORMAT} all the same, and use fewer bits if the network is the limit"
+)
 _PREFER_ROT4 = "Unless the other side needs MX4's bytes, prefer rot4 to mx4"
 _ONLY_GRADIENTS = (
     "So few bits are for gradients, not weights or activations, and only after a warm-up in rot8"
@@ -38,13 +40,13 @@ _ONLY_GRADIENTS = (
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Comparison:
-    """What `compare_formats` returns. Formats are keyed by name, cheapest first.
+    """The result of `compare_formats`. Formats are keyed by name, cheapest first.
 
     Attributes:
-        min_snr_db: what each tensor had to reach.
+        min_snr_db: the SNR that each tensor had to reach.
         totals: an `ErrorReport` for each format, over all tensors.
-        tensors: one for each tensor, and then each format.
-        skipped: what each entry that was not measured is.
+        tensors: an `ErrorReport` for each tensor and format, as `tensors[name][format]`.
+        skipped: the kind of each entry that was not measured, such as "int64".
         two_valued: the tensors with at most two distinct finite values, such as masks.
     """
 
@@ -56,7 +58,7 @@ class Comparison:
 
     @property
     def recommended(self) -> str | None:
-        """The cheapest format that collectives take and that gives every tensor `min_snr_db`."""
+        """The cheapest format that collectives accept and that gives every tensor `min_snr_db`."""
         for format in usable(self):
             snrs = snrs_in(self, format).values()
             if snrs and min(snrs) >= self.min_snr_db:
@@ -67,13 +69,13 @@ class Comparison:
     def recipe(self) -> dict[str, Any] | None:
         """`format` and `overrides` for a hook, with which every tensor gets `min_snr_db`.
 
-        The format is the cheapest that suits most values, apart from those of `two_valued`. Each
-        tensor that it fails gets its own cheapest. Batch norm's statistics and an optimiser's state
-        do not count. It is None if none will do.
+        The format is the cheapest that suits most values, not counting `two_valued` tensors. Each
+        tensor that needs more gets an override. Batch norm statistics and optimizer state are
+        ignored. The recipe is None if some tensor reaches `min_snr_db` in no format.
         """
         columns = {format: snrs_in(self, format) for format in usable(self)}
-        sent = self._sent()
-        names = [name for name in next(iter(columns.values()), ()) if name in sent]
+        parameters = self._parameter_names()
+        names = [name for name in next(iter(columns.values()), ()) if name in parameters]
         suited = {n: [f for f in columns if columns[f][n] >= self.min_snr_db] for n in names}
         if not suited or not all(suited.values()):
             return None
@@ -87,7 +89,7 @@ class Comparison:
         return {"format": usual, "overrides": as_patterns(formats, usual)}
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, `recommended` and `recipe`, as plain Python values."""
+        """Return every field, `recommended` and `recipe` as plain Python values."""
         return {"recommended": self.recommended, "recipe": self.recipe, **dataclasses.asdict(self)}
 
     def __repr__(self) -> str:
@@ -95,8 +97,8 @@ class Comparison:
         blocks = self._by_format(), self._by_tensor(), self._notes(), advice
         return "\n\n".join("\n".join(lines) for lines in blocks if lines)
 
-    def _sent(self) -> set[str]:
-        """The tensors that may be parameters, or else all."""
+    def _parameter_names(self) -> set[str]:
+        """Return the names that may be parameters, or all names if none can be."""
         names = set(self.tensors)
         return {name for name in names if name.rpartition(".")[2] not in _NOT_PARAMETERS} or names
 
@@ -112,10 +114,8 @@ class Comparison:
         return [title, *table(rows, figures=range(1, len(rows[0])))]
 
     def _by_tensor(self) -> list[str]:
-        names, columns = (
-            worst_tensors(self, SHOWN),
-            [snrs_in(self, format) for format in self.totals],
-        )
+        names = worst_tensors(self, SHOWN)
+        columns = [snrs_in(self, format) for format in self.totals]
         if len(self.tensors) < 2 or not names:
             return []
         rows = [[*self.totals, "values", "tensor"]]
@@ -131,7 +131,7 @@ class Comparison:
         first = next(iter(self.totals))
         faults = {n: r[first].nan_count + r[first].inf_count for n, r in self.tensors.items()}
         notes = {
-            "Skipped": _skips(self.skipped),
+            "Skipped": _describe_skipped(self.skipped),
             "Empty": some([name for name, by in self.tensors.items() if not by[first].numel]),
             "NaN or Inf, left out of the figures with the groups that they spoil": some(
                 [f"{count:,} in {name}" for name, count in faults.items() if count]
@@ -143,22 +143,22 @@ class Comparison:
         return [f"{title}: {text}" for title, text in notes.items() if text]
 
     def _advice(self) -> list[str]:
-        """What docs/choosing-a-format.md adds about fewer bits."""
-        format = first_choice(self)
+        """Return the conditions that docs/choosing-a-format.md puts on narrow formats."""
+        format = recipe_format(self)
         if format and is_for_gradients(format):
             mx4 = [_PREFER_ROT4] if get_format(format).name == "mx4" else []
             return [_START_WIDER, *mx4, _ONLY_GRADIENTS]
-        if not (snrs := _cheaper_second(self)):
+        if not (snrs := _narrow_snrs(self)):
             return []
-        worst, bits = min(snrs, key=snrs.__getitem__), self.totals[SECOND].bits_per_value
-        second = f"{SECOND} ({bits:.2f} bits)"
-        if not second_choice(self):
-            return [f"{second} would give {plain(worst)} only {snrs[worst]:.1f} dB"]
-        figures = f"{second}, with at least {snrs[worst]:.1f} dB"
+        worst, bits = min(snrs, key=snrs.__getitem__), self.totals[NARROW_FORMAT].bits_per_value
+        narrow = f"{NARROW_FORMAT} ({bits:.2f} bits)"
+        if not narrow_option(self):
+            return [f"{narrow} would give {plain(worst)} only {snrs[worst]:.1f} dB"]
+        figures = f"{narrow}, with at least {snrs[worst]:.1f} dB"
         return [f"If the network is still the limit: {figures}", _ONLY_GRADIENTS]
 
     def _recommendation(self) -> str:
-        kind = "tensor" if len(self._sent()) == len(self.tensors) else "parameter"
+        kind = "tensor" if len(self._parameter_names()) == len(self.tensors) else "parameter"
         goal = f"every {kind} at least {self.min_snr_db:g} dB"
         if recipe := self.recipe:
             format, overrides = recipe["format"], recipe["overrides"]
@@ -174,34 +174,36 @@ class Comparison:
 
 
 def usable(comparison: Comparison) -> list[str]:
+    """Return the measured formats that collectives accept, cheapest first."""
     return [format for format in comparison.totals if get_format(format).keeps_non_finite]
 
 
 def is_for_gradients(format: str) -> bool:
-    return get_format(format).code_bits < get_format(FIRST).code_bits
+    """Return whether `format` is too narrow for weights and activations."""
+    return get_format(format).code_bits < get_format(SAFE_FORMAT).code_bits
 
 
-def first_choice(comparison: Comparison) -> str | None:
+def recipe_format(comparison: Comparison) -> str | None:
     recipe = comparison.recipe
     return recipe["format"] if recipe else None
 
 
-def second_choice(comparison: Comparison) -> str | None:
-    """The guide's next step, if it gives every tensor `_SECOND_SNR_DB`."""
-    lowest = min(_cheaper_second(comparison).values(), default=-math.inf)
-    return SECOND if lowest >= _SECOND_SNR_DB else None
+def narrow_option(comparison: Comparison) -> str | None:
+    """Return NARROW_FORMAT if it is cheaper than the recipe's format, and accurate enough."""
+    lowest = min(_narrow_snrs(comparison).values(), default=-math.inf)
+    return NARROW_FORMAT if lowest >= _NARROW_SNR_DB else None
 
 
-def _cheaper_second(comparison: Comparison) -> dict[str, float]:
-    """Its SNRs, if it was measured and costs less than a first choice of wider codes."""
-    first, order = first_choice(comparison), list(comparison.totals)
-    if first and not is_for_gradients(first) and SECOND in order[: order.index(first)]:
-        return snrs_in(comparison, SECOND)
+def _narrow_snrs(comparison: Comparison) -> dict[str, float]:
+    """Return NARROW_FORMAT's SNRs, if it was measured and undercuts a recipe that is not narrow."""
+    chosen, order = recipe_format(comparison), list(comparison.totals)
+    if chosen and not is_for_gradients(chosen) and NARROW_FORMAT in order[: order.index(chosen)]:
+        return snrs_in(comparison, NARROW_FORMAT)
     return {}
 
 
 def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
-    """For each tensor that has a finite value. If NaN spoils all of those, that is -inf."""
+    """Return the SNR of each tensor with a finite value: -inf if all of those decode to NaN."""
     reports = {name: by_format[format] for name, by_format in comparison.tensors.items()}
     return {
         name: -math.inf if math.isnan(report.snr_db) else report.snr_db
@@ -211,9 +213,9 @@ def snrs_in(comparison: Comparison, format: str) -> dict[str, float]:
 
 
 def worst_tensors(comparison: Comparison, count: int) -> list[str]:
-    """Those that most formats fail; of equals, the noisiest in the recommended one comes first."""
+    """Return the tensors that most formats fail, breaking ties by SNR in the recipe's format."""
     columns = {f: snrs_in(comparison, f) for f in usable(comparison) or comparison.totals}
-    chosen = columns[first_choice(comparison) or next(iter(columns))]
+    chosen = columns[recipe_format(comparison) or next(iter(columns))]
 
     def rank(name: str) -> tuple[int, float]:
         return sum(snrs[name] >= comparison.min_snr_db for snrs in columns.values()), chosen[name]
@@ -231,10 +233,10 @@ def compare_formats(
 
     Args:
         tensors: a tensor or a dict, such as a `state_dict`. Nested dicts and lists are searched;
-            entries that are no float tensors are listed in `.skipped`. Of a DTensor, this rank's
+            entries that are not float tensors are listed in `.skipped`. For a DTensor, this rank's
             shard is measured.
-        min_snr_db: what each tensor must reach. A total would hide the tensors of small values.
-        formats: the formats to try; by default, each named one.
+        min_snr_db: the SNR that every tensor must reach. A total would hide small-valued tensors.
+        formats: the formats to try; by default, every named format.
 
     Raises:
         TypeError: `tensors` is not a float tensor, dict or list, or `min_snr_db` is not a number.
@@ -255,9 +257,9 @@ def compare(
     named: Iterable[tuple[str, Any]],
     min_snr_db: float,
     formats: Iterable[str | Format] | None,
-    starting: Callable[[str, Format], object] = lambda name, fmt: None,
+    progress: Callable[[str, Format], object] = lambda name, fmt: None,
 ) -> Comparison:
-    """`compare_formats` for entries that come one at a time. `starting` hears of each pass."""
+    """Run `compare_formats` on a stream of entries, calling `progress` before each measurement."""
     min_snr_db = decibels("min_snr_db", min_snr_db)
     if isinstance(formats, str | Format):
         formats = [formats]
@@ -274,7 +276,7 @@ def compare(
         else:
             tensors[name] = {}
             for fmt in tallies:
-                starting(name, fmt)
+                progress(name, fmt)
                 tally = round_trip(value, fmt)
                 size = fmt.nbytes(int(tally.numel))
                 tensors[name][fmt.spec] = report = error_report(tally, fmt, size)
@@ -282,9 +284,9 @@ def compare(
                 nbytes[fmt] += size
             if is_two_valued(value, report):
                 two_valued.append(name)
-        del value  # before the next is loaded
+        del value  # free this tensor before the next is loaded
     if not tensors:
-        held = _skips(skipped)
+        held = _describe_skipped(skipped)
         raise NothingToMeasure(f"there is no float tensor to measure{held and f', only {held}'}")
 
     totals = [error_report(tally, fmt, nbytes[fmt]) for fmt, tally in tallies.items()]
@@ -302,9 +304,9 @@ class NothingToMeasure(ValueError):
     """No entry is a float tensor."""
 
 
-def _skips(skipped: dict[str, str]) -> str:
-    """Some by name, tensors before plain values, and then how many there are of each kind."""
-    ordered = sorted(skipped.items(), key=lambda entry: entry[1] in _PLAIN)
+def _describe_skipped(skipped: dict[str, str]) -> str:
+    """Name the first few skipped entries, tensors before plain values, and count each kind."""
+    ordered = sorted(skipped.items(), key=lambda entry: entry[1] in _PLAIN_TYPES)
     text = some([f"{name} ({what})" for name, what in ordered])
     if len(ordered) <= SHOWN:
         return text

@@ -1,4 +1,4 @@
-"""Sample the error of what a training run sends."""
+"""Sample the quantization error of the gradients that a training run sends."""
 
 import glob
 import logging
@@ -17,44 +17,48 @@ from qcomm.formats import Format, keeping_zeros
 from qcomm.metrics.advice import wider_format
 from qcomm.metrics.reports import ErrorStatistics, GradientReport, Sample, decibels, from_tally
 from qcomm.metrics.sinks import as_sink
-from qcomm.metrics.tally import Sums, Tally, fetch, reduce
+from qcomm.metrics.tally import DeviceTallies, Tally, fetch, tally_segments
 from qcomm.metrics.text import percent
 
 _logger = logging.getLogger(__name__)
 _NO_VALUES = Tally()
 
-_Key = tuple[str, bool]  # a parameter's name, and whether this is the rounding of its sum
+_Key = tuple[str, bool]  # a parameter's name, and whether this is the second quantization
 
 
 @dataclass
 class _Seen:
-    """A step so far, by the bucket. Only its end does any work for each parameter."""
+    """The current step's records, one per bucket. Per-parameter work waits for the step's end.
 
-    sums: list[Sums] = field(default_factory=list)
-    rounded: list[tuple[Sequence[str], Format, bool]] = field(default_factory=list)  # for each
+    Pickles from release 4212b55 name this class.
+    """
+
+    tallies: list[DeviceTallies] = field(default_factory=list)
+    # For each item of `tallies`: its parameters, its format, and whether its values are sums.
+    labels: list[tuple[Sequence[str], Format, bool]] = field(default_factory=list)
     traffic: list[tuple[Mapping[str, int], float, float]] = field(default_factory=list)
 
 
 class Monitor:
     """Measures the gradients that this rank sends; pass it to `compress_ddp` or `compress_fsdp`.
 
-    It sees both of an all-reduce's roundings, of the values that this rank rounds. It only looks,
-    and never communicates, so any of the ranks may have one.
+    A monitor measures both quantizations of an all-reduce, for the values that this rank quantizes.
+    It changes no result and never communicates, so it may run on any subset of the ranks.
 
     Args:
         sinks: where each `Sample` goes: a `logging.Logger`, a TensorBoard `SummaryWriter` or a
-            callable. With none, to the logger "qcomm.metrics.monitor" at INFO.
-        every: sample steps 0, `every`, 2 * `every`, ... A step is an optimiser step, of which it
-            sees the first backward pass that reduces.
-        min_snr_db: when either rounding gives a parameter less, warn once, and suggest an override.
-            None never does.
+            callable. The default is the logger "qcomm.metrics.monitor", at INFO.
+        every: sample steps 0, `every`, 2 * `every`, ... Steps are optimizer steps, and a sample
+            covers the step's first backward pass that communicates.
+        min_snr_db: warn once, and suggest an override, when a parameter's SNR falls under this in
+            either quantization. None turns that warning off.
 
     Attributes:
         step: the number of the next step. Set it when resuming a run.
         latest: the last `Sample`, or None before the first.
 
     Raises:
-        TypeError: a sink is none of those, or `every` or `min_snr_db` is of the wrong type.
+        TypeError: a sink, `every` or `min_snr_db` has the wrong type.
         ValueError: `every` is under 1, or `min_snr_db` is NaN.
     """
 
@@ -68,7 +72,7 @@ class Monitor:
         self.step = 0
         self.latest: Sample | None = None
         self._seen = _Seen()
-        self._events: dict[torch.Stream, torch.Event] = {}  # the end of our work on each stream
+        self._events: dict[torch.Stream, torch.Event] = {}  # the last tally on each stream
         self._warned: set[object] = set()
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -79,14 +83,14 @@ class Monitor:
         return {**self.__dict__, "_seen": None, "_events": {}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A copy starts its step afresh. In release 4212b55, `_seen` was a dict."""
+        """Start the current step afresh, dropping any `_seen` that an old pickle holds."""
         self.__dict__.update(state, _seen=_Seen())
 
-    # The hooks drive a monitor through these four, which are `collectives.observer.Observer`.
+    # The hooks call the next four members, which implement the `Observer` protocol.
 
     @property
     def sampling(self) -> bool:
-        """Whether the current step is sampled. The next two methods are called only then."""
+        """Whether the current step is sampled. The hooks call `record` and `count` only then."""
         return self.step % self._every == 0
 
     def record(
@@ -99,14 +103,15 @@ class Monitor:
         fmt: Format,
         is_sum: bool,
     ) -> None:
-        """Take in some columns of a buffer of gradients, and what the other ranks will decode."""
-        self._seen.sums.append(reduce(values, decoded, table, first))
-        self._seen.rounded.append((names, fmt, is_sum))
+        """Tally some columns of a gradient buffer against what the other ranks will decode."""
+        self._seen.tallies.append(tally_segments(values, decoded, table, first))
+        self._seen.labels.append((names, fmt, is_sum))
         if not values.is_cpu:
             stream = torch.accelerator.current_stream(values.device)
             self._events[stream] = stream.record_event()
 
     def count(self, widths: Mapping[str, int], sent: float, saved: float) -> None:
+        """Record one buffer's bytes, which its parameters share in proportion to `widths`."""
         self._seen.traffic.append((widths, sent, saved))
 
     def end_step(self) -> None:
@@ -115,11 +120,11 @@ class Monitor:
         if not due:
             return
         self.latest = sample = self._collect(step)
-        self._check(sample)
+        self._warn_of_faults(sample)
         for sink in self._sinks:
             try:
                 sink(sample)
-            except Exception as error:  # raised here, it would leave the other ranks waiting
+            except Exception as error:  # raising here would leave the other ranks waiting
                 if self._is_new(id(sink)):
                     _warn(
                         f"a sink raised {error!r} at step {step}. Training goes on, and the sink "
@@ -127,15 +132,15 @@ class Monitor:
                     )
 
     def _collect(self, step: int) -> Sample:
-        """Bring the step's sums to the host, which waits for a GPU just this once."""
+        """Build the step's sample. This is the only time that the host waits for a GPU."""
         seen, self._seen = self._seen, _Seen()
         events, self._events = self._events, {}
         for stream, event in events.items():
             torch.accelerator.current_stream(stream.device).wait_event(event)
         both: dict[_Key, Tally] = {}
         formats: dict[_Key, Format] = {}
-        rows = [((name, is_sum), fmt) for names, fmt, is_sum in seen.rounded for name in names]
-        for (key, fmt), tally in zip(rows, fetch(seen.sums), strict=True):
+        rows = [((name, is_sum), fmt) for names, fmt, is_sum in seen.labels for name in names]
+        for (key, fmt), tally in zip(rows, fetch(seen.tallies), strict=True):
             both[key], formats[key] = both[key] + tally if key in both else tally, fmt
         tallies = {name: tally for (name, is_sum), tally in both.items() if not is_sum}
         of_sums = {name: tally for (name, is_sum), tally in both.items() if is_sum}
@@ -179,24 +184,24 @@ class Monitor:
         # The hooks add `keep_zeros` by themselves.
         return {glob.escape(name): keeping_zeros(fmt, False).spec for name, fmt in wider.items()}
 
-    def _check(self, sample: Sample) -> None:
+    def _warn_of_faults(self, sample: Sample) -> None:
         overflowed, noisy = {}, {}
-        roundings: dict[str, Mapping[str, ErrorStatistics]]
-        roundings = {" in the second rounding": sample.second_parameters, "": sample.parameters}
-        for which, reports in roundings.items():
+        stages: dict[str, Mapping[str, ErrorStatistics]]
+        stages = {" in the second rounding": sample.second_parameters, "": sample.parameters}
+        for which, reports in stages.items():
             for name, report in reports.items():
                 if report.overflow_ratio:
                     overflowed[name] = f"{percent(report.overflow_ratio)} of its values{which}"
                 elif report.snr_db < self._min_snr_db:
                     noisy[name] = f"{report.snr_db:.1f} dB{which}"
-        self._name_once(
+        self._warn_once(
             "overflow",
             overflowed,
             sample,
             "gradients overflowed the format",
             "Use a format with more range, such as bf16, or a lower loss scale",
         )
-        self._name_once(
+        self._warn_once(
             "snr",
             noisy,
             sample,
@@ -204,10 +209,10 @@ class Monitor:
             "Use a format with more bits, or a lower min_snr_db",
         )
 
-    def _name_once(
+    def _warn_once(
         self, kind: str, figures: Mapping[str, str], sample: Sample, fault: str, remedy: str
     ) -> None:
-        """One warning for all the parameters that have not had this `kind` of fault before."""
+        """Give one warning for all parameters that have this `kind` of fault for the first time."""
         new = [name for name in figures if self._is_new((kind, name))]
         if new:
             listed = ", ".join(f"{name!r} ({figures[name]})" for name in new)
@@ -229,5 +234,5 @@ def _report(tally: Tally, sent: float, saved: float) -> GradientReport:
 def _warn(message: str) -> None:
     try:
         warnings.warn(f"qcomm.Monitor: {message}", RuntimeWarning, stacklevel=2)
-    except RuntimeWarning:  # under -W error; only this rank would stop
+    except RuntimeWarning:  # under -W error, raising would stop only this rank
         _logger.warning("%s", message)

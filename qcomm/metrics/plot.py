@@ -1,4 +1,4 @@
-"""Draw a comparison. This is the one module that needs matplotlib."""
+"""Draw a `Comparison`. This is the only module that needs matplotlib."""
 
 import math
 from pathlib import Path
@@ -10,22 +10,22 @@ from matplotlib.figure import Figure
 
 from qcomm.metrics.compare import (
     Comparison,
-    first_choice,
     is_for_gradients,
-    second_choice,
+    narrow_option,
+    recipe_format,
     snrs_in,
     usable,
     worst_tensors,
 )
 from qcomm.metrics.text import counted, plain
 
-_ROWS = 24  # tensors; more cannot be read
-_LONGEST = 44  # characters of a name
+_ROWS = 24  # the most tensors whose labels stay legible
+_LONGEST = 44  # the most characters in a label
 _MARKERS = "osD^vP<X>*"
 
 
 def save(comparison: Comparison, title: str, path: Path) -> None:
-    # A user's matplotlibrc could send names through TeX.
+    # Ignore the user's matplotlibrc, which could send tensor names through TeX.
     with style.context(["default", {"text.parse_math": False, "font.size": 9}]):
         draw(comparison, title).savefig(path, dpi=130)
 
@@ -35,34 +35,34 @@ def draw(comparison: Comparison, title: str) -> Figure:
     figure.suptitle(_label(title), fontsize=11)
     left, right = figure.subplots(1, 2, width_ratios=(1, 1.15))
     colours = matplotlib.colormaps["tab10"]
-    looks: dict[str, dict] = {
+    styles: dict[str, dict] = {
         format: {"color": colours(index % 10), "marker": _MARKERS[(index + index // 10) % 10]}
         for index, format in enumerate(comparison.totals)
     }
-    for format in looks.keys() - usable(comparison):
-        looks[format]["markerfacecolor"] = "none"
-    _by_format(left, comparison, looks)
-    _by_tensor(right, comparison, looks)
+    for format in styles.keys() - usable(comparison):
+        styles[format]["markerfacecolor"] = "none"
+    _by_format(left, comparison, styles)
+    _by_tensor(right, comparison, styles)
     figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=6)
     return figure
 
 
-def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
+def _by_format(axes: Axes, comparison: Comparison, styles: dict[str, dict]) -> None:
     scale = _Scale(comparison)
-    first = first_choice(comparison)
-    use = " for gradients" if first and is_for_gradients(first) else ""
+    chosen = recipe_format(comparison)
+    use = " for gradients" if chosen and is_for_gradients(chosen) else ""
     use += ", with overrides" if (comparison.recipe or {}).get("overrides") else ""
     remarks: dict[str | None, str] = {
-        first: f" (recommended{use})",
-        second_choice(comparison): " (for gradients, if the network is still the limit)",
-        **dict.fromkeys(looks.keys() - usable(comparison), " (collectives refuse it)"),
+        chosen: f" (recommended{use})",
+        narrow_option(comparison): " (for gradients, if the network is still the limit)",
+        **dict.fromkeys(styles.keys() - usable(comparison), " (collectives refuse it)"),
     }
     for format, total in comparison.totals.items():
         bits, snr = total.bits_per_value, scale.place(total.snr_db)
         lowest = scale.place(min(snrs_in(comparison, format).values(), default=math.nan))
         label = format + remarks.get(format, "")
-        axes.plot([bits, bits], [lowest, snr], color=looks[format]["color"], marker="_", alpha=0.6)
-        axes.plot(bits, lowest, linestyle="", markersize=8, label=label, **looks[format])
+        axes.plot([bits, bits], [lowest, snr], color=styles[format]["color"], marker="_", alpha=0.6)
+        axes.plot(bits, lowest, linestyle="", markersize=8, label=label, **styles[format])
     goal = f"target, {comparison.min_snr_db:g} dB"
     axes.axhline(scale.place(comparison.min_snr_db), color="0.3", linestyle="--", label=goal)
     widths = [total.bits_per_value for total in comparison.totals.values()]
@@ -76,14 +76,14 @@ def _by_format(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
     axes.grid(alpha=0.25)
 
 
-def _by_tensor(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> None:
+def _by_tensor(axes: Axes, comparison: Comparison, styles: dict[str, dict]) -> None:
     scale = _Scale(comparison)
     names = worst_tensors(comparison, _ROWS)
     for format in comparison.totals:
         snrs = snrs_in(comparison, format)
         places = [scale.place(snrs[name]) for name in names]
         axes.plot(
-            places, range(len(names)), linestyle="", markersize=5, alpha=0.85, **looks[format]
+            places, range(len(names)), linestyle="", markersize=5, alpha=0.85, **styles[format]
         )
     axes.axvline(scale.place(comparison.min_snr_db), color="0.3", linestyle="--")
     axes.set_yticks(range(len(names)), [_label(name) for name in names])
@@ -97,7 +97,7 @@ def _by_tensor(axes: Axes, comparison: Comparison, looks: dict[str, dict]) -> No
 
 
 class _Scale:
-    """An axis of decibels, with a place beyond each end for the infinite ones."""
+    """A decibel axis, with a tick beyond each end for infinite SNRs."""
 
     def __init__(self, comparison: Comparison) -> None:
         snrs = [snr for format in comparison.totals for snr in snrs_in(comparison, format).values()]
@@ -121,7 +121,7 @@ class _Scale:
 
 
 def _label(name: str) -> str:
-    """Short enough to fit, with the characters that the font lacks spelt out."""
+    """Shorten `name` to fit, and escape the characters that the font lacks."""
     font = font_manager.get_font(font_manager.findfont(font_manager.FontProperties()))
     name = "".join(c if font.get_char_index(ord(c)) else ascii(c)[1:-1] for c in plain(name))
     return name if len(name) <= _LONGEST else f"{name[:14]}…{name[15 - _LONGEST :]}"

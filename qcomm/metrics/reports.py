@@ -1,4 +1,4 @@
-"""The frozen records that measurements come back as."""
+"""The frozen records that measurements return."""
 
 import dataclasses
 import math
@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from qcomm.metrics.tally import Tally
 from qcomm.metrics.text import counted, percent
 
-_LEAST_DB = -6160  # under this, the relative error overflows a float
+_MIN_DB = -6160  # below this SNR, the relative error overflows a float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +38,7 @@ class ErrorStatistics:
     max_value: float
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, as plain Python values."""
+        """Return every field as plain Python values."""
         return dataclasses.asdict(self)
 
     def __str__(self) -> str:
@@ -62,10 +62,10 @@ class ErrorStatistics:
 
 @dataclass(frozen=True, kw_only=True)
 class ErrorReport(ErrorStatistics):
-    """What `measure_error` returns."""
+    """The error of one format, as `measure_error` returns it."""
 
     format: str
-    bits_per_value: float  # of the payload, with its scales and padding
+    bits_per_value: float  # the payload's size, including scales and padding
 
     def _title(self) -> str:
         return f"{super()._title()} as {self.format}, {self.bits_per_value:.4g} bits each"
@@ -73,7 +73,7 @@ class ErrorReport(ErrorStatistics):
 
 @dataclass(frozen=True, kw_only=True)
 class GradientReport(ErrorStatistics):
-    """The gradients that one rank sent in one step."""
+    """The error and the bytes of the gradients that one rank sent in one step."""
 
     bytes_sent: int
     bytes_saved: int
@@ -84,12 +84,12 @@ class GradientReport(ErrorStatistics):
 
 @dataclass(frozen=True, kw_only=True)
 class Sample:
-    """What a `Monitor` hands its sink after each sampled step.
+    """The measurements of one step, which a `Monitor` passes to its sinks.
 
     Attributes:
-        total, parameters: the first rounding, of this rank's gradients or its node's.
-        second_total, second_parameters: the second, of the part of an all-reduce's average that
-            this rank worked out. Without one, they are None and empty.
+        total, parameters: the first quantization, of this rank's gradients or its node's sum.
+        second_total, second_parameters: the second quantization, of this rank's share of an
+            all-reduce's average. They are None and empty if there is no second quantization.
         overrides: a wider format for each parameter that overflowed or fell under `min_snr_db`.
     """
 
@@ -101,17 +101,17 @@ class Sample:
     overrides: dict[str, str] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 4212b55 had only the first three."""
+        """Pickles from release 4212b55 have only `step`, `total` and `parameters`."""
         vars(self).update({"second_parameters": {}, "overrides": {}, **state})
 
     @property
     def snr_db(self) -> float:
-        """The SNR of the first rounding, over all parameters."""
+        """The SNR of the first quantization, over all parameters."""
         return self.total.snr_db
 
     @property
     def combined_snr_db(self) -> float:
-        """With the noise of both roundings. The truth is higher if ranks' gradients agree."""
+        """The SNR after both quantizations. It is an underestimate if ranks' gradients agree."""
         second = self.second_total
         if second is None or math.isnan(second.snr_db):
             return self.snr_db
@@ -119,7 +119,7 @@ class Sample:
         return -20 * math.log10(error) if error else math.inf
 
     def to_dict(self) -> dict[str, Any]:
-        """Every field, as plain Python values."""
+        """Return every field as plain Python values."""
         return dataclasses.asdict(self)
 
 
@@ -127,27 +127,27 @@ _Report = TypeVar("_Report", bound=ErrorStatistics)
 
 
 def from_tally(kind: type[_Report], tally: Tally, **more: Any) -> _Report:
-    """Work out a report. `more` is the fields that `kind` adds to `ErrorStatistics`."""
+    """Build a report of class `kind`. `more` holds the fields that it adds to `ErrorStatistics`."""
     signal, error = tally.signal, tally.error
     _, mean_abs, max_abs = error.summary()
     least, mean, most = tally.relative.summary(0.0 if error.count else math.nan)
-    bias = tally.drift / error.count * error.most if error.count else math.nan
+    bias = tally.drift / error.count * error.largest if error.count else math.nan
     if tally.lost:
         snr_db, bias = -math.inf, math.nan
         mean_abs = max_abs = mean = most = math.inf
-        least = tally.relative.least
-    elif not error.most:
+        least = tally.relative.smallest
+    elif not error.largest:
         snr_db = math.inf if error.count else math.nan
-    elif not signal.most:  # the format kept these zeros, and error feedback added to them
+    elif not signal.largest:  # an all-zero gradient, whose only error is from error feedback
         snr_db = math.nan
     else:
-        snr_db = 20 * (math.log10(signal.most) - math.log10(error.most))
+        snr_db = 20 * (math.log10(signal.largest) - math.log10(error.largest))
         snr_db += 10 * math.log10(signal.squares / error.squares)
     has_range = tally.low <= tally.high
     return kind(
         numel=int(tally.numel),
         snr_db=snr_db,
-        relative_l2_error=math.inf if snr_db < _LEAST_DB else 10 ** (-snr_db / 20),
+        relative_l2_error=math.inf if snr_db < _MIN_DB else 10 ** (-snr_db / 20),
         max_abs_error=max_abs,
         mean_abs_error=mean_abs,
         min_relative_error=least,
@@ -166,6 +166,7 @@ def from_tally(kind: type[_Report], tally: Tally, **more: Any) -> _Report:
 
 
 def decibels(name: str, value: Any) -> float:
+    """Validate the argument called `name`, and return it as a float."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of decibels, such as 20, not {value!r}")
     if math.isnan(value):

@@ -1,4 +1,7 @@
-"""Where a `Monitor` writes: a logger, a TensorBoard writer or any callable."""
+"""Write a `Monitor`'s samples to a logger, a TensorBoard writer or any callable.
+
+Pickled monitors name `_log` and `_write_scalars`, so those must stay in this module.
+"""
 
 import functools
 import logging
@@ -39,7 +42,7 @@ def as_sink(sink: Any) -> Sink:
 
 
 def _log(logger: logging.Logger | logging.LoggerAdapter, sample: Sample) -> None:
-    """One line for the step at INFO, and one for each parameter at DEBUG."""
+    """Log one line for the step at INFO, and one for each parameter at DEBUG."""
     reports = [*sample.parameters.items(), *sample.second_parameters.items()]
     snrs = [(name, report.snr_db) for name, report in reports if not math.isnan(report.snr_db)]
     worst = min(snrs, key=operator.itemgetter(1), default=None)
@@ -63,7 +66,7 @@ def _line(report: GradientReport, second: ErrorStatistics | None) -> str:
 
 
 def _write_scalars(writer: Any, sample: Sample) -> None:
-    """TensorBoard folds tags by their first part, so each statistic gets a section."""
+    """Write a sample. TensorBoard groups tags by prefix, so each statistic gets a section."""
     for field in _SCALARS:
         writer.add_scalar(f"qcomm/{field}", getattr(sample.total, field), sample.step)
         for name, report in sample.parameters.items():

@@ -1,4 +1,4 @@
-"""Reduce values, and what they decode to, to a few float64 sums that can be added up."""
+"""Summarize values and their decoded copies as a *tally*: float64 sums that can be merged."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,65 +17,66 @@ _NAN, _INF = math.nan, math.inf
 
 
 @dataclass(frozen=True)
-class Spread:
-    """A summary of magnitudes. Sums are in units of the largest, so they stay in range."""
+class MagnitudeStats:
+    """Statistics of some magnitudes. The sums are relative to `largest`, to avoid overflow."""
 
     count: float = 0
-    least: float = _INF
-    most: float = 0.0
+    smallest: float = _INF
+    largest: float = 0.0
     total: float = 0.0
     squares: float = 0.0
 
-    def __add__(self, other: "Spread") -> "Spread":
-        most = max(self.most, other.most)
-        ours, theirs = self.conversion(most), other.conversion(most)
-        return Spread(
+    def __add__(self, other: "MagnitudeStats") -> "MagnitudeStats":
+        largest = max(self.largest, other.largest)
+        ours, theirs = self.rescaling(largest), other.rescaling(largest)
+        return MagnitudeStats(
             self.count + other.count,
-            min(self.least, other.least),
-            most,
+            min(self.smallest, other.smallest),
+            largest,
             self.total * ours + other.total * theirs,
             self.squares * ours**2 + other.squares * theirs**2,
         )
 
-    def conversion(self, most: float) -> float:
-        """What turns sums into units of `most`."""
-        return self.most / most if most else 0.0
+    def rescaling(self, largest: float) -> float:
+        """Return the factor that makes the sums relative to a new `largest`."""
+        return self.largest / largest if largest else 0.0
 
     def summary(self, otherwise: float = _NAN) -> tuple[float, float, float]:
-        """The minimum, mean and maximum, or `otherwise` for each if there are no values."""
+        """Return the minimum, mean and maximum, or `otherwise` for each if there are no values."""
         if not self.count:
             return otherwise, otherwise, otherwise
-        return self.least, self.total / self.count * self.most, self.most
+        return self.smallest, self.total / self.count * self.largest, self.largest
 
 
 @dataclass(frozen=True)
 class Tally:
-    """All that a report is worked out from. `a + b` covers the values of both."""
+    """The counts and sums behind a report. `a + b` covers the values of both."""
 
     numel: float = 0
     nans: float = 0
     infs: float = 0
     non_finite_outputs: float = 0
     overflows: float = 0  # values beyond the format's range
-    lost: float = 0  # those of them that were finite, and are no longer
-    low: float = _INF
+    lost: float = 0  # overflows that were finite and decoded to Inf or NaN
+    low: float = _INF  # the range of the finite input
     high: float = -_INF
-    drift: float = 0.0  # the sum of signed errors, in units of the largest
-    signal: Spread = Spread()  # this and the next cover values that are finite before and after
-    error: Spread = Spread()
-    relative: Spread = Spread()  # leaves out zeros too
-    underflows: Spread = Spread()
+    drift: float = 0.0  # the sum of signed errors, divided by `error.largest`
+    # The rest cover each value x and its decoded y where both are finite.
+    signal: MagnitudeStats = MagnitudeStats()  # |x|
+    error: MagnitudeStats = MagnitudeStats()  # |y - x|
+    relative: MagnitudeStats = MagnitudeStats()  # |y - x| / |x|, where x is not zero
+    underflows: MagnitudeStats = MagnitudeStats()  # |x|, where y is zero and x is not
 
     @classmethod
-    def of(cls, row: Sequence[float], in_units: bool) -> "Tally":
-        """From a kernel's tally, which `segment_table.py` describes."""
+    def from_row(cls, row: Sequence[float], normalized: bool) -> "Tally":
+        """Convert one row of the tally kernel's output, which `segment_table.py` describes."""
         fields: dict[str, Any] = dict(zip(Totals._fields, row, strict=False))
         for name, start in zip(SPREADS, SPREAD_STARTS, strict=True):
             raw = Magnitudes(*row[start : start + SPREAD_STARTS.step])
-            unit = 1.0 if in_units or not raw.most else raw.most
+            unit = 1.0 if normalized or not raw.most else raw.most
             total, squares = raw.total / unit, raw.squares / unit / unit
-            fields[name] = Spread(raw.number, raw.least, raw.most, total, squares)
-        fields["drift"] /= 1.0 if in_units else fields["error"].most or 1.0
+            fields[name] = MagnitudeStats(raw.number, raw.least, raw.most, total, squares)
+        fields["drift"] /= 1.0 if normalized else fields["error"].largest or 1.0
         return cls(**fields)
 
     def __add__(self, other: "Tally") -> "Tally":
@@ -89,7 +90,7 @@ class Tally:
             self.lost + other.lost,
             min(self.low, other.low),
             max(self.high, other.high),
-            sum(part.drift * part.error.conversion(error.most) for part in (self, other)),
+            sum(part.drift * part.error.rescaling(error.largest) for part in (self, other)),
             self.signal + other.signal,
             error,
             self.relative + other.relative,
@@ -97,30 +98,32 @@ class Tally:
         )
 
 
-class Sums(NamedTuple):
-    """The tallies of some parameters, still on their device."""
+class DeviceTallies(NamedTuple):
+    """The tally kernel's output, still on its device."""
 
-    rows: Tensor
-    in_units: bool
+    rows: Tensor  # one for each parameter
+    normalized: bool  # whether the kernel has already divided the sums by the largest magnitude
 
 
-def reduce(
+def tally_segments(
     values: Tensor, decoded: Tensor, table: Tensor, first: int, limit: float = FLOAT32_MAX
-) -> Sums:
-    """Tally each parameter in `table`, as `segment_table.py` describes. No GPU is waited for."""
-    return Sums(_op(values.detach(), decoded, table, first, limit), _needs_units(values))
+) -> DeviceTallies:
+    """Tally each parameter in `table`, as `segment_table.py` describes, without a host sync."""
+    rows = _op(values.detach(), decoded, table, first, limit)
+    return DeviceTallies(rows, _needs_normalizing(values))
 
 
-def fetch(sums: Sequence[Sums]) -> Iterator[Tally]:
-    """All their tallies in order, which reach the host in one transfer."""
-    if not sums:
+def fetch(pending: Sequence[DeviceTallies]) -> Iterator[Tally]:
+    """Copy the tallies to the host in one transfer, and return them in order."""
+    if not pending:
         return iter(())
-    rows = torch.cat([each.rows.to(sums[0].rows.device) for each in sums]).tolist()
-    return map(Tally.of, rows, [each.in_units for each in sums for _ in range(len(each.rows))])
+    rows = torch.cat([each.rows.to(pending[0].rows.device) for each in pending]).tolist()
+    normalized = [each.normalized for each in pending for _ in range(len(each.rows))]
+    return map(Tally.from_row, rows, normalized)
 
 
-def _needs_units(values: Tensor) -> bool:
-    """Sums and squares of narrower values fit in float64, and get their units on the host."""
+def _needs_normalizing(values: Tensor) -> bool:
+    """Only float64 values can overflow a float64 sum of squares, and so need a second pass."""
     return values.dtype is torch.float64
 
 
@@ -128,7 +131,7 @@ def _tally(values: Tensor, decoded: Tensor, table: Tensor, first: int, limit: fl
     _check(values, decoded, table)
     run = backends.kernels("tally", "tally", values).run
     rows = run(values, decoded, table, first, limit, None)
-    return run(values, decoded, table, first, limit, rows) if _needs_units(values) else rows
+    return run(values, decoded, table, first, limit, rows) if _needs_normalizing(values) else rows
 
 
 def _fake(values: Tensor, decoded: Tensor, table: Tensor, first: int, limit: float) -> Tensor:
@@ -137,7 +140,7 @@ def _fake(values: Tensor, decoded: Tensor, table: Tensor, first: int, limit: flo
 
 
 def _check(values: Tensor, decoded: Tensor, table: Tensor) -> None:
-    """All that bounds an access, since compiled kernels trust their arguments."""
+    """Check all that bounds a memory access, because compiled kernels trust their arguments."""
     checks.floating("values", values)
     for name, rows in (("values", values), ("decoded", decoded)):
         if rows.dim() != 2 or not rows.numel() or (rows.stride(1) != 1 and rows.shape[1] > 1):
@@ -160,7 +163,7 @@ def _check(values: Tensor, decoded: Tensor, table: Tensor) -> None:
     checks.same_device("table", table, "values", values)
 
 
-# As an op, it is given plain memory whatever wraps or traces a tensor.
+# A custom op receives plain tensors, even under a tensor subclass or while tracing.
 _op = ops.register(
     "tally(Tensor values, Tensor decoded, Tensor table, SymInt first, float limit) -> Tensor",
     _tally,

@@ -1,17 +1,17 @@
-"""Put figures and users' names into plain text."""
+"""Format figures, names and tables as plain text."""
 
 from collections.abc import Container, Sequence
 
-SHOWN = 5  # names in a list
+SHOWN = 5  # the most names that a list shows
 
 
 def plain(name: str) -> str:
-    """`name` with line breaks, terminal codes and other invisible characters spelt out."""
+    """Escape line breaks, terminal codes and other unprintable characters in `name`."""
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in name)
 
 
 def percent(ratio: float) -> str:
-    """A ratio, which shows as 0% only if it is zero."""
+    """Format a ratio, so that only zero shows as 0%."""
     return f"{100 * ratio:.3g}%"
 
 
@@ -20,7 +20,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def some(items: Sequence[str]) -> str:
-    """The first few, and how many more there are."""
+    """List the first few items, and say how many more there are."""
     more = len(items) - SHOWN
     return ", ".join(map(plain, items[:SHOWN])) + (f" and {more:,} more" if more > 0 else "")
 
@@ -28,7 +28,7 @@ def some(items: Sequence[str]) -> str:
 def table(
     rows: Sequence[Sequence[str]], figures: Container[int] = (), between: str = "  "
 ) -> list[str]:
-    """Lines whose columns are aligned: those numbered in `figures` right, and the others left."""
+    """Return aligned lines. Columns whose index is in `figures` are right-aligned."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         between.join(

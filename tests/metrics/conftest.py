@@ -10,7 +10,7 @@ from tests.metrics.truth import assert_describes, decoded
 
 @pytest.fixture(autouse=True)
 def _one_thread():
-    """Torch's threads spin while they wait for each other, which crawls beside other tests."""
+    """Use one thread, because torch's threads spin-wait and so stall on a busy machine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
@@ -53,7 +53,7 @@ def measures(report):
 
 @pytest.fixture
 def refusal(capsys):
-    """The one line that a failing command prints."""
+    """Run a report that must fail, and return the one line that it prints."""
 
     def run(*words):
         capsys.readouterr()

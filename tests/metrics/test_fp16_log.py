@@ -10,7 +10,7 @@ from qcomm.quantize_utils import measure_fp16_quant_error
 
 @pytest.fixture
 def logged(caplog):
-    """The figures of each line, by its label."""
+    """Return the figures of each log line, by its label."""
 
     def run(x, measure=measure_fp16_quant_error):
         caplog.clear()

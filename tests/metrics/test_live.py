@@ -154,7 +154,7 @@ def _accumulate(rank, world):
     with model.no_sync():
         model(**_gradients(rank, 0)).backward()
     model(**_gradients(rank, 0)).backward()
-    model(**_gradients(rank, 1)).backward()  # which is part of the same step
+    model(**_gradients(rank, 1)).backward()  # a second backward pass in the same step
     return monitor.latest
 
 

@@ -13,10 +13,9 @@ from hypothesis import strategies as st
 import qcomm
 from devtools.memory import peak_bytes
 from qcomm.formats import format_names
-from qcomm.metrics import slices
-from qcomm.metrics.measure import measure_error
+from qcomm.metrics.measure import _fill, measure_error
 from qcomm.metrics.reports import ErrorStatistics, from_tally
-from qcomm.metrics.tally import Tally, fetch, reduce
+from qcomm.metrics.tally import Tally, fetch, tally_segments
 from tests.metrics.truth import assert_describes, decoded, table_of
 
 NAN, INF = math.nan, math.inf
@@ -97,7 +96,7 @@ def test_any_span_of_a_strided_tensor_is_copied_in_order(shape, data):
     x = torch.arange(float(math.prod(shape))).view(shape).permute(order)
     start = data.draw(st.integers(0, x.numel() - 1))
     out = torch.empty(data.draw(st.integers(1, x.numel() - start)))
-    slices._fill(out, x, start)
+    _fill(out, x, start)
     assert torch.equal(out, x.flatten()[start : start + len(out)])
 
 
@@ -105,12 +104,12 @@ def test_any_span_of_a_strided_tensor_is_copied_in_order(shape, data):
 def test_tallies_add_up_wherever_they_are_cut(values, cut):
     x = torch.tensor([1.1, *values])
     y, table = x.bfloat16().float(), table_of([len(x[:cut]), len(x[cut:])])
-    tally = sum(fetch([reduce(x[None], y[None], table, 0)]), Tally())
+    tally = sum(fetch([tally_segments(x[None], y[None], table, 0)]), Tally())
     assert_describes(from_tally(ErrorStatistics, tally), x, y)
 
 
 class Wrapper(torch.Tensor):
-    """Has no memory of its own, as quantised and asynchronous tensors have none."""
+    """A tensor subclass with no storage of its own, like a quantized or asynchronous tensor."""
 
     def __new__(cls, held):
         self = cls._make_wrapper_subclass(cls, held.shape, dtype=held.dtype)

@@ -145,7 +145,7 @@ def test_a_training_checkpoint_gets_tables_notes_and_advice(report):
     names = {line.split()[-1] for line in tensors[2:]}
     assert names == {"model.weight", "optimizer.state.0.exp_avg_sq"}
     assert notes == ["Skipped: model.steps (int64), epoch (int)"]
-    assert advice[0].startswith("Recommended: fp16 ")  # which loses only what no hook sends
+    assert advice[0].startswith("Recommended: fp16 ")  # fp16 loses only the optimizer's state
     assert advice[0].endswith("every parameter at least 50 dB")
     assert err.startswith("measuring 1/4: model.weight")
 

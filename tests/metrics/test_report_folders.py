@@ -41,7 +41,7 @@ def test_a_bad_file_among_several_is_refused_before_measuring(refusal):
 
 
 def save_shards(safe=True):
-    """Into the folder "model", as transformers does. Returns the index and the shards."""
+    """Save into the folder "model", as transformers does, and return the index and shards."""
     hub = pytest.importorskip("huggingface_hub")
     Path("model").mkdir(exist_ok=True)
     hub.save_torch_state_dict(

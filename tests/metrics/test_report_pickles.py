@@ -44,7 +44,7 @@ class Stage(enum.Enum):
 
 
 class Settings(dict):
-    """As Lightning's AttributeDict."""
+    """A dict subclass, like Lightning's AttributeDict."""
 
     class Nested:
         pass
@@ -120,7 +120,7 @@ def test_a_files_code_does_not_run(measures, save):
     measures({"w": A}, "a.ckpt")
     assert not Path("ran").exists()
     torch.load("a.ckpt", weights_only=False)
-    Path("ran").unlink()  # so the file does hold code
+    Path("ran").unlink()  # this fails unless the file does hold code
 
 
 def test_classes_that_were_saved_with_their_code(measures):

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import qcomm
 from qcomm.metrics.reports import ErrorStatistics, from_tally
-from qcomm.metrics.tally import fetch, reduce
+from qcomm.metrics.tally import fetch, tally_segments
 from tests.metrics.truth import assert_describes, assert_tallies, hard_pair, table_of
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -21,14 +21,16 @@ def check(device, x, y, lengths, first=0, limit=65504.0, unit=8):
     table = table_of(lengths, unit)
     before = x.clone(), y.clone()
     x, y = x.to(device), y.to(device)
-    assert_tallies(reduce(x, y, table.to(device), first, limit).rows, x, y, table, first, limit)
+    assert_tallies(
+        tally_segments(x, y, table.to(device), first, limit).rows, x, y, table, first, limit
+    )
     torch.testing.assert_close((x.cpu(), y.cpu()), before, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_field_for_values_of_every_kind(backend, dtype):
     x, y = hard_pair(3, 600, dtype)
-    x = torch.cat([x, x], 1)[:, :600]  # so their rows lie at different distances
+    x = torch.cat([x, x], 1)[:, :600]  # give x another row stride than y
     # The first and the last lie outside these columns, which start and end inside two others.
     check(backend.device, x, y, [40, 301, 1, 400, 9], first=50)
 
@@ -61,7 +63,7 @@ def test_each_parameter_of_float64_has_units_of_its_own(backend):
     sizes = [5e-324, 1e-200, 1.0, sys.float_info.max]
     x = torch.tensor(sizes, dtype=torch.double).repeat_interleave(8)[None].to(backend.device)
     table = table_of([8] * 4).to(backend.device)
-    tallies = fetch([reduce(x, torch.zeros_like(x, dtype=torch.float32), table, 0)])
+    tallies = fetch([tally_segments(x, torch.zeros_like(x, dtype=torch.float32), table, 0)])
     for size, tally in zip(sizes, tallies, strict=True):
         report = from_tally(ErrorStatistics, tally)
         assert (report.snr_db, report.mean_abs_error, report.bias) == (0, size, -size)
@@ -79,7 +81,7 @@ def test_the_threads_change_no_bit():
     results = []
     for threads in (1, 2, 3):
         torch.set_num_threads(threads)
-        results.append(reduce(x, y, table, 0))
+        results.append(tally_segments(x, y, table, 0))
     assert all(torch.equal(each.rows, results[0].rows) for each in results)
     _, second = fetch(results[:1])
     assert_describes(from_tally(ErrorStatistics, second), x[:, 300_001:], y[:, 300_001:])
@@ -120,4 +122,4 @@ ROWS, TABLE = torch.ones(2, 8), table_of([8])
 )
 def test_what_a_kernel_would_misread_is_refused(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        reduce(*arguments, 0)
+        tally_segments(*arguments, 0)

@@ -57,7 +57,7 @@ def snr(x, format):
 
 
 def table_of(lengths, unit=1):
-    """For parameters that are each padded to a multiple of `unit`."""
+    """Return the segment table for parameters that are each padded to a multiple of `unit`."""
     entries, start = [], 0
     for length in lengths:
         entries.append(Entry(start, length))
@@ -66,7 +66,7 @@ def table_of(lengths, unit=1):
 
 
 def hard_pair(height, width, dtype):
-    """Values of every size with errors of a few per cent. In a third, special ones meet."""
+    """Return values of all sizes and a noisy copy. A third of the pairs are edge cases."""
     generator = torch.Generator().manual_seed(height * width)
     noise = torch.randn(3, height, width, generator=generator, dtype=torch.double)
     x = noise[0] * (noise[1] * 3).exp()
@@ -82,7 +82,7 @@ def hard_pair(height, width, dtype):
 
 
 def assert_tallies(rows, values, decoded, table, first, limit):
-    """`rows` are what `segment_table.py` says, with units if `values` are float64."""
+    """Check `rows` against `segment_table.py`. Sums are normalized if `values` are float64."""
     assert len(rows) == len(table) - 1
     for row, (start, length, *_) in zip(rows.tolist(), table.tolist(), strict=False):
         own = slice(max(start - first, 0), max(start + length - first, 0))
@@ -91,13 +91,13 @@ def assert_tallies(rows, values, decoded, table, first, limit):
             assert row == _tally(x, y, limit, values.dtype is torch.float64)
 
 
-def _tally(x, y, limit, in_units):
+def _tally(x, y, limit, normalized):
     def total(terms):  # n terms in any order are within n * 2**-53 of the sum of their magnitudes
         slack = (len(terms) + 2) * 2**-53 * math.fsum(np.abs(terms))
         return pytest.approx(math.fsum(terms), rel=0, abs=slack)
 
     def unit(sizes):
-        return (sizes.max(initial=0) or 1) if in_units else 1
+        return (sizes.max(initial=0) or 1) if normalized else 1
 
     finite, arrived = np.isfinite(x), np.isfinite(y)
     lost = finite & (np.isinf(y) | (np.isnan(y) & (np.abs(x) > limit)))
