@@ -114,7 +114,9 @@ def _npy(path: Path) -> Contents:
         array = np.load(path, mmap_mode="r", allow_pickle=False)
     except ValueError as error:
         if "Python objects" in str(error):
-            raise BadFile("holds pickled objects, which need code; save floats") from None
+            raise BadFile(
+                "holds pickled objects, which need code; save an array of floats"
+            ) from None
         raise
     if array.offset + array.nbytes < path.stat().st_size:
         raise BadFile(_CONCATENATED)
