@@ -86,7 +86,7 @@ class Monitor:
         """Start the current step afresh, dropping any `_seen` that an old pickle holds."""
         self.__dict__.update(state, _seen=_Seen())
 
-    # The hooks call the next four members, which implement the `Observer` protocol.
+    # The hooks call the next four members.
 
     @property
     def sampling(self) -> bool:
@@ -103,7 +103,12 @@ class Monitor:
         fmt: Format,
         is_sum: bool,
     ) -> None:
-        """Tally some columns of a gradient buffer against what the other ranks will decode."""
+        """Tally some columns of a gradient buffer against what the other ranks will decode.
+
+        `values` are a padded buffer's columns from `first` on. `table` has the parameters in those
+        columns, as `ref/segment_table.py` describes, and `names` names them. If `is_sum`, the
+        values are an all-reduce's sum. They last only for this call, on the current stream.
+        """
         self._seen.tallies.append(tally_segments(values, decoded, table, first))
         self._seen.labels.append((names, fmt, is_sum))
         if not values.is_cpu:
