@@ -1,6 +1,6 @@
-"""What regions need of autograd, checkpointing, module hooks and Inductor that is private.
+"""torch's private API for autograd, checkpointing, module hooks and Inductor.
 
-tests/test_torch_autograd_private.py has a test for each name here.
+tests/private_api has a test for each name here.
 """
 
 import ctypes
@@ -14,18 +14,21 @@ import torch.utils.checkpoint
 from torch import Tensor, fx
 from torch.autograd.graph import Node
 from torch.nn.modules import module as nn_module
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
-# torch numbers each hook anew, and compiled code would take a new number for another hook.
+# The keys of qcomm's module hooks. torch would give a hook a new key on each registration, and
+# Dynamo would compile again for each new key.
 _HOOK_KEY = -1
 _GLOBAL_HOOK_KEY = -2
 
-DispatchMode = TorchDispatchMode
 
-# The methods that are first given a checkpoint's function: as `recompute_fn`, and `run_function`.
-CHECKPOINT = torch.utils.checkpoint._CheckpointFrame, "__init__"
-REENTRANT_CHECKPOINT = torch.utils.checkpoint.CheckpointFunction, "forward"
+def checkpoint_method() -> tuple[type, str]:
+    """The method that stores a non-reentrant checkpoint's function, as `recompute_fn`."""
+    return torch.utils.checkpoint._CheckpointFrame, "__init__"
+
+
+def reentrant_checkpoint_method() -> tuple[type, str]:
+    """The method that stores a reentrant checkpoint's function, as `run_function`."""
+    return torch.utils.checkpoint.CheckpointFunction, "forward"
 
 
 def in_backward() -> bool:
@@ -33,38 +36,65 @@ def in_backward() -> bool:
 
 
 def backward_pass() -> int:
-    """The number of the one that this thread is in, or -1."""
+    """The id of the backward pass that this thread is running, or -1."""
     return torch._C._current_graph_task_id()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """Run `callback` at the end of the backward pass that this is called in."""
+    """Run `callback` at the end of the current backward pass."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def thread_value(key: str) -> Any:
-    """A thread-local value that autograd carries to the threads of a backward pass, or None."""
-    return _get_in_thread(key)[0] if _is_in_thread(key) else None
+    """The value that `set_thread_value` has stored under `key`, or None."""
+    return torch._C._get_obj_in_tls(key)[0] if torch._C._is_key_in_tls(key) else None
 
 
 def set_thread_value(key: str, value: Any) -> None:
-    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # which torch 2.11 lacks
-        if _is_in_thread(key):
+    """Store a thread-local value, which autograd carries to the threads of a backward pass.
+
+    A value that is set while a node of the graph runs lasts for that node alone.
+    """
+    if value is None and hasattr(torch._C, "_remove_obj_from_tls"):  # torch 2.11 lacks it
+        if torch._C._is_key_in_tls(key):
             torch._C._remove_obj_from_tls(key)
         return
     box = [value]
     references = sys.getrefcount(box)
     torch._C._stash_obj_in_tls(key, box)
-    if sys.getrefcount(box) == references:  # torch 2.11 will drop a reference that it never took
+    # torch 2.11 takes no reference to the object, yet releases one when it drops the object. An
+    # ordinary reference cannot make up for that, since it too is released in the end.
+    if sys.getrefcount(box) == references:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(box))
 
 
-_is_in_thread = torch._C._is_key_in_tls
-_get_in_thread = torch._C._get_obj_in_tls
+def dispatch_mode(handler: Callable[..., Any]) -> Any:
+    """A dispatch mode that runs `handler(mode, op, types, args, kwargs)` for each op.
+
+    Compiled code stays compiled under it.
+    """
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Mode(TorchDispatchMode):
+        supports_higher_order_operators = True
+        __torch_dispatch__ = handler
+
+        @classmethod
+        def ignore_compile_internals(cls) -> bool:
+            return True
+
+        @classmethod
+        def _should_skip_dynamo(cls) -> bool:
+            return False  # torch's wrapper would import Dynamo; `never_traced` does not
+
+    return Mode()
 
 
-def push_mode(mode: TorchDispatchMode) -> None:
-    """Unlike `with mode`, this changes only thread-local state, which autograd resets per node."""
+def push_mode(mode: Any) -> None:
+    """Enter a dispatch mode on this thread. In a backward pass, it lasts for the current node.
+
+    `with mode` would also change global state, which autograd does not reset.
+    """
     torch._C._push_on_torch_dispatch_stack(mode)
 
 
@@ -73,13 +103,13 @@ def pop_mode() -> None:
 
 
 def flatten(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    """What a value holds through tuples, lists and dicts, and a function that puts it back."""
-    leaves, structure = _pytree.tree_flatten(value, _is_leaf)
-    return leaves, lambda new: _pytree.tree_unflatten(new, structure)
+    """The leaves of nested tuples, lists and dicts, and a function that nests new leaves alike."""
+    leaves, structure = torch.utils._pytree.tree_flatten(value, _is_leaf)
+    return leaves, lambda new: torch.utils._pytree.tree_unflatten(new, structure)
 
 
 def accumulating() -> Tensor | None:
-    """The parameter whose gradient backward has just added up, while its hooks run."""
+    """The parameter whose gradient has just been accumulated, if its hooks are running."""
     return getattr(torch._C._current_autograd_node(), "variable", None)
 
 
@@ -89,7 +119,7 @@ def in_compiled_backward() -> bool:
 
 
 def is_built_in(node: Node) -> bool:
-    """Whether it is the derivative of one of ATen's ops, and not a custom function's."""
+    """Whether a node is the derivative of an ATen op, and not of a custom function."""
     name = type(node).__name__
     return getattr(torch._C._functions, name, None) is type(node) and name != "CppFunction"
 
@@ -143,21 +173,24 @@ def hook_around(
 def edit_joint_graphs(
     edit: Callable[[fx.Graph], None], version: Callable[[], str]
 ) -> Callable[[], None]:
-    """Have Inductor call `edit` on each graph of forward and backward, after any pass that it has.
+    """Have Inductor call `edit` on each joint graph of forward and backward.
 
-    `version()` goes into its caches' keys. Returns a function that undoes this.
+    Any custom pass of the user's runs first. `version()` goes into the keys of Inductor's caches.
+    Returns a function that undoes this.
     """
     from torch._inductor import config
 
-    theirs: Any = config.joint_custom_pre_pass
-    others = list(theirs) if isinstance(theirs, list | tuple) else [theirs] if theirs else []
+    existing: Any = config.joint_custom_pre_pass
+    others = (
+        list(existing) if isinstance(existing, list | tuple) else [existing] if existing else []
+    )
     config.joint_custom_pre_pass = _pass_class()(others, edit, version)
-    return lambda: setattr(config, "joint_custom_pre_pass", theirs)
+    return lambda: setattr(config, "joint_custom_pre_pass", existing)
 
 
 @functools.cache
 def _pass_class() -> Any:
-    """Its base comes with Inductor, which takes a second to import."""
+    """Define the pass on first use, because its base needs Inductor, which is slow to import."""
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
     class Pass(CustomGraphPass):
@@ -176,7 +209,7 @@ def _pass_class() -> Any:
 
 
 def is_incoming_gradient(node: fx.Node) -> bool:
-    """Whether it is one of the inputs that backward gives to a joint graph."""
+    """Whether a node of a joint graph is an input that holds the gradient of an output."""
     return node.op == "placeholder" and str(node.target).startswith("tangents")
 
 
@@ -187,5 +220,5 @@ def recompile_on_hooks() -> None:
 
 
 def _is_leaf(value: object) -> bool:
-    """An object such as a key-value cache must stay itself, though torch could take it apart."""
+    """Keep objects such as key-value caches whole, because rebuilding one would copy it."""
     return not isinstance(value, (tuple, list, dict))

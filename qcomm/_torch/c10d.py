@@ -1,12 +1,15 @@
-"""The private side of torch's collectives. tests/test_torch_c10d_private.py tests each name here.
+"""torch's private API for collectives. tests/private_api/test_c10d.py tests each name here.
 
-`dist.*`, DDP's reducer, the functional collectives and compiled code all end in a `c10d::*` op. Its
-group, its reduction and its `Work` are boxed, as script objects.
+`dist.*`, DDP's reducer, the functional collectives and compiled code all end in a `c10d::*` op.
+Such an op takes its group and reduction, and returns its `Work`, boxed as script objects.
 """
 
+import collections
+import contextlib
 import functools
-import sys
+import inspect
 import threading
+import warnings
 from collections.abc import Callable
 from datetime import timedelta
 from types import FrameType
@@ -18,86 +21,106 @@ from torch.futures import Future
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_C10D: Any = torch._C._distributed_c10d
-_METHODS = {
-    name
-    for name in vars(dist.ProcessGroup)
-    if name.lstrip("_").startswith(("all", "reduce_scatter", "recv", "barrier"))
-}
-_libraries: list[torch.library.Library] = []  # whose kernels last as long as they do
+_libraries: list[torch.library.Library] = []  # a kernel is unregistered when its library is freed
+
+
+def _bindings() -> Any:
+    return torch._C._distributed_c10d
 
 
 def intercept(name: str, make_kernel: Callable[[Callable[..., Any], Any], Any]) -> None:
-    """From now on, `c10d::<name>` runs `make_kernel(torchs, below)(keys, *arguments)`.
+    """Make `c10d::<name>` run `make_kernel(original, below)(keys, *arguments)` from now on.
 
-    `torchs(keys & below, *arguments)` is torch's own kernel. The dispatch key that this takes
-    serves every device, replaces no kernel, and is below tracing.
+    `original(keys & below, *arguments)` runs torch's own kernel. The new one is registered for
+    BackendSelect, because that key serves every device, has no kernel yet, and is below tracing.
     """
     key, op = torch._C.DispatchKey.BackendSelect, getattr(torch.ops.c10d, name).default
     below = torch._C._dispatch_keyset_full_after(key)
     kernel = make_kernel(op._handle.redispatch_boxed, below)
+    _skip_in_dynamo(kernel, callees=True)
     _libraries.append(torch.library.Library("c10d", "IMPL"))
-    _libraries[-1].impl(name, never_traced(kernel), key.name, with_keyset=True)
+    _libraries[-1].impl(name, kernel, key.name, with_keyset=True)
 
 
 def never_traced(function: _Function, *, callees: bool = True) -> _Function:
-    """Keep the compiler from starting in a function or its callees. It may still inline it."""
-    frames: Any = torch._C._dynamo.eval_frame
-    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if callees else usual)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    """Keep Dynamo from starting a graph in a function or its callees. It may still inline them.
+
+    As a decorator this runs at import, so it ignores a change in torch's API. `intercept` raises
+    the error instead, when the first region or profile is entered.
+    """
+    with contextlib.suppress(AttributeError):
+        _skip_in_dynamo(function, callees)
     return function
 
 
-def functional_collectives() -> list[Any]:
-    """The ops of the functional sums, gather and all-to-all. Each takes its input first."""
+def _skip_in_dynamo(function: Callable[..., Any], callees: bool) -> None:
+    frames: Any = torch._C._dynamo.eval_frame
+    skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if callees else default)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+
+
+def keep_in_order(op: Any) -> None:
+    """Forbid the compiler to drop or reorder the calls of a custom op.
+
+    Ops are defined at import, so a change in torch's API gives a warning here, and not an error.
+    """
+    try:
+        torch.library._register_effectful_op(op, torch._library.effects.EffectType.ORDERED)
+    except AttributeError as error:
+        warnings.warn(
+            f"torch {torch.__version__} may drop or reorder {op} in compiled code ({error}); "
+            "call it in eager mode",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+
+
+@functools.cache
+def functional_collectives() -> tuple[Any, ...]:
+    """The functional all-reduce, reduce-scatter, all-gather and all-to-all ops.
+
+    Each takes its input as its first argument.
+    """
     names = "all_reduce", "reduce_scatter_tensor", "all_gather_into_tensor", "all_to_all_single"
-    return [getattr(torch.ops._c10d_functional, name).default for name in names]
+    return tuple(getattr(torch.ops._c10d_functional, name).default for name in names)
+
+
+def wait_op() -> Any:
+    """The op that waits for the result of a functional collective, and returns it."""
+    return torch.ops._c10d_functional.wait_tensor.default
 
 
 def arguments_of(op: Any) -> str:
-    """As its schema lists them, but with the group by name alone."""
+    """The argument list in a functional collective's schema, with the group typed as its name."""
     return str(op._schema).partition("(")[2].rpartition(") ->")[0].replace("Any ", "str ")
 
 
-# Gives a functional collective's result, once it is ready.
-waited = torch.ops._c10d_functional.wait_tensor.default
+def group_named(name: str) -> dist.ProcessGroup:
+    return _bindings()._resolve_process_group(name)
+
+
+def reduce_nothing(group: dist.ProcessGroup, device: torch.device) -> dist.Work:
+    """Start an empty all-reduce directly on the group's backend, bypassing the ops.
+
+    It sends nothing, but takes a place in the group's sequence of calls.
+    """
+    backend: Any = group._get_backend(device)
+    return backend.allreduce([torch.empty(0, device=device)], _bindings().AllreduceOptions())
 
 
 def unbox_group(boxed: Any) -> dist.ProcessGroup:
-    return _C10D.ProcessGroup.unbox(boxed)
+    return _bindings().ProcessGroup.unbox(boxed)
 
 
 def unbox_reduction(boxed: Any) -> int:
-    """The number of its member of `dist.ReduceOp`."""
-    return boxed._get_method("op")()  # in half the time of `boxed.op()`
+    """The `value` of the `dist.ReduceOp` member that a boxed reduction stands for."""
+    return boxed._get_method("op")()  # twice as fast as `boxed.op()`
 
 
 def unbox_work(boxed: Any) -> dist.Work | None:
-    """NCCL has none for a synchronous call."""
-    return _C10D.Work.unbox(boxed)
-
-
-def box_work(work: Any, latest: dict[int, Any]) -> Any:
-    """For an op to return. C++ alone would not keep a subclass's methods alive.
-
-    Python code that calls a group's method gets `work` itself, which `latest` holds meanwhile, by
-    thread. Any other caller gets a stand-in that owns it, and has its `wait` and `get_future`.
-    """
-    frame = caller()
-    is_pythons = frame and not _METHODS.isdisjoint(frame.f_code.co_names)
-    if is_pythons and not _C10D._allow_inflight_collective_as_graph_input():
-        latest[threading.get_ident()] = work  # gloo's threads crash on freeing a thread-local one
-        return work.boxed()
-    _handing_over.work = _Forwarding(work)
-    stand_in: Any = dist.ProcessGroup.barrier(_courier(), _C10D.BarrierOptions())
-    return stand_in.boxed()
-
-
-def future_for_cpp(work: Any) -> Future[Any]:
-    """C++ sees an error in a future from Python only if a callback raises it."""
-    future = work.get_future()
-    return future if future.done() and work.is_success() else future.then(Future.value)
+    """Return None for a synchronous call on NCCL, which has no `Work`."""
+    return _bindings().Work.unbox(boxed)
 
 
 @functools.cache
@@ -105,18 +128,62 @@ def finished_work() -> Any:
     """A boxed `Work` with nothing to wait for."""
     future: Future[list[torch.Tensor]] = Future()
     future.set_result([])
-    return _C10D._create_work_from_future(future).boxed()
+    return _bindings()._create_work_from_future(future).boxed()
 
 
-def caller() -> FrameType | None:
-    """The innermost frame outside qcomm and its dispatch mode. Autograd's threads may have none."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and frame.f_globals.get("__name__", "").startswith(("qcomm.", "torch._ops")):
+def future_for_cpp(work: Any) -> Future[Any]:
+    """The future of a Python `Work`, in a form whose error C++ can see.
+
+    C++ takes an error that Python has set on a future for its value, unless a callback raises it.
+    """
+    future = work.get_future()
+    return future if future.done() and work.is_success() else future.then(Future.value)
+
+
+def box_work(work: Any, held: dict[int, Any]) -> Any:
+    """Box an instance of a Python subclass of `Work`, for an op to return.
+
+    C++ does not keep the Python object alive, and once that is freed, `wait()` hangs. So C++ gets
+    torch's holder, which owns the object. But the holder forwards only `wait` and `get_future`: its
+    `is_completed()` stays false and its `result()` raises. A caller in Python therefore gets `work`
+    itself, which `held` keeps alive, by thread, until the op has returned it.
+    """
+    # With this flag set, C++ keeps the `Work` of a call from Python too.
+    if _caller_is_python() and not _bindings()._allow_inflight_collective_as_graph_input():
+        held[threading.get_ident()] = work  # freeing it from a threading.local crashes gloo
+        return work.boxed()
+    _to_hold.work = _WorkForCpp(work)
+    holder: Any = dist.ProcessGroup.barrier(_holding_group(), _bindings().BarrierOptions())
+    return holder.boxed()
+
+
+def _caller_is_python() -> bool:
+    """Whether Python code has called a method of `ProcessGroup` for the op that is running.
+
+    The op's arguments and the thread's state are the same for a call from C++. So this finds the
+    caller's frame, and checks whether its code names such a method.
+    """
+    frame = inspect.currentframe()
+    while frame and _module(frame).startswith("qcomm."):
         frame = frame.f_back
-    return frame
+        if frame and _module(frame) == "torch._ops" and _module(frame.f_back).startswith("qcomm."):
+            frame = frame.f_back  # qcomm's dispatch mode has passed the op on
+    return frame is not None and not _collective_methods().isdisjoint(frame.f_code.co_names)
 
 
-class _Forwarding(dist.Work):
+def _module(frame: FrameType | None) -> str:
+    return frame.f_globals.get("__name__", "") if frame else ""
+
+
+@functools.cache
+def _collective_methods() -> frozenset[str]:
+    starts = "all", "reduce_scatter", "barrier"
+    return frozenset(
+        each for each in vars(dist.ProcessGroup) if each.lstrip("_").startswith(starts)
+    )
+
+
+class _WorkForCpp(dist.Work):
     def __init__(self, work: Any) -> None:
         super().__init__()
         self._work = work
@@ -129,61 +196,61 @@ class _Forwarding(dist.Work):
         return future_for_cpp(self._work)
 
 
-_handing_over = threading.local()
+_to_hold = threading.local()
 
 
 @functools.cache
-def _courier() -> dist.ProcessGroup:
-    """torch wraps what a Python process group returns in a `Work` that owns it."""
+def _holding_group() -> dist.ProcessGroup:
+    """A group whose barrier returns `_to_hold.work`.
 
-    class Courier(dist.ProcessGroup):
+    torch makes a holder only around a `Work` that a process group written in Python returns.
+    """
+
+    class Group(dist.ProcessGroup):
         def barrier(self, *_: Any, **__: Any) -> Any:
-            return vars(_handing_over).pop("work")
+            return vars(_to_hold).pop("work")
 
-    return Courier(0, 1)  # type: ignore[call-arg]
-
-
-def reduce_nothing(group: dist.ProcessGroup, device: torch.device) -> dist.Work:
-    """Start an all-reduce of no values, past the ops. It takes a turn, and sends nothing."""
-    backend: Any = group._get_backend(device)
-    return backend.allreduce([torch.empty(0, device=device)], _C10D.AllreduceOptions())
+    return Group(0, 1)  # type: ignore[call-arg]
 
 
-def group_named(name: str) -> dist.ProcessGroup:
-    return _C10D._resolve_process_group(name)
+def callback_methods() -> list[tuple[type, str]]:
+    """The class and name of each method that adds a callback to a future."""
+    return [(torch._C.Future, "then"), (torch._C.Future, "add_done_callback")]
 
 
-def keep_in_order(op: Any) -> None:
-    """Forbid the compiler to drop or reorder the calls of a custom op."""
-    torch.library._register_effectful_op(op, torch._library.effects.EffectType.ORDERED)
+_open_blocks: collections.Counter[int] = collections.Counter()  # coalescing blocks, by thread
 
 
-CALLBACK_METHODS = (torch._C.Future, "then"), (torch._C.Future, "add_done_callback")
+def watch_coalescing() -> Callable[[], None]:
+    """Count coalescing blocks for `is_coalescing`, and return a function that stops counting.
 
-
-class _Coalescing(threading.local):
-    depth = 0
-
-
-_coalescing = _Coalescing()
-
-
-def watch_coalescing() -> None:
-    """Let `is_coalescing` know. Neither end of such a block is an op."""
-
-    def counting(method: Callable[..., Any], step: int) -> Callable[..., Any]:
-        def call(*arguments: Any, **options: Any) -> Any:
-            result = method(*arguments, **options)
-            _coalescing.depth = max(_coalescing.depth + step, 0)
-            return result
-
-        return call
-
+    Neither end of a block is an op, so this wraps two methods of `ProcessGroup`.
+    """
     kind: Any = dist.ProcessGroup
-    kind._start_coalescing = counting(kind._start_coalescing, 1)
-    kind._end_coalescing = counting(kind._end_coalescing, -1)
+    start, end = vars(kind)["_start_coalescing"], vars(kind)["_end_coalescing"]
+    kind._start_coalescing, kind._end_coalescing = _counting(start, 1), _counting(end, -1)
+
+    def undo() -> None:
+        kind._start_coalescing, kind._end_coalescing = start, end
+        _open_blocks.clear()
+
+    return undo
 
 
-def is_coalescing() -> bool:
-    """Whether NCCL is holding this thread's calls back until the end of a block."""
-    return _coalescing.depth > 0
+def _counting(method: Callable[..., Any], step: int) -> Callable[..., Any]:
+    def call(*arguments: Any, **options: Any) -> Any:
+        result, thread = method(*arguments, **options), threading.get_ident()
+        _open_blocks[thread] = max(_open_blocks[thread] + step, 0)
+        return result
+
+    return call
+
+
+def is_coalescing(group: dist.ProcessGroup | None = None) -> bool:
+    """Whether NCCL may hold this thread's calls back until the end of a coalescing block.
+
+    A block that began before `watch_coalescing` is found only if it is torch.distributed's block
+    for `group`.
+    """
+    is_counted = _open_blocks[threading.get_ident()] > 0
+    return is_counted or group in dist.distributed_c10d._world.pg_coalesce_state

@@ -12,15 +12,15 @@ class Sanitized(NamedTuple):
     """What the stream sanitizer saw. Ops have names such as "aten::add_"."""
 
     ops: set[str]
-    races: list[tuple[str, str]]  # an op, and a later one that does not wait for it
+    races: list[tuple[str, str]]  # pairs of an op and a later one that does not wait for it
 
 
 @contextlib.contextmanager
 def stream_sanitizer() -> Iterator[Sanitized]:
     """Watch the dispatcher's ops on this thread and autograd's, and note races without raising.
 
-    It tells tensors apart by their first address. From its first use on, torch reports every event
-    and allocation to it, which slows the process for good.
+    The sanitizer tells tensors apart by their first address. Once it has been used, torch reports
+    every event and allocation to it, which slows the process until it exits.
     """
     mode, seen = _sanitizer_mode(), Sanitized(set(), [])
     handler = mode.event_handler
@@ -40,14 +40,14 @@ def stream_sanitizer() -> Iterator[Sanitized]:
 
 @functools.cache
 def _sanitizer_mode() -> Any:
-    from torch.cuda import _sanitizer  # importing it starts the reports
+    from torch.cuda import _sanitizer  # the import turns torch's reporting on
 
     class Mode(_sanitizer.CUDASanitizerDispatchMode):
         def __torch_dispatch__(
             self, op: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
             if any(kind is not Tensor for kind in types):
-                return NotImplemented  # a DTensor has no address; its local tensor comes back here
+                return NotImplemented  # a DTensor has no address, so wait for its local op
             return super().__torch_dispatch__(op, types, args, kwargs)
 
     return Mode()

@@ -1,4 +1,4 @@
-"""Private options of process groups, and construction of their back ends."""
+"""torch's private API for the options of process groups, and for building their backends."""
 
 from datetime import timedelta
 from typing import Any
@@ -13,7 +13,7 @@ def premultiplier(op: Any) -> float:
 
 
 def backend_options(group: dist.ProcessGroup, device: torch.device) -> Any:
-    """The live options of a group's gloo or NCCL back end."""
+    """The live options of a group's gloo or NCCL backend."""
     backend: Any = group._get_backend(device)
     return getattr(backend, "wrapped_pg", backend).options  # TORCH_DISTRIBUTED_DEBUG wraps it
 
@@ -23,7 +23,7 @@ def timeout_of(options: Any) -> timedelta:
 
 
 def gloo_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[int]) -> Any:
-    """A new back end, with the interfaces and the timeout in the options `parent`."""
+    """A new gloo backend, with the network interfaces and timeout of the options `parent`."""
     options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
     options._devices, options._timeout, options._threads = parent._devices, parent._timeout, 1
     options.global_ranks_in_group = global_ranks
@@ -31,7 +31,7 @@ def gloo_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[i
 
 
 def nccl_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[int]) -> Any:
-    """A new back end, with the configuration and the timeout in the options `parent`."""
+    """A new NCCL backend, with the configuration and timeout of the options `parent`."""
     options: Any = dist.ProcessGroupNCCL.Options()
     options.config, options._timeout = parent.config, parent._timeout
     options.global_ranks_in_group = global_ranks
@@ -41,7 +41,7 @@ def nccl_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[i
 def install_backend(
     group: dist.ProcessGroup, name: str, device: torch.device, backend: Any
 ) -> None:
-    """Make a bare `ProcessGroup` run its collectives on `backend`, whose kind is `name`."""
+    """Make a bare `ProcessGroup` run its collectives on `backend`. `name` is "gloo" or the like."""
     kind = dist.Backend.backend_type_map[name]
     group._set_default_backend(kind)
     group._register_backend(torch.device(device.type), kind, backend)

@@ -9,35 +9,41 @@ from torch import Tensor
 from qcomm import _torch
 
 Tensors = Sequence[Tensor]
-# The outputs and the inputs of one collective. Each is one tensor, or a tensor for each rank.
+# A piece is the outputs and inputs of one collective. Each side is one tensor, or one per rank.
 Piece = tuple[Tensors, Tensors]
 
 
 class Call(NamedTuple):
+    """One call of a `c10d::*` op, in a form that all of the ops share."""
+
     collective: str
     boxed_group: Any
-    pieces: Sequence[Piece]  # several if it is coalesced
+    pieces: Sequence[Piece]  # a coalesced call has several
     is_async: bool = True
     boxed_reduction: Any = None
-    peer: int | None = None  # or the root, as a rank of the group
-    splits: tuple[Sequence[int], Sequence[int]] = ((), ())  # rows received, and sent
+    peer: int | None = None  # of a send or receive, or the root; a rank of the group
+    splits: tuple[Sequence[int], Sequence[int]] = ((), ())  # all-to-all: rows received, sent
 
     @property
     def group(self) -> dist.ProcessGroup:
         return _torch.c10d.unbox_group(self.boxed_group)
 
     def whole(self, piece: Piece) -> Tensors:
-        """The side that holds every rank's part."""
+        """The full-size side of a piece: an all-gather's outputs, and otherwise the inputs."""
         return piece[self.collective != "all_gather"]
 
 
 class Op(NamedTuple):
+    """How to read the arguments of one `c10d::*` op, and what it returns."""
+
     collective: str
-    # Takes that, and then the op's arguments, less the last ones if they have their defaults.
+    # `read(collective, *arguments)`. torch leaves out trailing arguments that have their defaults.
     read: Callable[..., Call]
-    echoes: bool = False  # it returns its first argument before its Work
-    join: Callable[[Sequence[Piece]], tuple[Any, ...]] | None = None  # pieces -> first arguments
-    numel: Callable[[Sequence[Any]], int] | None = None  # arguments -> the whole's, where quick
+    returns_outputs: bool = False  # it returns its first argument and a Work, not a Work alone
+    # For a coalesced op: the leading arguments of a call that has only the given pieces.
+    join: Callable[[Sequence[Piece]], tuple[Any, ...]] | None = None
+    # The number of values on the full-size side, if the arguments give it cheaply.
+    numel: Callable[[Sequence[Any]], int] | None = None
 
 
 def _all_reduce(
@@ -61,7 +67,7 @@ def _sums(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
     return read
 
 
-def _moves(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
+def _copies(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
     def read(name: str, out: Any, input: Any, group: Any, is_async: bool = True, *_: Any) -> Call:
         return Call(name, group, pieces(out, input), is_async)
 
@@ -83,7 +89,7 @@ def _from_any_rank(name: str, tensors: Tensors, group: Any, *_: Any) -> Call:
 
 
 def _rooted(tensors: int, group: int, root: int, options: int) -> Callable[..., Call]:
-    """From where those are among the arguments."""
+    """A reader for a collective with a root, given the position of each argument."""
 
     def read(name: str, *arguments: Any) -> Call:
         pieces, is_async = [(arguments[tensors],) * 2], _is_async(arguments[options:])
@@ -132,12 +138,12 @@ OPS = {
     "_reduce_scatter_base_": Op(_SCATTER, _sums(_pair), True, numel=lambda a: a[1].numel()),
     "reduce_scatter_tensor_coalesced_": Op(_SCATTER, _sums(_pairs), join=_unpaired),
     "reduce_scatter_": Op(_SCATTER, _sums(lambda out, input: [(out, _flat(input))]), True),
-    "_allgather_base_": Op(_GATHER, _moves(_pair), True, numel=lambda a: a[0].numel()),
-    "allgather_into_tensor_coalesced_": Op(_GATHER, _moves(_pairs), join=_unpaired),
-    "allgather_": Op(_GATHER, _moves(lambda out, input: [(_flat(out), input)]), True),
-    "allgather_coalesced_": Op(_GATHER, _moves(_columns), join=_rows),
+    "_allgather_base_": Op(_GATHER, _copies(_pair), True, numel=lambda a: a[0].numel()),
+    "allgather_into_tensor_coalesced_": Op(_GATHER, _copies(_pairs), join=_unpaired),
+    "allgather_": Op(_GATHER, _copies(lambda out, input: [(_flat(out), input)]), True),
+    "allgather_coalesced_": Op(_GATHER, _copies(_columns), join=_rows),
     "alltoall_base_": Op("all_to_all", _all_to_all),
-    "alltoall_": Op("all_to_all", _moves(lambda out, input: [(out, input)]), True),
+    "alltoall_": Op("all_to_all", _copies(lambda out, input: [(out, input)]), True),
     "send": Op("send", _message),
     "recv_": Op("recv", _message),
     "recv_any_source_": Op("recv", _from_any_rank),

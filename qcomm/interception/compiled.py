@@ -1,8 +1,9 @@
 """Tell what each collective of a compiled graph carries.
 
-Inductor's code shows neither layers nor ops while it runs, and its backward pass may repeat parts
-of forward. So before Inductor splits a graph into the two passes, each collective becomes an op of
-qcomm's, with what the graph says of its input. That op runs torch's, in a scope that says so too.
+Inductor's code hides its layers and its fused ops from qcomm, and its backward may repeat parts
+of forward. So before Inductor splits a joint graph into the two passes, each collective is replaced
+by a `qcomm::traced_*` op, whose arguments say whether its input is a gradient or an activation.
+That op puts these facts in the scope, and runs the original collective.
 """
 
 import functools
@@ -22,6 +23,12 @@ _library = torch.library.Library("qcomm", "FRAGMENT")
 _has_layers = False
 
 
+@functools.cache
+def _traced_ops() -> dict[Any, Any]:
+    """Map each functional collective to the op that replaces it."""
+    return {op: _define(op) for op in _torch.c10d.functional_collectives()}
+
+
 def _define(op: Any) -> Any:
     name = f"traced_{op.overloadpacket.__name__}"
     facts = "bool is_gradient, bool is_in_layer, Tensor[] inputs"
@@ -33,26 +40,28 @@ def _define(op: Any) -> Any:
 
 @_torch.c10d.never_traced
 def _run(op: Any, is_gradient: bool, is_in_layer: bool, inputs: list[Tensor], *args: Any) -> Tensor:
-    """`inputs` are those of the graph that the values come from, if a layer may hold the graph."""
+    """Run the collective `op`, and wait for it.
+
+    `is_in_layer` covers a named layer inside the graph. For a graph inside a named layer, `inputs`
+    are the graph's inputs that the collective's values come from.
+    """
     now = scope.current()
     if now is not None:
-        read = layers.memory_of(inputs)
+        read = layers.storages_of(inputs)
         named = [each.layer for each in now.visits if not each.activations.isdisjoint(read)]
         named += [layer for rule in now.rules if is_in_layer for layer in rule.layers]
         now = now._replace(layers=named, visits=())
-    with sources.named(sources.BACKWARD if is_gradient else sources.OTHER, now):
-        return _torch.c10d.waited(op(*args))
-
-
-_TRACED = {op: _define(op) for op in _torch.c10d.functional_collectives()}
+    with sources.entered(sources.BACKWARD if is_gradient else sources.OTHER, now):
+        return _torch.c10d.wait_op()(op(*args))
 
 
 def install() -> Undo:
+    _traced_ops()  # a graph from Inductor's cache needs them, though `_edit` never runs
     return _torch.autograd.edit_joint_graphs(_edit, lambda: f"{_digest()} {_has_layers}")
 
 
 def expect_layers() -> None:
-    """Compiled code outlasts a region, so once one names layers, all graphs allow for them."""
+    """Make every graph from now on allow for named layers, since graphs outlast a region."""
     global _has_layers
     if not _has_layers:
         _has_layers = True
@@ -62,12 +71,13 @@ def expect_layers() -> None:
 
 @functools.cache
 def _digest() -> str:
-    """Of the code that decides the marks, so that Inductor's caches keep none from another."""
+    """A hash of the code that edits graphs, for the keys of Inductor's caches."""
     code = b"".join(Path(each).read_bytes() for each in (__file__, layers.__file__))
     return hashlib.sha256(code).hexdigest()
 
 
 def _edit(graph: fx.Graph) -> None:
+    """Replace the collectives of a joint graph, and remove the marks at its layers' edges."""
     gradients = set(filter(_torch.autograd.is_incoming_gradient, graph.nodes))
     for node in graph.nodes:
         if not gradients.isdisjoint(node.all_input_nodes):
@@ -79,18 +89,18 @@ def _edit(graph: fx.Graph) -> None:
         roots[node] = own.union(*map(roots.__getitem__, read))
     in_layers, has_marks = _in_layers(flows, gradients), any(map(_mark, flows))
     for node in flows:
-        is_collective = node.target in _TRACED and isinstance(node.args[-1], str)
+        is_collective = node.target in _traced_ops() and isinstance(node.args[-1], str)
         if is_collective and (_has_layers or node in gradients):
-            # A gradient lists none of forward's inputs, which backward would have to keep.
+            # Listing an input of forward for a gradient would keep it alive until backward.
             inputs = roots[node] & gradients if node in gradients else roots[node]
             listed = sorted(inputs) if _has_layers and not has_marks else []
             node.args = (node in gradients, node in in_layers, listed, *node.args)
-            node.target = _TRACED[node.target]
+            node.target = _traced_ops()[node.target]
             node.meta.pop("eager_input_vals", None)  # Inductor's record of the old arguments
             for user in list(node.users):
-                if user.target is _torch.c10d.waited:  # the new op waits by itself
+                if user.target is _torch.c10d.wait_op():  # the new op waits by itself
                     _bypass(user)
-    # Inductor would drop a mark too, but give its checkpoint's tags to the node before it.
+    # Inductor would remove a mark itself, but move its checkpoint tags to the node before it.
     for node in list(filter(_mark, graph.nodes)):
         if all(user.op != "output" for user in node.users):
             _bypass(node)
@@ -102,22 +112,22 @@ def _bypass(node: fx.Node) -> None:
 
 
 def _flows(graph: fx.Graph) -> dict[fx.Node, list[fx.Node]]:
-    """The floating-point inputs, and the floating-point values that follow, with what each reads.
+    """Map each floating-point input, and each such value computed from one, to those it reads.
 
-    They are in the order in which they were traced: forward's, and then backward's.
+    The nodes are in the order in which they were traced: forward's, and then backward's.
     """
     flows: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
         read = [each for each in node.all_input_nodes if each in flows]
         read = read if layers.passes_values_on(node.target) else []
-        is_kept = read or node.op == "placeholder" or node.target in _TRACED or _mark(node)
+        is_kept = read or node.op == "placeholder" or node.target in _traced_ops() or _mark(node)
         if is_kept and _is_floating(node):
             flows[node] = read
     return flows
 
 
 def _in_layers(flows: dict[fx.Node, list[fx.Node]], gradients: set[fx.Node]) -> set[fx.Node]:
-    """The activations between the marks of `layers.py`. Backward meets those in reverse."""
+    """The activations and gradients between a layer's marks, which backward meets in reverse."""
     found: set[fx.Node] = set()
     entered: list[set[fx.Node]] = []  # the activations of each layer that forward has yet to leave
     for node, read in flows.items():
@@ -140,6 +150,7 @@ def _in_layers(flows: dict[fx.Node, list[fx.Node]], gradients: set[fx.Node]) -> 
 
 
 def _mark(node: fx.Node) -> str | None:
+    """`layers.ENTERS` or `layers.LEAVES`, if a layer's hook has added this node."""
     is_product = node.target is torch.ops.aten.mul.Tensor
     return node.meta.get("custom", {}).get("qcomm") if is_product else None
 

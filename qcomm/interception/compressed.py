@@ -1,8 +1,8 @@
-"""Run a region's collectives on a lane, in their place among the group's own.
+"""Run a region's compressed collectives on a lane, in order with the group's own calls.
 
-That place is kept by an all-reduce of no values on the user's group. On gloo it uses up the call's
-number, so a rank that is outside the region finds no peer, and not the peers' next call. On NCCL it
-ties the lane's stream to the group's, before the job and after it.
+An empty all-reduce on the user's group keeps that order. On gloo it uses up the call's sequence
+number, so a rank that is outside the region times out, and is not matched with its peers' next
+call. On NCCL it synchronizes the lane's stream with the group's, before the job and after it.
 """
 
 import dataclasses
@@ -32,39 +32,43 @@ from qcomm.training.gradient_sums import Gradients
 
 @dataclasses.dataclass
 class _Group:
-    draws: int = 0  # of noise
-    lane: Lane | None = None  # of the latest asynchronous call
+    stochastic_calls: int = 0
+    lane: Lane | None = None  # the lane of the group's latest asynchronous call
 
 
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, _Group] = weakref.WeakKeyDictionary()
-# The groups whose next synchronous call must wait for that lane's stream.
+# The NCCL groups whose next synchronous call must wait for their lane's stream.
 unjoined: set[weakref.ref[dist.ProcessGroup]] = set()
-_barriers: dict[int, dist.Work] = {}  # each thread's latest
+_barriers: dict[int, dist.Work] = {}  # each thread's latest handle, for `box_work`
 
 
 def start(
-    rule: Rule, call: Call, pieces: Sequence[tuple[Piece, Gradients | None]], rest: dist.Work | None
+    rule: Rule,
+    call: Call,
+    pieces: Sequence[tuple[Piece, Gradients | None]],
+    exact_work: dist.Work | None,
 ) -> Any:
-    """The boxed `Work` of these pieces, and of the `rest` of the call that torch has started.
+    """Compress some pieces of a call, and return a boxed `Work` for the whole call.
 
-    A piece that has no gradients is an activation.
+    A piece whose `Gradients` is None is an activation. `exact_work` is torch's handle for the other
+    pieces of a coalesced call.
     """
     group, fmt, first = call.group, cast(Format, rule.fmt), pieces[0][0][1][0]
     device, is_async = first.device, call.is_async
     on_gloo = private_groups.checked_backend(group, device) == "gloo"
-    # On NCCL ranks cannot compare notes in every call, so only those that agree are connected.
+    # On NCCL the ranks do not check each call's settings, so only ranks that agree connect.
     channel = "" if on_gloo else f"{fmt.spec} {rule.min_numel} {' '.join(rule.collectives)}"
     lane, encoder = lane_of([group], device, channel), _new_encoder(group, fmt, device)
     parts = [_job(call, *piece, fmt, encoder) for piece in pieces]
 
-    @torch.inference_mode()  # which alone can write any mix of tensors
+    @torch.inference_mode()  # the only mode that can write to both inference and normal tensors
     def job(network: Network) -> None:
         if not on_gloo:
             _torch.c10d.reduce_nothing(network.groups[0], device).wait()
         for part in parts:
             part(network)
-        if rest is not None:
-            rest.wait()
+        if exact_work is not None:
+            exact_work.wait()
         if is_async and not on_gloo:
             _torch.c10d.reduce_nothing(network.groups[0], device).wait()
 
@@ -82,28 +86,31 @@ def start(
     _groups.setdefault(group, _Group()).lane = lane
     if not on_gloo:
         unjoined.add(weakref.ref(group, unjoined.discard))
-    return _torch.c10d.box_work(work, rule.latest)
+    return _torch.c10d.box_work(work, rule.handles)
 
 
-def after_ours(call: Call, torchs: Callable[..., Any], arguments: Sequence[Any]) -> Any:
-    """Run a call of torch's. A barrier waits for ours, as on NCCL any synchronous call does."""
+def run_exact(call: Call, original: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Run torch's own kernel for a call.
+
+    A barrier first waits for the group's compressed calls. On NCCL, so does any synchronous call.
+    """
     is_barrier = call.collective == "barrier"
     if not (is_barrier or (unjoined and not call.is_async)):
-        return torchs(*arguments)
+        return original(*arguments)
     group = call.group
     lane, is_unjoined = _groups.get(group, _Group()).lane, weakref.ref(group) in unjoined
     if lane and (is_unjoined or (is_barrier and not call.is_async)):
         unjoined.discard(weakref.ref(group))
         lane.join()
     elif lane and is_barrier and private_groups.checked_backend(group, lane.device) == "gloo":
-        barrier: Any = _torch.c10d.unbox_work(torchs(*arguments))
+        barrier: Any = _torch.c10d.unbox_work(original(*arguments))
         waiting = lane.start(lambda _: barrier.wait(), [torch.empty(0, device=lane.device)])
         return _torch.c10d.box_work(waiting, _barriers)
-    return torchs(*arguments)
+    return original(*arguments)
 
 
 def _new_encoder(group: dist.ProcessGroup, fmt: Format, device: torch.device) -> Encoder:
-    """Its noise goes by the rank and the call. torch's generator would shift dropout."""
+    """Seed noise by rank and call. Drawing it from torch's generator would change dropout."""
     if not fmt.is_stochastic:
         return Encoder()
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -112,12 +119,12 @@ def _new_encoder(group: dist.ProcessGroup, fmt: Format, device: torch.device) ->
             "the region a deterministic format"
         )
     known = _groups.setdefault(group, _Group())
-    known.draws += 1
-    return Encoder(f"{dist.get_rank()} {group.group_name} {known.draws}")
+    known.stochastic_calls += 1
+    return Encoder(f"{dist.get_rank()} {group.group_name} {known.stochastic_calls}")
 
 
 def _job(call: Call, piece: Piece, known: Gradients | None, fmt: Format, encoder: Encoder) -> Job:
-    # Unlike `detach()`, `data` has a version counter of its own. torch's collectives bump none.
+    # torch's collectives bump no version counter. `data` has its own, unlike `detach()`.
     outputs, inputs = ([tensor.data for tensor in side] for side in piece)
     for output in outputs:
         checks.distinct_elements(f"the output of {call.collective}", output)
@@ -136,9 +143,9 @@ def _job(call: Call, piece: Piece, known: Gradients | None, fmt: Format, encoder
 
     def job(network: Network) -> None:
         rows = _stacked(inputs, max(each.numel() for each in inputs))
-        ours = rows.new_empty(rows.shape[1])
-        summing(ours, rows.view(-1), divisor, fmt, encoder)(network)
-        _unstack([ours], [output])
+        own = rows.new_empty(rows.shape[1])
+        summing(own, rows.view(-1), divisor, fmt, encoder)(network)
+        _unstack([own], [output])
 
     return job
 
@@ -148,9 +155,9 @@ def _all_gather(outputs: Tensors, input: Tensor, fmt: Format, encoder: Encoder) 
         return jobs.all_gather(outputs[0], input, fmt, encoder)
 
     def job(network: Network) -> None:
-        ours = _stacked([input], max(each.numel() for each in outputs))
-        rows = ours.new_empty(len(outputs), ours.numel())
-        jobs.all_gather(rows, ours, fmt, encoder)(network)
+        own = _stacked([input], max(each.numel() for each in outputs))
+        rows = own.new_empty(len(outputs), own.numel())
+        jobs.all_gather(rows, own, fmt, encoder)(network)
         _unstack(rows.unbind(), outputs)
 
     return job
@@ -173,7 +180,7 @@ def _all_to_all(
 
 
 def _splits(call: Call) -> agreement.Splits:
-    """Of an all-to-all, in values."""
+    """The number of values that an all-to-all sends to, and receives from, each rank."""
     ((outputs, inputs),), ranks = call.pieces, call.group.size()
     if len(inputs) > 1:
         return agreement.Splits([t.numel() for t in inputs], [t.numel() for t in outputs])
@@ -185,7 +192,7 @@ def _splits(call: Call) -> agreement.Splits:
 
 
 def _stacked(tensors: Tensors, width: int) -> Tensor:
-    """A row for each, filled out with zeros."""
+    """Copy each tensor into one row of a matrix, padded with zeros to `width`."""
     rows = tensors[0].new_empty(len(tensors), width)
     for row, tensor in zip(rows, tensors, strict=True):
         row[: tensor.numel()].view(tensor.shape).copy_(tensor)

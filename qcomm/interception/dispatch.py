@@ -1,4 +1,8 @@
-"""Take each `c10d::*` call to torch or to qcomm, and show it to any profile."""
+"""The kernel under each `c10d::*` op: it sends a call to torch or to qcomm, and tells profiles.
+
+The kernels stay registered after the last region, because a later barrier, and on NCCL any later
+synchronous call, must still wait for the compressed calls that are in flight.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,7 +11,7 @@ from typing import Any
 from qcomm import _torch
 from qcomm.comm import scope
 from qcomm.comm.scope import Scope
-from qcomm.interception import compressed, gradients, patches, rules, sources, topology, wrappers
+from qcomm.interception import buckets, compressed, gradients, patches, rules, sources, topology
 from qcomm.interception.calls import OPS, Op
 
 _NO_SCOPE = Scope()
@@ -15,15 +19,19 @@ _NO_SCOPE = Scope()
 
 @functools.cache
 def install() -> list[patches.Patch]:
-    """Put qcomm's kernels under torch's ops. Returns the patches that tell what a call holds."""
-    _torch.c10d.watch_coalescing()
+    """Register the kernels, and return the patches that a region or profile must apply."""
     for name, op in OPS.items():
-        _torch.c10d.intercept(name, functools.partial(_kernel, op))
-    return [*sources.PATCHES, *wrappers.needed(), (gradients.watch_modules,)]
+        _torch.c10d.intercept(name, functools.partial(_make_kernel, op))
+    return [
+        (_torch.c10d.watch_coalescing,),
+        (gradients.watch_modules,),
+        *sources.needed_patches(),
+        *buckets.needed_patches(),
+    ]
 
 
-def _kernel(op: Op, torchs: Callable[..., Any], below: Any) -> Callable[..., Any]:
-    """Crossing into Python takes most of the 10 µs that a call may cost, so few are read whole."""
+def _make_kernel(op: Op, original: Callable[..., Any], below: Any) -> Callable[..., Any]:
+    """The kernel runs for every collective, so it passes most on without building a `Call`."""
     is_barrier, current, unjoined = op.collective == "barrier", scope.current, compressed.unjoined
 
     def kernel(keys: Any, *arguments: Any) -> Any:
@@ -31,36 +39,36 @@ def _kernel(op: Op, torchs: Callable[..., Any], below: Any) -> Callable[..., Any
         is_plain = now is None or not (now.rules or now.watchers)
         if now and now.rules:
             topology.announce()  # the process group may have been made inside the region
-            if not now.watchers and (reason := rules.at_a_glance(now.rules, op, arguments)):
+            if not now.watchers and (reason := rules.quick_reason(now.rules, op, arguments)):
                 is_plain = True
-                rules.note(now.rules, op.collective, reason)
+                rules.record_reason(now.rules, op.collective, reason)
         if is_plain and not (is_barrier or unjoined):
-            return torchs(keys & below, *arguments)
-        return _handle(op, now or _NO_SCOPE, functools.partial(torchs, keys & below), arguments)
+            return original(keys & below, *arguments)
+        return _handle(op, now or _NO_SCOPE, functools.partial(original, keys & below), arguments)
 
     return kernel
 
 
-def _handle(op: Op, now: Scope, torchs: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+def _handle(op: Op, now: Scope, original: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     call = op.read(op.collective, *arguments)
-    rule, ours, theirs = rules.deciding(now.rules, call), [], []
+    rule, to_compress, exact = rules.innermost(now.rules, call), [], []
     for piece in call.pieces if now.rules or now.watchers else ():
-        verdict = rules.judge(now, rule, call, piece)
-        if verdict.reason is None:
-            ours.append((piece, verdict.gradients))
+        decision = rules.decide(now, rule, call, piece)
+        if decision.reason is None:
+            to_compress.append((piece, decision.gradients))
             continue
-        theirs.append(piece)
-        rules.note(now.rules, op.collective, verdict.reason)
+        exact.append(piece)
+        rules.record_reason(now.rules, op.collective, decision.reason)
         for watcher in now.watchers:
-            watcher.saw(call._replace(pieces=[piece]), verdict)
-    if not (rule and ours):
-        return compressed.after_ours(call, torchs, arguments)
+            watcher.saw(call._replace(pieces=[piece]), decision)
+    if not (rule and to_compress):
+        return compressed.run_exact(call, original, arguments)
 
     for each in now.rules:
-        each.is_excused = True
-    rest = None
-    if theirs and op.join:
-        first = op.join(theirs)
-        rest = _torch.c10d.unbox_work(torchs(*first, *arguments[len(first) :]))
-    work = compressed.start(rule, call, ours, rest)
-    return (arguments[0], work) if op.echoes else work
+        each.should_warn = False
+    exact_work = None
+    if exact and op.join:
+        first = op.join(exact)
+        exact_work = _torch.c10d.unbox_work(original(*first, *arguments[len(first) :]))
+    work = compressed.start(rule, call, to_compress, exact_work)
+    return (arguments[0], work) if op.returns_outputs else work

@@ -1,38 +1,53 @@
 """Estimate from a profile what compression would save, and say how to turn it on.
 
-A node's link is busy for its bytes over its speed. Some of that time the job waits, and the rest
-is hidden behind its own work. Compression shortens the wait in proportion to the bytes, and adds
-the time of the kernels, which is measured here.
+A node's link is busy for its bytes divided by its speed. The job waits for part of that time, and
+computes during the rest. Compression shortens the wait in proportion to the bytes, and adds the
+time of the kernels. This module measures both the kernels and the link.
 """
 
 import dataclasses
 import functools
 import math
+import sys
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from qcomm.collectives.encoder import Encoder, decode
+from qcomm.comm.lane import lane_of
+from qcomm.comm.private_groups import backend_name
+from qcomm.comm.topology import Network
 from qcomm.formats import Format, get_format
-from qcomm.interception import wrappers
+from qcomm.interception import buckets, rules
 from qcomm.interception.ledger import COMPRESSED, COULD
 from qcomm.interception.summary import Node, Row
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
 
-_WORTHWHILE = 1.05  # the least speed-up that pays for any rounding
-EFFICIENCY = 0.95  # of a link, after packet headers
-# Gloo copies these through fresh buffers, and takes so many times as long as the link does.
+_WORTHWHILE = 1.05  # the least speed-up that justifies quantizing
+EFFICIENCY = 0.95  # the share of a link's speed that is left after packet headers
+# Gloo's time over the link's time, for the collectives that it copies through new buffers.
 _SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
-_CALL_SECONDS = {"cpu": 5e-4}  # of Python and agreement in a call; see docs/performance.md
-_OTHER_CALL_SECONDS = 1e-4  # the host's, where kernels are only queued
-# Balancing a hook's gradients, and marking a flat buffer's, cost so many of the codec's trips.
-_BALANCING, _MARKING = 1, 3
-_SAMPLE = 1 << 22  # values on which to time the kernels
+# The fixed cost that is assumed for a compressed call. On a CPU it is Python and the check that
+# ranks agree. On a GPU the host only queues kernels.
+_CPU_CALL_SECONDS, _GPU_CALL_SECONDS = 5e-4, 1e-4
+# The cost of balancing a hook's gradients, and of finding the blocks of a flat buffer that need
+# more bits, in round trips of the codec.
+_BALANCING_TRIPS, _FLAT_BUFFER_TRIPS = 1, 3
+_SAMPLE = 1 << 22  # the number of values on which the kernels are timed
 
-_HOOKS = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # once their warm-up is over
-_REGIONS, _BF16 = get_format("rot8"), get_format("bf16")
+# To measure the link, each rank's message doubles in size until an exchange takes long enough.
+_FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
+_PROBE_SECONDS = 0.25  # a shorter exchange would measure latency and bursts
+_PROBE_REPEATS = 3  # at the final size
+
+_HOOK_FORMAT = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # the default, after warm-up
+_REGION_FORMAT, _BF16 = get_format("rot8"), get_format("bf16")
+# The first of these modules that is on the stack names the trainer.
+_TRAINER_MODULES = ("transformers.trainer", "lightning.pytorch", "pytorch_lightning", "accelerate")
 _TRAINER_LINES = {
     "transformers": "qcomm.integrations.transformers.compress_trainer(trainer{})",
     "accelerate": "qcomm.integrations.accelerate.compress_prepared(accelerator, model{})",
@@ -42,18 +57,18 @@ _TRAINER_LINES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Estimate:
-    """What `Traffic.estimate` returns. Its text is the verdict, with the lines to add.
+    """What `Traffic.estimate` returns. Printing it shows the gain, and the code to add.
 
     Attributes:
-        gbits: the speed of each node's link.
-        bytes_before, bytes_after: the most that leave any node, as profiled and as compressed.
-        bytes_in_bf16: the same if what would be compressed went as plain bf16, in the fewest bytes
-            that any algorithm could send. The verdict compares with this.
-        seconds_before, seconds_after: the profiled steps' time on that link.
-        speedup: their ratio.
-        pays: whether it is at least 1.05.
-        lines: the code that compresses what this counts.
-        caveat: what makes it only a best case, if anything does.
+        gbits: the speed of each node's link, in Gbit/s.
+        bytes_before, bytes_after: the most bytes that leave any node, as profiled and compressed.
+        bytes_in_bf16: `bytes_after` if the gradients went as plain bf16, in the fewest bytes that
+            any algorithm could send. It is 0 in an estimate that an earlier release pickled.
+        seconds_before, seconds_after: the time of the profiled steps on that link.
+        speedup: `seconds_before / seconds_after`.
+        pays: whether `speedup` is at least 1.05.
+        lines: the code that turns this compression on.
+        caveat: why the estimate is only a best case, or an empty string.
     """
 
     gbits: float
@@ -71,15 +86,17 @@ class Estimate:
         """Every field, as plain Python values."""
         return {**dataclasses.asdict(self), "lines": list(self.lines)}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"bytes_in_bf16": 0, **state})  # release 1a8ee1b did not count it
+
     def __str__(self) -> str:
         if not self.bytes_before:
             return "Compression will not pay: no bytes leave a node."
         if not self.lines:
             return "More compression will not pay: no other gradients leave a node."
-        fewer = self.bytes_in_bf16 / max(1, self.bytes_after)
-        text = [
-            f"{fewer:.2f} times fewer bytes than plain bf16 at its best would leave a node with:"
-        ]
+        fewer = (self.bytes_in_bf16 or self.bytes_before) / max(1, self.bytes_after)
+        than = " than plain bf16 at its best" if self.bytes_in_bf16 else ""
+        text = [f"{fewer:.2f} times fewer bytes{than} would leave a node with:"]
         text += [f"    {line}" for line in self.lines]
         times = f"{self.seconds_before:.3g} s would become {self.seconds_after:.3g} s"
         verdict = f"{self.speedup:.2f} times as fast" if self.pays else "compression will not pay"
@@ -91,27 +108,27 @@ class Estimate:
 def estimate(
     nodes: Sequence[Node], fmt: Format | None, gbits: float, device: torch.device, trainer: str
 ) -> Estimate:
-    """Without `fmt`, hooks take their default, and regions `rot8`."""
+    """Estimate the gain from `fmt`. If that is None, hooks use their default and regions rot8."""
     on_cpu, rate = device.type == "cpu", gbits * 1e9 / 8 * EFFICIENCY
 
-    def as_it_was(row: Row) -> float:
-        is_gloos = on_cpu and row.status != COMPRESSED
-        return row.link_bytes / rate * (_SLOW_ON_GLOO.get(row.collective, 1) if is_gloos else 1)
+    def link_seconds(row: Row) -> float:
+        on_gloo = on_cpu and row.status != COMPRESSED
+        return row.link_bytes / rate * (_SLOW_ON_GLOO.get(row.collective, 1) if on_gloo else 1)
 
-    def compressed(row: Row) -> float:
-        return _link_bytes(row, fmt) / rate if _format(row, fmt) else as_it_was(row)
+    def compressed_link_seconds(row: Row) -> float:
+        return _link_bytes(row, fmt) / rate if _format(row, fmt) else link_seconds(row)
 
     def most(measure: Callable[[Row], float]) -> float:
         return max(sum(map(measure, node.rows)) for node in nodes)
 
-    before, seconds, idle = most(as_it_was), nodes[0].seconds, nodes[0].idle_seconds
+    before, seconds, idle = most(link_seconds), nodes[0].seconds, nodes[0].idle_seconds
     waited, caveat = min(before, idle), ""
     if reached_gbits(nodes) > gbits:
         waited, caveat = before, "the job ran on a faster link, so overlap is not counted"
         seconds += waited - idle * on_cpu
     elif not on_cpu:
         caveat = "what a GPU already hides behind its work is counted as waiting"
-    saved = waited * (1 - most(compressed) / before) if before else 0
+    saved = waited * (1 - most(compressed_link_seconds) / before) if before else 0
     shortened = seconds - saved + most(lambda row: _kernel_seconds(row, fmt, device))
 
     def leaving(row: Row, instead: Format | None = None) -> float:
@@ -139,54 +156,98 @@ def reached_gbits(nodes: Sequence[Node]) -> float:
 
 
 def _format(row: Row, fmt: Format | None) -> Format | None:
-    """The one that the row would take, if that makes less of it cross between nodes."""
-    if row.status != COULD or not row.link_bytes + row.link_values:
+    """The format that the row would take, or None if no fewer bytes would leave its node."""
+    # A profile that release 1a8ee1b pickled also marks gathers and sends as COULD.
+    if row.status != COULD or row.collective not in rules.SUMS:
+        return None
+    if not row.link_bytes + row.link_values:
         return None
     if fmt is None:
-        return _HOOKS if row.detail else _REGIONS
+        return _HOOK_FORMAT if row.detail else _REGION_FORMAT
     return fmt if fmt.bits_per_value < 8 * getattr(torch, row.dtype).itemsize else None
 
 
 def _link_bytes(row: Row, fmt: Format | None, instead: Format | None = None) -> float:
-    """A row that would be compressed is counted in the format `instead`, if one is given."""
+    """The row's bytes on the link after compression, in the format `instead` if one is given."""
     chosen = _format(row, fmt)
     return row.link_values * (instead or chosen).bits_per_value / 8 if chosen else row.link_bytes
 
 
 def _kernel_seconds(row: Row, fmt: Format | None, device: torch.device) -> float:
-    """An all-reduce encodes and decodes every value, and its own share of them once more."""
+    """The time that compression adds. An all-reduce codes a rank's own share a second time."""
     chosen = _format(row, fmt)
     if chosen is None:
         return 0
     trips = 1.5 if row.collective == "all_reduce" else 1
-    trips += _BALANCING if row.detail else _MARKING
-    per_call = _CALL_SECONDS.get(device.type, _OTHER_CALL_SECONDS)
+    trips += _BALANCING_TRIPS if row.detail else _FLAT_BUFFER_TRIPS
+    per_call = _CPU_CALL_SECONDS if device.type == "cpu" else _GPU_CALL_SECONDS
     return trips * row.values * _round_trip(chosen, device) + row.calls * per_call
 
 
 @functools.cache
 def _round_trip(fmt: Format, device: torch.device) -> float:
-    """Seconds to encode and decode a value. It draws nothing from torch's generator."""
+    """Time the encoding and decoding of one value, without using torch's generator."""
     values = torch.arange(_SAMPLE, dtype=torch.float32, device=device).sin_()
     payload, best = values.new_empty(fmt.nbytes(_SAMPLE), dtype=torch.uint8), math.inf
-    for _ in range(4):  # the first loads the kernels
+    for _ in range(4):  # the first round loads the kernels
         start = time.perf_counter()
         Encoder().encode(values, payload, fmt)
         decode(payload, values, fmt)
-        values[0].item()  # which waits for a GPU
+        values[0].item()  # waits for a GPU
         best = min(best, time.perf_counter() - start)
     return best / _SAMPLE
 
 
 def _lines(rows: Sequence[Row], fmt: Format | None, trainer: str) -> list[str]:
-    """They round gradients alone."""
-    senders, option = {row.detail for row in rows}, f', "{fmt.spec}"' if fmt else ""
-    hooks = {wrappers.DDP: "compress_ddp", wrappers.FSDP2: "compress_fsdp"}
+    """The lines of code that would compress these rows."""
+    wrappers, option = {row.detail for row in rows}, f', "{fmt.spec}"' if fmt else ""
+    hooks = {buckets.DDP: "compress_ddp", buckets.FSDP2: "compress_fsdp"}
     lines = [
         _TRAINER_LINES.get(trainer, f"qcomm.{hook}(model{{}})").format(option).replace("(, ", "(")
         for wrapper, hook in hooks.items()
-        if wrapper in senders
+        if wrapper in wrappers
     ]
-    if senders - hooks.keys():
-        lines.append(f'with qcomm.compress("{(fmt or _REGIONS).spec}"):')
+    if wrappers - hooks.keys():
+        lines.append(f'with qcomm.compress("{(fmt or _REGION_FORMAT).spec}"):')
     return list(dict.fromkeys(lines))
+
+
+def running_trainer(thread: int) -> str:
+    """The trainer that a thread is running: "transformers", "lightning", "accelerate" or "".
+
+    It only chooses the line of code that a profile suggests. Whether a trainer has been imported
+    would not tell, so this looks for its modules on the thread's stack.
+    """
+    innermost = sys._current_frames()[thread]  # noqa: SLF001
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(innermost)]
+    for prefix in _TRAINER_MODULES:
+        if any(f"{name}.".startswith(f"{prefix}.") for name in modules):
+            return prefix.partition(".")[0].removeprefix("pytorch_")
+    return ""
+
+
+def measure_link(device: torch.device) -> float:
+    """Measure the bytes per second that leave the slowest node. Every rank must call it."""
+    world: Any = dist.group.WORLD
+    if backend_name(world, device) == "none":  # the calls used a CPU group in a job on NCCL
+        device = torch.device("cuda", torch.cuda.current_device())
+    return lane_of([world], device).run(_probe)
+
+
+def _probe(network: Network) -> float:
+    route, nbytes, rates = network.route, _FIRST_PROBE_BYTES, list[float]()
+    while len(rates) < _PROBE_REPEATS:
+        share = nbytes // route.nodes // 16 * 16
+        outbox = torch.zeros(route.nodes, share, dtype=torch.uint8, device=network.device)
+        inbox = torch.zeros_like(outbox)
+        route.links[0].gather_ints(0)  # makes all ranks start together
+        start = time.perf_counter()
+        if route.across:
+            route.across.all_to_all(inbox, outbox).send().wait()
+        inbox[0, 0].item()  # waits for a GPU
+        seconds = max(route.links[0].gather_ints(round((time.perf_counter() - start) * 1e9))) / 1e9
+        if seconds >= _PROBE_SECONDS or nbytes == _MAX_PROBE_BYTES:
+            rates.append(route.places * (route.nodes - 1) * share / seconds)
+        else:
+            nbytes *= 2
+    return max(rates)

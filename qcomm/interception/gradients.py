@@ -13,19 +13,19 @@ from torch import Tensor, nn
 
 from qcomm import _torch
 from qcomm.comm.scope import Scope
-from qcomm.interception import patches, sources, wrappers
+from qcomm.interception import buckets, patches, sources
 from qcomm.interception.calls import Call, Piece
 from qcomm.training.gradient_sums import Gradients
 
 _modules: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _weights: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-# The parameters whose gradients lay in each piece of memory, when that was last looked up.
+# For each storage, the parameters whose gradients were in it at the latest search.
 _owners: weakref.WeakKeyDictionary[torch.UntypedStorage, list[weakref.ref[Tensor]]]
 _owners = weakref.WeakKeyDictionary()
 
 
-def known(now: Scope, call: Call, piece: Piece, is_activation: bool) -> Gradients | None:
-    """What is known of the gradients in one piece of a sum, unless it is not known to hold any."""
+def find(now: Scope, call: Call, piece: Piece, is_activation: bool) -> Gradients | None:
+    """Describe the gradients in one piece of a sum. None if it is not known to hold any."""
     (output, *_), inputs = piece
     source, first, parameter = sources.current(now), inputs[0], _torch.autograd.accumulating()
     if isinstance(source, Gradients):
@@ -34,30 +34,31 @@ def known(now: Scope, call: Call, piece: Piece, is_activation: bool) -> Gradient
     in_backward = source == sources.BACKWARD
     # Under `create_graph=True`, only the parameter shows that DDP's hook is running.
     may_be_bucket = call.collective == "all_reduce" and (in_backward or parameter is not None)
-    if may_be_bucket and (bucket := wrappers.ddp_bucket(first, call.group)):
+    if may_be_bucket and (bucket := buckets.ddp_bucket(first, call.group)):
         return bucket
     if not in_backward and is_activation:
         return None
     if len(inputs) > 1:
         is_known = in_backward or all(_in_memory(each) == Gradients() for each in inputs)
         return Gradients() if is_known else None
-    # Backward's matrices need no search, since their shapes say where their rows are.
+    # A matrix that backward sums needs no search, because its shape gives its rows.
     if (not in_backward or first.dim() == 1) and (found := _in_memory(first)):
         return found
     if not in_backward or first.untyped_storage() in _weights:
         return None
     starts = _torch.fsdp.flat_parameter_starts(parameter, first.numel())
-    return Gradients(exact=[_edge(each) for each in starts if 0 < each < first.numel()])
+    return Gradients(exact=[_boundary(each) for each in starts if 0 < each < first.numel()])
 
 
 def watch_modules() -> patches.Undo:
-    # torch warns that a compiled module shows itself to a global hook twice, which does no harm.
+    """Record each module that runs, and the storage of its weights."""
+    # torch warns that a global hook runs twice for a compiled module, which does no harm here.
     warnings.filterwarnings("ignore", r"Using `torch.compile\(module\)` when there are global hook")
-    return _torch.autograd.hook_every_module(_note)
+    return _torch.autograd.hook_every_module(_record_module)
 
 
 @_torch.c10d.never_traced
-def _note(module: nn.Module, inputs: object) -> None:
+def _record_module(module: nn.Module, inputs: object) -> None:
     if not torch.compiler.is_compiling() and module not in _modules:
         _modules.update(module.modules())
         for parameter in module.parameters():
@@ -68,7 +69,7 @@ def _note(module: nn.Module, inputs: object) -> None:
 
 
 def _in_memory(tensor: Tensor) -> Gradients | None:
-    """If gradients lie in its memory. Whatever else lies there stays exact."""
+    """Describe the gradients in a tensor's memory, if any. Its other values stay exact."""
     spans = _spans(tensor)
     if not spans:
         _owners.clear()
@@ -83,7 +84,7 @@ def _in_memory(tensor: Tensor) -> Gradients | None:
         if start > covered:
             exact.append(slice(covered, start))
         elif 0 < start == covered < extent:
-            exact.append(_edge(start))
+            exact.append(_boundary(start))
         covered = max(covered, stop)
     return Gradients(exact=tuple(exact)) if tensor.is_contiguous() or not exact else None
 
@@ -101,7 +102,7 @@ def _spans(tensor: Tensor) -> list[tuple[int, int]]:
 
 
 def _gradients_of(parameter: Tensor | None) -> Iterator[Tensor]:
-    """Megatron and Transformer Engine add a parameter's gradients up in its `main_grad`."""
+    """A parameter's `grad`, and the `main_grad` that Megatron and Transformer Engine keep."""
     if parameter is not None:
         for gradient in (parameter.grad, getattr(parameter, "main_grad", None)):
             if isinstance(gradient, Tensor):
@@ -109,12 +110,12 @@ def _gradients_of(parameter: Tensor | None) -> Iterator[Tensor]:
 
 
 def _extent(tensor: Tensor) -> int:
-    """The number of values from its first to its last in memory."""
+    """The number of values in memory from a tensor's first element to its last."""
     return 1 + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
 
 
-def _edge(start: int) -> slice:
+def _boundary(start: int) -> slice:
     """The last value of one parameter, and the first of the next."""
     return slice(start - 1, start + 1)

@@ -15,14 +15,15 @@ from qcomm.comm import private_groups
 from qcomm.comm.scope import Errand
 from qcomm.interception import algorithms
 from qcomm.interception.calls import Call
-from qcomm.interception.rules import Verdict
+from qcomm.interception.rules import Decision
 
+# The status of a call. COULD is for exact gradients that a hook or a region could compress.
 COMPRESSED, COULD, EXACT = "compressed", "could", "exact"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Members:
-    """A group. Those that are alike are one object, which is quick to hash."""
+class GroupInfo:
+    """A process group. A ledger makes one object for equal groups, and hashes it by identity."""
 
     name: str
     ranks: tuple[int, ...]
@@ -30,106 +31,112 @@ class Members:
 
 
 class Key(NamedTuple):
+    """What the calls in one row of a profile have in common."""
+
     collective: str
-    members: Members
+    group: GroupInfo
     dtype: torch.dtype | None
     status: str
-    detail: str  # who compresses it, who starts it if it could be, or else why it is exact
+    detail: str  # by status: what compresses the call, its wrapper if any, or why it stays exact
 
 
 @dataclasses.dataclass
 class Entry:
+    """The totals of the calls that share a `Key`."""
+
     calls: int = 0
-    values: int = 0  # of the whole tensors
-    # Bytes by global rank; and to the next rank of a ring, whose order depends on the nodes.
+    values: int = 0  # in the full-size tensors
+    # Bytes sent and received directly, by the peer's global rank.
     sent: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
     received: collections.Counter[int] = dataclasses.field(default_factory=collections.Counter)
-    rings: collections.Counter[Members] = dataclasses.field(default_factory=collections.Counter)
+    # Bytes sent to the next rank of each ring. Which rank that is depends on the nodes.
+    rings: collections.Counter[GroupInfo] = dataclasses.field(default_factory=collections.Counter)
 
 
 class Ledger:
-    """A `scope.Watcher`. `on_call` runs with each call that is not part of a job."""
+    """One rank's counts, as a `scope.Watcher`. `on_call` runs for each call and each job."""
 
     def __init__(self, on_call: Callable[[], None]) -> None:
         self.entries: dict[Key, Entry] = collections.defaultdict(Entry)
         self.lock = threading.Lock()
-        self.device = torch.device("cpu")  # or the accelerator, once a call has used one
+        self.device = torch.device("cpu")  # becomes the accelerator once a call uses one
         self._on_call = on_call
-        self._alike: dict[tuple[object, ...], Members] = {}
-        self._members: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, Members]]
-        self._members = weakref.WeakKeyDictionary()
+        self._interned: dict[tuple[object, ...], GroupInfo] = {}
+        self._by_group: weakref.WeakKeyDictionary[dist.ProcessGroup, dict[torch.device, GroupInfo]]
+        self._by_group = weakref.WeakKeyDictionary()
 
-    def saw(self, call: Call, verdict: Verdict) -> None:
+    def saw(self, call: Call, decision: Decision) -> None:
         whole = [tensor for piece in call.pieces for tensor in call.whole(piece)]
         if not whole or whole[0].is_meta or call.collective == "barrier":
             return
-        dtype, status, detail = whole[0].dtype, EXACT, verdict.reason
-        if verdict.gradients:
-            status, detail = COULD, verdict.gradients.wrapper
+        dtype, status, detail = whole[0].dtype, EXACT, decision.reason
+        if decision.gradients:
+            status, detail = COULD, decision.gradients.wrapper
         collective = "send" if call.collective == "recv" else call.collective
-        key = Key(collective, self._meet(call.group, whole[0].device), dtype, status, str(detail))
+        info = self._note_call(call.group, whole[0].device)
+        key = Key(collective, info, dtype, status, str(detail))
         with self.lock:
             self.entries[key].calls += call.collective != "recv"
             self.entries[key].values += sum(tensor.numel() for tensor in whole)
         self.add_bytes(key, call)
 
-    def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_OfJob":
+    def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_JobWatcher":
         if errand is None:
-            members = self._meet(group, self.device)
-            key = Key("set-up", members, None, EXACT, "qcomm's own checks")
+            info = self._note_call(group, self.device)
+            key = Key("set-up", info, None, EXACT, "qcomm's own checks")
         else:
-            members = self._meet(group, errand.tensor.device)
-            key = Key(errand.collective, members, errand.tensor.dtype, COMPRESSED, errand.how)
+            info = self._note_call(group, errand.tensor.device)
+            key = Key(errand.collective, info, errand.tensor.dtype, COMPRESSED, errand.how)
         with self.lock:
             self.entries[key].calls += 1
-        return _OfJob(self, key)
+        return _JobWatcher(self, key)
 
     def add_bytes(self, key: Key, call: Call) -> None:
         group = call.group
-        members = self._describe(group, call.whole(call.pieces[0])[0].device)
-        ring, direct = algorithms.bytes_sent(call, group.rank(), group.size(), members.backend)
+        info = self._describe(group, call.whole(call.pieces[0])[0].device)
+        ring, direct = algorithms.bytes_sent(call, group.rank(), group.size(), info.backend)
         with self.lock:
             entry = self.entries[key]
-            entry.rings[members] += ring
+            entry.rings[info] += ring
             for peer, nbytes in direct.items():
-                entry.sent[members.ranks[peer]] += nbytes
+                entry.sent[info.ranks[peer]] += nbytes
             if key.collective == "send" and call.collective == "recv" and call.peer is not None:
-                entry.received[members.ranks[call.peer]] += call.pieces[0][0][0].nbytes
+                entry.received[info.ranks[call.peer]] += call.pieces[0][0][0].nbytes
 
-    def _meet(self, group: dist.ProcessGroup, device: torch.device) -> Members:
+    def _note_call(self, group: dist.ProcessGroup, device: torch.device) -> GroupInfo:
         self._on_call()
         if device.type != "cpu":
             self.device = device
         return self._describe(group, device)
 
-    def _describe(self, group: dist.ProcessGroup, device: torch.device) -> Members:
-        by_device = self._members.setdefault(group, {})
+    def _describe(self, group: dist.ProcessGroup, device: torch.device) -> GroupInfo:
+        by_device = self._by_group.setdefault(group, {})
         if device not in by_device:
             backend = private_groups.backend_name(group, device)
-            if backend == "custom":  # such as qcomm's own
+            if backend == "custom":  # an unregistered group, such as qcomm's private ones
                 backend, ranks = group.name(), _ranks_of_unregistered(group, device)
             else:
                 ranks = dist.get_process_group_ranks(group)
             facts = group.group_desc, tuple(ranks), backend
-            by_device[device] = self._alike.setdefault(facts, Members(*facts))
+            by_device[device] = self._interned.setdefault(facts, GroupInfo(*facts))
         return by_device[device]
 
 
-class _OfJob(NamedTuple):
-    """Adds the bytes of every call to the job's own entry."""
+class _JobWatcher(NamedTuple):
+    """Adds the bytes of every call that one of qcomm's jobs makes to that job's entry."""
 
     ledger: Ledger
     key: Key
 
-    def saw(self, call: Call, verdict: Verdict) -> None:
+    def saw(self, call: Call, decision: Decision) -> None:
         self.ledger.add_bytes(self.key, call)
 
-    def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_OfJob":
+    def of_job(self, group: dist.ProcessGroup, errand: Errand | None) -> "_JobWatcher":
         return self
 
 
 def _ranks_of_unregistered(group: dist.ProcessGroup, device: torch.device) -> list[int]:
-    """If its back end does not list them, its bytes count as staying on this node."""
+    """The ranks that the backend lists. If it lists none, all bytes count as inside this node."""
     try:
         ranks = _torch.groups.backend_options(group, device).global_ranks_in_group
     except AttributeError:

@@ -2,27 +2,32 @@
 
 import collections
 import contextlib
-import inspect
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from qcomm._torch.c10d import never_traced
 
 Undo = Callable[[], object]
-# A function that makes a change and returns what undoes it, and then its arguments.
-Patch = tuple[Hashable, ...]
+# `(function, *arguments)`. The function makes a change and returns an `Undo`. Equal patches are
+# made once, and undone when their last user releases them.
+Patch = tuple[Any, ...]
 
 _lock = threading.RLock()
 _users: collections.Counter[Patch] = collections.Counter()
 _undo: dict[Patch, Undo] = {}
 
 
-def apply(patches: Sequence[Any]) -> None:
+def apply(patches: Sequence[Patch]) -> None:
+    """Apply all of the patches or, if one raises, none."""
     with _lock:
-        for patch in patches:
+        for index, patch in enumerate(patches):
             if patch not in _undo:
-                _undo[patch] = patch[0](*patch[1:])
+                try:
+                    _undo[patch] = patch[0](*patch[1:])
+                except BaseException:
+                    release(patches[:index])
+                    raise
             _users[patch] += 1
 
 
@@ -45,17 +50,14 @@ def applied(patches: Sequence[Patch]) -> Iterator[None]:
 
 
 def wrap(place: tuple[type, str], wrapper: Callable[..., Any]) -> Undo:
-    """Have a class's method run `wrapper(method, *arguments)`."""
+    """Make a method run `wrapper(method, *arguments)`. `place` is its defining class and name."""
     kind, name = place
-    stored = inspect.getattr_static(kind, name)
-    setattr(kind, name, _wrapped(stored, getattr(kind, name), wrapper))
-    return lambda: setattr(kind, name, stored)
+    stored, method = vars(kind)[name], getattr(kind, name)
 
-
-def _wrapped(stored: object, method: Callable[..., Any], wrapper: Callable[..., Any]) -> Any:
     def call(*arguments: Any, **options: Any) -> Any:
         return wrapper(method, *arguments, **options)
 
     never_traced(wrapper, callees=False)
     never_traced(call, callees=False)
-    return staticmethod(call) if isinstance(stored, staticmethod) else call
+    setattr(kind, name, staticmethod(call) if isinstance(stored, staticmethod) else call)
+    return lambda: setattr(kind, name, stored)

@@ -1,9 +1,8 @@
-"""`profile`: count a job's traffic while it runs as it would, and report on it."""
+"""`profile`: count a job's traffic without changing it, and report on it."""
 
 import math
 import threading
 import time
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,16 +11,13 @@ import torch.distributed as dist
 from qcomm._torch.c10d import never_traced
 from qcomm.collectives import arguments
 from qcomm.comm import scope
-from qcomm.comm.agreement import digest
 from qcomm.comm.scope import Scope
-from qcomm.comm.topology import node_name
 from qcomm.formats import Format
-from qcomm.interception import callers, dispatch, estimates, link_speed, patches, rules, summary
+from qcomm.interception import dispatch, estimates, patches, rules
 from qcomm.interception.estimates import Estimate
 from qcomm.interception.ledger import COMPRESSED, COULD, Ledger
-from qcomm.interception.meeting import Meeting
 from qcomm.interception.regions import refuse_in_compiled_code
-from qcomm.interception.summary import Node, Row
+from qcomm.interception.summary import Exchange, Node, Row
 from qcomm.metrics import text
 
 _NO_LINK = 1.0  # Gbit/s; any speed gives the same estimate where no byte leaves a node
@@ -29,15 +25,19 @@ _COLUMNS = ("collective", "group", "dtype", "calls", "bytes", "bytes_between_nod
 
 
 class Traffic:
-    """What `profile` returns. It has its results once the block has ended, the same on all ranks.
+    """What `profile` returns. Once the block has ended, it holds the same results on all ranks.
 
-    Its text is the table, and the estimate.
+    Printing it shows the table and the estimate.
     """
 
     def __init__(self, fmt: Format | None, gbits: float | None, show: bool) -> None:
         self._fmt, self._gbits, self._show = fmt, gbits, show
         self._ledger: Ledger | None = None
         self._nodes: list[Node] | None = None
+        self._measured_gbits: float | None = None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_measured_gbits": None, **state})  # release 1a8ee1b measured no link
 
     @never_traced
     def __enter__(self) -> "Traffic":
@@ -45,10 +45,10 @@ class Traffic:
         if self._ledger is not None:
             raise RuntimeError("this profile is running already; call qcomm.profile() again")
         patches.apply(dispatch.install())
-        self._meeting: Meeting | None = None
+        self._exchange: Exchange | None = None
         self._nodes, self._trainer, self._thread = None, "", threading.get_ident()
         self._ledger = Ledger(self._on_call)
-        self._greet()
+        self._open_exchange()
         outer = scope.current() or Scope()
         scope.replace(outer._replace(watchers=(*outer.watchers, self._ledger)))
         self._start = _clocks()
@@ -59,15 +59,16 @@ class Traffic:
         ledger, self._ledger, inner = self._ledger, None, scope.current() or Scope()
         scope.replace(inner._replace(watchers=tuple(w for w in inner.watchers if w is not ledger)))
         patches.release(dispatch.install())
-        if failure is None and ledger is not None:  # or else the other ranks may never come
+        if failure is None and ledger is not None:  # after an error, other ranks may never arrive
             self._nodes, self._device = self._add_up(ledger), ledger.device
-            self._speed = self._gbits or self._measure()
+            if self._gbits is None and estimates.reached_gbits(self._nodes):
+                self._measured_gbits = estimates.measure_link(self._device) * 8 / 1e9
             if self._show and (not dist.is_initialized() or dist.get_rank() == 0):
                 print(self, flush=True)
-        self._meeting = None
+        self._exchange = None
 
     def estimate(self, format: str | Format | None = None, gbits: float | None = None) -> Estimate:
-        """What compressing the gradients would save. It times the kernels, and sends nothing.
+        """Estimate the gain from compressing the gradients. This times kernels, and sends nothing.
 
         Args:
             format: None takes the hooks' default for DDP and FSDP2, and "rot8" for a region.
@@ -82,16 +83,18 @@ class Traffic:
             RuntimeError: the block has not ended, or it raised.
         """
         fmt, gbits, nodes = _checked_format(format), _checked_speed(gbits), self._results()
-        return estimates.estimate(nodes, fmt, gbits or self._speed, self._device, self._trainer)
+        return estimates.estimate(
+            nodes, fmt, gbits or self._link_gbits(), self._device, self._trainer
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """The table as plain Python values.
 
         Returns:
-            `seconds`; the `ranks`, `bytes`, `bytes_between_nodes` and `rows` of the node that sends
-            the most to others, and its `reached_gbits`; the first four for each of the `nodes`; and
-            a list of one in `estimates`. A row's `status` is "compressed", "could" or "exact", and
-            its `note` says by what, or why not.
+            A dict. `nodes` lists the `ranks`, `bytes`, `bytes_between_nodes` and `rows` of each
+            node. The top level repeats those keys for the node that sends the most to others, and
+            adds `seconds`, `reached_gbits` and `estimates`, a list of one. A row's `status` is
+            "compressed", "could" or "exact". Its `note` says what compresses it, or why not.
 
         Raises:
             RuntimeError: the block has not ended, or it raised.
@@ -125,9 +128,10 @@ class Traffic:
         title = f"Sent in {node.seconds:.3g} s by the {ranks} of {which}"
         lines = [title, "", *text.table(cells, figures=(3, 4, 5)), ""]
         if totals["bytes_between_nodes"]:
-            how = "was given as" if self._gbits else "was measured at"
+            how = "was measured at" if self._measured_gbits else "is taken to be"
+            how = "was given as" if self._gbits else how
             reached = f"The job reached {estimates.reached_gbits(self._nodes):.3g} Gbit/s"
-            lines.append(f"{reached} on average. The link {how} {self._speed:.3g}.")
+            lines.append(f"{reached} on average. The link {how} {self._link_gbits():.3g}.")
         rows = [row for row in node.rows if row.detail in (rules.UNKNOWN, rules.COMPILED)]
         if unknown := sum(row.bytes_between_nodes for row in rows):
             lines.append(
@@ -141,21 +145,18 @@ class Traffic:
             raise RuntimeError("the profile has no results yet; read it after its `with` block")
         return self._nodes
 
-    def _measure(self) -> float:
-        """The link's Gbit/s, which is at least what the job reached. One node has no such link."""
-        nodes = self._results()
-        if not estimates.reached_gbits(nodes):
-            return _NO_LINK
-        measured = link_speed.measure(self._device) * 8 / 1e9
-        return max(measured, estimates.reached_gbits(nodes)) / estimates.EFFICIENCY
+    def _link_gbits(self) -> float:
+        """The speed that was given, or else the one measured, but no less than the job reached."""
+        fastest = max(self._measured_gbits or 0, estimates.reached_gbits(self._results()))
+        return self._gbits or fastest / estimates.EFFICIENCY or _NO_LINK
 
     def _on_call(self) -> None:
-        self._greet()  # a trainer may have made the process group inside the block
-        self._trainer = self._trainer or callers.trainer(self._thread)
+        self._open_exchange()  # a trainer may have made the process group inside the block
+        self._trainer = self._trainer or estimates.running_trainer(self._thread)
 
-    def _greet(self) -> None:
-        if self._meeting is None and self._ledger is not None and dist.is_initialized():
-            self._meeting = Meeting(digest(node_name()))
+    def _open_exchange(self) -> None:
+        if self._exchange is None and self._ledger is not None and dist.is_initialized():
+            self._exchange = Exchange()
 
     def _add_up(self, ledger: Ledger) -> list[Node]:
         seconds, busy = (end - start for start, end in zip(self._start, _clocks(), strict=True))
@@ -167,12 +168,7 @@ class Traffic:
                     "up the ranks; end the block first"
                 )
             return [Node([0], seconds, idle, [])]
-        meeting, rank = self._meeting or Meeting(digest(node_name())), dist.get_rank()
-        nodes = meeting.greetings(list)
-        with ledger.lock:
-            rows = [summary.row(*item, rank, nodes) for item in ledger.entries.items()]
-        ours = Node([rank], seconds, idle, rows)
-        return _read(meeting.last_words(ours, lambda all: summary.by_node(_read(all), nodes)))
+        return (self._exchange or Exchange()).add_up(ledger, seconds, idle)
 
 
 def profile(
@@ -185,11 +181,11 @@ def profile(
 
     Args:
         format, gbits: for the printed estimate, as `Traffic.estimate` takes them. Without `gbits`,
-            it measures the link when the block ends, which takes a second or two.
+            the ranks measure the link when the block ends, which takes a second or two.
         show: whether rank 0 prints.
 
     Returns:
-        The traffic, which `with` gives too.
+        The `Traffic`, which is also the value of the `with` statement.
 
     Raises:
         TypeError: `gbits` is not a number, or `show` is not a bool.
@@ -218,14 +214,10 @@ def _checked_speed(gbits: float | None) -> float | None:
 
 
 def _clocks() -> tuple[float, float]:
-    """The time, once any GPU has caught up, and how long this thread has been computing."""
+    """Wait for any GPU, and return the wall time and this thread's CPU time."""
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
     return time.perf_counter(), time.thread_time()
-
-
-def _read(nodes: Sequence[Any]) -> list[Node]:
-    return [Node.of(each) for each in nodes]
 
 
 def _note(row: Row) -> str:

@@ -1,4 +1,4 @@
-"""`compress` and `exact`: regions that put a rule in the thread's scope."""
+"""`compress` and `exact`: context managers that add a `Rule` to the thread's scope."""
 
 import contextlib
 import threading
@@ -21,11 +21,11 @@ from qcomm.interception import layers as named_layers
 from qcomm.interception.rules import Rule
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_ALSO = (*rules.MOVES, "send")
+_ALSO = (*rules.COPIES, "send")
 
 
 class Region(contextlib.ContextDecorator):
-    """It can be entered again, nested, and shared by threads."""
+    """A context manager and decorator that can be entered again, nested, and shared by threads."""
 
     def __init__(self, rule: Rule) -> None:
         self._rule, self._is_used = rule, False
@@ -48,16 +48,16 @@ class Region(contextlib.ContextDecorator):
     def __exit__(self, failure: object, *_: object) -> None:
         rule, inner = self._rule, scope.current() or Scope()
         while failure and inner.visits and inner.visits[-1].layer in rule.layers:
-            named_layers.leave(inner)  # Ctrl-C runs no hook of a layer's
+            named_layers.leave(inner)  # KeyboardInterrupt skips a layer's forward hooks
             inner = scope.current() or Scope()
         others = list(inner.rules)
         with contextlib.suppress(ValueError):
             others.remove(rule)
         scope.replace(inner._replace(rules=tuple(others)))
         patches.release(rule.patches)
-        rule.latest.pop(threading.get_ident(), None)
-        if rule.fmt is not None and not (failure or rule.is_excused or rule in others):
-            rule.is_excused = True
+        rule.handles.pop(threading.get_ident(), None)
+        if rule.fmt is not None and rule.should_warn and not (failure or rule in others):
+            rule.should_warn = False
             warnings.warn(_why_nothing(rule, rule.fmt), RuntimeWarning, stacklevel=2)
 
     def __call__(self, function: _Function) -> _Function:
@@ -85,7 +85,10 @@ def _why_nothing(rule: Rule, fmt: Format) -> str:
 
 
 def refuse_in_compiled_code() -> None:
-    """The compiler would drop the region. Without `fullgraph`, it then runs that code eagerly."""
+    """Raise while Dynamo traces, because the compiled code would leave the region out.
+
+    Without `fullgraph`, Dynamo then runs the caller eagerly.
+    """
     if torch.compiler.is_compiling():
         raise RuntimeError(
             "a qcomm region cannot be entered inside compiled code; put it around the call"
@@ -101,18 +104,19 @@ def compress(
     also: Iterable[str] = (),
     min_numel: int = rules.MIN_NUMEL,
 ) -> Region:
-    """A region in which torch's own sums of gradients travel as `format`, whoever starts them.
+    """Return a region in which torch.distributed's sums of gradients travel as `format`.
 
     Enter it with `with`, on every rank and around forward and backward, or use it as a decorator.
-    Only gradients are rounded, and the activations of `layers`. Regions nest, and the innermost
-    that names a call's ranks decides. One that compresses nothing warns, and says why.
+    Only gradients and the activations of `layers` are quantized. Regions nest, and the innermost
+    that covers a call's group decides. A region that compresses nothing warns, and says why.
 
     Args:
-        group: a group, or a `DeviceMesh` for each of its groups. None is all groups.
-        layers: a module, or a list or dict of them. Inside each, sums of what it computes from its
-            first floating-point argument are rounded too.
-        also: "all_gather" or "all_to_all", to round those of the activations too. "send" is
-            accepted, and sends stay exact.
+        group: the process group to cover, or a `DeviceMesh` for each of its groups. None covers
+            all groups.
+        layers: a module, or a list or dict of them. Inside each, sums of the tensors computed from
+            its first floating-point argument are quantized too.
+        also: any of "all_gather" and "all_to_all", to quantize activations in those collectives
+            too. "send" is accepted, but sends stay exact.
         min_numel: a tensor with fewer values stays exact, except in an all-to-all.
 
     Returns:
@@ -122,7 +126,7 @@ def compress(
         TypeError: `group` is not a group or mesh, or another argument has the wrong type.
         ValueError: the format hides NaN or Inf, or is stochastic and there are `layers`; `also`
             names something else; `min_numel` is negative; or the ranks disagree.
-        NotImplementedError: a call's back end is neither gloo nor NCCL.
+        NotImplementedError: a call's backend is neither gloo nor NCCL.
         RuntimeError: it is entered inside compiled code, or `group` is given before there is a
             process group.
     """
@@ -143,9 +147,10 @@ def compress(
 
 @never_traced
 def exact() -> Region:
-    """A region in which no enclosing `compress` rounds anything. Every rank of a call is inside.
+    """Return a region in which no enclosing `compress` quantizes anything.
 
-    qcomm's hooks and its own collectives still compress.
+    Enter it on every rank that takes part in a call. qcomm's hooks and its own collectives still
+    compress.
 
     Returns:
         The region, which can be entered any number of times.
@@ -164,4 +169,4 @@ def _checked(also: Iterable[str]) -> tuple[str, ...]:
     for name in names:
         if name not in _ALSO:
             raise ValueError(f"also has {name!r}; use any of {_ALSO}. Sums need no naming")
-    return tuple(name for name in rules.MOVES if name in names)
+    return tuple(name for name in rules.COPIES if name in names)

@@ -1,4 +1,7 @@
-"""What a region compresses. It goes only by what all the ranks of a call share."""
+"""Decide which calls a region compresses.
+
+Every rank of a call must reach the same decision, so it uses only facts that they all share.
+"""
 
 import dataclasses
 from collections.abc import Collection, Sequence
@@ -18,10 +21,11 @@ from qcomm.interception.patches import Patch
 from qcomm.training.gradient_sums import Gradients
 
 SUMS = ("all_reduce", "reduce_scatter")
-MOVES = ("all_gather", "all_to_all")
-_ROUNDED = SUMS + MOVES
+COPIES = ("all_gather", "all_to_all")
+_COMPRESSIBLE = SUMS + COPIES
 MIN_NUMEL = 16384
 
+# Reasons for which a call stays exact, as a profile or a region's warning shows them.
 UNKNOWN = "not known to be a gradient, or an activation in a named layer"
 COMPILED = "in a backward pass that Inductor did not compile inside a region"
 _NEVER, _IN_EXACT = "this collective is never rounded", "inside exact()"
@@ -34,37 +38,38 @@ _SUM, _AVG = dist.ReduceOp.SUM.value, dist.ReduceOp.AVG.value
 
 @dataclasses.dataclass(eq=False)
 class Rule:
-    """The options of one region, and what has come of them."""
+    """The options and the state of one region."""
 
-    fmt: Format | None  # None is exact
-    groups: Collection[frozenset[int]] | None = None  # the ranks of each; None is all
+    fmt: Format | None  # None for `exact()`
+    groups: Collection[frozenset[int]] | None = None  # the ranks of each group; None for all groups
     layers: Collection[nn.Module] = ()
     collectives: Sequence[str] = ()
     min_numel: int = MIN_NUMEL
-    patches: Sequence[Patch] = ()  # that it needs
-    is_excused: bool = False  # from saying that it compressed nothing
-    reasons: set[str] = dataclasses.field(default_factory=set)  # for which it left calls exact
-    latest: dict[int, dist.Work] = dataclasses.field(default_factory=dict)  # handle, by thread
+    patches: Sequence[Patch] = ()  # applied while the region is active
+    should_warn: bool = True  # on exit, that the region has compressed nothing
+    reasons: set[str] = dataclasses.field(default_factory=set)  # why calls have stayed exact
+    # The handle of each thread's latest asynchronous call, which `box_work` needs kept alive.
+    handles: dict[int, dist.Work] = dataclasses.field(default_factory=dict)
 
 
-class Verdict(NamedTuple):
-    """On one piece of a call."""
+class Decision(NamedTuple):
+    """Whether one piece of a call is compressed."""
 
-    reason: str | None  # for which it stays exact, if it does
-    gradients: Gradients | None = None  # if it does, only where a region would compress them
+    reason: str | None  # why the piece stays exact; None if it is compressed
+    gradients: Gradients | None = None  # set if a region does, or could, compress it as gradients
 
 
-def deciding(rules: Sequence[Rule], call: Call) -> Rule | None:
-    """The innermost that names the call's ranks."""
+def innermost(rules: Sequence[Rule], call: Call) -> Rule | None:
+    """The rule of the innermost region that covers the call's group."""
     for rule in rules:
         if rule.groups is None or topology.ranks_of(call.group) in rule.groups:
             return rule
     return None
 
 
-def at_a_glance(rules: Sequence[Rule], op: Op, arguments: Sequence[Any]) -> str | None:
-    """A reason for which `judge` would leave a whole call exact, if one is quick to find."""
-    if op.collective not in _ROUNDED:
+def quick_reason(rules: Sequence[Rule], op: Op, arguments: Sequence[Any]) -> str | None:
+    """A reason for which `decide` would leave a whole call exact, if one is cheap to find."""
+    if op.collective not in _COMPRESSIBLE:
         return _NEVER
     if rules[0].fmt is None:
         return _IN_EXACT
@@ -73,57 +78,57 @@ def at_a_glance(rules: Sequence[Rule], op: Op, arguments: Sequence[Any]) -> str 
     return None
 
 
-def note(rules: Sequence[Rule], collective: str, reason: str) -> None:
+def record_reason(rules: Sequence[Rule], collective: str, reason: str) -> None:
     if collective != "barrier":
         for rule in rules:
             rule.reasons.add(reason)
 
 
-def judge(now: Scope, rule: Rule | None, call: Call, piece: Piece) -> Verdict:
-    """The quickest tests are first."""
-    if call.collective not in _ROUNDED:
-        return Verdict(_NEVER)
+def decide(now: Scope, rule: Rule | None, call: Call, piece: Piece) -> Decision:
+    """Decide for one piece. `rule` is None if no region covers it. Cheap tests come first."""
+    if call.collective not in _COMPRESSIBLE:
+        return Decision(_NEVER)
     if rule and rule.fmt is None:
-        return Verdict(_IN_EXACT)
-    if reason := _obstacle(call, piece, rule.min_numel if rule else MIN_NUMEL):
-        return Verdict(reason)
+        return Decision(_IN_EXACT)
+    if reason := _reason_in_any_format(call, piece, rule.min_numel if rule else MIN_NUMEL):
+        return Decision(reason)
     if rule and topology.was_found_inside_a_node(call.group):
-        return Verdict(_LOCAL)
+        return Decision(_LOCAL)
     is_activation = rule is not None and any(layer in rule.layers for layer in now.layers)
-    known = gradients.known(now, call, piece, is_activation) if call.collective in SUMS else None
+    known = gradients.find(now, call, piece, is_activation) if call.collective in SUMS else None
     if known is None and not is_activation:
         is_hidden = call.collective in SUMS and sources.current(now) == sources.COMPILED
-        return Verdict(COMPILED if is_hidden else UNKNOWN)
+        return Decision(COMPILED if is_hidden else UNKNOWN)
     if rule is None or rule.fmt is None:
-        return Verdict("no region names its group", known)
+        return Decision("no region names its group", known)
     if call.collective not in rule.collectives:
-        return Verdict(f'also= lacks "{call.collective}"')
+        return Decision(f'also= lacks "{call.collective}"')
 
     whole = call.whole(piece)
     if rule.fmt.bits_per_value >= _BITS[whole[0].dtype]:
-        return Verdict("the format is no smaller")
+        return Decision("the format is no smaller")
     if len(whole) > 1 and call.collective != "all_to_all":
         padded = len(whole) * rule.fmt.nbytes(max(each.numel() for each in whole))
         if padded >= sum(each.nbytes for each in whole):
-            return Verdict("padding its uneven parts would undo the saving")
+            return Decision("padding its uneven parts would undo the saving")
     private_groups.checked_backend(call.group, whole[0].device)
     if topology.is_inside_one_of_several_nodes(call.group, whole[0].device):
-        return Verdict(_LOCAL)
+        return Decision(_LOCAL)
     if known and whole[0].is_cuda and torch.cuda.is_current_stream_capturing():
         shards = sum(each.numel() for each in whole) // piece[0][0].numel()
         if len(whole) > 1 or not known.layout(whole[0], shards):
-            return Verdict("a CUDA graph cannot capture a sum of flat gradients")
-    return Verdict(None, known)
+            return Decision("a CUDA graph cannot capture a sum of flat gradients")
+    return Decision(None, known)
 
 
-def _obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
-    """What keeps a piece of a sum, a gather or an all-to-all exact, in any format."""
+def _reason_in_any_format(call: Call, piece: Piece, min_numel: int) -> str | None:
+    """Why a piece of a sum, all-gather or all-to-all must stay exact, whatever it holds."""
     whole = call.whole(piece)
     first = whole[0]
     if first.dtype not in _BITS:
         return "not fp32, bf16 or fp16"
     numel = first.numel() if len(whole) == 1 else sum(each.numel() for each in whole)
-    if numel < min_numel and call.collective != "all_to_all":  # whose sizes differ by rank
+    if numel < min_numel and call.collective != "all_to_all":  # its sizes differ by rank
         return _SMALL
     if call.collective in SUMS and _reduction(call) not in (_SUM, _AVG):
         return "neither SUM nor AVG"
@@ -132,9 +137,9 @@ def _obstacle(call: Call, piece: Piece, min_numel: int) -> str | None:
     group = call.group
     if group.size() == 1:
         return "a group of one rank"
-    if not (numel or call.collective == "all_to_all") or not _is_usual(call, piece, group):
-        return "empty, or of mixed dtypes or sizes"  # and then torch has the error to raise
-    if _torch.c10d.is_coalescing():
+    if not (numel or call.collective == "all_to_all") or not _is_well_formed(call, piece, group):
+        return "empty, or of mixed dtypes or sizes"  # torch raises any error that is due
+    if _torch.c10d.is_coalescing(group):
         return "inside a coalescing block"
     return None
 
@@ -147,7 +152,7 @@ def _reduction(call: Call) -> int:
     return _torch.c10d.unbox_reduction(call.boxed_reduction)
 
 
-def _is_usual(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:
+def _is_well_formed(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:
     outputs, inputs = piece
     first: Tensor = inputs[0]
     if any((t.dtype, t.device) != (first.dtype, first.device) for t in (*outputs, *inputs)):

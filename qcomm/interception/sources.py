@@ -1,8 +1,8 @@
-"""Tell who starts a collective: a backward pass, or anything else.
+"""Track the source of a collective: a backward pass, FSDP2, or anything else.
 
-Checkpointing repeats a forward pass during backward, and that is still a forward pass. Every kind
-of checkpointing does so under `torch.enable_grad`. torch's own kinds also repeat it in the scope
-that it first ran in, so that it is rounded alike both times.
+Checkpointing repeats a forward pass during backward, and the repeat counts as forward. It is
+recognized by `torch.enable_grad`, which every kind of checkpointing uses. With torch's own kinds,
+the repeat also runs in the scope of the first pass, so that both are quantized alike.
 """
 
 import contextlib
@@ -18,11 +18,12 @@ from qcomm.comm.scope import Scope
 from qcomm.interception import layers, patches
 
 BACKWARD, OTHER = "backward", "other"
-COMPILED = "a compiled backward pass"  # which may repeat forward's sums; see `compiled.py`
+# A compiled backward pass may repeat sums of forward's, so its sums need not be gradients.
+COMPILED = "a compiled backward pass"
 
 
 def current(now: Scope) -> Any:
-    """One of those three, or whatever else `named` was given."""
+    """The source of a call that starts now: one of the three above, or FSDP2's `Gradients`."""
     task = _torch.autograd.backward_pass()
     if now.source is not None and now.task == task:
         return now.source
@@ -31,8 +32,8 @@ def current(now: Scope) -> Any:
     return COMPILED if _torch.autograd.in_compiled_backward() else BACKWARD
 
 
-def named(source: Any, now: Scope | None) -> contextlib.AbstractContextManager[None]:
-    """Enter `now`, with `source` as the source of the calls."""
+def entered(source: Any, now: Scope | None) -> contextlib.AbstractContextManager[None]:
+    """Enter the scope `now`, and attribute its calls to `source`."""
     return scope.entered(now and now._replace(source=source, task=_torch.autograd.backward_pass()))
 
 
@@ -40,15 +41,16 @@ def named(source: Any, now: Scope | None) -> contextlib.AbstractContextManager[N
 def _resumed(source: Any, then: Scope | None) -> Iterator[None]:
     """Enter an earlier scope, whose regions may have ended since."""
     needed = [each for rule in (then.rules if then else ()) for each in rule.patches]
-    with patches.applied(needed), named(source, then):
+    with patches.applied(needed), entered(source, then):
         if then and then.visits:
-            with layers.following():
+            with layers.tracking():
                 yield
         else:
             yield
 
 
-def _carried(source: Any, then: Scope | None, function: Callable[..., Any]) -> Callable[..., Any]:
+def _bound(source: Any, then: Scope | None, function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, made to run in the scope `then` on whichever thread calls it."""
     return functools.partial(_call_resumed, source, then, function)
 
 
@@ -59,22 +61,22 @@ def _call_resumed(source: Any, then: Any, function: Any, /, *arguments: Any, **o
 
 
 def _add_callback(method: Callable[..., Any], future: Any, callback: Callable[..., Any]) -> Any:
-    """A callback may run on the caller's thread on one rank, and on the back end's on another."""
+    """Bind the scope, because the thread that runs a callback can differ between ranks."""
     now = scope.current()
-    return method(future, callback if now is None else _carried(current(now), now, callback))
+    return method(future, callback if now is None else _bound(current(now), now, callback))
 
 
 def _checkpoint(method: Callable[..., Any], frame: Any, *arguments: Any, **options: Any) -> None:
     method(frame, *arguments, **options)
     now = scope.current()
-    frame.recompute_fn = _carried(OTHER, now, frame.recompute_fn)
+    frame.recompute_fn = _bound(OTHER, now, frame.recompute_fn)
     for visit in now.visits if now else ():
         visit.has_checkpoint = True
 
 
 def _reentrant_checkpoint(method: Callable[..., Any], context: Any, *arguments: Any) -> Any:
     outputs = method(context, *arguments)
-    context.run_function = _carried(OTHER, scope.current(), context.run_function)
+    context.run_function = _bound(OTHER, scope.current(), context.run_function)
     return outputs
 
 
@@ -93,10 +95,11 @@ def _restore_grad(method: Callable[..., Any], manager: Any, *exception: object) 
     method(manager, *exception)
 
 
-PATCHES = [
-    *((patches.wrap, place, _add_callback) for place in _torch.c10d.CALLBACK_METHODS),
-    (patches.wrap, _torch.autograd.CHECKPOINT, _checkpoint),
-    (patches.wrap, _torch.autograd.REENTRANT_CHECKPOINT, _reentrant_checkpoint),
-    (patches.wrap, (torch.enable_grad, "__enter__"), _enable_grad),
-    (patches.wrap, (torch.enable_grad, "__exit__"), _restore_grad),
-]
+def needed_patches() -> list[patches.Patch]:
+    return [
+        *((patches.wrap, place, _add_callback) for place in _torch.c10d.callback_methods()),
+        (patches.wrap, _torch.autograd.checkpoint_method(), _checkpoint),
+        (patches.wrap, _torch.autograd.reentrant_checkpoint_method(), _reentrant_checkpoint),
+        (patches.wrap, (torch.enable_grad, "__enter__"), _enable_grad),
+        (patches.wrap, (torch.enable_grad, "__exit__"), _restore_grad),
+    ]

@@ -1,17 +1,30 @@
-"""Turn each rank's ledger into rows, once the nodes are known, and add those up by node."""
+"""Turn each rank's ledger into rows, and add the rows of all ranks up by node.
 
-from collections.abc import Sequence
+The ranks exchange them through the job's store, so a profile adds no call to any process group.
+Pickled profiles name `Row` and `Node`, so keep their module and their fields.
+"""
+
+import json
+import weakref
+from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any, NamedTuple
 
-from qcomm.comm.topology import least_share, ranks_by_node
-from qcomm.interception.ledger import COMPRESSED, COULD, Entry, Key, Members
+import torch.distributed as dist
+
+from qcomm.comm.agreement import digest
+from qcomm.comm.topology import least_share, node_name, ranks_by_node
+from qcomm.interception.ledger import COMPRESSED, COULD, Entry, GroupInfo, Key, Ledger
 from qcomm.metrics.text import counted
 
-_LABELS = 6  # the fields of a `Row` that tell it from others
+_LABELS = 6  # the number of leading fields that identify a `Row`
+_ENTRY_TIMEOUT = timedelta(seconds=30)  # for the other ranks to enter the profile
+
+_profile_counts: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
 
 class Row(NamedTuple):
-    """A rank's, or the sum of a node's."""
+    """One line of a profile's table, for one rank or summed over a node."""
 
     collective: str
     group: str
@@ -22,49 +35,100 @@ class Row(NamedTuple):
     calls: int  # on each rank
     bytes: int
     bytes_between_nodes: int
-    link_bytes: float  # what takes the link's time, since a pipeline's two ways take turns
-    link_values: float  # the same if qcomm compressed it, in values
+    link_bytes: float  # bytes that take the link's time; sends count both ways, as they take turns
+    link_values: float  # values that would cross the link if qcomm compressed the calls
     values: int  # on each rank
 
 
 class Node(NamedTuple):
+    """The traffic of one node, or of one rank before the ranks are added up."""
+
     ranks: list[int]
     seconds: float
-    idle_seconds: float  # at most so many went in waiting for the network
+    idle_seconds: float  # an upper bound on the time spent waiting for the network
     rows: list[Row]
 
-    @classmethod
-    def of(cls, fields: Sequence[Any]) -> "Node":
-        """From JSON, which has only lists."""
-        ranks, seconds, idle_seconds, rows = fields
-        return cls(ranks, seconds, idle_seconds, [Row(*row) for row in rows])
+
+class Exchange:
+    """The ranks' exchange for one profile. Every rank makes one on entry, which does not block."""
+
+    def __init__(self) -> None:
+        world: Any = dist.group.WORLD
+        count = _profile_counts[world] = _profile_counts.get(world, 0) + 1
+        self._store = dist.PrefixStore(f"qcomm/profile/{count}", world.get_group_store())
+        self._rank, self._ranks = world.rank(), world.size()
+        self._post("node", digest(node_name()))
+
+    def add_up(self, ledger: Ledger, seconds: float, idle_seconds: float) -> list[Node]:
+        """Wait for all ranks, and return each node's traffic. The busiest node comes first."""
+        self._check_that_all_entered()
+        nodes = self._combine("node", list)
+        with ledger.lock:
+            rows = [_row(*item, self._rank, nodes) for item in ledger.entries.items()]
+        self._post("rows", Node([self._rank], seconds, idle_seconds, rows))
+        summed = self._combine("rows", lambda ranks: _by_node(_from_json(ranks), nodes))
+        if self._store.add("done", 1) == self._ranks:  # the last rank leaves the store clean
+            for key in ("done", "node", "rows", *self._keys("node"), *self._keys("rows")):
+                self._store.delete_key(key)
+        return _from_json(summed)
+
+    def _check_that_all_entered(self) -> None:
+        keys = self._keys("node")
+        try:
+            self._store.wait(keys[:1] if self._rank else keys, _ENTRY_TIMEOUT)
+        except RuntimeError:
+            absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            raise RuntimeError(
+                f"ranks {absent[:8]} have not entered qcomm.profile(), which adds up the traffic "
+                "of all; enter it on every rank"
+            ) from None
+
+    def _post(self, topic: str, value: Any) -> None:
+        self._store.set(f"{topic} {self._rank}", json.dumps(value))
+
+    def _combine(self, topic: str, combine: Callable[[list[Any]], Any]) -> Any:
+        """Have rank 0 combine what all ranks have posted, and return the result on each."""
+        if self._rank == 0:
+            values = [json.loads(each) for each in self._store.multi_get(self._keys(topic))]
+            self._store.set(topic, json.dumps(combine(values)))
+        return json.loads(self._store.get(topic))
+
+    def _keys(self, topic: str) -> list[str]:
+        return [f"{topic} {rank}" for rank in range(self._ranks)]
 
 
-def row(key: Key, entry: Entry, rank: int, nodes: Sequence[int]) -> Row:
-    """`nodes` has the node of each rank in the job."""
+def _from_json(nodes: Sequence[Any]) -> list[Node]:
+    return [
+        Node(ranks, seconds, idle_seconds, [Row(*row) for row in rows])
+        for ranks, seconds, idle_seconds, rows in nodes
+    ]
 
-    def is_away(peer: int) -> bool:
+
+def _row(key: Key, entry: Entry, rank: int, nodes: Sequence[int]) -> Row:
+    """The row of one of this rank's entries. `nodes` has the node of each rank in the job."""
+
+    def is_remote(peer: int) -> bool:
         return nodes[peer] != nodes[rank]
 
-    size, grid = len(key.members.ranks), ranks_by_node([nodes[r] for r in key.members.ranks])
+    size, grid = len(key.group.ranks), ranks_by_node([nodes[r] for r in key.group.ranks])
     leaving = sum(n for ring, n in entry.rings.items() if _ring_leaves(ring, rank, nodes))
-    is_tree = (key.collective, key.members.backend, len(grid)) == ("all_reduce", "nccl", 2)
-    if is_tree and key.status != COMPRESSED:  # which sends the tensor once, and a ring nearly twice
+    is_tree = (key.collective, key.group.backend, len(grid)) == ("all_reduce", "nccl", 2)
+    if is_tree and key.status != COMPRESSED:  # a tree sends the tensor once, a ring nearly twice
         leaving = leaving * size // (2 * (size - 1))
-    leaving += sum(nbytes for peer, nbytes in entry.sent.items() if is_away(peer))
+    leaving += sum(nbytes for peer, nbytes in entry.sent.items() if is_remote(peer))
     link_bytes: float = leaving
     if key.collective == "send":
-        arriving = sum(nbytes for peer, nbytes in entry.received.items() if is_away(peer))
-        peers = set(filter(is_away, entry.sent | entry.received))
+        arriving = sum(nbytes for peer, nbytes in entry.received.items() if is_remote(peer))
+        peers = set(filter(is_remote, entry.sent | entry.received))
         link_bytes = (leaving + arriving) / max(1, len(peers))
 
     link_values = 0.0
     if key.status == COULD:
-        here = sum(not is_away(r) for r in key.members.ranks)
+        here = sum(not is_remote(r) for r in key.group.ranks)
         link_values = entry.values * least_share(key.collective, len(grid), here, size)
     return Row(
         collective=key.collective,
-        group=f"{_name(key.members)} on {counted(len(grid), 'node')}",
+        group=f"{_name(key.group)} on {counted(len(grid), 'node')}",
         dtype=str(key.dtype or "").removeprefix("torch."),
         status=key.status,
         detail=key.detail,
@@ -78,23 +142,23 @@ def row(key: Key, entry: Entry, rank: int, nodes: Sequence[int]) -> Row:
     )
 
 
-def _ring_leaves(ring: Members, rank: int, nodes: Sequence[int]) -> bool:
-    """Whether this rank's next is on another node. NCCL's rings leave each node only once."""
+def _ring_leaves(ring: GroupInfo, rank: int, nodes: Sequence[int]) -> bool:
+    """Whether the next rank of a ring is on another node. NCCL's rings leave each node once."""
     ranks = list(ring.ranks)
     if ring.backend != "gloo":
         ranks.sort(key=nodes.__getitem__)
     return nodes[ranks[(ranks.index(rank) + 1) % len(ranks)]] != nodes[rank]
 
 
-def _name(members: Members) -> str:
-    name = {"default_pg": "world", "undefined": ""}.get(members.name, members.name)
-    return f"{name}{': ' * bool(name)}{counted(len(members.ranks), 'rank')}"
+def _name(group: GroupInfo) -> str:
+    name = {"default_pg": "world", "undefined": ""}.get(group.name, group.name)
+    return f"{name}{': ' * bool(name)}{counted(len(group.ranks), 'rank')}"
 
 
-def by_node(ranks: Sequence[Node], nodes: Sequence[int]) -> list[Node]:
-    """From one for each rank. The node that sends the most to others is first."""
+def _by_node(ranks: Sequence[Node], nodes: Sequence[int]) -> list[Node]:
+    """Add up the ranks of each node, and put the node that sends the most to others first."""
     summed = [_add([ranks[rank] for rank in members]) for members in ranks_by_node(nodes)]
-    return sorted(summed, key=lambda node: _weight(node.rows), reverse=True)
+    return sorted(summed, key=lambda node: _sort_key(node.rows), reverse=True)
 
 
 def _add(ranks: Sequence[Node]) -> Node:
@@ -117,9 +181,9 @@ def _add(ranks: Sequence[Node]) -> Node:
         ranks=[each.ranks[0] for each in ranks],
         seconds=max(each.seconds for each in ranks),
         idle_seconds=min(each.idle_seconds for each in ranks),
-        rows=sorted(rows, key=lambda each: _weight([each]), reverse=True),
+        rows=sorted(rows, key=lambda each: _sort_key([each]), reverse=True),
     )
 
 
-def _weight(rows: Sequence[Row]) -> tuple[int, int]:
+def _sort_key(rows: Sequence[Row]) -> tuple[int, int]:
     return sum(each.bytes_between_nodes for each in rows), sum(each.bytes for each in rows)

@@ -19,7 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 import qcomm
 from qcomm.comm.gloo_link import GlooLink
 from qcomm.comm.link import all_gather_single, reduce_scatter_single
-from qcomm.interception import algorithms, estimates, meeting, rules
+from qcomm.interception import algorithms, estimates, rules, summary
 from qcomm.interception.calls import Call
 from qcomm.interception.summary import Node, Row
 from tests.integrations.models import batch, fsdp_mesh, mlp
@@ -171,21 +171,23 @@ def test_it_measures_the_link_that_it_is_not_given(ranks):
     assert estimate.lines == ("qcomm.compress_ddp(model)",)
 
 
-def _verdict(rank, world, dtype):
-    with qcomm.profile(show=False) as traffic:
-        dist.all_reduce(torch.ones(N, dtype=dtype))
+def _verdict(rank, world):
+    # Loopback is so fast that the link's probe grows to its limit.
+    small_probe = mock.patch.object(estimates, "_MAX_PROBE_BYTES", 1 << 20)
+    with small_probe, qcomm.profile(show=False) as traffic:
+        dist.all_reduce(torch.ones(N))
     return str(traffic).splitlines()[-1]
 
 
 @pytest.mark.parametrize(
-    ("layout", "dtype", "reason"),
+    ("layout", "reason"),
     [
-        ("aa", torch.float32, "Compression will not pay: no bytes leave a node."),
-        ("aabb", torch.float32, "More compression will not pay: no other gradients leave a node"),
+        ("aa", "Compression will not pay: no bytes leave a node."),
+        ("aabb", "More compression will not pay: no other gradients leave a node"),
     ],
 )
-def test_it_says_when_there_is_nothing_to_gain(ranks, layout, dtype, reason):
-    assert ranks(layout).run(_verdict, dtype)[0].startswith(reason)
+def test_it_says_when_there_is_nothing_to_gain(ranks, layout, reason):
+    assert ranks(layout).run(_verdict)[0].startswith(reason)
 
 
 @pytest.mark.parametrize(
@@ -228,8 +230,8 @@ def _growth(rank, world):
     with qcomm.profile(show=False) as traffic:
         before, after = calls(range(1, 50)), calls(range(50, 350))
     dist.barrier()
-    prefix = f"qcomm/profile/{meeting._meetings[dist.group.WORLD]}"
-    assert not any(store.check([f"{prefix}/{key}"]) for key in ("last", "last 0", "greeting 1"))
+    prefix = f"qcomm/profile/{summary._profile_counts[dist.group.WORLD]}"
+    assert not any(store.check([f"{prefix}/{key}"]) for key in ("rows", "rows 0", "node 1"))
     return [late - early for early, late in zip(before, after, strict=True)]
 
 
@@ -247,7 +249,7 @@ def _misuse(rank, world):
             traffic.__enter__()
         raise KeyError  # which waits for no other rank
     assert "no results" in str(traffic)
-    impatient = mock.patch.object(meeting, "PATIENCE", timedelta(seconds=0.2))
+    impatient = mock.patch.object(summary, "_ENTRY_TIMEOUT", timedelta(seconds=0.2))
     if rank == 0:
         with (
             impatient,

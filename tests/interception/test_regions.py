@@ -3,7 +3,6 @@
 import contextlib
 import threading
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from functools import partial
 from unittest import mock
@@ -15,7 +14,9 @@ import torch.distributed._functional_collectives as functional
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils import checkpoint
 
 import qcomm
 from qcomm.comm.link import all_gather_single, reduce_scatter_single
@@ -273,6 +274,20 @@ def test_asynchronous_calls_do_not_block_and_a_barrier_waits_for_them(ranks):
     ranks(2).run(_in_any_order)
 
 
+def _two_functional_calls(rank, world):
+    """torch's function names the op `all_to_all_single`, which is also a method of a group."""
+    x, group = data(world, world, N)[rank], dist.group.WORLD
+    with torch.inference_mode(), everything(), in_layer(x):
+        pending = [functional.all_to_all_single(x, None, None, group) for _ in range(2)]
+        dist.barrier()  # from here on, only C++ holds the first call's handle
+        assert_identical([each.wait() for each in pending])
+
+
+@pytest.mark.on_cpu
+def test_a_functional_call_can_be_waited_for_after_a_later_one(ranks):
+    ranks(2).run(_two_functional_calls, timeout=60)
+
+
 def _unusual_tensors(rank, world):
     parts = data(world, 128, 128)
     expected = all_reduced(parts, "int8")
@@ -286,6 +301,7 @@ def _unusual_tensors(rank, world):
             dist.all_reduce(inferred := parts[rank].clone(), async_op=True).wait()
         direct = dist.group.WORLD.allreduce([last := parts[rank].clone()])
         assert direct.result()[0] is last
+        assert direct.is_completed() or last.is_cuda
         poisoned = parts[rank].clone()
         poisoned[0, 0] = torch.inf if rank else 0
         dist.all_reduce(poisoned)
@@ -384,37 +400,73 @@ with region:  # with no process group, as a script on one process has it
     assert python("-c", script)[0].split() == ["False", "True"]
 
 
-def test_nothing_outlasts_the_last_region():
-    def patched():
-        classes = torch._C.Future, torch.enable_grad, DistributedDataParallel
-        hooks = torch.nn.modules.module._global_forward_pre_hooks, LAYER._forward_hooks
-        return [*(dict(vars(each)) for each in classes), *map(dict, hooks)]
-
-    before = patched()
+def test_a_region_without_collectives_says_so():
     with compressing_nothing(qcomm.compress("rot6")) as said:
-        with qcomm.profile(show=False):
-            pass
-        assert patched() != before
-    assert patched() == before
+        pass
     assert "None of torch's own collectives ran in it" in said[0]
 
 
-def test_a_call_at_the_top_of_a_script_adds_no_global(tmp_path):
+def _patched_in_torch():
+    classes = [
+        *(torch._C.Future, dist.ProcessGroup, torch.enable_grad),
+        *(checkpoint._CheckpointFrame, checkpoint.CheckpointFunction),
+        *(DistributedDataParallel, FSDPParamGroup),
+    ]
+    hooks = torch.nn.modules.module._global_forward_pre_hooks
+    return [*(dict(vars(each)) for each in classes), dict(hooks)]
+
+
+def _restored(rank, world):
+    before = _patched_in_torch()
+    assert not any("qcomm" in str(getattr(v, "__module__", "")) for d in before for v in d.values())
+    region, profile = qcomm.compress("rot6"), qcomm.profile(show=False, gbits=1)
+    for outer, inner in [(region, profile), (profile, region), (region, region)]:
+        with contextlib.suppress(KeyError), outer:
+            with inner:
+                assert is_rounded()
+            assert all(now != then for now, then in zip(_patched_in_torch(), before, strict=True))
+            raise KeyError
+        assert _patched_in_torch() == before
+
+    # A callback runs in its region even after that has ended, and so patches torch again.
+    future = torch.futures.Future()
+    with region:
+        inside = future.then(lambda _: _patched_in_torch())
+    future.set_result(None)
+    assert inside.wait() != before
+    assert _patched_in_torch() == before
+
+
+def test_torchs_classes_are_restored_after_the_last_region_or_profile(ranks):
+    ranks(2).run(_restored)
+
+
+def test_a_region_that_cannot_be_entered_leaves_torch_as_it_was():
+    before = _patched_in_torch()
+    with mock.patch.object(DistributedDataParallel, "_pre_forward"):
+        del DistributedDataParallel._pre_forward
+        with pytest.raises(KeyError, match="_pre_forward"), qcomm.compress("rot6"):
+            pass
+    assert _patched_in_torch() == before
+
+
+def test_a_rename_in_torch_does_not_break_the_import():
     script = """
-import sys, torch, torch.distributed as dist, qcomm
-dist.init_process_group("gloo", f"file://{sys.argv[1]}", rank=int(sys.argv[2]), world_size=2)
-layer, work = torch.nn.Linear(128, 128), None
-with qcomm.compress("rot6"):
-    layer(torch.ones(128)).sum().backward()
-    names = {*globals(), "names"}
-    work = dist.group.WORLD.allreduce([layer.weight.grad])
-work.wait()
-print(type(work).__module__, work.is_completed(), set(globals()) - names)
+import torch.utils.checkpoint
+for owner, name in [
+    (torch._C, "_get_obj_in_tls"),
+    (torch._C, "_is_key_in_tls"),
+    (torch._C, "_distributed_c10d"),
+    (torch._C._dynamo.eval_frame, "_FrameAction"),
+    (torch.library, "_register_effectful_op"),
+    (torch.utils.checkpoint, "_CheckpointFrame"),
+    (torch.utils._python_dispatch, "TorchDispatchMode"),
+]:
+    delattr(owner, name)
+torch.ops._c10d_functional = None
+import qcomm
 """
-    with ThreadPoolExecutor() as pool:
-        outputs = pool.map(lambda rank: python("-c", script, str(tmp_path / "store"), rank), "01")
-    for output, _ in outputs:
-        assert output.splitlines()[-1] == "qcomm.comm.lane True set()"
+    assert "may drop or reorder qcomm.all_to_all" in python("-c", script)[1]
 
 
 def _inside_a_node(rank, world):

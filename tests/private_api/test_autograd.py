@@ -1,6 +1,9 @@
-"""A test for each name in qcomm/_torch.autograd.py. If one fails, torch has changed there."""
+"""A test for each name in qcomm/_torch/autograd.py. If one fails, torch has changed its API."""
 
 import contextlib
+import sys
+import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -9,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from qcomm import _torch
-from tests.test_torch_private import public_names
+from tests.private_api.names import public_names
 
 
 def test_every_name_has_a_test():
@@ -20,54 +23,112 @@ def _leaf():
     return torch.ones(2, requires_grad=True)
 
 
-class Counting(_torch.autograd.DispatchMode):
-    calls = 0
+def _backward_with(hook):
+    """Run a backward pass that calls `hook(x)` before it gives `x` a gradient of 2."""
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda _: hook(x))
+    (2 * x).backward()
 
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls += 1
+
+def test_in_backward():
+    seen = [_torch.autograd.in_backward()]
+    _backward_with(lambda x: seen.append(_torch.autograd.in_backward()))
+    assert seen == [False, True]
+
+
+def test_backward_pass():
+    seen = []
+    for _ in range(2):
+        _backward_with(lambda x: seen.append(_torch.autograd.backward_pass()))
+    assert _torch.autograd.backward_pass() == -1 < seen[0] < seen[1]
+
+
+def test_after_backward():
+    seen = []
+    _backward_with(lambda x: _torch.autograd.after_backward(lambda: seen.append(x.grad.item())))
+    assert seen == [2]
+
+
+def test_thread_value():
+    def read(*_):
+        seen.append(_torch.autograd.thread_value("test"))
+
+    seen, y = [], _leaf().neg().neg()
+    y.grad_fn.register_prehook(lambda _: _torch.autograd.set_thread_value("test", 8))
+    y.grad_fn.register_hook(read)
+    y.grad_fn.next_functions[0][0].register_hook(read)
+    _torch.autograd.set_thread_value("test", 7)
+    y.sum().backward()
+    (other := threading.Thread(target=read)).start()
+    other.join()
+    _torch.autograd.set_thread_value("test", None)
+    read()
+    assert seen == [8, 7, None, None]
+
+
+def test_set_thread_value():
+    """torch holds one reference, though torch 2.11 does not take it by itself."""
+    _torch.autograd.set_thread_value("test", value := threading.Event())
+    box, control = torch._C._get_obj_in_tls("test"), []
+    assert sys.getrefcount(box) == sys.getrefcount(control) + 1
+    held = weakref.ref(value)
+    del value, box
+    assert held() is not None
+    _torch.autograd.set_thread_value("test", None)
+    assert held() is None
+
+
+def _recording_mode():
+    def record(mode, op, types, args=(), kwargs=None):
+        ops.append(op)
         return op(*args, **kwargs or {})
+
+    ops = []
+    return _torch.autograd.dispatch_mode(record), ops
 
 
 def test_push_mode():
-    """One that is pushed before a node lasts for that node alone."""
-    mode, y = Counting(), _leaf().neg().neg().neg()
+    """A mode that is pushed before a node lasts for that node alone."""
+    (mode, ops), y = _recording_mode(), _leaf().neg().neg().neg()
     y.grad_fn.register_prehook(lambda _: _torch.autograd.push_mode(mode))
     y.backward(torch.ones(2))
-    assert mode.calls == 1
+    assert ops == [torch.ops.aten.neg.default]
 
 
 def test_pop_mode():
-    mode, x = Counting(), torch.ones(1)
+    (mode, ops), x = _recording_mode(), torch.ones(1)
     _torch.autograd.push_mode(mode)
     x.neg()
     _torch.autograd.pop_mode()
     x.neg()
-    assert mode.calls == 1
+    assert ops == [torch.ops.aten.neg.default]
 
 
-test_DispatchMode = test_pop_mode
+test_dispatch_mode = test_pop_mode
 
 
-def test_CHECKPOINT():
+def test_checkpoint_method():
     def replacing(frame, *args):
         method(frame, *args)
         function = frame.recompute_fn
         frame.recompute_fn = lambda *inputs: (seen.append(1), function(*inputs))
 
-    method, seen = getattr(*_torch.autograd.CHECKPOINT), []
-    with mock.patch.object(*_torch.autograd.CHECKPOINT, replacing):
+    place = _torch.autograd.checkpoint_method()
+    method, seen = getattr(*place), []
+    with mock.patch.object(*place, replacing):
         checkpoint(torch.sin, _leaf(), use_reentrant=False).sum().backward()
     assert seen == [1]
 
 
-def test_REENTRANT_CHECKPOINT():
+def test_reentrant_checkpoint_method():
     def replacing(context, *args):
         outputs = method(context, *args)
         context.run_function = lambda x: 7 * x
         return outputs
 
-    method, x = getattr(*_torch.autograd.REENTRANT_CHECKPOINT), _leaf()
-    with mock.patch.object(*_torch.autograd.REENTRANT_CHECKPOINT, staticmethod(replacing)):
+    place = _torch.autograd.reentrant_checkpoint_method()
+    method, x = getattr(*place), _leaf()
+    with mock.patch.object(*place, staticmethod(replacing)):
         checkpoint(torch.sin, x, use_reentrant=True).sum().backward()
     assert x.grad.tolist() == [7, 7]
 
@@ -137,7 +198,7 @@ def test_hook_around():
 def test_edit_joint_graphs():
     def edit(graph):
         seen.append(sum(map(_torch.autograd.is_incoming_gradient, graph.nodes)))
-        raise KeyError  # which saves compiling the rest
+        raise KeyError  # saves compiling the rest
 
     seen, undo = [], _torch.autograd.edit_joint_graphs(edit, lambda: "never cached")
     with contextlib.suppress(Exception):

@@ -1,4 +1,4 @@
-"""A test for each name in qcomm/_torch.ddp.py. If one fails, torch has changed DDP there."""
+"""A test for each name in qcomm/_torch/ddp.py. If one fails, torch has changed DDP there."""
 
 import copy
 from unittest import mock
@@ -14,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from qcomm import _torch
-from tests.test_torch_private import public_names
+from tests.private_api.names import public_names
 
 
 def test_every_name_has_a_test():

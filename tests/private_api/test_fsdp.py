@@ -1,4 +1,4 @@
-"""A test for each name in qcomm/_torch.fsdp.py. If one fails, torch has changed FSDP2 there."""
+"""A test for each name in qcomm/_torch/fsdp.py. If one fails, torch has changed FSDP2 there."""
 
 import warnings
 from unittest import mock
@@ -10,7 +10,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 
 from qcomm import _torch
 from tests.integrations.models import fsdp_mesh
-from tests.test_torch_private import public_names
+from tests.private_api.names import public_names
 
 
 def test_every_name_has_a_test():

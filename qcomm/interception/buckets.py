@@ -1,6 +1,6 @@
 """Learn from DDP and FSDP2 which parameters lie where in the buffers that they sum.
 
-No hook is registered with a model, since DDP could never take it back.
+This wraps their methods instead of registering a communication hook, which DDP cannot remove.
 """
 
 import weakref
@@ -34,27 +34,30 @@ class _Bucket(NamedTuple):
 
 
 class _Buckets:
-    """Those of a DDP model with no communication hook. DDP sums them in order."""
+    """The buckets of a DDP model that has no communication hook, in the order of their sums."""
 
     def __init__(self, model: DistributedDataParallel) -> None:
         self.version, self.group = _torch.ddp.bucket_version(model), model.process_group
         self.all = [_bucket(each) for each in _torch.ddp.bucket_parameters(model)]
         self.parameters = {parameter for each in self.all for parameter in each.parameters}
-        self.coming: list[_Bucket] = []  # in this backward pass
+        self.pending: list[_Bucket] = []  # not yet summed in this backward pass
         self.accumulation = Accumulation(self._before_adding)
 
     def _before_adding(self) -> bool:
-        """The parameters' hooks stay between regions, and go in the first pass outside one."""
+        """Remove the parameters' hooks in the first backward pass outside a region.
+
+        They stay until then, so that a region around each step need not register them again.
+        """
         if not (scope.current() or Scope()).rules:
             self.accumulation.close()
             self.accumulation.syncs = True
         return False
 
     def take(self, tensor: Tensor) -> Gradients | None:
-        """If `tensor` is the next bucket. Some before it may have been too small, or skipped."""
-        for index, bucket in enumerate(self.coming):
+        """Match `tensor` with the next bucket of its size. Earlier ones may have stayed exact."""
+        for index, bucket in enumerate(self.pending):
             if tensor.shape == (bucket.numel,):
-                del self.coming[: index + 1]
+                del self.pending[: index + 1]
                 earlier = self.accumulation.take(bucket.parameters, tensor, packed=False)
                 held = Earlier(earlier, share=1 / self.group.size())
                 return Gradients(bucket.segments, held, wrapper=DDP)
@@ -66,16 +69,16 @@ _sharded: weakref.WeakKeyDictionary[Any, list[Segment]] = weakref.WeakKeyDiction
 
 
 def ddp_bucket(tensor: Tensor, group: dist.ProcessGroup) -> Gradients | None:
-    """What an all-reduce holds, if DDP has started it."""
+    """The layout of an all-reduce's tensor, if that is one of DDP's buckets."""
     parameter = _torch.autograd.accumulating()
     for buckets in list(_models.values()):
-        is_its_turn = parameter is None or parameter in buckets.parameters
-        if buckets.group is group and is_its_turn and (found := buckets.take(tensor)):
+        is_running = parameter is None or parameter in buckets.parameters
+        if buckets.group is group and is_running and (found := buckets.take(tensor)):
             return found
     return None
 
 
-def needed() -> list[patches.Patch]:
+def needed_patches() -> list[patches.Patch]:
     return [
         (patches.wrap, _torch.ddp.BEFORE_FORWARD, _before_forward),
         (patches.wrap, _torch.ddp.WITHOUT_DATA, _without_data),
@@ -87,13 +90,14 @@ def _before_forward(method: Callable[..., Any], model: Any, /, *args: Any, **kwa
     inputs = method(model, *args, **kwargs)
     if not torch.compiler.is_compiling() and torch.is_grad_enabled() and (now := scope.current()):
         for rule in now.rules:
-            rule.is_excused |= not model.require_backward_grad_sync
+            if not model.require_backward_grad_sync:  # nothing is sent under `no_sync`
+                rule.should_warn = False
         known = _models.get(model)
         if known and known.version != _torch.ddp.bucket_version(model):
             _models.pop(model).accumulation.close()
         if buckets := _expect(model, model.require_backward_grad_sync):
             accumulation = buckets.accumulation
-            if accumulation.syncs:  # the last pass has ended its sum
+            if accumulation.syncs:  # the previous pass has reduced what was accumulated
                 accumulation.forget()
             accumulation.syncs = model.require_backward_grad_sync
             if now.rules:
@@ -108,17 +112,18 @@ def _without_data(method: Callable[..., Any], model: DistributedDataParallel) ->
     if known := _models.pop(model, None):
         known.accumulation.close()
     _expect(model, syncs=True)
-    with sources.named(sources.BACKWARD, scope.current()):
+    with sources.entered(sources.BACKWARD, scope.current()):
         method(model)
 
 
 def _expect(model: DistributedDataParallel, syncs: bool) -> _Buckets | None:
+    """Prepare for a backward pass of the model. Return None if its buckets are not known."""
     if _torch.ddp.hook_states(model) or not _torch.ddp.has_buckets(model):
         return None
     if model not in _models:
         _models[model] = _Buckets(model)
     buckets = _models[model]
-    buckets.coming = list(buckets.all) if syncs else []
+    buckets.pending = list(buckets.all) if syncs else []
     return buckets
 
 
@@ -129,6 +134,7 @@ def _bucket(parameters: Sequence[Tensor]) -> _Bucket:
 
 
 def _post_backward(method: Callable[..., Any], record: Any, *args: Any) -> None:
+    """Run FSDP2's reduction of one parameter group, with its layout as the calls' source."""
     now = None if torch.compiler.is_compiling() else scope.current()
     if now is None:
         return method(record, *args)
@@ -136,5 +142,5 @@ def _post_backward(method: Callable[..., Any], record: Any, *args: Any) -> None:
         group = _torch.fsdp.ShardedGroup(record, None)
         _sharded[record] = segments_of(group, [f"#{index}" for index in range(len(group.cuts))])
     segments = [_sharded[record][index] for index in _torch.fsdp.about_to_reduce(record)]
-    with sources.named(Gradients(segments, wrapper=FSDP2), now):
+    with sources.entered(Gradients(segments, wrapper=FSDP2), now):
         return method(record, *args)

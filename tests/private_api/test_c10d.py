@@ -1,10 +1,11 @@
-"""A test for each name in qcomm/_torch.c10d.py. If one fails, torch has changed its private API.
+"""A test for each name in qcomm/_torch/c10d.py. If one fails, torch has changed its private API.
 
-Those that change torch for good run on ranks.
+Tests that change torch for the rest of the process run on ranks.
 """
 
 import gc
-import sys
+import threading
+import types
 import weakref
 from unittest import mock
 
@@ -15,7 +16,7 @@ import torch.distributed._functional_collectives as functional
 from torch.futures import Future
 
 from qcomm import _torch
-from tests.test_torch_private import public_names
+from tests.private_api.names import public_names
 
 
 def test_every_name_has_a_test():
@@ -42,13 +43,20 @@ _answers = []  # what the op returns in place of torch's Work, if anything
 _seen = []
 
 
+def _as_qcomms(function):
+    """A copy of a function, whose frame `box_work` takes for qcomm's own."""
+    namespace = {**function.__globals__, "__name__": "qcomm.test"}
+    return types.FunctionType(function.__code__, namespace, closure=function.__closure__)
+
+
 def _intercepted(rank, world):
-    def make_kernel(torchs, below):
+    def make_kernel(original, below):
+        @_as_qcomms
         def kernel(keys, *arguments):
             _seen.append((arguments[1], arguments[2]))
             if _answers:
                 return arguments[0], _answers.pop()()
-            return torchs(keys & below, *arguments)
+            return original(keys & below, *arguments)
 
         return kernel
 
@@ -78,23 +86,23 @@ def test_unbox_reduction(intercepted):
 
 
 def _boxed(rank, world):
-    x, made, latest = torch.ones(1), [], {}
+    x, made, held = torch.ones(1), [], {}
 
+    @_as_qcomms
     def new():
         made.append(weakref.ref(work := Handle()))
-        frames = [sys._getframe(2)]  # the kernel's caller, which a mock would keep
-        with mock.patch.object(_torch.c10d, "caller", frames.pop):
-            return _torch.c10d.box_work(work, latest)
+        return _torch.c10d.box_work(work, held)
 
-    _answers.extend([_torch.c10d.finished_work, new, new])
+    _answers.extend([_torch.c10d.finished_work, new, new, new])
     assert type(dist.all_reduce(x, async_op=True)) is Handle
-    pending = functional.all_reduce(x, "sum", dist.group.WORLD)  # whose Work only C++ holds
+    assert type(dist.group.WORLD.allreduce([x])) is Handle
+    pending = functional.all_reduce(x, "sum", dist.group.WORLD)  # only C++ holds its Work
+    assert [each() is not None for each in made] == [False, True, True]
+    held.clear()
     gc.collect()
+    assert [each() is not None for each in made] == [False, False, True]
     with pytest.raises(KeyError, match="ours"):
         pending.wait()
-    assert made[0]() is not None
-    latest.clear()
-    assert made[0]() is None
     return dist.all_reduce(x, async_op=True).is_completed()
 
 
@@ -115,10 +123,6 @@ def test_future_for_cpp():
     assert _torch.c10d.future_for_cpp(work := Handle()) is work.future
     with pytest.raises(RuntimeError, match="ours"):  # and not the KeyError that Python unwraps
         _torch.c10d.future_for_cpp(Handle(KeyError("ours"))).wait()
-
-
-def test_caller():
-    assert _torch.c10d.caller() is sys._getframe()
 
 
 def test_never_traced():
@@ -168,8 +172,8 @@ def test_keep_in_order():
     assert len(calls) == 1
 
 
-def test_CALLBACK_METHODS():
-    for kind, name in _torch.c10d.CALLBACK_METHODS:
+def test_callback_methods():
+    for kind, name in _torch.c10d.callback_methods():
         with mock.patch.object(kind, name) as method:
             getattr(Future(), name)(print)
         method.assert_called_once_with(print)
@@ -180,14 +184,14 @@ def _functional(rank, world):
     options = ["sum"], ["sum", 2], [2], [[1, 1], [1, 1]]
     ops = _torch.c10d.functional_collectives()
     results = [op(x, *each, name) for op, each in zip(ops, options, strict=True)]
-    return [_torch.c10d.waited(each).tolist() for each in results]
+    return [_torch.c10d.wait_op()(each).tolist() for each in results]
 
 
 def test_functional_collectives(ranks):
     assert ranks(2).run(_functional)[0] == [[3, 10], [3], [1, 5, 2, 5], [1, 2]]
 
 
-test_waited = test_functional_collectives
+test_wait_op = test_functional_collectives
 
 
 def test_arguments_of():
@@ -196,18 +200,49 @@ def test_arguments_of():
 
 
 def _watched(rank, world):
-    """Only NCCL coalesces, and tests/streams has that."""
-    methods = dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing
-    _torch.c10d.watch_coalescing()
-    assert (dist.ProcessGroup._start_coalescing, dist.ProcessGroup._end_coalescing) != methods
-    with pytest.raises(RuntimeError, match="oalescing"):
+    before = dict(vars(dist.ProcessGroup))
+    undo = _torch.c10d.watch_coalescing()
+    assert dict(vars(dist.ProcessGroup)) != before
+    with pytest.raises(RuntimeError, match="oalescing"):  # torch's own method has run, on gloo
         dist.group.WORLD._start_coalescing(torch.device("cpu"))
-    return _torch.c10d.is_coalescing()
+    assert not _torch.c10d.is_coalescing()
+    undo()
+    assert dict(vars(dist.ProcessGroup)) == before
 
 
 def test_watch_coalescing(ranks):
-    assert ranks(1).run(_watched) == [False]
+    ranks(1).run(_watched)
 
 
-def test_is_coalescing():
-    assert not _torch.c10d.is_coalescing()
+def _in_blocks(rank, world):
+    """Gloo cannot coalesce, so both ends of a block are stubs. tests/streams has NCCL's."""
+
+    def read(group=None):
+        seen.append(_torch.c10d.is_coalescing(group))
+
+    def block():
+        return dist._coalescing_manager(device=torch.device("cpu"))
+
+    stubs = dict.fromkeys(["_start_coalescing", "_end_coalescing"], lambda *_: mock.Mock())
+    seen, other_group = [], dist.new_group()
+    with mock.patch.multiple(dist.ProcessGroup, **stubs):
+        undo = _torch.c10d.watch_coalescing()
+        with block():
+            read()
+            (thread := threading.Thread(target=read)).start()
+            thread.join()
+        read()
+        with block():  # it ends after the watch does
+            undo()
+        read()
+        with block():  # it begins before the watch does
+            undo = _torch.c10d.watch_coalescing()
+            read(dist.group.WORLD)
+            read(other_group)
+        read(dist.group.WORLD)
+        undo()
+    return seen
+
+
+def test_is_coalescing(ranks):
+    assert ranks(1).run(_in_blocks) == [[True, False, False, False, True, False, False]]
