@@ -1,6 +1,8 @@
-"""A test for each name in qcomm/_torch.ddp.py. If one fails, torch has changed DDP there."""
+"""A test for each name in qcomm/_torch/ddp.py. If one fails, torch has changed DDP there."""
 
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -14,7 +16,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 from qcomm import _torch
-from tests.test_torch_private import public_names
+from tests.private_api.names import public_names
 
 
 def test_every_name_has_a_test():
@@ -32,6 +34,27 @@ def _hooked(rank, world, function):
 
 def test_hook_states(ranks):
     assert ranks(1).run(_hooked, _torch.ddp.hook_states) == [([], ["state"], ["state"], False)]
+
+
+def _recorded(rank, world):
+    plain, hooked = DDP(nn.Linear(2, 2)), DDP(nn.Linear(2, 2))
+    register = hooked.register_comm_hook  # looked up before the wrapping, as in a one-line call
+    _torch.ddp.record_hooked_models()
+    register("state", fp16_compress_hook)
+    with pytest.raises(TypeError, match="callable"):  # torch's own check still runs
+        plain.register_comm_hook("state", None)
+    found = [model in _torch.ddp.hooked_models() for model in (plain, hooked)]
+    dropped = weakref.ref(hooked)
+    del hooked, register
+    gc.collect()
+    return found, dropped()
+
+
+def test_record_hooked_models(ranks):
+    assert ranks(1).run(_recorded) == [([False, True], None)]
+
+
+test_hooked_models = test_record_hooked_models
 
 
 def test_hook_name(ranks):
