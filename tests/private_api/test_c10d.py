@@ -85,7 +85,8 @@ def _boxed(rank, world):
         return _torch.c10d.box_work(work)
 
     _answers.extend([_torch.c10d.finished_work, new, new])
-    assert type(holder := dist.all_reduce(x, async_op=True)) is dist.Work
+    holder = dist.all_reduce(x, async_op=True)
+    assert type(holder) is dist.Work
     pending = functional.all_reduce(x, "sum", dist.group.WORLD)  # only C++ holds its Work
     gc.collect()
     for handle in (holder, pending):
@@ -109,7 +110,8 @@ def _own_work(rank, world):
         assert dist.all_reduce(x, async_op=True) is handles[0]
         method = dist.group.WORLD.allreduce
         assert method([x]) is handles[1]
-        assert type(torchs := method([x])) is dist.Work
+        torchs = method([x])
+        assert type(torchs) is dist.Work
         torchs.wait()
 
         class Bare(dist.ProcessGroup):
