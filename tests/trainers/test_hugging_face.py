@@ -252,7 +252,7 @@ def _sharded_by_accelerate(rank, world, folder):
 def test_trainer_under_fsdp2(ranks, tmp_path):
     pool = ranks(2)
     pool.run(_sharded_by_accelerate, tmp_path)
-    pool.usable = False  # since Accelerate's state is the process's
+    pool.close()  # Accelerate's FSDP state is global, and would reach the next test
 
 
 def test_one_process_trains_unchanged(tmp_path):
