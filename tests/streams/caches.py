@@ -1,6 +1,7 @@
-"""Make a later call start afresh."""
+"""Empty qcomm's and Triton's caches, so that the next call behaves like a first call."""
 
 import functools
+import importlib
 import sys
 
 from qcomm.norm import plans
@@ -9,7 +10,7 @@ from qcomm.norm import plans
 def forget_launches():
     """Empty the caches of launches and plans: those of `functools`, and private dictionaries."""
     plans.kept.clear()
-    for name, value in _globals("eager", "functional", "norm", "triton"):
+    for name, value in _globals("codec.launches", "codec.functional", "norm", "triton"):
         if isinstance(value, functools._lru_cache_wrapper):
             value.cache_clear()
         elif isinstance(value, dict) and name[0] == "_" and name[1:2].islower():
@@ -17,7 +18,7 @@ def forget_launches():
 
 
 def forget_kernels():
-    """Triton must then load each kernel again, from its cache on disk."""
+    """Make Triton load each kernel again, from its cache on disk."""
     from triton.runtime.jit import JITFunction
 
     forget_launches()
@@ -27,6 +28,8 @@ def forget_kernels():
 
 
 def _globals(*places):
+    """Yield (name, value) from these modules and packages of qcomm, which must exist."""
+    prefixes = tuple(importlib.import_module(f"qcomm.{place}").__name__ for place in places)
     for name, module in list(sys.modules.items()):
-        if name.startswith(tuple(f"qcomm.{place}" for place in places)):
+        if name.startswith(prefixes):
             yield from vars(module).items()
