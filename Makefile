@@ -1,15 +1,23 @@
-# All targets but gpu-report make the virtual environment and install what they need.
+# All targets but gpu-report make a virtual environment and install what they need.
 PYTHON ?= python3
 VENV ?= .venv
+CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint api-docs gpu-report
+# The tests start hundreds of processes. Without cached bytecode, each would compile the sources.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-streams lint api-docs gpu-report
 
 demo: $(VENV)/.project
 	$(BIN)/python -m qcomm demo $(ARGS)
 
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# The stream tests run a CUDA 13 build of torch over stubs, so they need a C compiler and no GPU.
+test-streams: $(CUDA_VENV)/.streams
+	$(CUDA_VENV)/bin/python -m pytest --fail-on-skip tests/streams $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -19,7 +27,7 @@ lint: $(VENV)/.dev
 api-docs: $(VENV)/.dev
 	$(BIN)/python -m tests.api_reference
 
-# This one uses the torch, Triton and pytest that the machine already has.
+# The report uses the torch, Triton and pytest that the machine already has.
 gpu-report:
 	$(PYTHON) -m benchmarks.gpu_report $(ARGS)
 
@@ -32,4 +40,11 @@ $(VENV)/.project: pyproject.toml
 $(VENV)/.dev: $(VENV)/.project requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --requirement requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
+	touch $@
+
+# PyPI's torch is a CUDA 13 build, and needs its NVIDIA libraries to import: about 5 GB in all.
+$(CUDA_VENV)/.streams:
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile --no-cache-dir \
+		torch==2.14.1 numpy pytest pytest-timeout
 	touch $@
