@@ -43,8 +43,8 @@ SECTIONS = [
     ),
     ("Regions", "regions.md", ["interception.regions"]),
     ("The profile", "profile.md", ["interception.profiles", "interception"]),
-    ("Collectives", "collectives.md", ["collectives.api", "collectives"]),
-    ("Formats", "formats.md", ["functional", "formats.registry", "formats", "backends"]),
+    ("Collectives", "collectives.md", ["distributed.api", "distributed", "training"]),
+    ("Formats", "formats.md", ["codec.functional", "formats.registry", "formats", "codec"]),
     ("Measuring the error", "measuring-error.md", ["metrics.measure", "metrics"]),
     ("Norms", "norms.md", ["norm"]),
     (
@@ -87,7 +87,7 @@ neither place may change in any release.
 
 
 def public():
-    """{object: all the paths that it is public under}."""
+    """Map each public object to all the dotted paths that export it."""
     paths = {}
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
@@ -97,7 +97,7 @@ def public():
 
 
 def members(kind):
-    """{name: function or property} of the public ones that qcomm defines for a class."""
+    """Return the public methods and properties that qcomm defines for a class, by name."""
     if not inspect.isclass(kind) or issubclass(kind, nn.Module):
         return {}
     skipped = INTERNAL.get(kind.__name__, set()) | set(_terms(_sections(kind)["Attributes"]))
@@ -112,7 +112,7 @@ def members(kind):
 
 
 def exceptions(value):
-    """The names of those that a docstring promises."""
+    """Return the names of the exceptions under a docstring's `Raises:`."""
     return set(_terms(_sections(value)["Raises"]))
 
 
@@ -136,7 +136,7 @@ def _place_in_source(value):
 
 @functools.cache
 def _definitions():
-    """The module and line that define each object, by its id. `__module__` is its released one."""
+    """Map each object's id to the module and line that define it."""
     modules = {name: module for name, module in sys.modules.items() if name.startswith("qcomm.")}
     return {
         id(getattr(module, node.name)): (name, node.lineno)
@@ -147,7 +147,7 @@ def _definitions():
 
 
 def _entry(value, paths, shown):
-    """`shown` is the class under which each inherited member has been described."""
+    """Yield one object's paragraphs. `shown` maps each member to the class that described it."""
     yield f"### `{paths[0]}`"
     if inspect.isclass(value) and issubclass(value, nn.Module):
         yield f"It takes the arguments of `torch.nn.{value.__name__}`."

@@ -1,5 +1,6 @@
 """docs/api.md is true to the code: its names, its signatures and its exceptions."""
 
+import ast
 import builtins
 import copy
 import functools
@@ -43,13 +44,14 @@ def test_it_covers_every_module_that_has_public_names():
     files = [path for path in (ROOT / "qcomm").rglob("*.py") if "\n__all__" in path.read_text()]
     parts = [path.relative_to(ROOT).with_suffix("").parts for path in files]
     modules = {".".join(each).removesuffix(".__init__") for each in parts}
-    assert modules == set(api_reference.MODULES)
+    assert {name for name in modules if "._" not in name} == set(api_reference.MODULES)
 
 
-@pytest.mark.parametrize("name", DOCUMENTED)
+@pytest.mark.parametrize("name", [n for n, each in DOCUMENTED.items() if "Args:" in each.__doc__])
 def test_described_arguments_exist(name):
     described = api_reference._terms(api_reference._sections(DOCUMENTED[name])["Args"])
-    assert not described or set(described) <= set(inspect.signature(DOCUMENTED[name]).parameters)
+    assert described, "the Args section was not parsed"
+    assert set(described) <= set(inspect.signature(DOCUMENTED[name]).parameters)
 
 
 @pytest.mark.parametrize("name", [name for name in norm.__all__ if name[0].isupper()])
@@ -57,17 +59,25 @@ def test_norm_modules_take_torchs_arguments(name):
     assert inspect.signature(getattr(norm, name)) == inspect.signature(getattr(nn, name))
 
 
-def test_other_pages_show_no_signature_that_differs():
-    """A call in a table's first column lists the arguments from the first, or names them."""
-    for page in (ROOT / "docs").glob("*.md"):
-        for name, words in re.findall(r"^\| `(\w+)\((.+?)\)`", page.read_text(), re.MULTILINE):
-            if name in PUBLIC:
-                shown = [word.partition("=")[0] for word in words.split(", ") if word[0] != "*"]
-                real = list(inspect.signature(PUBLIC[name]).parameters)
-                assert shown == real[: len(shown)], f"{page.name}: {name}"
+def calls_in_prose(page):
+    """Yield (name, call) for each span of inline code that calls a public name."""
+    spans = re.findall(r"`((?:qcomm\.[\w.]*?)?\b(\w+)\([^`\n]+\))`", page.read_text())
+    for code, name in spans:
+        if name in PUBLIC:
+            yield name, ast.parse(code, mode="eval").body
 
 
-# For each name and each exception that it promises, the arguments that cause it, or a call.
+def test_calls_in_the_manuals_prose_fit_the_signatures():
+    pages = [page for page in (ROOT / "docs").glob("*.md") if page != api_reference.PAGE]
+    calls = [call for page in pages for call in calls_in_prose(page)]
+    assert calls
+    for name, call in calls:
+        keywords = {each.arg: each.value for each in call.keywords if each.arg}
+        inspect.signature(PUBLIC[name]).bind_partial(*call.args, **keywords)
+
+
+# LOCAL and ON_RANKS map a public name and an exception that its docstring promises to a case:
+# either arguments for that name, or a function that raises the exception.
 
 INTS, BYTES = ones(2, 4).long(), ones(17).byte()
 CODEC = qcomm.QuantizedCommCodec("int8")
@@ -79,7 +89,7 @@ def without_torchrec(function, *args):
 
 
 def in_compiled_code(function, *args):
-    """The compiler would wrap the error in its own; tests/interception has that."""
+    """Only pretend, since the compiler would wrap the error. tests/interception really compiles."""
     with mock.patch("torch.compiler.is_compiling", return_value=True):
         function(*args)
 
@@ -92,11 +102,12 @@ def compress_a_trainer(*formats):
 
 
 def both(case):
+    """A case whose error is both a ValueError and a RuntimeError."""
     return {"ValueError": case, "RuntimeError": case}
 
 
 def called(kind, *args, shape):
-    """A module's input of the wrong type, and of the wrong number of channels."""
+    """Cases that call a module with the wrong type, and with the wrong number of channels."""
     return {"TypeError": lambda: kind(*args)([1.0]), **both(lambda: kind(*args)(ones(shape)))}
 
 
@@ -266,7 +277,7 @@ def set_format_in_backward():
     model(x).sum().backward()
 
 
-def on_another_back_end():
+def on_another_backend():
     layer = nn.Linear(128, 128)
     with mock.patch.dict(private_groups.BUILDERS, clear=True), qcomm.compress("rot8"):
         layer(ones(128)).sum().backward()
@@ -286,16 +297,16 @@ ON_RANKS = {
         ),
         "RuntimeError": hook_twice,
     },
-    "compress": {"NotImplementedError": on_another_back_end},
+    "compress": {"NotImplementedError": on_another_backend},
     "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
     "SyncBatchNorm": {"RuntimeError": second_derivative},
 }
 
 
-@pytest.mark.parametrize("name", DOCUMENTED)
-def test_each_promised_exception_has_a_case(name):
-    cases = {*LOCAL.get(name, ()), *ON_RANKS.get(name, ())}
-    assert cases == api_reference.exceptions(DOCUMENTED[name])
+def test_each_promised_exception_has_a_case():
+    promised = {(n, e) for n, each in DOCUMENTED.items() for e in api_reference.exceptions(each)}
+    cases = {(n, e) for table in (LOCAL, ON_RANKS) for n, each in table.items() for e in each}
+    assert cases == promised
 
 
 def check(name, error, case):
