@@ -13,6 +13,7 @@ launch path binds and specialises the arguments, so the code is what that GPU wo
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import re
@@ -20,7 +21,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 from unittest import mock
 
@@ -54,7 +55,7 @@ class Kernel:
     assembly: str  # PTX, or AMDGCN
     instructions: tuple[str, ...]  # SASS or AMDGCN, without predicates and padding
     registers: int  # for each thread
-    spill_bytes: int  # likewise
+    spill_bytes: int  # for each thread
     shared_bytes: int
 
     def count(self, pattern: str) -> int:
@@ -138,11 +139,14 @@ class Compiler:
         self._pool.shutdown(cancel_futures=True)
 
     def call(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Run any module-level function there."""
+        """Run any module-level function in the compiling process."""
         return self._pool.submit(_report_as_text, function, *args, **kwargs).result()
 
     def compile(self, target: str, launcher: Launcher, *args: Any, **kwargs: Any) -> list[Kernel]:
-        """`compile_launches`, there. Let `launcher` make its tensors: pickling moves them."""
+        """Run `compile_launches` in the compiling process.
+
+        Let `launcher` make its own tensors, since pickling would change their addresses.
+        """
         return self.call(compile_launches, target, launcher, *args, **kwargs)
 
 
@@ -166,12 +170,17 @@ def _flatten(kind: Any, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _describe(compiled: Any, target: str, grid: tuple[int, ...]) -> Kernel:
+    return replace(_disassemble(compiled, target), grid=grid)
+
+
+@functools.cache  # Triton returns the same object for each launch of a kernel
+def _disassemble(compiled: Any, target: str) -> Kernel:
     read = _read_cubin if "cubin" in compiled.asm else _read_amdgcn
     return Kernel(
         name=compiled.name,
         target=target,
         key=compiled.hash,
-        grid=grid,
+        grid=(),
         threads=compiled.metadata.num_warps * TARGETS[target].warp_size,
         ttgir=compiled.asm["ttgir"],
         shared_bytes=compiled.metadata.shared,

@@ -1,7 +1,7 @@
-"""Take two kinds of idle work out of Triton's interpreter.
+"""Speed up Triton's interpreter by removing work that changes no result.
 
-It patches the language again at each call within a kernel, and works out overflow checks whose
-assertions run only in debug mode.
+As shipped, it patches `triton.language` again at each call within a kernel, rebuilds its table of
+NumPy dtypes for each operation, and computes overflow checks that only debug mode asserts.
 """
 
 import dataclasses
@@ -10,7 +10,9 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 _patch_language, _launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
-_patched = set()  # in this launch: which of the language's modules a function could see
+_look_up_dtype = interpreter._get_np_dtype
+_patched = set()  # the combinations of `tl` and `tl.core` that this launch has patched
+_dtypes = {}  # NumPy's, by the name of Triton's
 
 
 def _patch_once(function):
@@ -29,6 +31,14 @@ def _launch_afresh(*args, **kwargs):
         _patched.clear()
 
 
+def _numpy_dtype(dtype):
+    name = dtype.scalar.name
+    if name not in _dtypes:
+        _dtypes[name] = _look_up_dtype(dtype)
+    return _dtypes[name]
+
+
+interpreter._get_np_dtype = _numpy_dtype
 interpreter._patch_lang, interpreter.GridExecutor.__call__ = _patch_once, _launch_afresh
 _builder = interpreter.interpreter_builder
 _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=_builder.options.debug)

@@ -1,18 +1,13 @@
-"""What the server that forks the ranks does once, so that each rank need not. Never with a GPU."""
-
-import gc
+"""Slow set-up that the fork server does once, so that ranks start with it. Unused with a GPU."""
 
 import torch._dynamo
 import torch._inductor.compile_fx
 import torch.distributed.checkpoint
 import torch.distributed.optim  # noqa: F401
-from numba.core.registry import cpu_target
 
-import devtools.layouts  # noqa: F401  # with FSDP, DTensor and pipelining
+import devtools.layouts  # noqa: F401  # imports FSDP, DTensor and pipelining
+import qcomm.cpu.codec  # noqa: F401  # starts Numba and loads its first kernel
 import tests.ranks  # noqa: F401
+from tests.programs import freeze_imports
 
-cpu_target.target_context.refresh()  # which the first kernel to load would
-
-# Otherwise each full collection, and each search for a hook's model, walks half a million objects.
-gc.collect()
-gc.freeze()
+freeze_imports()

@@ -1,5 +1,7 @@
 """Ranks for tests, on `qcomm.cli.pool`. They stay up between the tests of a file.
 
+Each file gets new ranks, so that what its tests leave behind cannot reach another file's.
+
     def _total(rank, world, value):         # at module level, so that the ranks can import it
         x = torch.tensor([value], device=device())
         dist.all_reduce(x)

@@ -2,6 +2,7 @@ import pytest
 
 import qcomm
 from qcomm.cli import main
+from qcomm.cli.check import kernels
 from qcomm.codec import backends
 from qcomm.formats import format_names
 from tests.programs import on_two_nodes, python
@@ -14,12 +15,17 @@ def check(capsys, device, *parts):
     return status, lines, [line for line in lines if line.startswith("FAIL")]
 
 
-def test_sound_kernels_pass(compiled_backend, capsys):
+def test_sound_kernels_pass(compiled_backend, capsys, monkeypatch):
+    names = format_names()
+    if compiled_backend == ("triton", "cpu"):
+        # The interpreter takes a second for each format. tests/codecs gives it all of them.
+        names = ["bf16", "mx4", "rot7"]
+        monkeypatch.setattr(kernels, "format_names", lambda: names)
     status, lines, failed = check(capsys, compiled_backend.device, "formats", "norms")
     assert (status, failed) == (0, [])
     assert lines[0].startswith(f"qcomm {qcomm.__version__}, Python")
     assert lines[2].startswith(f"pass  back end {compiled_backend.name}")
-    assert {f"pass  format {name}" for name in format_names()} <= set(lines)
+    assert {f"pass  format {name}" for name in names} <= set(lines)
     assert sum(line.startswith("pass  norm") for line in lines) == 6
 
 

@@ -1,7 +1,6 @@
 """Threads, the disk cache, forks, and processors other than this one."""
 
 import itertools
-import platform
 import re
 import shutil
 import threading
@@ -72,7 +71,7 @@ import atexit, multiprocessing
 torch.set_num_threads(2)
 x = torch.ones(2**21)
 expected = bytes(qcomm.encode(x, "mx4")[-17:].tolist())
-def work():  # torch's own thread pool does not survive a fork, so this keeps clear of it
+def work():  # torch's own thread pool does not survive a fork, so this calls no parallel op
     assert bytes(qcomm.encode(x, "mx4")[-17:].tolist()) == expected
     round_trip("int8")
     print("worked", flush=True)
@@ -100,7 +99,7 @@ sys.exit(any(each.exitcode for each in ranks))
 """
     options = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
     cold, _ = python("-u", "-W", "error:qcomm", "-c", script, 8, **options)
-    assert cold.count("data saved") == len(list(tmp_path.rglob("*.nbc"))) > 0  # each only once
+    assert cold.count("data saved") == len(list(tmp_path.rglob("*.nbc"))) > 0  # no repeats
     warm, _ = python("-W", "error:qcomm", "-c", script, 1, **options)
     assert "data loaded" in warm
     assert "saved" not in warm
@@ -112,9 +111,9 @@ def flip_a_bit_of_machine_code(stored):
 
 
 DAMAGE = [
-    (".nbc", lambda stored: stored[:100]),  # as a full disk leaves it
-    (".nbc", flip_a_bit_of_machine_code),  # which still unpickles
-    (".nbc", lambda stored: b"cno_such_module\nname\n."),  # no UnpicklingError
+    (".nbc", lambda stored: stored[:100]),  # truncated, as by a full disk
+    (".nbc", flip_a_bit_of_machine_code),  # the file still unpickles
+    (".nbc", lambda stored: b"cno_such_module\nname\n."),  # raises ImportError
     (".nbi", lambda stored: b""),
     (".nbi", lambda stored: stored[:-20]),
     (".nbi", lambda stored: stored.replace(b".1.nbc", b"/1.nbc")),  # names a missing folder
@@ -138,7 +137,7 @@ def test_a_damaged_kernel_is_compiled_again_once(tmp_path):
 
 
 def test_an_install_with_nowhere_to_write(tmp_path):
-    # Permissions do not bind root, so a file stands wherever a cache folder would go.
+    # Root ignores permissions, so a plain file takes the place of each cache folder.
     package = tmp_path / "qcomm"
     shutil.copytree(ROOT / "qcomm", package, ignore=shutil.ignore_patterns("__pycache__"))
     for file in package.rglob("__init__.py"):
@@ -172,11 +171,14 @@ print(len(loaded), len(seen) - 1)
 
 
 def test_other_processors_give_the_same_bytes():
-    limits = [{"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}]
-    if platform.machine() == "x86_64" and torch.backends.cpu.get_cpu_capability() != "DEFAULT":
-        limits.append({"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx2,+fma,+f16c"})
-    files = ["tests/codecs/test_parity.py", "tests/codecs/test_bytes.py"]
-    command = ["-m", "pytest", "-q", "-p", "no:cacheprovider", *files, "-k", "cpu and not torchao"]
-    for process in [start(*command, **limit) for limit in limits]:
+    """Compile for processors with fewer features, where the kernels take other branches."""
+    pytest_on_cpu = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu and not torchao"]
+    codecs = [*pytest_on_cpu, "tests/codecs/test_parity.py", "tests/codecs/test_bytes.py"]
+    norms = "tests/cli/test_check.py::test_sound_kernels_pass"
+    processes = [start(*codecs, norms, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")]
+    # On a processor that stops at AVX2, the rest of the suite already takes AVX2's branches.
+    if torch.backends.cpu.get_cpu_capability() == "AVX512":
+        features = "+avx2,+fma,+f16c"
+        processes.append(start(*codecs, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features))
+    for process in processes:
         assert " passed" in finish(process)[0]
-    python("-m", "qcomm", "check", "--device=cpu", "--only", "formats", "norms", **limits[0])

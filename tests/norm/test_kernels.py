@@ -1,4 +1,4 @@
-"""The paths that only particular sizes reach in each back end, and what the kernels compile to."""
+"""The paths that only particular sizes reach in each backend, and what the kernels compile to."""
 
 import functools
 import mmap
@@ -9,7 +9,6 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
-from devtools.gpu_compiler import Compiler
 from qcomm import norm
 from qcomm.norm import plans, views
 from tests.norm.truth import KINDS, apply, channels_last, check, name, parameters, run
@@ -153,12 +152,6 @@ def launch(kind, shape, last=False, dtype=torch.bfloat16):
     statistics = weight.new_empty(3, view.sets)
     kernels.forward(x, view, weight, weight, 1e-5, statistics, True, x)
     kernels.backward(x, x, view, weight, 1e-5, statistics, None, x, (weight, weight))
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    with Compiler() as process:
-        yield process
 
 
 IMAGES = (32, 64, 56, 56)

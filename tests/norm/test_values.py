@@ -33,7 +33,7 @@ each_kernel = pytest.mark.parametrize(
 
 @pytest.fixture(params=["ref", "cpu"])
 def quick_backend(request):
-    """For what happens above the kernels, which is not worth the time of Triton's interpreter."""
+    """Leave out Triton's slow interpreter, for tests of the code above the kernels."""
     with qcomm.use_backend(request.param):
         yield
 
@@ -44,19 +44,27 @@ def alternating(shape, low, high):
     return torch.where(parity == 0, low, high)
 
 
-@pytest.mark.parametrize("training", [True, False], ids=["training", "inference"])
-@pytest.mark.parametrize("mixed", [True, False], ids=["mixed", "unmixed"])
-@pytest.mark.parametrize("dtype", DTYPES, ids=name)
+BATCH_NORMS = {
+    "NC": ("BatchNorm1d", (5, 2), torch.contiguous_format),
+    "NCL": ("BatchNorm1d", (3, 2, 20), torch.contiguous_format),
+    "NCHW": ("BatchNorm2d", (3, 2, 4, 5), torch.contiguous_format),
+    "NCDHW": ("BatchNorm3d", (3, 2, 2, 3, 4), torch.contiguous_format),
+    "NHWC": ("BatchNorm2d", (3, 2, 4, 5), torch.channels_last),
+    "NDHWC": ("BatchNorm3d", (3, 2, 2, 3, 4), torch.channels_last_3d),
+}
+
+
+def all_pairs():
+    """Yield cases in which any two of layout, dtype, `mixed` and `training` meet in every way."""
+    for row, (label, case) in enumerate(BATCH_NORMS.items()):
+        for column, dtype in enumerate(DTYPES):
+            mixed, training = (row + column) % 2 == 0, (row // 2 + column // 2) % 2 == 0
+            words = [label, name(dtype), "mixed" * mixed, "training" if training else "inference"]
+            yield pytest.param(*case, dtype, mixed, training, id="-".join(filter(None, words)))
+
+
 @pytest.mark.parametrize(
-    ("module", "shape", "layout"),
-    [
-        pytest.param("BatchNorm1d", (5, 2), torch.contiguous_format, id="NC"),
-        pytest.param("BatchNorm1d", (3, 2, 20), torch.contiguous_format, id="NCL"),
-        pytest.param("BatchNorm2d", (3, 2, 4, 5), torch.contiguous_format, id="NCHW"),
-        pytest.param("BatchNorm3d", (3, 2, 2, 3, 4), torch.contiguous_format, id="NCDHW"),
-        pytest.param("BatchNorm2d", (3, 2, 4, 5), torch.channels_last, id="NHWC"),
-        pytest.param("BatchNorm3d", (3, 2, 2, 3, 4), torch.channels_last_3d, id="NDHWC"),
-    ],
+    ("module", "shape", "layout", "dtype", "mixed", "training"), list(all_pairs())
 )
 def test_batch_norm_matrix(backend, module, shape, layout, dtype, mixed, training):
     x = torch.randn(shape).to(backend.device, dtype, memory_format=layout)

@@ -49,7 +49,7 @@ def _compressed(folder, **options):
 
 
 def _steps_seen(trainer, callback):
-    """As each step begins: the trainer's count, qcomm's, and whether it has residuals."""
+    """Record, as each step begins, the trainer's step, qcomm's, and if any residual is set."""
     import transformers
 
     class Recorder(transformers.TrainerCallback):
@@ -78,13 +78,13 @@ def _train_and_resume(rank, world, folder):
     assert [(row["note"], row["calls"]) for row in sums] == [("by the DDP hook", STEPS)]
 
     resumed, later = _compressed(folder / "resumed", gradient_accumulation_steps=2)
-    for each, hooked in ((resumed, later), (trainer, callback)):  # a new one, and the same again
+    for each, hooked in ((resumed, later), (trainer, callback)):  # a new trainer, then the first
         dist.barrier()
         each.train(resume_from_checkpoint=str(folder / "checkpoint-2"))
         assert torch.equal(weights(each.model), ours)
         assert hooked.state.step == STEPS
     steps = _steps_seen(trainer, callback)
-    trainer.train()  # which starts its count again
+    trainer.train()  # the trainer counts from 0 again
     assert callback.state is state
     assert steps == [(step, step, step > 1) for step in range(STEPS)]
 
@@ -176,7 +176,7 @@ def _save_and_load(rank, world, folder):
     assert torch.equal(train(range(2, STEPS)), ours)
     assert (resumed.step, resumed.bytes_sent > 0) == (state.step, True)
 
-    if rank == 0:  # as many scripts have it, and over an earlier save
+    if rank == 0:  # many scripts save on rank 0 alone; this overwrites an earlier save
         shutil.copytree(folder, folder.with_name("alone"))
         accelerator.save_state(folder.with_name("alone"))
     dist.barrier()
