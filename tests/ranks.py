@@ -32,7 +32,7 @@ import torch.distributed as dist
 import qcomm
 import tests.properties  # noqa: F401
 from qcomm.cli import launch
-from qcomm.cli.pool import Pool
+from qcomm.cli.pool import Pool, RanksFailed
 from qcomm.comm import private_groups
 
 DEAD = "this rank died"
@@ -77,7 +77,10 @@ class Ranks:
     def run(self, function, *args, timeout=240, may_die=False):
         """Return each rank's `function(rank, world, *args)`, or `DEAD` for one that may die."""
         call = functools.partial(_call, _dumps((function, args)))
-        replies = self.pool.run(call, timeout, may_die=may_die)
+        try:
+            replies = self.pool.run(call, timeout, may_die=may_die)
+        except RanksFailed as error:
+            raise AssertionError(error) from None
         results, used_device = zip(
             *((DEAD, True) if reply is None else pickle.loads(reply) for reply in replies),
             strict=True,
@@ -165,7 +168,7 @@ def _call(message, device):
             return _dumps((function(rank, world, *args), True))
         return _dumps(_on_the_gpu(function, rank, world, *args))
     except BaseException:  # pytest's failures do not derive from Exception
-        raise AssertionError(traceback.format_exc()) from None
+        raise RuntimeError(traceback.format_exc()) from None
 
 
 def _on_the_gpu(function, *args):
