@@ -137,10 +137,10 @@ def _place_in_source(value):
 @functools.cache
 def _definitions():
     """Map each object's id to the module and line that define it."""
-    modules = {name: module for name, module in sys.modules.items() if name.startswith("qcomm.")}
+    modules = {module for name, module in sys.modules.items() if name.startswith("qcomm.")}
     return {
-        id(getattr(module, node.name)): (name, node.lineno)
-        for name, module in modules.items()
+        id(getattr(module, node.name)): (module.__name__, node.lineno)
+        for module in modules
         for node in ast.parse(Path(module.__file__).read_text()).body
         if isinstance(node, ast.FunctionDef | ast.ClassDef)
     }
