@@ -60,7 +60,7 @@ def memory(device):
         ("512 MiB", large, None),
         ("128 MiB, transposed", large[:4096].t(), None),
         ("128 MiB of float64", large[:2048].double(), None),
-        ("25 MiB of float64, ref back end", small[:400].double(), "ref"),
+        ("25 MiB of float64, ref backend", small[:400].double(), "ref"),
     ]
     rows = []
     for label, x, backend in cases:

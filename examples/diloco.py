@@ -27,7 +27,7 @@ weights = list(model.parameters())
 shared = [weight.detach().clone() for weight in weights]  # as of the last average
 inner = torch.optim.AdamW(weights, 1e-3)
 outer = torch.optim.SGD(shared, 0.7, momentum=0.5, nesterov=True)
-feedback = qcomm.ErrorFeedback()  # save its state_dict() with the optimisers'
+feedback = qcomm.ErrorFeedback()  # save its state_dict() with the optimizers'
 
 torch.manual_seed(1 + dist.get_rank())
 losses = []

@@ -5,7 +5,6 @@ in `sys.modules`, where the unpickler looks once it has imported `qcomm`.
 """
 
 import sys
-from types import ModuleType
 
 from qcomm.codec import backends, functional
 from qcomm.distributed import api, differentiable, error_feedback
@@ -21,17 +20,12 @@ _MOVED = {
     "qcomm.collectives.differentiable": differentiable,
     "qcomm.collectives.error_feedback": error_feedback,
 }
-# Internal classes, whose fields `training/migrations.py` reads.
-_INTERNAL: dict[str, dict[str, type]] = {
-    "qcomm.collectives.feedback": {"Feedback": PickledTuple, "Residuals": PickledObject},
-    "qcomm.collectives.link": {"Traffic": PickledObject},
-    "qcomm.collectives.placement": {"Placement": PickledTuple},
-    "qcomm.collectives.reducer": {"Reducer": PickledObject},
-}
+
+# Old pickles also name these internal classes. `training/migrations.py` reads their fields.
+Reducer = Residuals = Traffic = PickledObject
+Feedback = Placement = PickledTuple
+_INTERNAL = [f"qcomm.collectives.{name}" for name in ("feedback", "link", "placement", "reducer")]
 
 
 def register() -> None:
-    sys.modules.update(_MOVED)
-    for name, classes in _INTERNAL.items():
-        sys.modules[name] = ModuleType(name)
-        vars(sys.modules[name]).update(classes)
+    sys.modules.update(_MOVED | dict.fromkeys(_INTERNAL, sys.modules[__name__]))

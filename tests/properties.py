@@ -1,6 +1,7 @@
 """Hypothesis's settings, or a stand-in for it. Ranks need that too, to import a test's module."""
 
 import sys
+from importlib.machinery import ModuleSpec
 from unittest import mock
 
 import pytest
@@ -9,6 +10,7 @@ try:
     from hypothesis import HealthCheck, settings
 except ImportError:  # `make gpu-report` runs without it, and skips the property tests
     sys.modules["hypothesis"] = absent = mock.MagicMock()
+    absent.__spec__ = ModuleSpec("hypothesis", None)  # Dynamo looks for it with `find_spec`
     absent.given.return_value = pytest.mark.skip(reason="needs hypothesis")
     absent.settings.return_value = absent.example.return_value = lambda test: test
     HealthCheck, settings = absent.HealthCheck, absent.settings

@@ -1,4 +1,4 @@
-"""Choosing a back end, and what happens around loading one."""
+"""Choosing a backend, and what happens around loading one."""
 
 import logging
 import threading
@@ -50,8 +50,8 @@ def test_the_choice_reaches_other_threads(used):
     assert "backend=ref" in lines[0]
 
 
-def test_unknown_back_ends(used, monkeypatch):
-    with pytest.raises(ValueError, match="name='cuda' is not a back end; use one of ref, cpu"):
+def test_unknown_backends(used, monkeypatch):
+    with pytest.raises(ValueError, match="name='cuda' is not a backend; use one of ref, cpu"):
         qcomm.use_backend("cuda")
     monkeypatch.setenv("QCOMM_BACKEND", "fast")
     with pytest.raises(ValueError, match="QCOMM_BACKEND='fast'"):
@@ -71,11 +71,11 @@ except ValueError as error:
     print(error)
 """
     out, err = python("-c", script, QCOMM_LOG="1")
-    assert out.startswith("set()\nthe triton back end cannot run on a cpu tensor")
+    assert out.startswith("set()\nthe triton backend cannot run on a cpu tensor")
     assert err.count("qcomm encode int8: backend=cpu") == 1
 
 
-def test_ref_stands_in_for_a_back_end_that_cannot_load():
+def test_ref_stands_in_for_a_backend_that_cannot_load():
     script = """
 import sys, torch, qcomm
 sys.modules["numba"] = sys.modules["triton"] = None

@@ -47,7 +47,9 @@ def test_links(page):
     "example", ["ddp", "fsdp", "diloco", "mixture_of_experts", "tensor_and_pipeline"]
 )
 def test_examples_learn(example):
-    output, _ = torchrun(f"examples/{example}.py", ranks=4 if "pipeline" in example else 2)
+    # Forked ranks start faster, but skip Python's normal exit. So one example is not forked.
+    ranks = 4 if "pipeline" in example else 2
+    output, _ = torchrun(f"examples/{example}.py", ranks=ranks, forked=example != "ddp")
     first, last = map(float, re.search(r"loss (\S+) -> (\S+)", output).groups())
     assert last < first / 4
 

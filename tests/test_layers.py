@@ -92,7 +92,7 @@ def test_tests_and_benchmarks_share_code_through_devtools(folder, barred):
         assert all(name[0] != barred for name in imported(path)), path
 
 
-def test_the_two_compiled_back_ends_have_matching_files():
+def test_the_two_compiled_backends_have_matching_files():
     def names(folder):
         return {path.stem for path in (PACKAGE / folder).glob("*.py")}
 

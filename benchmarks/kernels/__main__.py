@@ -88,7 +88,7 @@ def parse_arguments():
     parser.add_argument("--mib", type=int, default=512, help="of a codec's fp32 input")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of a norm's input")
-    parser.add_argument("--compiler", default="inductor", help="torch.compile's back end")
+    parser.add_argument("--compiler", default="inductor", help="torch.compile's backend")
     parser.add_argument("--compile-seconds", type=float, default=600, help="for all of it")
     args = parser.parse_args()
     if args.mib < 1:
@@ -103,7 +103,7 @@ def main():
     setting = Setting(args.device, args.mib * 2**18, args.compiler, DTYPES[args.dtype])
     backend = backends.resolve(torch.empty(0, device=args.device))
     if backend == "ref":
-        sys.exit(f"only the ref back end runs on {args.device} here; `qcomm check` says why")
+        sys.exit(f"only the ref backend runs on {args.device} here; `qcomm check` says why")
     codecs = [Codec(f, kernel) for f in args.only if f not in NORMS for kernel in CODEC_KERNELS]
     norms = [Norm(name) for name in args.only if name in NORMS]
     count = min(os.cpu_count() or 1, len(codecs) + len(norms))
@@ -112,7 +112,7 @@ def main():
         count = max(1, min(count, free // (_ROOM * 4 * setting.numel)))
     print(
         f"{args.mib} MiB of fp32, and half as many {args.dtype} values for norms, on {args.device} "
-        f"with the {backend} back end. Compiling with {args.compiler} in {count} processes.",
+        f"with the {backend} backend. Compiling with {args.compiler} in {count} processes.",
         flush=True,
     )
     # The slowest to compile go first: the norms, then the reference of the last formats.

@@ -88,7 +88,7 @@ class Format:
     def _check_packing(self) -> None:
         size, bits = self.group_size, self.code_bits
         if bits not in (4, 8, 16, 32, 64) and not isinstance(self.element, Companded):
-            raise NotImplementedError(f"{self.name} has {bits}-bit codes, which no back end packs")
+            raise NotImplementedError(f"{self.name} has {bits}-bit codes, which no backend packs")
         if not 1 <= size <= 2**30:
             raise ValueError(f"group_size={size} is out of range; use 1 to 2**30, such as 32")
         if size * bits % 8:

@@ -77,7 +77,7 @@ def _why_nothing(rule: Rule, fmt: Format) -> str:
     if not rule.reasons:
         why = "None of torch's own collectives ran in it; put it around forward and backward."
     if rules.UNKNOWN in rule.reasons:
-        why += " Name the layers whose activations may be rounded with layers=, or hand a tensor"
+        why += " Name the layers whose activations may be quantized with layers=, or hand a tensor"
         why += " to qcomm.all_reduce or its like."
     return f'qcomm.compress("{fmt.spec}") compressed nothing. {why}'
 

@@ -1,4 +1,4 @@
-"""The Triton back end: kernels for NVIDIA and AMD GPUs, and for Triton's interpreter."""
+"""The Triton backend: kernels for NVIDIA and AMD GPUs, and for Triton's interpreter."""
 
 import torch
 import triton

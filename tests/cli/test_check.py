@@ -24,7 +24,7 @@ def test_sound_kernels_pass(compiled_backend, capsys, monkeypatch):
     status, lines, failed = check(capsys, compiled_backend.device, "formats", "norms")
     assert (status, failed) == (0, [])
     assert lines[0].startswith(f"qcomm {qcomm.__version__}, Python")
-    assert lines[2].startswith(f"pass  back end {compiled_backend.name}")
+    assert lines[2].startswith(f"pass  backend {compiled_backend.name}")
     assert {f"pass  format {name}" for name in names} <= set(lines)
     assert sum(line.startswith("pass  norm") for line in lines) == 6
 
@@ -58,11 +58,11 @@ def _skew(x):
     return 1 if backends.requested() == "ref" else 1.02
 
 
-def test_a_back_end_that_cannot_load_fails():
+def test_a_backend_that_cannot_load_fails():
     command = ["-m", "qcomm", "check", "--device=cpu", "--only", "formats"]
     output, _ = python(*command, status=1, NUMBA_DISABLE_JIT="1")
     assert "skip  format int8: ref would be compared with itself" in output
-    assert "FAIL  back end ref: qcomm cannot load its cpu back end" in output
+    assert "FAIL  backend ref: qcomm cannot load its cpu backend" in output
 
 
 def test_an_unknown_device(capsys):

@@ -1,4 +1,4 @@
-"""The compiled back ends give ref's bytes and ref's values."""
+"""The compiled backends give ref's bytes and ref's values."""
 
 import pytest
 import torch

@@ -78,9 +78,14 @@ def test_each_node_is_summed_exactly_and_rounded_once(ranks, layout, transport, 
         ranks(layout, transport).run(_against_truth, layout, format, width)
 
 
+def _in_slices(rank, world, *args):
+    with mock.patch.multiple(slicing, _SMALL_SLICE=16 << 10, _LARGE_SLICE=64 << 10):
+        _against_truth(rank, world, *args)
+
+
 @layouts
 def test_slices_change_nothing(ranks, layout, transport):
-    ranks(layout, transport).run(_against_truth, layout, "int8", 700_001)
+    ranks(layout, transport).run(_in_slices, layout, "int8", 70_001)
 
 
 def _in_windows(rank, world, window, *args):

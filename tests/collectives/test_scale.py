@@ -11,7 +11,7 @@ from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
-from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the back end)
+from torch.testing._internal.distributed import fake_pg  # noqa: F401 (registers the backend)
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm

@@ -45,7 +45,7 @@ def node_sums(parts, layout):
 def data(world, *shape, dtype=torch.float32):
     """A tensor for each rank. Every rank can make them all, on its device.
 
-    On a GPU the back end sums a node's values in an order of its own. So there they are multiples
+    On a GPU the backend sums a node's values in an order of its own. So there they are multiples
     of 2**-16, whose sums are exact in fp32 up to 256.
     """
     generator = torch.Generator().manual_seed(sum(shape))

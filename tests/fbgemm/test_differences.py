@@ -1,4 +1,4 @@
-"""Our value for each row of the differences in docs/migration.md, on every back end."""
+"""Our value for each row of the differences in docs/migration.md, on every backend."""
 
 import math
 import struct

@@ -1,4 +1,4 @@
-"""A step is an optimiser step. Schedules follow it, and checkpoints hold the formats in force."""
+"""A step is an optimizer step. Schedules follow it, and checkpoints hold the formats in force."""
 
 import copy
 import math
@@ -45,10 +45,10 @@ def _updates(model):
     halves = [torch.optim.SGD([parameter], 1.0) for parameter in model.parameters()]
     master = torch.optim.SGD([nn.Parameter(torch.zeros(1))], 1.0)
     return {
-        "an optimiser": [whole.step, whole.zero_grad],
+        "an optimizer": [whole.step, whole.zero_grad],
         "zeroing in place": [whole.step, lambda: whole.zero_grad(set_to_none=False)],
         "never zeroing": [whole.step],
-        "two optimisers": [halves[0].step, halves[1].step, model.zero_grad],
+        "two optimizers": [halves[0].step, halves[1].step, model.zero_grad],
         "master weights": [master.step, model.zero_grad],
         "by hand": [lambda: _by_hand(model)],
         "zeroing alone": [lambda: model.zero_grad(set_to_none=False)],

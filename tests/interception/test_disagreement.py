@@ -76,7 +76,7 @@ def test_where_calls_are_not_checked_ranks_that_differ_never_connect(ranks):
     ranks(2, "native").run(_unchecked)
 
 
-def test_an_unknown_back_end_is_refused():
+def test_an_unknown_backend_is_refused():
     script = """
 import torch, torch.distributed as dist, qcomm
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -85,4 +85,4 @@ with qcomm.compress("rot6"):
     (layer := torch.nn.Linear(128, 128))(torch.ones(128)).sum().backward()
     dist.all_reduce(layer.weight.grad)
 """
-    assert "cannot compress cpu tensors on the fake back end" in python("-c", script, status=1)[1]
+    assert "cannot compress cpu tensors on the fake backend" in python("-c", script, status=1)[1]

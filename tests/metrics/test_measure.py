@@ -68,7 +68,7 @@ def test_slices_add_up_to_the_whole_round_trip(format):
     assert report.bits_per_value == 8 * qcomm.encode(x, format).numel() / x.numel()
 
 
-def test_every_back_end_gives_the_same_report(backend):
+def test_every_backend_gives_the_same_report(backend):
     x = heavy_tailed(40, 25).to(backend.device).t()
     assert_describes(measure_error(x, "mx4"), x, decoded(x, "mx4"))
 

@@ -1,4 +1,4 @@
-"""Modules, `convert`, errors, and choosing and seeing the back end."""
+"""Modules, `convert`, errors, and choosing and seeing the backend."""
 
 import copy
 import inspect
@@ -242,7 +242,7 @@ def test_nhwc_batch_norm_alone_can_go_to_torch(log, monkeypatch):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_torch_back_end_is_torch(kind, monkeypatch):
+def test_the_torch_backend_is_torch(kind, monkeypatch):
     monkeypatch.setenv("QCOMM_BACKEND", "torch")
     x = torch.randn(2, 4, 20, requires_grad=True)
     tensors = parameters(kind, x)
@@ -253,7 +253,7 @@ def test_the_torch_back_end_is_torch(kind, monkeypatch):
 
 @pytest.mark.parametrize("dtypes", [DTYPES[::2], DTYPES[::-2], DTYPES[1:]], ids=name)
 @pytest.mark.parametrize("kind", KINDS)
-def test_the_torch_back_end_takes_every_pairing(kind, dtypes):
+def test_the_torch_backend_takes_every_pairing(kind, dtypes):
     x = torch.randn(2, 4, 20).to(dtypes[0])
     tensors = parameters(kind, x, dtypes[1])
     copies = copy.deepcopy(tensors)

@@ -10,7 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import qcomm
 from qcomm import norm
-from qcomm.norm import plans, views
+from qcomm.codec import launches
+from qcomm.norm import views
 from tests.norm.truth import KINDS, apply, channels_last, check, name, parameters, run
 
 
@@ -75,7 +76,7 @@ def test_cpu_threads_and_streamed_stores_change_no_bit(kind, shape, last, monkey
         alone = check(kind, x, tensors, grad)
         monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
         monkeypatch.setattr(cpu, "_STREAMED_BYTES", 0)
-        monkeypatch.setattr(plans, "kept", {})
+        monkeypatch.setattr(launches, "_launches", {})
         shared = run(functools.partial(apply, norm, kind), x, grad, tensors)
     for one, other in zip(alone, shared, strict=True):
         assert one is other or torch.equal(one, other)
@@ -136,7 +137,7 @@ def test_triton_tilings(kind, shape, last, monkeypatch):
     from qcomm.triton.norm import launch as triton_norm
 
     monkeypatch.setattr(triton_norm, "_ROW_SLABS", (2, 2))
-    monkeypatch.setattr(plans, "kept", {})
+    monkeypatch.setattr(launches, "_launches", {})
     x = torch.randn(shape, device="cuda" if torch.cuda.is_available() else "cpu") + 5
     with qcomm.use_backend("triton"):
         check(kind, channels_last(x) if last else x)

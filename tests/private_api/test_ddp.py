@@ -137,7 +137,7 @@ def _torchrecs(rank, world):
     model, *_ = recommender(Size(32, 2))
     wrapper = _torch.ddp.torchrecs_wrapper(model)
     assert (type(wrapper), wrapper.module) == (DDP, model.module)
-    assert not _torch.ddp.hook_name(wrapper)  # though its table's optimiser runs in backward
+    assert not _torch.ddp.hook_name(wrapper)  # though its table's optimizer runs in backward
     return [_torch.ddp.is_torchrecs(each) for each in (model, wrapper)]
 
 

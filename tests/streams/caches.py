@@ -4,12 +4,9 @@ import functools
 import importlib
 import sys
 
-from qcomm.norm import plans
-
 
 def forget_launches():
     """Empty the caches of launches and plans: those of `functools`, and private dictionaries."""
-    plans.kept.clear()
     for name, value in _globals("codec.launches", "codec.functional", "norm", "triton"):
         if isinstance(value, functools._lru_cache_wrapper):
             value.cache_clear()

@@ -81,7 +81,7 @@ def training_step(model, scaler=None, microbatches=1):
         for parameter in model.parameters():
             parameter.add_(parameter.grad)
 
-    # torch's own optimisers import the compiler, which takes seconds.
+    # torch's own optimizers import the compiler, which takes seconds.
     optimizer = type("Optimizer", (), {"param_groups": [{"params": list(model.parameters())}]})
 
     def step():

@@ -17,7 +17,7 @@ def compiled(monkeypatch):
 
 
 @pytest.mark.usefixtures("compiled")
-def test_without_a_gpu_the_back_end_loads_and_refuses_the_cpu(monkeypatch):
+def test_without_a_gpu_the_backend_loads_and_refuses_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert qcomm.triton.device_types() == ("cuda",)
 

@@ -138,7 +138,7 @@ def _on_the_same_backend(
     with qcomm.use_backend(requested):
         found = backends.resolve(torch.empty(0, device=device))
         if found != backend:
-            return f"its back end is {found}, not {backend}"
+            return f"its backend is {found}, not {backend}"
         return case.mismatch(run, device)
 
 
@@ -165,7 +165,7 @@ def _introduce(device: torch.device, tally: Tally, combine: Callable[[str], str]
     complaints = [str(w.message) for w in caught if issubclass(w.category, RuntimeWarning)]
     fault = combine(complaints[0] if complaints and backend == "ref" else "")
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET", "0") != "0"
-    name = f"back end {backend}" + " (interpreted)" * interpreted
+    name = f"backend {backend}" + " (interpreted)" * interpreted
     tally.add("FAIL" if fault else "pass", name, fault)
     if device.type == "cuda" and (interpreted or backend != "triton"):
         tally.add("skip", "the GPU's compiled kernels", f"every case below runs on the {name}")

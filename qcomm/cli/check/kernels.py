@@ -55,7 +55,7 @@ def graphs(device: torch.device) -> Iterator[Case]:
 
 def _handed_to_torch(name: str) -> str:
     if backends.requested() == "torch":
-        return "the torch back end runs torch's own norms"
+        return "the torch backend runs torch's own norms"
     if name == f"batch_norm{_CHANNELS_LAST}" and os.environ.get("QCOMM_NHWC_BATCHNORM") == "0":
         return "QCOMM_NHWC_BATCHNORM=0 hands it to torch"
     return ""

@@ -225,7 +225,7 @@ def _adding(count: int, channels: int) -> Step:
 def _check_channels(view: NormView) -> None:
     if view.channels > _MOST_CHANNELS:
         raise ValueError(
-            f"input has {view.channels} channels or normalized values, and the triton back end "
+            f"input has {view.channels} channels or normalized values, and the triton backend "
             f"takes {_MOST_CHANNELS}; use qcomm.use_backend('ref')"
         )
 
