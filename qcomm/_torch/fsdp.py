@@ -26,7 +26,7 @@ class ShardedGroup:
 
     def __init__(self, record: Any, module: Any) -> None:
         self._record, info = record, record.mesh_info
-        self.module = module  # one of those that were sharded together
+        self.module = module  # one of the modules that were sharded together
         self.mesh, self.device = info.mesh, record.device
         dims = info.shard_mesh_dim, info.replicate_mesh_dim
         self.shards, self.replicas = (1 if dim is None else info.mesh.size(dim) for dim in dims)
@@ -67,7 +67,7 @@ class ShardedGroup:
 
     @property
     def gathers_as_stored(self) -> bool:
-        """If not, a tensor subclass chooses what is gathered in a parameter's place."""
+        """Whether FSDP gathers the shards themselves, and not what a tensor subclass chooses."""
         shards = [each._sharded_local_tensor for each in self._record.fsdp_params]
         return not any(hasattr(shard, "fsdp_pre_all_gather") for shard in shards)
 
@@ -96,7 +96,7 @@ class ShardedGroup:
         return scatter_op, all_reduce_op, divisor or 1
 
     def before_reducing(self, callback: Callable[[list[int]], None]) -> None:
-        """`callback` gets what `about_to_reduce` gives, unless that is empty."""
+        """Call `callback(about_to_reduce(record))` before each reduction that has gradients."""
         record = self._record
 
         def tell(*args: Any) -> None:
@@ -107,7 +107,7 @@ class ShardedGroup:
         record.post_backward = tell
 
     def after_last_backward(self, callback: Callable[[], None]) -> None:
-        """`callback` runs on a stream that has waited for this group's gradients."""
+        """Call `callback` after backward, on a stream that has waited for the gradients."""
         record = self._record
 
         def tell() -> None:

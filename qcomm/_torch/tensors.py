@@ -42,7 +42,12 @@ def version(tensor: Tensor) -> int:
 
 def is_watched() -> bool:
     """Whether the profiler, a dispatch mode or a function mode wants to see this thread's ops."""
-    return is_profiling() or has_mode()
+    bindings = torch._C  # `has_mode` is written out, since a call would show in a small `encode`
+    return (
+        torch.autograd._profiler_enabled()
+        or bindings._len_torch_dispatch_stack() > 0
+        or bindings._is_torch_function_mode_enabled()
+    )
 
 
 def has_mode() -> bool:

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from qcomm import _torch, checks
+from qcomm import checks
+from qcomm._torch.tensors import is_watched
 from qcomm.codec import launches, ops
 from qcomm.formats import Format, get_format
 
@@ -36,8 +37,8 @@ def encode(x: Tensor, format: str | Format, out: Tensor | None = None) -> Tensor
     """
     spec = format if type(format) is str else get_format(format).spec
     tensors = (x,) if out is None else (x, out)
-    launch, miss = launches.look_up(("encode", spec, out is None), tensors)
-    if launch and not _torch.tensors.is_profiling():  # the profiler must see the op
+    launch, miss = launches.look_up(("encode", spec, out is None), tensors, is_watched)
+    if launch:
         return launch(x, out)
 
     fmt, values = get_format(format), readable("x", x)
@@ -78,8 +79,10 @@ def decode(
     if (numel is None or type(numel) is int) and (dtype is None or type(dtype) is torch.dtype):
         spec = format if type(format) is str else get_format(format).spec
         tensors = (payload,) if out is None else (payload, out)
-        launch, miss = launches.look_up(("decode", spec, numel, dtype, out is None), tensors)
-        if launch and not _torch.tensors.is_profiling():
+        launch, miss = launches.look_up(
+            ("decode", spec, numel, dtype, out is None), tensors, is_watched
+        )
+        if launch:
             return launch(payload, out)
 
     fmt = get_format(format)

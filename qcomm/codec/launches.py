@@ -18,7 +18,8 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
-from qcomm import _torch, checks
+from qcomm import checks
+from qcomm._torch.tensors import has_mode, is_watched, likeness, mark_written
 from qcomm.codec import backends, ops
 
 _MOST_KEYS = 4096  # then the cache is emptied, since ragged sizes never stop coming
@@ -50,7 +51,7 @@ def matcher(tensors: tuple[Any, ...]) -> Matcher:
     absent = [i for i in range(count) if tensors[i] is None]
     present = [i for i in range(count) if tensors[i] is not None]
     select = itemgetter(*present) if len(present) > 1 else itemgetter(slice(1))
-    same_metadata = _torch.tensors.likeness(*select(tensors))
+    same_metadata = likeness(*select(tensors))
     first_alignment = tensors[0].data_ptr() & 15
     later_alignments = [(i, tensors[i].data_ptr() & 15) for i in present if i > 1]
     has_second, second_alignment, low, high, overlap = 1 in present, 0, 0, 0, None
@@ -81,18 +82,20 @@ def matcher(tensors: tuple[Any, ...]) -> Matcher:
     return matches
 
 
-def look_up(options: tuple[Any, ...], tensors: tuple[Any, ...]) -> tuple[Any, Miss]:
+def look_up(
+    options: tuple[Any, ...], tensors: tuple[Any, ...], is_seen: Callable[[], bool] = has_mode
+) -> tuple[Any, Miss]:
     """Return (launch, None) on a hit, and otherwise None and the first argument for `keep`.
 
-    The arguments need not have been checked. A call that is compiled, logged or seen by a mode
-    always misses and is not kept, as does one whose first tensor is of a subclass. The profiler and
-    forward-mode AD do not prevent a hit: a caller to which they matter must test for them.
+    The arguments need not have been checked. A call misses and is not kept if it is compiled or
+    logged, if its first tensor is of a subclass, or if `is_seen()`. The codecs pass `is_watched`,
+    so that the profiler sees their ops. A caller to which forward-mode AD matters must test for it.
     """
     first = tensors[0]
     if (
         is_compiling()
         or type(first) not in _CLASSES
-        or _torch.tensors.has_mode()
+        or is_seen()
         or (settings := backends.settings()) is None
     ):
         return None, None
@@ -141,11 +144,11 @@ def run(op: ops.Op, source: Tensor, out: Tensor, *arguments: Any, miss: Miss = N
             gives `launch(source, out or None)`, which returns the output.
     """
     if miss is None and Tensor not in map(type, arguments):
-        launch, miss = look_up((op.launch, *arguments), (source, out))
-        if launch and not _torch.tensors.is_profiling():
+        launch, miss = look_up((op.launch, *arguments), (source, out), is_watched)
+        if launch:
             launch(source, out)
             return
-    if not ops.are_plain(source, out) or _torch.tensors.is_watched():
+    if not ops.are_plain(source, out) or is_watched():
         op.dispatch(source, out, *arguments)
         return
     again = op.launch(source, out, *arguments)
@@ -172,7 +175,7 @@ def _writing(again: Callable[..., None]) -> Callable[..., Tensor]:
 
     def launch(source: Tensor, out: Tensor) -> Tensor:
         again(source, out)
-        _torch.tensors.mark_written((out,))
+        mark_written((out,))
         return out
 
     return launch
