@@ -154,13 +154,15 @@ def box_work(work: Any) -> Any:
 
 def return_own_work() -> Callable[[], None]:
     """Make `ProcessGroup`'s collectives return what `box_work` was given. Return the undo."""
-    methods = _collective_methods()
-    for name, method in methods.items():
-        setattr(dist.ProcessGroup, name, method)
+    stored = vars(dist.ProcessGroup)  # read anew each time, since others may patch it too
+    originals = {name: stored[name] for name in _collective_names()}
+    for name, original in originals.items():
+        if hasattr(original, "__get__"):
+            setattr(dist.ProcessGroup, name, _CollectiveMethod(original))
 
     def undo() -> None:
-        for name, method in methods.items():
-            setattr(dist.ProcessGroup, name, method.original)
+        for name, original in originals.items():
+            setattr(dist.ProcessGroup, name, original)
 
     return undo
 
@@ -180,11 +182,11 @@ class _CollectiveMethod:
     """
 
     def __init__(self, original: Any) -> None:
-        self.original = original
+        self._original = original
 
     @never_traced
     def __get__(self, group: Any, kind: type | None = None) -> Any:
-        method = self.original.__get__(group, kind)
+        method = self._original.__get__(group, kind)
         return functools.partial(_call, method) if type(group) is dist.ProcessGroup else method
 
 
@@ -200,12 +202,9 @@ def _call(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 
 @functools.cache
-def _collective_methods() -> dict[str, _CollectiveMethod]:
-    return {
-        name: _CollectiveMethod(method)
-        for name, method in vars(dist.ProcessGroup).items()
-        if name.lstrip("_").startswith(("all", "reduce_scatter"))
-    }
+def _collective_names() -> list[str]:
+    starts = "all", "reduce_scatter"
+    return [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(starts)]
 
 
 class _WorkForCpp(dist.Work):

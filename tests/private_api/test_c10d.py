@@ -123,6 +123,12 @@ def _own_work(rank, world):
         undo()
     assert dict(vars(dist.ProcessGroup)) == before
 
+    with mock.patch.object(dist.ProcessGroup, "allreduce", theirs := lambda *_: "theirs"):
+        undo = _torch.c10d.return_own_work()
+        assert dist.group.WORLD.allreduce([x]) == "theirs"
+        undo()
+        assert vars(dist.ProcessGroup)["allreduce"] is theirs
+
 
 def test_return_own_work(ranks, intercepted):
     ranks(2).run(_own_work)
