@@ -70,9 +70,8 @@ def all_reduce(
     divisor = float(math.prod(each.size() for each in groups) if average else 1)
     if error_feedback or not isinstance(tensor, Tensor):
         reducer = error_feedback.reducer_for(tensors, groups) if error_feedback else None
-        job = tensor_lists.job(tensors, (fmt, gather_fmt), divisor, reducer)
         outputs = [each.detach() for each in tensors]
-        inputs = outputs[:1]
+        job, inputs = tensor_lists.job(outputs, (fmt, gather_fmt), divisor, reducer), outputs[:1]
     else:
         (encoder, inputs), outputs = _encoder(tensor, fmt, gather_fmt), [tensor]
         job = jobs.all_reduce(tensor, divisor, fmt, gather_fmt, encoder)

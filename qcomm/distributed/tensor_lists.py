@@ -37,7 +37,7 @@ def job(
     divisor: float,
     with_residuals: Reducer | None,
 ) -> Job:
-    """Return a job that sums the tensors over the ranks and divides, in place."""
+    """Return a job that sums the detached `tensors` over the ranks and divides, in place."""
     backends.resolve(tensors[0])  # an unusable backend raises here, before anything is sent
     noisy = [fmt.spec for fmt in formats if fmt.is_stochastic]
     if noisy and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
@@ -45,8 +45,7 @@ def job(
             f"format={noisy[0]!r} would repeat its noise in every replay of this CUDA graph; "
             "reduce one tensor without error_feedback, or use a deterministic format"
         )
-    targets = [tensor.detach() for tensor in tensors]
-    likes = tuple((tensor.shape, tensor.dtype) for tensor in targets)
+    likes = tuple((tensor.shape, tensor.dtype) for tensor in tensors)
     buckets, summary = _plan(likes, *formats, slicing.WINDOW)
     settings = {
         "operation": "all_reduce",
@@ -62,7 +61,7 @@ def job(
     def run(lane: Lane) -> None:
         lane.agree(settings)
         reducer = with_residuals or lane.cached(Reducer, *settings.values())
-        _all_reduce(lane.route, reducer, buckets, targets, divisor)
+        _all_reduce(lane.route, reducer, buckets, tensors, divisor)
 
     return run
 

@@ -3,6 +3,7 @@
 Each function returns today's form. Nothing else in the package knows an older one.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -58,8 +59,7 @@ def _buffer(
     stage: str, widths: Mapping[str, int], first: Any, owned: Sequence[slice], second: Any
 ) -> BufferResiduals:
     """Release 4212b55 padded nothing, and every rank had residuals for all of a buffer."""
-    sizes = list(widths.values())
-    starts = [sum(sizes[:index]) for index in range(len(sizes))]
+    *starts, _ = itertools.accumulate(widths.values(), initial=0)
     rows, columns = list(range(len(first))), [slice(0, first.shape[1])]
     return BufferResiduals(stage, widths, starts, rows, columns, first, owned, second)
 
@@ -101,6 +101,11 @@ class PickledTuple(tuple[Any, ...]):
         return super().__new__(cls, values)
 
 
+def public_attributes(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the attributes that a user's subclass has set on a state, which a pickle keeps."""
+    return {name: value for name, value in fields.items() if not name.startswith("_")}
+
+
 def upgrade_pickle(fields: dict[str, Any]) -> dict[str, Any]:
     """Return what `State.__getstate__` gives today, from what it gave in any release."""
     if "pickle_version" in fields:
@@ -127,7 +132,7 @@ def _from_4212b55(fields: dict[str, Any]) -> dict[str, Any]:
         "residuals": pieces,
         "placements": {n: p._asdict() for n, p in _placements(fields["_shapes"], pieces).items()},
         "used_as": (fields["_rank"], ranks),
-        "attributes": {name: value for name, value in fields.items() if not name.startswith("_")},
+        "attributes": public_attributes(fields),
     }
 
 
@@ -140,7 +145,7 @@ def _from_1a8ee1b(fields: dict[str, Any]) -> dict[str, Any]:
         placements, attributes = fields["placements"], fields["of_subclass"]
     else:
         placements = {name: Placement(*each)._asdict() for name, each in fields["_known"].items()}
-        attributes = {name: value for name, value in fields.items() if not name.startswith("_")}
+        attributes = public_attributes(fields)
     return {
         "options": {
             "format": policy.get("fmt", "fp32"),

@@ -47,7 +47,7 @@ class State:
             "loss_scale": reducer.loss_scale,
             "residuals": {name: list(map(tuple, some)) for name, some in pieces.items()},
             "placements": {name: each._asdict() for name, each in self._placements().items()},
-            "attributes": {k: v for k, v in vars(self).items() if not k.startswith("_")},
+            "attributes": migrations.public_attributes(vars(self)),
         }
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
