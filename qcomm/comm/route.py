@@ -125,6 +125,12 @@ class Route:
             self.inside.all_gather(shares).send().wait()
         return shares.view(-1)
 
+    def largest_ints(self, values: Tensor) -> None:
+        """Replace each of a few integers with its maximum over all ranks."""
+        for link in (self.inside, self.across, None if self.is_even else self.inside):
+            if link:
+                link.largest(values)
+
     @property
     def sent(self) -> int:
         """The bytes that this rank has sent between nodes so far."""
