@@ -1,6 +1,6 @@
 """Compressed collectives for PyTorch."""
 
-from qcomm import norm, pickle_paths, quantize_utils
+from qcomm import lossless, norm, pickle_paths, quantize_utils
 from qcomm.codec.backends import use_backend
 from qcomm.codec.functional import decode, encode, encoded_size
 from qcomm.distributed.api import (
@@ -53,6 +53,7 @@ __all__ = [
     "encoded_size",
     "exact",
     "get_format",
+    "lossless",
     "measure_error",
     "norm",
     "profile",

@@ -24,7 +24,7 @@ LAYERS = [
     RE_EXPORTS,
     {"fbgemm"},
     {"metrics"},
-    {"norm"},
+    {"norm", "lossless"},
     {"codec"},
     {"cpu", "triton"},
     {"ref"},
@@ -121,5 +121,5 @@ def test_private_names_that_ruff_lets_through(file):
 
 def test_all_lists_every_public_name():
     names = {name for name, value in vars(qcomm).items() if not inspect.ismodule(value)}
-    modules = {"norm", "quantize_utils"}
+    modules = {"lossless", "norm", "quantize_utils"}
     assert {name for name in names if not name.startswith("_")} | modules == set(qcomm.__all__)

@@ -1,9 +1,10 @@
 """The constants of the lossless code. docs/wire-formats.md specifies it."""
 
-import math
 from typing import NamedTuple
 
 import torch
+
+from qcomm.formats.format import round_up
 
 GROUP = 1024  # words
 ESCAPE = 8  # a quotient this large is not coded, and the word is sent whole
@@ -31,11 +32,11 @@ class Words(NamedTuple):
         return self.mantissa_bits if place == self.per_value - 1 else INTEGER
 
     def groups(self, words: int) -> int:
-        return math.ceil(words / (GROUP * self.per_value)) * self.per_value
+        return round_up(words, GROUP * self.per_value) // GROUP
 
     def most(self, words: int) -> int:
         """Return the length of the longest message for so many words, in int32."""
-        return self.groups(words) + math.ceil(words / self.per_value / 2) * self.per_value
+        return self.groups(words) + round_up(words, 2 * self.per_value) // 2
 
 
 INTEGER = 15
