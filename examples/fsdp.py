@@ -24,8 +24,8 @@ policy = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.flo
 for module in [*layers, model]:
     fully_shard(module, mesh=mesh, mp_policy=policy)
 
-# Leave out param_format to compress the gradients alone.
-state = qcomm.compress_fsdp(model, "rot6", param_format="rot8")
+# Gradients travel in 6 bits. Weights stay exact, and only their changes travel.
+state = qcomm.compress_fsdp(model, "rot6")
 optimizer = torch.optim.AdamW(model.parameters(), 3e-3)
 
 torch.manual_seed(dist.get_rank())

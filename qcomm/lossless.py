@@ -127,10 +127,10 @@ def _read(payload: Tensor) -> tuple[_Header, Tensor]:
             f"{start + 4 * header.length}; {_RESEND}"
         )
     message = payload[start:]
-    if message.stride(0) != 1 or (message.data_ptr() | message.storage_offset()) % 4:
+    if message.stride(0) != 1 or (message.data_ptr() | int(message.storage_offset())) % 4:
         message = message.clone(memory_format=torch.contiguous_format)
     message = message.view(torch.int32)
-    # The table has an entry for every 2 KiB, which bounds what a payload can make `decode` allocate.
+    # The table has an entry for every 2 KiB, which bounds the tensor that a payload can claim.
     groups = words_of(header.dtype).groups(_word_count(header))
     if (
         _checksum(message) != header.checksum

@@ -66,15 +66,51 @@ class ShardedGroup:
         return bool(self._record.is_sharded_post_forward)
 
     @property
-    def gathers_as_stored(self) -> bool:
-        """Whether FSDP gathers the shards themselves, and not what a tensor subclass chooses."""
-        shards = [each._sharded_local_tensor for each in self._record.fsdp_params]
-        return not any(hasattr(shard, "fsdp_pre_all_gather") for shard in shards)
+    def shard_group(self) -> dist.ProcessGroup:
+        return self._record.mesh_info.shard_process_group
 
-    def use_torchs_all_gather(self) -> None:
-        from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultAllGather
+    @property
+    def shard_bytes(self) -> int:
+        """The size of what this rank gives to an all-gather, unless a tensor subclass chooses."""
+        dtype = self._record.mp_policy.param_dtype
+        pairs = zip(self.cuts, self.parameters, strict=True)
+        return sum(cut.shape.numel() * (dtype or each.dtype).itemsize for cut, each in pairs)
 
-        self.module.set_custom_all_gather(DefaultAllGather())
+    def next_shard(self) -> Tensor:
+        """What this rank would give to an all-gather that started now."""
+        from torch.distributed.fsdp._fully_shard._fsdp_collectives import (
+            _get_param_all_gather_inputs,
+        )
+
+        inputs = _get_param_all_gather_inputs(self._record.fsdp_params)
+        parts = [part for some in inputs for part in some]
+        is_mixed = len({part.dtype for part in parts}) > 1
+        joined = torch.cat([part.view(torch.uint8) for part in parts])
+        return joined if is_mixed else joined.view(parts[0].dtype)
+
+    @property
+    def needs_gather(self) -> bool:
+        """Whether the modules hold their usual shards, and no gather of them is under way."""
+        return bool(self._record.is_sharded) and self._record._all_gather_result is None
+
+    def has_root_of(self, other: "ShardedGroup") -> bool:
+        """Whether both groups are under one root module. FSDP settles that in the first pass."""
+        return self._record.comm_ctx is other._record.comm_ctx
+
+    @property
+    def forward_pass(self) -> object:
+        """An object that stands for the root's running forward pass, or None between passes."""
+        context = self.module._get_fsdp_state()._state_ctx
+        root = context.iter_forward_root
+        if root is not None and "qcomm_pass" not in vars(root):
+
+            def begin(*args: Any) -> Any:
+                if context.iter_forward_root is None:
+                    root.qcomm_pass = object()
+                return type(root)._root_pre_forward(root, *args)
+
+            root.qcomm_pass, root._root_pre_forward = object(), begin
+        return None if root is None else root.qcomm_pass
 
     def dividing(self) -> tuple[Any, Any, float]:
         """The ops of the reduce-scatter and the all-reduce, and the divisor that follows them."""
@@ -94,6 +130,17 @@ class ShardedGroup:
             record.force_sum_reduction_for_comms,
         )
         return scatter_op, all_reduce_op, divisor or 1
+
+    def before_gathering(self, callback: Callable[[], None]) -> None:
+        """Call `callback` before a gather of the usual shards, and before FSDP changes stream."""
+        record = self._record
+
+        def tell(*args: Any, **options: Any) -> None:
+            if self.needs_gather:
+                callback()
+            type(record).unshard(record, *args, **options)
+
+        record.unshard = tell
 
     def before_reducing(self, callback: Callable[[list[int]], None]) -> None:
         """Call `callback(about_to_reduce(record))` before each reduction that has gradients."""

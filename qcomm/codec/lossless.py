@@ -40,7 +40,7 @@ def as_words(x: Tensor) -> Tensor:
 
 
 def has_word_view(x: Tensor) -> bool:
-    is_even = (x.nbytes | x.data_ptr() | x.storage_offset() * x.itemsize) % 2 == 0
+    is_even = (x.nbytes | x.data_ptr() | int(x.storage_offset()) * x.itemsize) % 2 == 0
     return x.is_contiguous() and is_even and x.numel() > 0 and not (x.is_conj() or x.is_neg())
 
 

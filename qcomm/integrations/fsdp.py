@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from qcomm import _torch
 from qcomm._torch.compiler import never_compiled
 from qcomm._torch.fsdp import ShardedGroup
-from qcomm.formats import Format
+from qcomm.integrations import fsdp_weights
 from qcomm.integrations.fsdp_collectives import Context, ReduceScatter, ReplicaGroup
 from qcomm.integrations.fsdp_passes import Passes
+from qcomm.integrations.fsdp_weights import Place
 from qcomm.metrics.monitor import Monitor
 from qcomm.training import checkpoint, migrations, placement
 from qcomm.training.checkpoint import Record
@@ -28,12 +29,18 @@ from qcomm.training.steps import Steps
 class FSDPState(HookedState):
     """What `compress_fsdp` returns, and the only way to get one.
 
-    Once it has a `param_format`, its counters cover the parameters' all-gathers too.
+    Its counters cover the whole step: the weights' all-gathers, and the gradients.
     """
 
     _kind = "FSDP2"
 
-    def __init__(self, model: nn.Module, groups: Sequence[ShardedGroup], policy: Policy) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        groups: Sequence[ShardedGroup],
+        policy: Policy,
+        weight_copy: Place | None,
+    ) -> None:
         super().__init__(policy)
         for group in groups:
             group.module.reshard()  # after a forward pass, it may hold its unsharded parameters
@@ -45,10 +52,11 @@ class FSDPState(HookedState):
             "operation": "compress_fsdp",
             "sharded modules": len(groups),
             "length": sum(parameter.numel() for parameter in names),
+            "weight_copy": str(weight_copy),
         }
         by_name = {names[parameter]: each for parameter, each in aliases(model).items()}
         context = Context(policy, reducer, self._steps, by_name, groups, settings)
-        _warn_of_custom_collectives(groups, with_all_gather=policy.param_fmt is not None)
+        _warn_of_custom_collectives(groups, with_all_gather=weight_copy in ("device", "host"))
 
         self._context: Context | None = context
         self._known = {name: Placement.whole(parameter.shape) for parameter, name in names.items()}
@@ -63,7 +71,7 @@ class FSDPState(HookedState):
             group.after_last_backward(functools.partial(passes.finish, scatter))
             if group.replicas > 1:
                 group.replace_replica_group(functools.partial(ReplicaGroup, scatter=scatter))
-            scatter.choose_all_gather()
+        fsdp_weights.install(context, groups, weight_copy)
 
     def _unpickled(self, placements: dict[str, Placement], fields: Mapping[str, Any]) -> None:
         """A copy serves no model, since FSDP's modules cannot be copied."""
@@ -75,22 +83,21 @@ class FSDPState(HookedState):
         self,
         format: Formats,
         *,
-        param_format: str | Format | None = None,
         overrides: Overrides | None = None,
     ) -> None:
         """Send the next steps as `format`. Every rank calls it, between the same two steps.
 
         Options that are left out stay as they were, and residuals go into the next step. "fp32"
-        with no option turns all compression off, of parameters too, until the next call. A schedule
+        with no option turns all compression off, of weights too, until the next call. A schedule
         counts from the run's step 0. The change is saved with the state.
 
         Raises:
             TypeError: an option has the wrong type.
-            ValueError: a format hides NaN or Inf, `param_format` is stochastic, a pattern matches
-                no parameter, or the ranks disagree. Nothing is changed.
+            ValueError: a format hides NaN or Inf, a pattern matches no parameter, or the ranks
+                disagree. Nothing is changed.
             RuntimeError: it is called during backward, or on a state that serves no model.
         """
-        self._set_format(format, param_format=param_format, overrides=overrides)
+        self._set_format(format, overrides=overrides)
         self._apply_policy()
 
     def _check_policy(self, policy: Policy) -> None:
@@ -105,14 +112,12 @@ class FSDPState(HookedState):
     def _loaded(self) -> None:
         super()._loaded()
         self._apply_policy()
-        if self._context and (self._policy.last_change or self._policy.param_fmt):
-            self._context.check_later()  # ranks that loaded different steps could mix formats
+        if self._context:
+            self._context.check_later()  # ranks that loaded different states could mix formats
 
     def _apply_policy(self) -> None:
         if self._context:
             self._context.policy = self._policy
-        for scatter in dict.fromkeys(self._scatters.values()):
-            scatter.choose_all_gather()
 
     def _placements(self) -> Mapping[str, Placement]:
         return self._known
@@ -142,14 +147,14 @@ def compress_fsdp(
     model: nn.Module,
     format: Formats | None = None,
     *,
-    param_format: str | Format | None = None,
+    weight_copy: Place | None = "auto",
     overrides: Overrides | None = None,
     start_step: int = 0,
     error_feedback: bool = False,
     grad_scaler: torch.amp.GradScaler | None = None,
     monitor: Monitor | None = None,
 ) -> FSDPState:
-    """Send the gradients of every `fully_shard` module in `model` as `format`.
+    """Send the gradients of `model`'s `fully_shard` modules as `format`, and weights losslessly.
 
     Call it on every rank, after the last `fully_shard` and before the first step. A later call
     replaces it.
@@ -157,11 +162,10 @@ def compress_fsdp(
     Args:
         format: a format, or a schedule of them by first optimizer step, such as
             `{0: "rot8", 100: "rot4"}`. By default, "rot5" after a warm-up in "rot8".
-        param_format: also send parameters in this format. The model then computes with quantized
-            weights, while the optimizer keeps exact ones.
+        weight_copy: where each node keeps the copy of the weights that lets only their changes
+            cross: "device", "host", or None for no copy. "auto" keeps none in a GPU's memory.
         overrides: other formats for some gradients, such as `{"*.bias": "fp32"}`. Keys are shell
-            patterns of names, and the first that matches wins. One that is "bf16", "fp16" or "fp32"
-            also replaces a narrower `param_format`.
+            patterns of names, and the first that matches wins.
         start_step: send this many optimizer steps uncompressed first.
         error_feedback: add what quantization lost in each step to the next. The ranks of a node
             keep four bytes for each parameter of the whole model between them; on one node, each
@@ -175,19 +179,19 @@ def compress_fsdp(
     Raises:
         TypeError: `model` is not a module, or an option has the wrong type.
         ValueError: nothing in `model` is sharded, a format hides NaN or Inf, a schedule lacks step
-            0, `param_format` is stochastic, a pattern matches no parameter, `model` splits modules
+            0, a pattern matches no parameter, `weight_copy` is unknown, `model` splits modules
             that were sharded together, or the ranks disagree.
         NotImplementedError: a module shards its parameters over several meshes.
     """
     policy = Policy.of(
         format,
-        param_format=param_format,
         overrides=overrides,
         start_step=start_step,
         error_feedback=error_feedback,
         grad_scaler=grad_scaler,
         monitor=monitor,
     )
+    fsdp_weights.check_place(weight_copy)
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
     groups = _torch.fsdp.sharded_groups(model)
@@ -195,7 +199,7 @@ def compress_fsdp(
         raise ValueError(
             f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first"
         )
-    return FSDPState(model, groups, policy)
+    return FSDPState(model, groups, policy, weight_copy)
 
 
 def _names_in(group: ShardedGroup, names: Mapping[Tensor, str]) -> list[str]:

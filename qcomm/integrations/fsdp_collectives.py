@@ -1,10 +1,10 @@
-"""What FSDP2 calls in place of its reduce-scatter, all-reduce and all-gather.
+"""What FSDP2 calls in place of its reduce-scatter and its all-reduce.
 
 FSDP runs them on streams of its own, so they stay on whichever stream is current.
 """
 
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,18 +17,15 @@ from qcomm._torch.fsdp import ShardedGroup
 from qcomm.collectives import arguments
 from qcomm.comm import agreement, topology
 from qcomm.comm.lane import Lane, lane_of
-from qcomm.comm.link import all_gather_single
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
-from qcomm.formats import Format
 from qcomm.training.gradients import Reducer, Reduction
 from qcomm.training.layout import Segment
 from qcomm.training.policy import FP32, OFF, Aliases, Policy
 from qcomm.training.steps import Steps
-from qcomm.training.weights import WeightGather
 
 _NAMED = 4  # the most parameters that an error names
-_HOOK = "the FSDP2 hook"
+HOOK = "the FSDP2 hook"
 
 
 class Context:
@@ -71,10 +68,14 @@ class Context:
     def policy_now(self, mesh: DeviceMesh) -> Policy:
         """Return this step's policy, for a collective on `mesh`."""
         self._steps.infer_step()
+        return self.agreed_policy(mesh).at(self.reducer.step)
+
+    def agreed_policy(self, mesh: DeviceMesh) -> Policy:
+        """Return the whole policy, once the ranks of `mesh` are known to share it."""
         if self._unchecked and mesh in self._unchecked:
             self._agree(mesh, self.policy)
             self._unchecked.remove(mesh)
-        return self.policy.at(self.reducer.step)
+        return self.policy
 
     def route(self, mesh: DeviceMesh, group: dist.ProcessGroup) -> Route:
         """If the mesh spans nodes, a group that lies inside one node quantizes nothing."""
@@ -105,26 +106,7 @@ def segments_of(sharded: ShardedGroup, names: Sequence[str]) -> list[Segment]:
     ]
 
 
-class _Collective:
-    def __init__(self, context: Context, sharded: ShardedGroup, names: list[str]) -> None:
-        self.context, self._reducer, self.sharded = context, context.reducer, sharded
-        self._names, self._segments = names, segments_of(sharded, names)
-        self._policy = OFF  # the one that gave the segments their formats
-
-    def _follow_policy(self, formats: Callable[[Policy, Aliases], tuple[Format, Format]]) -> bool:
-        """Give the segments this step's formats. Return whether the policy has changed."""
-        policy = self.context.policy_now(self.sharded.mesh)
-        if policy == self._policy:
-            return False
-        self._policy, aliases = policy, self.context.aliases
-        self._segments = [s.in_formats(*formats(policy, aliases[s.name])) for s in self._segments]
-        return True
-
-    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
-
-
-class ReduceScatter(_Collective):
+class ReduceScatter:
     """One module's reduce-scatter, and under HSDP the all-reduce that follows it."""
 
     _indices: list[int] | None = None  # of the parameters that have gradients in this pass
@@ -132,24 +114,33 @@ class ReduceScatter(_Collective):
     _settings: agreement.Settings
     _is_lossy = False  # whether the latest reduce-scatter quantized anything
 
-    def choose_all_gather(self) -> None:
-        """Give the module qcomm's all-gather if the policy needs it, and otherwise torch's."""
-        gather = self.sharded.collectives[1]
-        if isinstance(gather, AllGather) and gather.context is self.context:
-            return
-        if self.context.policy.param_fmt:
-            gather = AllGather(self.context, self.sharded, self._names)
-            self.sharded.module.set_custom_all_gather(gather)
-        elif isinstance(gather, AllGather):  # from an earlier `compress_fsdp`
-            self.sharded.use_torchs_all_gather()
+    def __init__(self, context: Context, sharded: ShardedGroup, names: list[str]) -> None:
+        self._context, self._reducer, self.sharded = context, context.reducer, sharded
+        self._segments = segments_of(sharded, names)
+        self._policy = OFF  # the one that gave the segments their formats
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
 
     def expect(self, indices: list[int]) -> None:
         """Prepare for a buffer that holds the gradients of these parameters."""
-        if self._follow_policy(Policy.gradient_formats) or indices != self._indices:
+        policy = self._context.policy_now(self.sharded.mesh)
+        if policy != self._policy:
+            self._policy, self._indices, aliases = policy, None, self._context.aliases
+            self._segments = [
+                each.in_formats(*policy.gradient_formats(aliases[each.name]))
+                for each in self._segments
+            ]
+        if indices != self._indices:
             self._indices, self._reduced = indices, [self._segments[index] for index in indices]
             self._settings = _naming(self._reduced)
         if self.sharded.shards > 1 and self.sharded.collectives[0] is not self:
-            _warn(self.sharded, "gradients", "its reduce-scatter was replaced after compress_fsdp")
+            warnings.warn(
+                f"qcomm does not compress the gradients of {type(self.sharded.module).__name__}, "
+                "since its reduce-scatter was replaced after compress_fsdp",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def divisors(self) -> tuple[float, float, float]:
         """Return FSDP's remaining divisor: before the reduce-scatter, after it, and after both."""
@@ -165,23 +156,23 @@ class ReduceScatter(_Collective):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        route = self.context.route(self.sharded.mesh, group)
+        route = self._context.route(self.sharded.mesh, group)
         reduction = self._reduction(group, op, stages_done=1)
         reduction = reduction._replace(noise_key=f"replica {self.sharded.replica}")
         lane_of([group], output_tensor.device).run(
             lambda _: self._reducer.reduce_scatter(route, output_tensor, input_tensor, reduction),
-            JobLabel("reduce_scatter", input_tensor, _HOOK),
+            JobLabel("reduce_scatter", input_tensor, HOOK),
         )
         self._is_lossy = route.crosses
 
     def all_reduce(self, shard: Tensor, group: dist.ProcessGroup, op: Any) -> None:
-        route = self.context.route(self.sharded.mesh, group)
+        route = self._context.route(self.sharded.mesh, group)
         # Of three quantizations, a monitor sees the first and the last.
         reduction = self._reduction(group, op, stages_done=2)
         reduction = reduction._replace(monitors_first=not self._is_lossy)
         lane_of([group], shard.device).run(
             lambda _: self._reducer.all_reduce(route, shard, reduction),
-            JobLabel("all_reduce", shard, _HOOK),
+            JobLabel("all_reduce", shard, HOOK),
         )
 
     def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
@@ -212,63 +203,6 @@ class ReplicaGroup:
         return hash(self.group)
 
 
-class AllGather(_Collective):
-    """One module's all-gather of parameters."""
-
-    def __init__(self, context: Context, sharded: ShardedGroup, names: list[str]) -> None:
-        super().__init__(context, sharded, names)
-        self._numel = sum(segment.width for segment in self._segments)
-        self._gather: WeightGather | None = None
-
-    def __call__(
-        self,
-        output_tensor: Tensor,
-        input_tensor: Tensor,
-        group: dist.ProcessGroup,
-        async_op: bool = False,
-    ) -> dist.Work | None:
-        route, count = self.context.route(self.sharded.mesh, group), self._reducer.count
-        # Backward must see the weights that forward did: in the same format, and quantized once.
-        if not _torch.autograd.in_backward() and self._follow_policy(_weight_formats):
-            self._gather = None
-        if (
-            not route.crosses
-            or (self._policy.param_fmt or FP32).dtype is torch.float32
-            or self.sharded.gathers_again
-            or not self._holds_weights(input_tensor)
-        ):
-            plain = route.fewest_bytes("all_gather", output_tensor)
-            count.add(route.ring_bytes(output_tensor.nbytes), plain)
-            return all_gather_single(output_tensor, input_tensor, group, async_op)
-        if self._gather is None or self._gather.route is not route:
-            self._gather = WeightGather(route, self._segments, input_tensor, count)
-        gather = self._gather
-        return lane_of([group], output_tensor.device).call(
-            lambda _: gather.run(output_tensor, input_tensor),
-            [output_tensor],
-            label=JobLabel("all_gather", input_tensor, _HOOK),
-            async_op=async_op,
-        )
-
-    def _holds_weights(self, input: Tensor) -> bool:
-        if not input.is_floating_point() or input.element_size() == 1:
-            _warn(self.sharded, "parameters", "FSDP gathers them as raw bytes; give them one dtype")
-        elif not self.sharded.gathers_as_stored:
-            _warn(self.sharded, "parameters", "a tensor subclass chooses what FSDP gathers")
-        elif input.numel() != self._numel:
-            _warn(
-                self.sharded, "parameters", "this torch lays them out in a new way; upgrade qcomm"
-            )
-        else:
-            return True
-        return False
-
-
-def _weight_formats(policy: Policy, names: Aliases) -> tuple[Format, Format]:
-    fmt = policy.weight_format(names)
-    return fmt, fmt
-
-
 def _naming(segments: Sequence[Segment]) -> agreement.Settings:
     names = [segment.name for segment in segments]
     listed = ", ".join(names[:_NAMED])
@@ -281,11 +215,3 @@ def _divisor(op: Any, ranks: int) -> float:
     if op == dist.ReduceOp.PREMUL_SUM:
         return 1 / _torch.groups.premultiplier(op)
     return float(ranks if arguments.averages(op) else 1)
-
-
-def _warn(sharded: ShardedGroup, what: str, reason: str) -> None:
-    warnings.warn(
-        f"qcomm does not compress the {what} of {type(sharded.module).__name__}, since {reason}",
-        RuntimeWarning,
-        stacklevel=2,
-    )

@@ -15,10 +15,11 @@ from torch.nn.parallel import DistributedDataParallel
 from qcomm import _torch
 from qcomm.integrations.ddp import HookState, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
-from qcomm.training.policy import Formats, Policy
+from qcomm.integrations.fsdp_weights import check_place
+from qcomm.training.policy import Formats
 
 _SHARED = ["overrides", "start_step", "error_feedback", "grad_scaler", "monitor"]
-_DDP, _FSDP2 = ["gather_format", "group", *_SHARED], ["param_format", *_SHARED]
+_DDP, _FSDP2 = ["gather_format", "group", *_SHARED], ["weight_copy", *_SHARED]
 
 
 def framework(module: str, extra: str) -> ModuleType:
@@ -42,7 +43,7 @@ class Compression:
             raise TypeError(f"{name}={options[name]!r} is no option; use any of {', '.join(known)}")
         self._format, self._options = format, dict(options)
         self._idle_state()  # checks DDP's options
-        Policy.of(format, param_format=options.get("param_format"))
+        check_place(options.get("weight_copy"))
         self.state: HookState | FSDPState | None = None
         self.is_hooked = False  # it stays False on a single process
         self._model: weakref.ref[nn.Module] | None = None

@@ -282,7 +282,7 @@ def _new_plan(
     narrowed = segments if has_residuals else _narrowed(route, reduction, dtype)
     as_sent = [segment.for_gradients(dtype) for segment in narrowed]
     planned, height = [], route.size if stage == SCATTER else 1
-    for layout in layouts(as_sent, device, height, height):
+    for layout in layouts(as_sent, device, height):
         ranges = [] if stage == SCATTER else layout.by_format()
         planned.append((layout, [w for each in ranges for w in all_reduce.plan(route, *each)]))
     carried = own_row = None

@@ -104,15 +104,10 @@ def bucket_layout(parameter: Tensor, is_row_major: bool) -> Tensor:
     return torch.view_as_real(like) if like.is_complex() else like
 
 
-def layouts(
-    segments: Sequence[Segment], device: torch.device, copied_rows: int, height: int
-) -> list["Layout"]:
-    """Lay a buffer out: whole, or in several layouts if a padded copy would be too large.
-
-    The copy has `copied_rows` rows, and `height` rows are balanced together.
-    """
+def layouts(segments: Sequence[Segment], device: torch.device, height: int) -> list["Layout"]:
+    """Lay a buffer out: whole, or in several layouts if a padded copy would be too large."""
     is_copied = any(s.width % s.unit or s.formats != segments[0].formats for s in segments)
-    most = slicing.WINDOW // copied_rows if is_copied else math.inf
+    most = slicing.WINDOW // height if is_copied else math.inf
     found, start, stop = [], 0, 0
     some: list[Segment] = []
     for segment in (segment for segment in segments if segment.width):

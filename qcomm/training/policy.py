@@ -29,7 +29,6 @@ class Policy(NamedTuple):
 
     schedule: tuple[tuple[int, Format], ...] = ((0, FP32),)  # (first step, format), in order
     gather_fmt: Format | None = None  # None follows the schedule
-    param_fmt: Format | None = None  # None is exact
     overrides: tuple[tuple[str, Format], ...] = ()
     is_off: bool = False  # nothing is quantized, but the other fields are kept for later
     start_step: int = 0
@@ -70,15 +69,12 @@ class Policy(NamedTuple):
         format: Formats,
         *,
         gather_format: str | Format | None = None,
-        param_format: str | Format | None = None,
         overrides: Overrides | None = None,
     ) -> "Policy":
         """Return the policy after `set_format`. "fp32" with no other option turns it off."""
         schedule, changes = _checked_schedule(format), dict[str, Any]()
         if gather_format is not None:
             changes["gather_fmt"] = arguments.wire_format("gather_format", gather_format)
-        if param_format is not None:
-            changes["param_fmt"] = _checked_param_format(param_format)
         if overrides is not None:
             changes["overrides"] = _checked_overrides(overrides)
         is_off = schedule == OFF.schedule and not changes
@@ -89,7 +85,6 @@ class Policy(NamedTuple):
         return {
             "format": {step: fmt.spec for step, fmt in self.schedule},
             "gather_format": self.gather_fmt and self.gather_fmt.spec,
-            "param_format": self.param_fmt and self.param_fmt.spec,
             "overrides": {pattern: fmt.spec for pattern, fmt in self.overrides},
         }
 
@@ -129,12 +124,6 @@ class Policy(NamedTuple):
         fmt, override = self.schedule[0][1], self._override(names)
         return override or fmt, override or self.gather_fmt or fmt
 
-    def weight_format(self, names: Aliases) -> Format:
-        """An override applies to a parameter's weights only if it is a wider plain float."""
-        fmt, override = self.param_fmt or FP32, self._override(names)
-        is_wider = override and override.codec == "cast" and override.code_bits > fmt.code_bits
-        return override if override and is_wider else fmt
-
     def check_matches(self, parameters: Mapping[Any, Aliases]) -> None:
         """Raise if a pattern of `overrides` matches no parameter."""
         names = {name for aliases in parameters.values() for name in aliases}
@@ -156,7 +145,6 @@ class Policy(NamedTuple):
         return {
             "format": f"{format}{', turning compression off' * self.is_off}",
             "gather_format": self.gather_fmt or str(format),
-            "param_format": self.param_fmt,
             "overrides": str(formats["overrides"]),
             "start_step": self.start_step,
             "steps until start_step": max(self.start_step - step, 0),
@@ -225,13 +213,3 @@ def _checked_entry(name: str, format: str | Format) -> Format:
         return arguments.wire_format("its format", format)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name}: {error}") from None
-
-
-def _checked_param_format(param_format: str | Format) -> Format:
-    fmt = arguments.wire_format("param_format", param_format)
-    if fmt.is_stochastic:
-        raise ValueError(
-            f"param_format={fmt.spec!r} is stochastic, so backward would see other weights "
-            "than forward did; use a deterministic format"
-        )
-    return fmt

@@ -49,7 +49,6 @@ def _train(rank, kind, format, dtype, feedback):
     model = models.wrap(models.Table(SHAPES, dtype), kind)
     scaler = torch.amp.GradScaler(device().type, 4.0, growth_interval=2)
     options = {"error_feedback": True, "grad_scaler": scaler} if feedback else {}
-    options |= {} if kind == "ddp" else {"param_format": format}
     state, results = models.compress(model, format, **options), []
     for step in range(STEPS + 5):
         given = {name: each.to(dtype) for name, each in models.drawn(SHAPES, rank, step).items()}

@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 import qcomm
-from tests.collectives.truth import rounded
 from tests.integrations.models import (
     Table,
     arriving,
@@ -16,7 +15,6 @@ from tests.integrations.models import (
     compress,
     drawn,
     still_owed,
-    whole,
     wrap,
 )
 from tests.ranks import device
@@ -177,7 +175,7 @@ def test_the_first_steps_are_exact_and_a_resumed_run_counts_on(ranks, kind, layo
 
 
 def _loaded_on_one_rank(rank, world, kind):
-    options = {"start_step": 5} | ({"param_format": "rot8"} if kind == "fsdp" else {})
+    options = {"start_step": 5}
     model, state = _new(kind, "rot3", **options)
     _step(model, rank)
     resumed, later = _new(kind, "rot3", **options)
@@ -270,45 +268,3 @@ def _in_bf16(rank, world, kind):
 @both
 def test_exact_steps_send_bf16_gradients_in_bf16(ranks, kind):
     ranks(2).run(_in_bf16, kind)
-
-
-class Seeing(nn.Linear):
-    """Keeps the weights that forward computes with."""
-
-    def forward(self, x):
-        self.seen = [self.weight.detach().clone(), self.bias.detach().clone()]
-        y = super().forward(x)
-        return y.sum()
-
-
-def _weights(rank, world):
-    torch.manual_seed(0)
-    model = wrap(Seeing(64, 8), "fsdp", reshard_after_forward=True)
-    exact = [whole(parameter.detach()) for parameter in model.parameters()]
-
-    def in_shards(*formats):
-        pairs = zip(exact, formats, strict=True)
-        return [torch.cat([rounded(each, f) for each in x.chunk(world)]) for x, f in pairs]
-
-    def check(*formats, between=lambda: None):
-        x = torch.ones(64, device=device(), requires_grad=True)
-        model.zero_grad()
-        loss = model(x)
-        between()
-        loss.backward()
-        assert_equal(model.seen, in_shards(*formats))
-        torch.testing.assert_close(x.grad, model.seen[0].sum(0))
-
-    state = qcomm.compress_fsdp(model, "rot6", start_step=1)
-    state.set_format("rot6", param_format="rot4", overrides={"bias": "fp32", "weight": "rot2"})
-    check("fp32", "fp32")
-    check("rot4", "fp32")
-    check("rot4", "fp32", between=lambda: state.set_format("rot6", param_format="rot3"))
-    check("rot3", "fp32")
-    state.set_format("fp32")
-    check("fp32", "fp32")
-
-
-@pytest.mark.parametrize("transport", [None, "native"])
-def test_fsdps_parameters_follow_the_same_controls(ranks, transport):
-    ranks(2, transport).run(_weights)

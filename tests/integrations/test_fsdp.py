@@ -1,6 +1,5 @@
 import pytest
 import torch
-from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 import qcomm
@@ -10,7 +9,6 @@ from tests.collectives.truth import (
     balanced,
     data,
     relative_error,
-    rounded,
     total,
 )
 from tests.integrations.models import (
@@ -22,7 +20,6 @@ from tests.integrations.models import (
     mlp,
     normal,
 )
-from tests.ranks import device
 
 
 def _sharded(shape, **options):
@@ -105,7 +102,7 @@ def _hsdp_exactly(rank, world, shape):
     model, parts = fully_shard(Given(4, 1024), mesh=mesh), balanced(data(world, 4, 1024))
     parts = [parts[other // shape[1]] for other in range(world)]  # so a node's mean is balanced too
     seen = []
-    state = qcomm.compress_fsdp(model, "mx4", param_format="mx4")
+    state = qcomm.compress_fsdp(model, "mx4")
     model.set_all_reduce_hook(lambda shard: seen.append(shard.clone()))
     model.weight.to_local().detach().copy_(normal((4 // shape[1], 1024), rank % shape[1]))
     exact = model.weight.full_tensor()
@@ -142,61 +139,16 @@ def test_a_shard_gets_the_compressed_mean(ranks):
     ranks(2).run(_exactly)
 
 
-def _weights_seen(rank, world, param_format, prefetch):
-    torch.manual_seed(0)
-    model = nn.Linear(40, 12, bias=False).to(device())
-    exact = model.weight.detach().clone()
-    fully_shard(model, mesh=fsdp_mesh(world))
-    qcomm.compress_fsdp(model, "int8", param_format=param_format)
-    if prefetch:
-        model.unshard(async_op=True).wait()
-    output = model(torch.eye(40, device=device()))
-    output.sum().backward()
-    shards = [rounded(shard, param_format or "fp32") for shard in exact.chunk(world)]
-    assert torch.equal(output.t(), torch.cat(shards))
-    assert torch.equal(model.weight.full_tensor(), exact)
-
-
-@pytest.mark.parametrize(
-    ("param_format", "prefetch"), [(None, False), ("mx4", False), ("mx4", True)]
-)
-@pytest.mark.parametrize("layout", [3, "abab"])
-def test_parameters_are_compressed_only_on_request_and_alike_on_all_ranks(
-    ranks, param_format, prefetch, layout
-):
-    ranks(layout).run(_weights_seen, param_format, prefetch)
-
-
-class TwoDtypes(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.linspace(0, 1, 64, device=device()))
-        self.frozen = nn.Parameter(
-            torch.linspace(1, 2, 64, device=device()).bfloat16(), requires_grad=False
-        )
-
-    def forward(self):
-        return self.weight * self.frozen
-
-
-def _mixed_dtypes(rank, world):
-    model = fully_shard(TwoDtypes(), mesh=fsdp_mesh(world))
-    qcomm.compress_fsdp(model, "int8", param_format="mx4", error_feedback=True)
-    output = model()
-    output.sum().backward()
-    assert torch.equal(output, TwoDtypes()())
-
-
-def test_parameters_of_mixed_dtypes_arrive_unchanged(ranks):
-    ranks(2).run(_mixed_dtypes)
-
-
 def _misuse(rank, world):
     with pytest.raises(ValueError, match="call fully_shard first"):
         qcomm.compress_fsdp(mlp(), "int8")
     model = _sharded((2, 2))
-    with pytest.raises(ValueError, match="is stochastic"):
-        qcomm.compress_fsdp(model, "int8", param_format="mx4:rounding=stochastic")
+    with pytest.raises(ValueError, match=r"weight_copy='gpu'; use .*device"):
+        qcomm.compress_fsdp(model, weight_copy="gpu")
+    with pytest.raises(TypeError, match="weight_copy=True; use"):
+        qcomm.compress_fsdp(model, weight_copy=True)
+    with pytest.raises(ValueError, match="weight_copy: auto on rank 1; None on rank 3"):
+        qcomm.compress_fsdp(model, weight_copy=None if rank == 3 else "auto")
     with pytest.raises(ValueError, match="format: int8 on rank 1; mx4 on rank 3"):
         qcomm.compress_fsdp(model, "mx4" if rank == 3 else "int8")
     state = qcomm.compress_fsdp(model, "int8")

@@ -1,12 +1,13 @@
 """A walk through every option of `fully_shard` and its modules, and every change after our call.
 
-Each gives the gradients of an uncompressed twin, or a clear refusal. With `param_format`, the twin
-is given the weights that forward saw, so a backward pass that saw others would differ from it.
+Each gives the gradients of an uncompressed twin, or a clear refusal. The weights change in every
+step, and the twin's outputs show that they arrive exactly.
 """
 
 import copy
 import inspect
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -24,6 +25,7 @@ from torch.distributed.tensor import Shard, distribute_module
 from torch.utils.checkpoint import checkpoint
 
 import qcomm
+from qcomm.comm import agreement
 from tests.collectives.truth import relative_error
 from tests.integrations.models import (
     INT8_ERROR,
@@ -192,39 +194,47 @@ def _step(model, rank, step):
     return gradients_of(model)
 
 
-def _give_rounded_weights(twin, model):
-    _each("unshard")(model)
-    seen = {name: weight.detach().clone() for name, weight in model.named_parameters()}
-    _each("reshard")(model), _each("reshard")(twin)
-    for name, weight in twin.named_parameters():
-        if hasattr(weight, "to_local"):
-            rounded = seen[name].to_local() if hasattr(seen[name], "to_local") else seen[name]
-            where = weight.device_mesh, weight.placements
-            shard = dist.tensor.distribute_tensor(
-                rounded.to(weight.dtype), *where, src_data_rank=None
-            )
-            weight.detach().copy_(shard)
+@torch.no_grad()
+def _move_weights(model):
+    _each("reshard")(model)
+    for weight in model.parameters():
+        weight.mul_(1.01)
 
 
-def _beside_a_twin(rank, build, change=None, when=1, step=_step, rounding=True):
+def _recording(model):
+    """Return a list that gets the model's outputs, and the gradients of its first layer's."""
+    seen = []
+
+    def record_gradient(_, inputs, output):
+        if output.requires_grad:
+            output.register_hook(lambda gradient: seen.append(gradient.clone()))
+
+    model.register_forward_hook(lambda _, inputs, output: seen.append(output.detach().clone()))
+    model[0][1].register_forward_hook(record_gradient)
+    return seen
+
+
+def _beside_a_twin(rank, build, change=None, when=1, step=_step):
+    """Ranks survey the weights as on a GPU, which has more that an option could upset."""
     twin, model = build(), build()
-    options = {"error_feedback": True, "param_format": "mx4" if rounding else None}
+    theirs, ours = _recording(twin), _recording(model)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "qcomm")
-        state = qcomm.compress_fsdp(model, "int8", **options)
-        for number in range(2):
+        with mock.patch.object(agreement, "wanted", return_value=False):
+            state = qcomm.compress_fsdp(model, "int8", error_feedback=True, weight_copy="host")
+        for number in range(3):
             if change and number == when:
                 change(twin), change(model)
-            if rounding and number == 0:
-                step(twin, rank, 0), step(model, rank, 0)  # FSDP's lazy init, in the usual order
-                _give_rounded_weights(twin, model)
             before = state.bytes_sent
             expected, actual = step(twin, rank, number), step(model, rank, number)
             assert actual.keys() == expected.keys()
             errors = {name: relative_error(actual[name], expected[name]) for name in expected}
             assert 0 < max(errors.values()) < BOUND, (number, errors)
             assert state.bytes_sent > before
-    assert state.state_dict()["step"] == 2 + rounding
+            _move_weights(twin), _move_weights(model)
+    assert len(ours) > 3
+    assert_equal(ours, theirs)
+    assert state.state_dict()["step"] == 3
 
 
 def _option(rank, world, name):
@@ -260,7 +270,7 @@ def _before_the_first_step(rank, world):
         (frozen, thaw),
         (lambda: _sharded(mlp(4, WIDTH).double()), nn.Module.float),
     ]:
-        _beside_a_twin(rank, build, change, when=0, rounding=False)
+        _beside_a_twin(rank, build, change, when=0)
 
 
 def test_parameters_that_change_before_the_first_step(ranks):
@@ -295,7 +305,7 @@ def _pipeline(rank, world):
         schedules[model].step(x) if rank < 2 else schedules[model].step(target=x)
         return gradients_of(model)
 
-    _beside_a_twin(rank, lambda: _sharded(mesh=mesh["shard"]), step=step, rounding=False)
+    _beside_a_twin(rank, lambda: _sharded(mesh=mesh["shard"]), step=step)
 
 
 def test_in_a_pipeline(ranks):
@@ -306,7 +316,7 @@ def test_in_a_pipeline(ranks):
 
 def _called_again(rank, world):
     twin, model = _sharded(mesh=(2, 2)), _sharded(mesh=(2, 2))
-    first = qcomm.compress_fsdp(model, "int8", param_format="int4", error_feedback=True)
+    first = qcomm.compress_fsdp(model, "int8", error_feedback=True)
     _step(model, rank, 0)
     before = first.state_dict()
     qcomm.compress_fsdp(model, "fp32")
@@ -331,7 +341,7 @@ def _uncompressed(rank, world):
     expected, model = _step(_sharded(), rank, 0), _sharded()
     model[0].set_custom_reduce_scatter(_Custom())
     with warns("replaces the model's custom collective _Custom"):
-        qcomm.compress_fsdp(model, "int8", param_format="mx4")
+        qcomm.compress_fsdp(model, "int8")
     _each("set_custom_reduce_scatter", _Custom())(model)
     _each("set_custom_all_gather", DefaultAllGather())(model)
     with warns("gradients of FSDPSequential, since its reduce-scatter was replaced"):
@@ -345,7 +355,7 @@ def _uncompressed(rank, world):
         _step(model, rank, 0)
 
     model = _sharded()
-    qcomm.compress_fsdp(model, "int8", param_format="int8")
+    qcomm.compress_fsdp(model, "int8")
     for method in METHODS & {
         "set_allocate_memory_from_process_group_for_comm",
         "set_symm_mem_for_comm",

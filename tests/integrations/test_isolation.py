@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import qcomm
 from qcomm.collectives import slicing
 from qcomm.training.layout import Layout, Segment
-from tests.collectives.truth import WIRE_FORMATS, assert_identical, relative_error, rounded
+from tests.collectives.truth import WIRE_FORMATS, assert_identical, relative_error
 from tests.integrations.models import (
     INT8_ERROR,
     Table,
@@ -225,29 +225,12 @@ def _tensor_parallel(rank, world, format, options):
 
 @pytest.mark.parametrize(
     ("format", "options"),
-    [("int4", {}), (STOCHASTIC, {}), ("int4", {"error_feedback": True, "param_format": "int4"})],
+    [("int4", {}), (STOCHASTIC, {}), ("int4", {"error_feedback": True})],
 )
 def test_parameters_that_tensor_parallelism_replicates_stay_identical(ranks, format, options):
     results = ranks("aabb", "native").run(_tensor_parallel, format, options)
     assert_identical(results[:2]), assert_identical(results[2:])
     assert (results[0][0] != 1).all()
-
-
-def _gathered(rank, world):
-    module, weights = Table(SHAPES), {n: SIZES[n] * w for n, w in drawn(SHAPES, 0).items()}
-    module.load_state_dict(weights)
-    model = wrap(module, "fsdp")
-    compress(model, "int8", param_format="int8")
-    model.unshard()
-    for name, weight in weights.items():
-        padded = torch.cat([weight, weight.new_zeros(-len(weight) % world, *weight.shape[1:])])
-        expected = torch.cat([rounded(shard, "int8") for shard in padded.chunk(world)])
-        assert_equal(getattr(model, name).detach(), expected[: len(weight)])
-
-
-@pytest.mark.parametrize("layout", [3, "abab"])
-def test_gathered_parameters_are_rounded_each_by_itself(ranks, layout):
-    ranks(layout).run(_gathered)
 
 
 def _launches(rank, world, kind, count):

@@ -64,9 +64,7 @@ def _calls(rank, world):
         "objects": lambda: dist.all_gather_object([None] * world, bytes(N)),
         "qcomm's": lambda: qcomm.all_reduce(rows, async_op=True, format="rot4").wait(),
         "the DDP hook": _hooked_step(rank, world, DistributedDataParallel, qcomm.compress_ddp),
-        "the FSDP2 hook": _hooked_step(
-            rank, world, shard, qcomm.compress_fsdp, param_format="rot8"
-        ),
+        "the FSDP2 hook": _hooked_step(rank, world, shard, qcomm.compress_fsdp),
     }
 
 

@@ -241,8 +241,8 @@ def _hooked(rank, world, wrapper, options):
     ("wrapper", "options"),
     [
         ("ddp", {"error_feedback": True}),
-        ("fsdp", {"param_format": "rot8"}),
-        ("fsdp", {"param_format": "rot8", "start_step": 1}),
+        ("fsdp", {}),
+        ("fsdp", {"start_step": 1}),
     ],
 )
 def test_nothing_is_compressed_twice(ranks, backend, wrapper, options):

@@ -92,17 +92,11 @@ def test_sharded_parameters(ranks):
 def _collectives(rank, world):
     model, group = sharded(2)
     model.set_custom_reduce_scatter("ours"), model.set_custom_all_gather("mine")
-    custom = group.collectives
-    group.use_torchs_all_gather()
-    return custom, tuple(model(torch.ones(1, 3)).shape)
+    return group.collectives
 
 
 def test_collectives(ranks):
-    assert ranks(2).run(_collectives)[0][0] == ("ours", "mine")
-
-
-def test_use_torchs_all_gather(ranks):
-    assert ranks(2).run(_collectives)[0][1] == (1, 5)
+    assert ranks(2).run(_collectives)[0] == ("ours", "mine")
 
 
 def _gathers_again(rank, world):
@@ -116,15 +110,77 @@ def test_gathers_again(ranks):
     assert ranks(4).run(_gathers_again) == [(False, True)] * 4
 
 
-def _as_stored(rank, world):
-    model, group = sharded(2)
-    before = group.gathers_as_stored
-    model.weight._local_tensor.fsdp_pre_all_gather = print
-    return before, group.gathers_as_stored
+def _shard_group(rank, world):
+    return dist.get_process_group_ranks(sharded(2, 2)[1].shard_group)
 
 
-def test_gathers_as_stored(ranks):
-    assert ranks(2).run(_as_stored) == [(True, False)] * 2
+def test_shard_group(ranks):
+    assert ranks(4).run(_shard_group) == [[0, 1], [0, 1], [2, 3], [2, 3]]
+
+
+def _next_shard(rank, world, dtype, bias_dtype):
+    model = nn.Linear(3, 5)
+    model.bias = nn.Parameter(model.bias.to(bias_dtype), requires_grad=False)
+    fully_shard(model, mesh=fsdp_mesh(2), mp_policy=MixedPrecisionPolicy(dtype))
+    (group,), given = _torch.fsdp.sharded_groups(model), []
+    torchs = group.collectives[1]
+
+    def gather(**arguments):
+        given.append(arguments["input_tensor"].clone())
+        return torchs(**arguments)
+
+    model.set_custom_all_gather(mock.Mock(allocate=torchs.allocate, side_effect=gather))
+    model.unshard(), model.reshard()
+    torch.testing.assert_close(group.next_shard(), given[0], rtol=0, atol=0)
+    assert group.shard_bytes == given[0].nbytes
+    return given[0].dtype
+
+
+def test_next_shard(ranks):
+    assert ranks(2).run(_next_shard, torch.bfloat16, torch.float32) == [torch.bfloat16] * 2
+    assert ranks(2).run(_next_shard, None, torch.float16) == [torch.uint8] * 2
+
+
+test_shard_bytes = test_next_shard
+
+
+def _needs_gather(rank, world):
+    (model, group), seen = sharded(2), []
+    group.before_gathering(lambda: seen.append("replaced"))
+    group.before_gathering(lambda: seen.append("told"))
+    for action in (model.reshard, lambda: model.unshard(True), model.unshard, model.reshard):
+        action()
+        seen.append(group.needs_gather)
+    return seen
+
+
+def test_needs_gather(ranks):
+    assert ranks(2).run(_needs_gather) == [[True, "told", False, False, True]] * 2
+
+
+test_before_gathering = test_needs_gather
+
+
+def _passes(rank, world):
+    model, seen = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3)), []
+    for module in (*model, model):
+        fully_shard(module, mesh=fsdp_mesh(2))
+    first, second = groups = _torch.fsdp.sharded_groups(model)
+    for layer, group in zip(model, groups, strict=True):
+        layer.register_forward_pre_hook(lambda *_, group=group: seen.append(group.forward_pass))
+    with torch.no_grad():
+        model(torch.ones(1, 3)), model(torch.ones(1, 3))
+    assert seen[0] is seen[1] is not seen[2] is seen[3] is not None
+    assert first.forward_pass is None
+    assert first.has_root_of(second)
+    assert not first.has_root_of(sharded(2)[1])
+
+
+def test_forward_pass(ranks):
+    ranks(2).run(_passes)
+
+
+test_has_root_of = test_forward_pass
 
 
 def _dividing(rank, world):

@@ -274,8 +274,8 @@ def test_bad_arguments_are_refused_before_training(tmp_path):
         compress(trainer, "rot6", feedback=True)
     with pytest.raises(ValueError, match="start_step=-1"):
         compress(trainer, "rot6", start_step=-1)
-    with pytest.raises(ValueError, match="param_format='hfp8'"):
-        compress(trainer, "rot6", param_format="hfp8")
+    with pytest.raises(ValueError, match="weight_copy='disk'"):
+        compress(trainer, "rot6", weight_copy="disk")
     with pytest.raises(TypeError, match=r"send the gradients twice; use .*compress_trainer"):
         qcomm.compress_ddp(trainer.model, "rot6")
     compress(trainer, "rot6")
