@@ -19,7 +19,7 @@ TABLES: dict[str, tuple[str, dict[str, int]]] = {
     ),
     "FSDP2 and all-to-all": (
         "transformer",
-        dict.fromkeys(["fsdp rot6 param_format=rot8", "all_to_all rot6"], 3),
+        dict.fromkeys(["fsdp rot6", "all_to_all rot6"], 3),
     ),
     "A large batch": ("large_batch", dict.fromkeys([*CANDIDATES, "ddp rot5", "ddp rot4"], 4)),
     "Accumulation": ("accumulation", dict.fromkeys(CANDIDATES, 3)),

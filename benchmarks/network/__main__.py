@@ -27,6 +27,7 @@ from benchmarks.network.layouts import estimates, layouts
 from benchmarks.network.parts import memory, small, sweep, targets, transformer
 from benchmarks.network.rivals import WORKLOADS
 from benchmarks.network.traffic import traffic
+from benchmarks.network.weights import pretrained_weights, sharded_steps
 from qcomm.cli import launch
 
 PARTS = {
@@ -39,6 +40,8 @@ PARTS = {
         layouts,
         estimates,
         fine_tuning,
+        sharded_steps,
+        pretrained_weights,
         memory,
         sweep,
     )
@@ -113,7 +116,7 @@ def main():
         launch.join_torchrun(measure, args)
     else:
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the clean-up runs
-        if "fine_tuning" in args.only:
+        if {"fine_tuning", "pretrained_weights"} & set(args.only):
             DistilGPT2().model()  # downloads it for the ranks
         try:
             for gbits in args.gbits:

@@ -35,8 +35,8 @@ LINES = {
     "DDP": ("DDP", _hook(qcomm.compress_ddp)),
     "ZeRO": ("ZeRO", _hook(qcomm.compress_ddp)),
     "HSDP": ("HSDP", _hook(qcomm.compress_fsdp)),
-    "FSDP2": ("FSDP2", _hook(qcomm.compress_fsdp)),
-    "FSDP2, weights too": ("FSDP2", _hook(qcomm.compress_fsdp, param_format="rot8")),
+    # These steps leave the weights as they were, so `sharded_steps` measures the copy.
+    "FSDP2 with no copy": ("FSDP2", _hook(qcomm.compress_fsdp, weight_copy=None)),
     "FSDP1": ("FSDP1", lambda job: qcomm.compress("rot5")),
     "DDP in a region": ("DDP", lambda job: qcomm.compress("rot5")),
     **{name: (name, _region) for name in SENDS_ACTIVATIONS},

@@ -62,7 +62,7 @@ def _ddp(rival, counter, device, node_size):
     return repeat(step, counter, state)
 
 
-def _sharded(hybrid=False, whole_step=False, parameters=False):
+def _sharded(hybrid=False):
     """Gradients alone are counted in backward, with the parameters kept from forward."""
 
     def measure(rival, counter, device, node_size):
@@ -70,15 +70,10 @@ def _sharded(hybrid=False, whole_step=False, parameters=False):
         x = x[:1]  # since some processors multiply bf16 very slowly
         shape = (world // node_size, node_size) if hybrid else (world,)
         mesh = init_device_mesh(device.type, shape, mesh_dim_names=("copy", "shard")[-len(shape) :])
-        in_bf16 = rival == rivals.BF16 or (whole_step and rival != rivals.FP32)
-        policy = MixedPrecisionPolicy(torch.bfloat16 if in_bf16 else None)
+        policy = MixedPrecisionPolicy(torch.bfloat16 if rival == rivals.BF16 else None)
         for module in (*model, model):
-            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=whole_step)
-        state = None
-        if rival not in rivals.TORCH:
-            state = qcomm.compress_fsdp(model, rival, param_format=rival if parameters else None)
-        if whole_step:
-            return repeat(lambda: model(x).float().square().mean().backward(), counter)
+            fully_shard(module, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        state = None if rival in rivals.TORCH else qcomm.compress_fsdp(model, rival)
         meter = Meter(counter, state)
         for _ in range(REPEATS):
             loss = model(x).float().square().mean()
@@ -89,16 +84,14 @@ def _sharded(hybrid=False, whole_step=False, parameters=False):
     return measure
 
 
-# name: (what measures it, the times that the values cross between nodes, whether it has a target)
+# name: (what measures it, the times that the values cross between nodes)
 WORKLOADS = {
-    "All-reduce": (_collective("all_reduce"), 2, True),
-    "Reduce-scatter": (_collective("reduce_scatter"), 1, True),
-    "All-gather": (_collective("all_gather"), 1, True),
-    "DDP step": (_ddp, 2, True),
-    "HSDP step": (_sharded(hybrid=True), 2, True),
-    "FSDP2's gradients": (_sharded(), 1, True),
-    "FSDP2 step in bf16": (_sharded(whole_step=True), 3, False),
-    "The same with param_format": (_sharded(whole_step=True, parameters=True), 3, False),
+    "All-reduce": (_collective("all_reduce"), 2),
+    "Reduce-scatter": (_collective("reduce_scatter"), 1),
+    "All-gather": (_collective("all_gather"), 1),
+    "DDP step": (_ddp, 2),
+    "HSDP step": (_sharded(hybrid=True), 2),
+    "FSDP2's gradients": (_sharded(), 1),
 }
 
 
@@ -115,7 +108,7 @@ def traffic(device, args):
         return
     world, rows, reported = dist.get_world_size(), [], []
     nodes = world // args.node_size
-    for workload, (measure, passes, judged) in WORKLOADS.items():
+    for workload, (measure, passes) in WORKLOADS.items():
         best = passes * 2 * NUMEL * (nodes - 1) / nodes
         row, fewer = [workload, f"{best / 1e6:.1f}"], {}
         for rival in (rivals.FP32, rivals.BF16, *args.formats):
@@ -130,7 +123,7 @@ def traffic(device, args):
                 errors = [sent / interface - 1, saved / (best - interface) - 1]
                 cells = [f"{error:+.1%}" for error in errors]
                 reported.append([workload, rival, *cells, verdict(max(map(abs, errors)) < 0.1)])
-        rows.append([*row, verdict(fewer["int8"] >= 1.5) if judged and "int8" in fewer else ""])
+        rows.append([*row, verdict(fewer["int8"] >= 1.5) if "int8" in fewer else ""])
     title = "25 MiB of fp32: MB that leave a node (times fewer than bf16 at best)"
     show(
         title,
