@@ -1,7 +1,7 @@
 """Memory and run-time control flow for staged code (see `vector.py`)."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from llvmlite import ir
@@ -24,6 +24,10 @@ class Pointer:
     def __add__(self, index: Operand) -> "Pointer":
         return Pointer(builder().gep(self.value, [broadcast(index, I64).value]), self.lane)
 
+    @property
+    def address(self) -> Vector:
+        return Vector(builder().ptrtoint(self.value, I64.llvm()), I64)
+
     def view(self, lane: Lane) -> "Pointer":
         return Pointer(self.value, lane)
 
@@ -42,7 +46,16 @@ class Pointer:
         store = builder().store(x.value, self._at(index, x.lanes), align=align)
         store.set_metadata("nontemporal", builder().module.add_metadata([I32.llvm()(1)]))
 
-    def fetch_add(self, amount: int) -> Vector:
+    def copy_from(self, source: "Pointer", count: Operand) -> None:
+        """Copy `count` elements from an array that does not overlap this one."""
+        length = broadcast(count, I64).value
+        cgutils.raw_memcpy(builder(), self.value, source.value, length, self.lane.bits // 8)
+
+    def clear(self, count: Operand) -> None:
+        size = broadcast(count, I64) * (self.lane.bits // 8)
+        cgutils.memset(builder(), self.value, size.value, 0)
+
+    def fetch_add(self, amount: Operand) -> Vector:
         """Add to the first element atomically, and return its old value."""
         addend = broadcast(amount, self.lane).value
         return Vector(builder().atomic_rmw("add", self.value, addend, "seq_cst"), self.lane)
@@ -65,6 +78,15 @@ def stack(lane: Lane, count: int) -> Pointer:
     memory.align = 64
     with builder().goto_entry_block():
         return Pointer(memory, lane)
+
+
+def zeros(lane: Lane, count: int) -> Pointer:
+    """A constant array of zeros."""
+    name = builder().module.get_unique_name("zeros")
+    values = ir.Constant(ir.ArrayType(lane.llvm(), count), None)
+    memory = cgutils.global_constant(builder(), name, values)
+    memory.align = 64
+    return Pointer(memory, lane)
 
 
 class Variable:
@@ -98,6 +120,27 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:
     bounds = [broadcast(x, I64).value for x in (start, stop, step)]
     with cgutils.for_range_slice(builder(), *bounds) as (index, _):
         yield Vector(index, I64)
+
+
+@contextmanager
+def as_long_as(condition: Callable[[], Vector]) -> Iterator[None]:
+    """`with as_long_as(...)` is a run-time `while` loop."""
+    test, body, end = (builder().append_basic_block() for _ in range(3))
+    builder().branch(test)
+    builder().position_at_end(test)
+    builder().cbranch(condition().value, body, end)
+    builder().position_at_end(body)
+    yield
+    builder().branch(test)
+    builder().position_at_end(end)
+
+
+def either(condition: Vector) -> Iterator[bool]:
+    """`for holds in either(...)` emits its body for True and for False, and runs one of the two."""
+    with builder().if_else(condition.value) as branches:
+        for holds, branch in zip((True, False), branches, strict=True):
+            with branch:
+                yield holds
 
 
 def when(condition: Vector, likely: bool | None = None) -> AbstractContextManager[Any]:

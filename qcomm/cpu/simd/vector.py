@@ -169,7 +169,7 @@ def has_feature(name: str) -> bool:
 def lookup(table: Sequence[int], index: Vector) -> Vector:
     """Signed bytes from a table of 16, for byte indices from 0 to 15."""
     if index.lanes == 32 and has_feature("avx2"):
-        return _call("llvm.x86.avx2.pshuf.b", constant([*table, *table], I8), index)
+        return intrinsic("llvm.x86.avx2.pshuf.b", constant([*table, *table], I8), index)
     if index.lanes > 16:
         half = index.lanes // 2
         return shuffle(lookup(table, index[:half]), lookup(table, index[half:]), range(2 * half))
@@ -183,7 +183,9 @@ def lookup(table: Sequence[int], index: Vector) -> Vector:
 def lookup_words(table: Sequence[int], index: Vector) -> Vector:
     """Up to 32 lanes of 16 bits from a table of 32. Only for processors with "avx512bw"."""
     full = index[[lane % index.lanes for lane in range(32)]]
-    return _call("llvm.x86.avx512.permvar.hi.512", constant(table, index.lane), full)[: index.lanes]
+    return intrinsic("llvm.x86.avx512.permvar.hi.512", constant(table, index.lane), full)[
+        : index.lanes
+    ]
 
 
 def pack(a: Vector, b: Vector) -> Vector:
@@ -192,15 +194,18 @@ def pack(a: Vector, b: Vector) -> Vector:
     The order is AVX2's: four of `a`, four of `b`, and then the rest of each.
     """
     if has_feature("avx2"):
-        return _call("llvm.x86.avx2.packusdw", a, b, result=U16)
+        return intrinsic("llvm.x86.avx2.packusdw", a, b, result=U16)
     return maximum(shuffle(a, b, [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]), 0).to(U16)
 
 
-def dot_pairs(x: Vector, weights: Sequence[int]) -> Vector:
-    """Multiply 16 lanes of int16 by `weights`, and add each adjacent pair into an int32."""
-    if has_feature("avx2"):
-        return _call("llvm.x86.avx2.pmadd.wd", x, constant(weights, I16), result=I32)
-    products = x.to(I32) * constant(weights, I32)
+def dot_pairs(x: Vector, weights: Vector | Sequence[int]) -> Vector:
+    """Multiply lanes of int16 by `weights`, and add each adjacent pair into an int32."""
+    weights = weights if isinstance(weights, Vector) else constant(weights, I16)
+    if x.lanes == 32 and has_feature("avx512bw"):
+        return intrinsic("llvm.x86.avx512.pmaddw.d.512", x, weights, result=I32)
+    if x.lanes == 16 and has_feature("avx2"):
+        return intrinsic("llvm.x86.avx2.pmadd.wd", x, weights, result=I32)
+    products = x.to(I32) * weights.to(I32)
     return products[0::2] + products[1::2]
 
 
@@ -230,7 +235,7 @@ def reduce(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 
     return x
 
 
-def _call(symbol: str, *args: Vector, result: Lane | None = None) -> Vector:
+def intrinsic(symbol: str, *args: Vector, result: Lane | None = None) -> Vector:
     """Call an LLVM intrinsic whose result has its arguments' width and, by default, their type."""
     lane = result or args[0].lane
     returned = lane.llvm(args[0].lanes * args[0].lane.bits // lane.bits)
@@ -242,7 +247,7 @@ def _call(symbol: str, *args: Vector, result: Lane | None = None) -> Vector:
 def _math(name: str, *operands: Operand) -> Vector:
     args = _alike(*operands)
     lane, lanes = args[0].lane, args[0].lanes
-    return _call(f"llvm.{name}.{f'v{lanes}' if lanes > 1 else ''}f{lane.bits}", *args)
+    return intrinsic(f"llvm.{name}.{f'v{lanes}' if lanes > 1 else ''}f{lane.bits}", *args)
 
 
 def fma(a: Operand, b: Operand, c: Operand) -> Vector:
