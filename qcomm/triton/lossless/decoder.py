@@ -1,0 +1,132 @@
+"""The kernel that decodes messages."""
+
+import triton
+import triton.language as tl
+
+from qcomm.triton.lossless import groups, slices, tiles
+from qcomm.triton.lossless.groups import ESCAPE, FRESH, SIXTEENS, SIZE, SPARSE
+from qcomm.triton.lossless.planes import Body, anywhere, read_bits, read_plane, share_out
+from qcomm.triton.lossless.slices import Slices, invert, mask_of
+from qcomm.triton.lossless.tiles import GROUP
+
+
+@triton.jit(do_not_specialize=range(12))
+def decode_kernel(
+    first: tl.int32,
+    total: tl.int32,
+    length: tl.int64,
+    messages: tl.tensor,
+    ends: tl.tensor,
+    base: tl.tensor,
+    out: tl.tensor,
+    messages_row: tl.int64,
+    base_row: tl.int64,
+    out_row: tl.int64,
+    room: tl.int64,
+    has_base: tl.int32,
+    PLACES: tl.constexpr,
+    M: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """Decode rows of `length` words from messages of `room` int32.
+
+    `ends` is the running sum of the groups' sizes, over the tables of all rows.
+    """
+    row, tile, count = tiles.locate(first, total, length, PLACES, TILES)
+    entries = tl.cdiv(length, GROUP * PLACES) * PLACES
+    messages += row * messages_row
+    base += row * base_row + tile * (GROUP * PLACES)
+    out += row * out_row + tile * (GROUP * PLACES)
+
+    ends += row * entries - 1
+    earlier_rows = tl.load(ends, (count > 0) & (row > 0), 0)
+    ends += tile * PLACES
+    start = tl.load(ends, (count > 0) & (row + tile > 0), 0)
+    stop = tl.load(ends + PLACES, count > 0, 0)
+    is_in_place = (base.to(tl.int64) == out.to(tl.int64)) & (has_base != 0)
+    if not anywhere((start != stop) | ~is_in_place):
+        return
+    start += entries - earlier_rows
+
+    words = tiles.load_base(base, count, has_base, PLACES)
+    for place in range(PLACES):
+        entry = tl.load(messages + (tile * PLACES + place), count > 0, 0)
+        own, real, floats = groups.describe(count, place, PLACES, M)
+        size, group = entry & SIZE, words[:16]
+        inside = tl.maximum(tl.minimum(room - start, size), 0).to(tl.int32)
+        is_raw = (size > 0) & (size >= groups.raw_size(own))
+        is_coded = (size > 0) & ~is_raw
+        if anywhere(is_coded):
+            old, body = slices.transpose(group), (messages + start, inside)
+            entry, real = tl.where(is_coded, entry, 0), real & mask_of(is_coded)
+            new = _decode(body, entry, old, real, floats, M, groups.widest(PLACES, M))
+            group = slices.transpose(new)
+        if anywhere(is_raw):
+            group = slices.select(
+                mask_of(is_raw), tiles.load_raw((messages + start, inside)), group
+            )
+        words = words[16:] + group  # the next group moves to the front
+        start += size
+    tiles.store_tile(out, count, words)
+
+
+@triton.jit
+def _decode(
+    body: Body,
+    entry: tl.tensor,
+    base: Slices,
+    coded: tl.tensor,
+    floats: tl.tensor,
+    M: tl.constexpr,
+    WIDEST: tl.constexpr,
+) -> Slices:
+    position, zero = tl.zeros_like(entry), tl.zeros_like(coded)
+    sparse = mask_of(entry & SPARSE != 0)
+    if anywhere(sparse):
+        present = sparse & SIXTEENS
+        for level in range(3):
+            present, position = read_plane(body, position, present)
+            present *= tl.where(level == 0, 0x1111, tl.where(level == 1, 0xF, 1)).to(tl.uint32)
+        coded = slices.blend(sparse, present, coded)
+
+    escapes, quotients, level = coded, slices.repeat(zero, 3), 0
+    while (level < ESCAPE) & anywhere(escapes):
+        escapes, position = read_plane(body, position, escapes)
+        quotients = slices.add(quotients, slices.repeat(zero, 3), escapes)
+        level += 1
+
+    widths = groups.widths(base, entry, floats, M)
+    present, left, remainders = coded & invert(escapes), widths, slices.repeat(zero, WIDEST)
+    for _ in range(WIDEST):
+        present &= slices.nonzero(left)
+        bits = zero
+        if anywhere(present):
+            bits, position = read_plane(body, position, present)
+            left = slices.decrement(left, present)
+        remainders = remainders[1:] + (bits,)
+
+    codes = slices.shift(slices.field(quotients, 0, 16), widths, -1)
+    codes = slices.xor(codes, slices.field(remainders, 0, 16))
+    new = groups.ordinals(_move(groups.ordinals(base, floats), codes, sparse), floats)
+    fresh = mask_of(entry & FRESH != 0) & floats
+    if anywhere(fresh):
+        exponents = _move(groups.scales(entry, 16), quotients, zero)
+        whole = slices.field(remainders, 1, M) + exponents[: 15 - M] + remainders[:1]
+        new = slices.select(fresh, whole, new)
+    new = slices.select(coded, new, base)
+
+    if anywhere(escapes):
+        position, _end = share_out(position, 16 * slices.popcount(escapes))
+        while anywhere(escapes):  # each thread takes its first escape that is left
+            rest = escapes & escapes - 1
+            word = slices.constant(read_bits(body, position).to(tl.int32), 16)
+            new = slices.select(escapes ^ rest, word, new)
+            escapes, position = rest, position + 16
+    return new
+
+
+@triton.jit
+def _move(origins: Slices, codes: Slices, skips_zero: tl.tensor) -> Slices:
+    """Add 0, -1, 1, -2, ... for codes 0, 1, 2, 3, ..., or -1, 1, -2, ... where zero is skipped."""
+    steps = slices.flip(slices.field(codes, 1, len(origins)), codes[0] ^ skips_zero)
+    return slices.add(origins, steps, codes[0] & skips_zero)

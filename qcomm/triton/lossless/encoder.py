@@ -1,0 +1,258 @@
+"""The kernels that measure and write a message."""
+
+import triton
+import triton.language as tl
+
+from qcomm.triton.lossless import groups, slices, tiles
+from qcomm.triton.lossless.groups import ESCAPE, FOURS, FRESH, SCALE_SHIFT, SIXTEENS, SIZE, SPARSE
+from qcomm.triton.lossless.planes import (
+    Body,
+    anywhere,
+    group_max,
+    group_sum,
+    share_out,
+    write_bits,
+    write_plane,
+)
+from qcomm.triton.lossless.slices import Slices, invert, mask_of, popcount
+from qcomm.triton.lossless.tiles import GROUP, thread_in_group
+
+_WEIGHT_BITS = tl.constexpr(12)  # as in `ref/lossless.py`
+
+
+@triton.jit(do_not_specialize=range(7))
+def measure_kernel(
+    first: tl.int32,
+    total: tl.int32,
+    length: tl.int64,
+    x: tl.tensor,
+    base: tl.tensor,
+    has_base: tl.int32,
+    table: tl.tensor,
+    PLACES: tl.constexpr,
+    M: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    _row, tile, count = tiles.locate(first, total, length, PLACES, TILES)
+    news = tiles.load_tile(x + tile * (GROUP * PLACES), count, PLACES)
+    olds = tiles.load_base(base + tile * (GROUP * PLACES), count, has_base, PLACES)
+    for place in range(PLACES):
+        entry = tl.zeros_like(count)
+        if anywhere(slices.nonzero(slices.xor(news[:16], olds[:16]))):
+            new, old = slices.transpose(news[:16]), slices.transpose(olds[:16])
+            own, real, floats = groups.describe(count, place, PLACES, M)
+            entry = _measure(new, old, own, real, floats, has_base, M)
+        tl.store(
+            table + (tile * PLACES + place), entry, (count > 0) & (thread_in_group(count) == 0)
+        )
+        news, olds = news[16:] + news[:16], olds[16:] + olds[:16]
+
+
+@triton.jit
+def _measure(
+    new: Slices,
+    base: Slices,
+    count: tl.tensor,
+    real: tl.tensor,
+    floats: tl.tensor,
+    has_base: tl.tensor,
+    M: tl.constexpr,
+) -> tl.tensor:
+    """Return the group's entry."""
+    changes = slices.nonzero(slices.xor(new, base))
+    changed, distances = group_sum(popcount(changes)), _distances(new, base, floats)
+    far = group_sum(popcount(slices.nonzero(slices.field(distances, M + 2, 14))))
+    is_fresh = (floats != 0) & ((8 * far > changed) | (has_base == 0))
+
+    entry = tl.zeros_like(count)
+    if anywhere(is_fresh):
+        exponents = slices.keep(groups.exponents(new, floats, M), changes)
+        scale = group_sum(slices.total(exponents)) // tl.maximum(changed, 1) + 1
+        entry = scale << SCALE_SHIFT | FRESH | tl.where(16 * (count - changed) >= count, SPARSE, 0)
+    if anywhere(~is_fresh):
+        scale = _scale_of(distances, base, tl.where(floats != 0, count, changed), floats, M)
+        by_distance = scale << SCALE_SHIFT | tl.where(5 * changed < count, SPARSE, 0)
+        entry = tl.where(is_fresh, entry, by_distance)
+
+    sparse = mask_of(entry & SPARSE != 0)
+    coded = slices.blend(sparse, changes, real)
+    _codes, widths, quotients, escapes = _split(new, base, distances, entry, coded, floats, M)
+    sixteens, fours = _bitmap(changes & sparse)
+    bits = popcount(sparse & SIXTEENS) + 4 * (popcount(sixteens) + popcount(fours))
+    bits += (ESCAPE + 16) * popcount(escapes)
+    coded ^= escapes
+    bits += slices.total(slices.keep(quotients, coded)) + popcount(coded)
+    bits += slices.total(slices.keep(widths, coded))
+    size, raw = group_sum(bits) + 31 >> 5, groups.raw_size(count)
+    return tl.where(changed == 0, 0, tl.where(size < raw, entry | size, raw))
+
+
+@triton.jit
+def _scale_of(
+    distances: Slices, base: Slices, among: tl.tensor, floats: tl.tensor, M: tl.constexpr
+) -> tl.tensor:
+    """Return the scale that makes a remainder as wide as the mean change of `among` words."""
+    exponents = groups.exponents(base, floats, M)
+    top = group_max(slices.largest(exponents))
+    weights = slices.subtract(exponents, slices.constant(top - _WEIGHT_BITS, len(exponents)))
+    too_far = slices.nonzero(slices.field(distances, M + 1, 15)) & floats
+    limit = slices.field(slices.repeat(too_far, M + 1), 0, 16)
+    upper = slices.keep(distances, invert(floats))
+    clamped = slices.select(too_far, limit, distances[: M + 1] + upper[M + 1 :])
+    clamped = slices.keep(clamped, invert(weights[len(weights) - 1]))
+    weighted = slices.shift(slices.field(clamped, 0, 16 + _WEIGHT_BITS), weights[:4], -1)
+    total = group_sum(slices.total(weighted))
+    return tl.maximum(
+        top + _bit_length(total + (total >> 2)) - _bit_length(among) - _WEIGHT_BITS, 0
+    )
+
+
+@triton.jit
+def _bit_length(number: tl.tensor) -> tl.tensor:
+    """Read it from the exponent of a float64, which is exact below 2**53 and has a bias of 1023."""
+    exponent = number.to(tl.float64).to(tl.int64, bitcast=True) >> 52
+    return tl.maximum(exponent.to(tl.int32) - 1022, 0)
+
+
+@triton.jit(do_not_specialize=range(10))
+def write_kernel(
+    first: tl.int32,
+    total: tl.int32,
+    length: tl.int64,
+    x: tl.tensor,
+    base: tl.tensor,
+    has_base: tl.int32,
+    table: tl.tensor,
+    ends: tl.tensor,
+    bodies: tl.tensor,
+    room: tl.int64,
+    PLACES: tl.constexpr,
+    M: tl.constexpr,
+    TILES: tl.constexpr,
+) -> None:
+    """`ends` is the running sum of the table's sizes, and `bodies` has `room` int32."""
+    _row, tile, count = tiles.locate(first, total, length, PLACES, TILES)
+    ends += tile * PLACES - 1
+    start = tl.load(ends, (count > 0) & (tile > 0), 0)
+    if not anywhere(start != tl.load(ends + PLACES, count > 0, 0)):
+        return
+
+    news = tiles.load_tile(x + tile * (GROUP * PLACES), count, PLACES)
+    olds = tiles.load_base(base + tile * (GROUP * PLACES), count, has_base, PLACES)
+    for place in range(PLACES):
+        entry = tl.load(table + (tile * PLACES + place), count > 0, 0)
+        own, real, floats = groups.describe(count, place, PLACES, M)
+        size = entry & SIZE
+        inside = tl.maximum(tl.minimum(room - start, size), 0).to(tl.int32)
+        raw = tl.where(size >= groups.raw_size(own), inside, 0)
+        if anywhere(raw):
+            tiles.store_raw((bodies + start, raw), news[:16])
+        if anywhere(inside - raw):
+            new, old = slices.transpose(news[:16]), slices.transpose(olds[:16])
+            _write(
+                (bodies + start, inside - raw),
+                entry,
+                new,
+                old,
+                real,
+                floats,
+                M,
+                groups.widest(PLACES, M),
+            )
+        news, olds = news[16:] + news[:16], olds[16:] + olds[:16]
+        start += size
+
+
+@triton.jit
+def _write(
+    body: Body,
+    entry: tl.tensor,
+    new: Slices,
+    base: Slices,
+    real: tl.tensor,
+    floats: tl.tensor,
+    M: tl.constexpr,
+    WIDEST: tl.constexpr,
+) -> None:
+    address, size = body
+    index = thread_in_group(size)
+    while anywhere(index < size):
+        tl.store(address + index, 0, index < size)
+        index += 32
+    tl.debug_barrier()  # other threads OR their bits into these zeros
+
+    position, sparse = tl.zeros_like(entry), mask_of(entry & SPARSE != 0)
+    coded = real & mask_of(size > 0)
+    if anywhere(sparse):
+        changes = slices.nonzero(slices.xor(new, base)) & sparse
+        sixteens, fours = _bitmap(changes)
+        levels, present = (sixteens, fours, changes), sparse & SIXTEENS
+        for level in range(3):
+            position = write_plane(body, position, levels[0], present)
+            present = levels[0] * tl.where(level == 0, 0x1111, 0xF).to(tl.uint32)
+            levels = levels[1:] + levels[:1]
+        coded = slices.blend(sparse, changes, coded)
+
+    distances = _distances(new, base, floats)
+    codes, widths, quotients, escapes = _split(new, base, distances, entry, coded, floats, M)
+    present, level = coded, 0
+    while (level < ESCAPE) & anywhere(present):
+        more = present & (slices.nonzero(quotients) | escapes)
+        position = write_plane(body, position, more, present)
+        present, quotients = more, slices.decrement(quotients, more)
+        level += 1
+
+    present, remainders = (coded ^ escapes) & slices.nonzero(widths), codes[:WIDEST]
+    while anywhere(present):
+        position = write_plane(body, position, remainders[0], present)
+        remainders, widths = slices.field(remainders, 1, WIDEST), slices.decrement(widths, present)
+        present &= slices.nonzero(widths)
+
+    position, _end = share_out(position, 16 * popcount(escapes))
+    while anywhere(escapes):  # each thread takes its first escape that is left
+        rest = escapes & escapes - 1
+        write_bits(body, position, slices.pick(new, escapes ^ rest))
+        escapes, position = rest, position + 16
+
+
+@triton.jit
+def _bitmap(changes: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
+    """Return which spans of 16 words, and which of 4, have a change."""
+    twos = changes | changes >> 1
+    fours = (twos | twos >> 2) & FOURS
+    eights = fours | fours >> 4
+    return (eights | eights >> 8) & SIXTEENS, fours
+
+
+@triton.jit
+def _zigzag(signed: Slices) -> Slices:
+    return signed[len(signed) - 1 :] + slices.flip(
+        signed[: len(signed) - 1], signed[len(signed) - 1]
+    )
+
+
+@triton.jit
+def _distances(new: Slices, base: Slices, floats: tl.tensor) -> Slices:
+    return _zigzag(slices.subtract(groups.ordinals(new, floats), groups.ordinals(base, floats)))
+
+
+@triton.jit
+def _split(
+    new: Slices,
+    base: Slices,
+    distances: Slices,
+    entry: tl.tensor,
+    coded: tl.tensor,
+    floats: tl.tensor,
+    M: tl.constexpr,
+) -> "tuple[Slices, Slices, Slices, tl.tensor]":
+    """Return (codes, widths, quotients, escapes). A remainder is the lowest bits of its code."""
+    codes = slices.field(slices.decrement(distances, mask_of(entry & SPARSE != 0)), 0, 17)
+    fresh = mask_of(entry & FRESH != 0) & floats
+    if anywhere(fresh):
+        exponents = groups.exponents(new, floats, M)
+        ranks = _zigzag(slices.subtract(exponents, groups.scales(entry, len(exponents))))
+        codes = slices.select(fresh, (new[15:] + new[:M] + ranks)[:17], codes)
+    widths = groups.widths(base, entry, floats, M)
+    quotients = slices.shift(codes, widths, 1)
+    return codes, widths, quotients[:3], slices.nonzero(quotients[3:]) & coded
