@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from qcomm.formats import Format, get_format
+from qcomm.formats.lossless import words_of
 from qcomm.ref.segment_table import FIELDS, LEND
-from qcomm.triton import balance, codec, segments
+from qcomm.triton import balance, codec, lossless, segments
 
 NUMEL = 2**22
 
@@ -104,3 +105,27 @@ def segment_job(job: int, dtype: torch.dtype, balanced: bool = True) -> None:
 def measure(dtype: torch.dtype) -> None:
     table, exponents = empty(5, FIELDS, dtype=torch.int64), empty(1000, dtype=torch.uint8)
     balance.measure(empty(8, NUMEL, dtype=dtype), exponents, table, 400, 1000)
+
+
+def lossless_kernel(
+    kernel: str,
+    dtype: torch.dtype = torch.bfloat16,
+    numel: int = NUMEL,
+    rows: int = 1,
+    offset: int = 0,
+    has_base: bool = True,
+) -> None:
+    """Launch "measure", "write", "decode" or "checksum" on `rows` of `numel` values."""
+    words, length = words_of(dtype), numel * dtype.itemsize // 2
+    x = empty(rows, offset + length, dtype=torch.int16)[:, offset:]
+    base = x if has_base else None
+    messages = empty(rows, offset + words.most(length), dtype=torch.int32)[:, offset:]
+    table, body = messages[0].tensor_split([words.groups(length)])
+    if kernel == "measure":
+        lossless.measure(x[0], x[0] if has_base else None, table, words)
+    elif kernel == "write":
+        lossless.write(x[0], x[0] if has_base else None, table, body, words)
+    elif kernel == "decode":
+        lossless.decode(messages, base, x, words)
+    else:
+        lossless.checksum(x)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from qcomm.triton.lossless.slices import blend, byte_counts, invert, popcount
 
-Body: TypeAlias = "tuple[tl.tensor, tl.tensor]"
+Body: TypeAlias = tl.tuple
 
 
 @triton.jit

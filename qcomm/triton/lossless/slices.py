@@ -10,7 +10,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-Slices: TypeAlias = "tuple[tl.tensor, ...]"
+Slices: TypeAlias = tl.tuple
 
 
 @triton.jit
