@@ -3,11 +3,10 @@
 import triton
 import triton.language as tl
 
-from qcomm.triton.lossless import groups, slices, tiles
+from qcomm.triton.lossless import groups, registers, slices
 from qcomm.triton.lossless.groups import ESCAPE, FRESH, SIXTEENS, SIZE, SPARSE
 from qcomm.triton.lossless.planes import Body, anywhere, read_bits, read_plane, share_out
 from qcomm.triton.lossless.slices import Slices, invert, mask_of
-from qcomm.triton.lossless.tiles import GROUP
 
 
 @triton.jit(do_not_specialize=range(12))
@@ -26,48 +25,38 @@ def decode_kernel(
     has_base: tl.int32,
     PLACES: tl.constexpr,
     M: tl.constexpr,
-    TILES: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     """Decode rows of `length` words from messages of `room` int32.
 
     `ends` is the running sum of the groups' sizes, over the tables of all rows.
     """
-    row, tile, count = tiles.locate(first, total, length, PLACES, TILES)
-    entries = tl.cdiv(length, GROUP * PLACES) * PLACES
-    messages += row * messages_row
-    base += row * base_row + tile * (GROUP * PLACES)
-    out += row * out_row + tile * (GROUP * PLACES)
-
-    ends += row * entries - 1
-    earlier_rows = tl.load(ends, (count > 0) & (row > 0), 0)
-    ends += tile * PLACES
-    start = tl.load(ends, (count > 0) & (row + tile > 0), 0)
-    stop = tl.load(ends + PLACES, count > 0, 0)
+    group = groups.locate(first, total, length, PLACES, M, GROUPS)
+    messages += group.row * messages_row
+    base += group.row * base_row
+    out += group.row * out_row
+    entry = tl.load(messages + group.number, group.exists, 0)
     is_in_place = (base.to(tl.int64) == out.to(tl.int64)) & (has_base != 0)
-    if not anywhere((start != stop) | ~is_in_place):
+    if not anywhere((entry & SIZE != 0) | ~is_in_place):
         return
-    start += entries - earlier_rows
 
-    words = tiles.load_base(base, count, has_base, PLACES)
-    for place in range(PLACES):
-        entry = tl.load(messages + (tile * PLACES + place), count > 0, 0)
-        own, real, floats = groups.describe(count, place, PLACES, M)
-        size, group = entry & SIZE, words[:16]
-        inside = tl.maximum(tl.minimum(room - start, size), 0).to(tl.int32)
-        is_raw = (size > 0) & (size >= groups.raw_size(own))
-        is_coded = (size > 0) & ~is_raw
-        if anywhere(is_coded):
-            old, body = slices.transpose(group), (messages + start, inside)
-            entry, real = tl.where(is_coded, entry, 0), real & mask_of(is_coded)
-            new = _decode(body, entry, old, real, floats, M, groups.widest(PLACES, M))
-            group = slices.transpose(new)
-        if anywhere(is_raw):
-            group = slices.select(
-                mask_of(is_raw), tiles.load_raw((messages + start, inside)), group
-            )
-        words = words[16:] + group  # the next group moves to the front
-        start += size
-    tiles.store_tile(out, count, words)
+    entries = groups.table_length(length, PLACES)
+    ends += group.row * entries
+    earlier_rows = tl.load(ends - 1, group.exists & (group.row > 0), 0)
+    end = entries + tl.load(ends + group.number, group.exists, 0) - earlier_rows
+    raw, coded = groups.bodies(messages, room, end, entry, group)
+
+    # Other programs may be storing the values' other words, so those are not read.
+    has_base &= anywhere(raw[1] == 0).to(tl.int32)
+    words = registers.load_base(base, has_base, group, PLACES, PLACES == 1)
+    if anywhere(coded[1]):
+        entry, real = tl.where(coded[1] > 0, entry, 0), group.real & mask_of(coded[1] > 0)
+        old = slices.transpose(words)
+        new = _decode(coded, entry, old, real, group.floats, M, groups.widest(PLACES, M))
+        words = slices.transpose(new)
+    if anywhere(raw[1]):
+        words = slices.select(mask_of(raw[1] > 0), registers.load_raw(raw), words)
+    registers.store(out, group, words, PLACES)
 
 
 @triton.jit

@@ -3,8 +3,18 @@
 import triton
 import triton.language as tl
 
-from qcomm.triton.lossless import groups, slices, tiles
-from qcomm.triton.lossless.groups import ESCAPE, FOURS, FRESH, SCALE_SHIFT, SIXTEENS, SIZE, SPARSE
+from qcomm.triton.lossless import groups, registers, slices
+from qcomm.triton.lossless.groups import (
+    ESCAPE,
+    FOURS,
+    FRESH,
+    SCALE_SHIFT,
+    SIXTEENS,
+    SIZE,
+    SPARSE,
+    Group,
+    thread_in_group,
+)
 from qcomm.triton.lossless.planes import (
     Body,
     anywhere,
@@ -15,7 +25,6 @@ from qcomm.triton.lossless.planes import (
     write_plane,
 )
 from qcomm.triton.lossless.slices import Slices, invert, mask_of, popcount
-from qcomm.triton.lossless.tiles import GROUP, thread_in_group
 
 _WEIGHT_BITS = tl.constexpr(12)  # as in `ref/lossless.py`
 
@@ -31,34 +40,23 @@ def measure_kernel(
     table: tl.tensor,
     PLACES: tl.constexpr,
     M: tl.constexpr,
-    TILES: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
-    _row, tile, count = tiles.locate(first, total, length, PLACES, TILES)
-    news = tiles.load_tile(x + tile * (GROUP * PLACES), count, PLACES)
-    olds = tiles.load_base(base + tile * (GROUP * PLACES), count, has_base, PLACES)
-    for place in range(PLACES):
-        entry = tl.zeros_like(count)
-        if anywhere(slices.nonzero(slices.xor(news[:16], olds[:16]))):
-            new, old = slices.transpose(news[:16]), slices.transpose(olds[:16])
-            own, real, floats = groups.describe(count, place, PLACES, M)
-            entry = _measure(new, old, own, real, floats, has_base, M)
-        tl.store(
-            table + (tile * PLACES + place), entry, (count > 0) & (thread_in_group(count) == 0)
-        )
-        news, olds = news[16:] + news[:16], olds[16:] + olds[:16]
+    group = groups.locate(first, total, length, PLACES, M, GROUPS)
+    new = registers.load(x, group, PLACES, True)
+    old = registers.load_base(base, has_base, group, PLACES, True)
+    entry = tl.zeros_like(group.count)
+    if anywhere(slices.nonzero(slices.xor(new, old))):
+        entry = _measure(slices.transpose(new), slices.transpose(old), has_base, group, M)
+    tl.store(table + group.number, entry, group.exists & (thread_in_group(entry) == 0))
 
 
 @triton.jit
 def _measure(
-    new: Slices,
-    base: Slices,
-    count: tl.tensor,
-    real: tl.tensor,
-    floats: tl.tensor,
-    has_base: tl.tensor,
-    M: tl.constexpr,
+    new: Slices, base: Slices, has_base: tl.tensor, group: Group, M: tl.constexpr
 ) -> tl.tensor:
     """Return the group's entry."""
+    count, floats = group.count, group.floats
     changes = slices.nonzero(slices.xor(new, base))
     changed, distances = group_sum(popcount(changes)), _distances(new, base, floats)
     far = group_sum(popcount(slices.nonzero(slices.field(distances, M + 2, 14))))
@@ -75,7 +73,7 @@ def _measure(
         entry = tl.where(is_fresh, entry, by_distance)
 
     sparse = mask_of(entry & SPARSE != 0)
-    coded = slices.blend(sparse, changes, real)
+    coded = slices.blend(sparse, changes, group.real)
     _codes, widths, quotients, escapes = _split(new, base, distances, entry, coded, floats, M)
     sixteens, fours = _bitmap(changes & sparse)
     bits = popcount(sparse & SIXTEENS) + 4 * (popcount(sixteens) + popcount(fours))
@@ -83,7 +81,7 @@ def _measure(
     coded ^= escapes
     bits += slices.total(slices.keep(quotients, coded)) + popcount(coded)
     bits += slices.total(slices.keep(widths, coded))
-    size, raw = group_sum(bits) + 31 >> 5, groups.raw_size(count)
+    size, raw = group_sum(bits) + 31 >> 5, groups.raw_size(group)
     return tl.where(changed == 0, 0, tl.where(size < raw, entry | size, raw))
 
 
@@ -128,39 +126,23 @@ def write_kernel(
     room: tl.int64,
     PLACES: tl.constexpr,
     M: tl.constexpr,
-    TILES: tl.constexpr,
+    GROUPS: tl.constexpr,
 ) -> None:
     """`ends` is the running sum of the table's sizes, and `bodies` has `room` int32."""
-    _row, tile, count = tiles.locate(first, total, length, PLACES, TILES)
-    ends += tile * PLACES - 1
-    start = tl.load(ends, (count > 0) & (tile > 0), 0)
-    if not anywhere(start != tl.load(ends + PLACES, count > 0, 0)):
+    group = groups.locate(first, total, length, PLACES, M, GROUPS)
+    entry = tl.load(table + group.number, group.exists, 0)
+    if not anywhere(entry & SIZE):
         return
 
-    news = tiles.load_tile(x + tile * (GROUP * PLACES), count, PLACES)
-    olds = tiles.load_base(base + tile * (GROUP * PLACES), count, has_base, PLACES)
-    for place in range(PLACES):
-        entry = tl.load(table + (tile * PLACES + place), count > 0, 0)
-        own, real, floats = groups.describe(count, place, PLACES, M)
-        size = entry & SIZE
-        inside = tl.maximum(tl.minimum(room - start, size), 0).to(tl.int32)
-        raw = tl.where(size >= groups.raw_size(own), inside, 0)
-        if anywhere(raw):
-            tiles.store_raw((bodies + start, raw), news[:16])
-        if anywhere(inside - raw):
-            new, old = slices.transpose(news[:16]), slices.transpose(olds[:16])
-            _write(
-                (bodies + start, inside - raw),
-                entry,
-                new,
-                old,
-                real,
-                floats,
-                M,
-                groups.widest(PLACES, M),
-            )
-        news, olds = news[16:] + news[:16], olds[16:] + olds[:16]
-        start += size
+    end = tl.load(ends + group.number, group.exists, 0)
+    raw, coded = groups.bodies(bodies, room, end, entry, group)
+    words = registers.load(x, group, PLACES, True)
+    if anywhere(raw[1]):
+        registers.store_raw(raw, words)
+    if anywhere(coded[1]):
+        old = slices.transpose(registers.load_base(base, has_base, group, PLACES, True))
+        new = slices.transpose(words)
+        _write(coded, entry, new, old, group.real, group.floats, M, groups.widest(PLACES, M))
 
 
 @triton.jit

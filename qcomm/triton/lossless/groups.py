@@ -1,46 +1,97 @@
 """What the encoder and the decoder both work out for a group, as `ref/lossless.py` defines it.
 
-Words are 16 slices. M is the number of mantissa bits in a value's top word. The mask `floats` is
-all ones in a group of such words, and zero in a group of integers.
+A value has PLACES words, and its top word has M bits of mantissa. Words are 16 slices.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from qcomm.formats import lossless
 from qcomm.triton.lossless import slices
+from qcomm.triton.lossless.planes import Body
 from qcomm.triton.lossless.slices import Slices, invert, mask_of
-from qcomm.triton.lossless.tiles import thread_in_group
 
-ESCAPE, INTEGER = tl.constexpr(lossless.ESCAPE), tl.constexpr(lossless.INTEGER)
+GROUP, ESCAPE, INTEGER = map(tl.constexpr, (lossless.GROUP, lossless.ESCAPE, lossless.INTEGER))
 SIZE, SPARSE, FRESH = map(tl.constexpr, (lossless.SIZE, lossless.SPARSE, lossless.FRESH))
-SCALE, SCALE_SHIFT = tl.constexpr(lossless.SCALE), tl.constexpr(lossless.SCALE_SHIFT)
+SCALE, SCALE_SHIFT = map(tl.constexpr, (lossless.SCALE, lossless.SCALE_SHIFT))
 
 # A level of a sparse group's bitmap has its bit for a span of words at the first of them.
 SIXTEENS, FOURS = tl.constexpr(0x00010001), tl.constexpr(0x11111111)
+
+
+class Group(NamedTuple):
+    """Where a thread's group lies. A thread past the launch's last group gets one with no words."""
+
+    exists: tl.tensor
+    row: tl.tensor
+    number: tl.tensor  # in the row's table
+    place: tl.tensor  # of its words in their values, from the lowest
+    offset: tl.tensor  # of its first value in the row, in words
+    rest: tl.tensor  # the words from `offset` on, up to those of 1,024 values
+    count: tl.tensor  # of its own words
+    real: tl.tensor  # a mask of the thread's words that lie inside the row
+    floats: tl.tensor  # a mask that is all ones if the words have exponents, and else zero
+
+
+@triton.jit
+def locate(
+    first: tl.tensor,
+    total: tl.tensor,
+    length: tl.tensor,
+    PLACES: tl.constexpr,
+    M: tl.constexpr,
+    GROUPS: tl.constexpr,
+) -> Group:
+    """The launch starts at group `first` of `total`, and a row has `length` words."""
+    index = first + tl.program_id(0) * GROUPS + tl.arange(0, 32 * GROUPS) // 32
+    exists, per_row = index < total, table_length(length, PLACES).to(tl.uint32)
+    row, number = index.to(tl.uint32) // per_row, index.to(tl.uint32) % per_row
+    place, offset = (number % PLACES).to(tl.int32), (number - number % PLACES).to(tl.int64) * GROUP
+    rest = tl.where(exists, tl.minimum(length - offset, GROUP * PLACES).to(tl.int32), 0)
+    count = (rest + (PLACES - 1) - place) // PLACES
+    own = tl.minimum(tl.maximum(count - 32 * thread_in_group(count), 0), 32)
+    real = ((tl.full(own.shape, 1, tl.int64) << own) - 1).to(tl.uint32)
+    floats = mask_of(place == PLACES - 1) * (M != INTEGER)
+    row, number = row.to(tl.int64), number.to(tl.int64)
+    return Group(exists, row, number, place, offset, rest, count, real, floats)
+
+
+@triton.jit
+def table_length(length: tl.tensor, PLACES: tl.constexpr) -> tl.tensor:
+    return tl.cdiv(length, GROUP * PLACES) * PLACES
+
+
+@triton.jit
+def thread_in_group(like: tl.tensor) -> tl.tensor:
+    return tl.arange(0, like.numel) % 32
+
+
+@triton.jit
+def raw_size(group: Group) -> tl.tensor:
+    return group.count + 1 >> 1
+
+
+@triton.jit
+def bodies(
+    buffer: tl.tensor, room: tl.tensor, end: tl.tensor, entry: tl.tensor, group: Group
+) -> "tuple[Body, Body]":
+    """Return the body that ends at `end` as (raw, coded), of which at least one is empty.
+
+    Only its part within the `room` int32 of `buffer` counts.
+    """
+    size = entry & SIZE
+    start = end - size
+    inside = tl.maximum(tl.minimum(room - start, size), 0).to(tl.int32)
+    raw = tl.where(size >= raw_size(group), inside, 0)
+    return (buffer + start, raw), (buffer + start, inside - raw)
 
 
 @triton.constexpr_function
 def widest(places: int, mantissa: int) -> int:
     """Return the most bits that a remainder has, in any group of a dtype."""
     return min(mantissa + 1, 15) if places == 1 else 15
-
-
-@triton.jit
-def describe(
-    count: tl.tensor, place: tl.tensor, PLACES: tl.constexpr, M: tl.constexpr
-) -> "tuple[tl.tensor, ...]":
-    """For group `place` of a tile of `count` words, return (its words, their mask, `floats`)."""
-    count = (count + (PLACES - 1 - place)) // PLACES
-    own = tl.minimum(tl.maximum(count - 32 * thread_in_group(count), 0), 32)
-    real = ((tl.full(own.shape, 1, tl.int64) << own) - 1).to(tl.uint32)
-    floats = mask_of(tl.zeros_like(count) + place == PLACES - 1) * (M != INTEGER)
-    return count, real, floats
-
-
-@triton.jit
-def raw_size(count: tl.tensor) -> tl.tensor:
-    return count + 1 >> 1
 
 
 @triton.jit

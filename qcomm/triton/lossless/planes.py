@@ -10,7 +10,7 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
-from qcomm.triton.lossless.slices import blend, byte_counts, invert, popcount
+from qcomm.triton.lossless.slices import blend, invert, popcount
 
 Body: TypeAlias = tl.tuple
 
@@ -91,9 +91,9 @@ def _deposit(bits: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
     Each byte takes its bits, and then all four bytes open a gap at each zero of the mask.
     """
-    counts, spread = byte_counts(mask) << 8, bits & 0xFF
+    spread = bits & 0xFF
     for byte in tl.static_range(8, 32, 8):
-        spread |= (bits >> (counts >> byte & 31) & 0xFF) << byte
+        spread |= (bits >> popcount(mask << 32 - byte).to(tl.uint32) & 0xFF) << byte
     for bit in tl.static_range(7):
         spread = blend(_from_gap(mask, bit), spread << 1, spread)
     return spread & mask
@@ -105,9 +105,9 @@ def _extract(bits: tl.tensor, mask: tl.tensor) -> tl.tensor:
     bits &= mask
     for bit in tl.static_range(6, -1, -1):
         bits -= (bits & _from_gap(mask, bit)) >> 1
-    counts, packed = byte_counts(mask) << 8, bits & 0xFF
+    packed = bits & 0xFF
     for byte in tl.static_range(8, 32, 8):
-        packed |= (bits >> byte & 0xFF) << (counts >> byte & 31)
+        packed |= (bits >> byte & 0xFF) << popcount(mask << 32 - byte).to(tl.uint32)
     return packed
 
 

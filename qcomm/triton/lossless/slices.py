@@ -10,7 +10,11 @@ from typing import TypeAlias
 import triton
 import triton.language as tl
 
+from qcomm.triton import INTERPRETED
+
 Slices: TypeAlias = tl.tuple
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
@@ -27,12 +31,10 @@ def transpose(rows: Slices) -> Slices:
 @triton.jit
 def _swap_blocks(rows: Slices, SHIFT: tl.constexpr) -> Slices:
     LOW: tl.constexpr = 0xFFFFFFFF // (2**SHIFT + 1)  # 0x55555555, 0x33333333, ...
-    low, swapped = tl.full(rows[0].shape, LOW, tl.uint32), ()
+    swapped = ()
     for row in tl.static_range(16):
-        if row & SHIFT:
-            swapped += (blend(low, rows[row - SHIFT] >> SHIFT, rows[row]),)
-        else:
-            swapped += (blend(low, rows[row], rows[row + SHIFT] << SHIFT),)
+        differ = (rows[row & ~SHIFT] >> SHIFT ^ rows[row | SHIFT]) & LOW
+        swapped += (rows[row] ^ (differ if row & SHIFT else differ << SHIFT),)
     return swapped
 
 
@@ -54,17 +56,21 @@ def invert(mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def byte_counts(mask: tl.tensor) -> tl.tensor:
-    """Return, in byte n, the number of ones in bytes 0 to n."""
-    pairs = mask - (mask >> 1 & 0x55555555)
-    nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
-    return (nibbles + (nibbles >> 4) & 0x0F0F0F0F) * 0x01010101
-
-
-@triton.jit
 def popcount(mask: tl.tensor) -> tl.tensor:
-    """LLVM recognizes this formula, and emits the GPU's own instruction."""
-    return (byte_counts(mask) >> 24).to(tl.int32)
+    if _INTERPRETED:
+        pairs = mask - (mask >> 1 & 0x55555555)
+        nibbles = (pairs & 0x33333333) + (pairs >> 2 & 0x33333333)
+        count = (nibbles + (nibbles >> 4) & 0x0F0F0F0F) * 0x01010101 >> 24
+    else:
+        count = _ctpop(mask)
+    return count.to(tl.int32)
+
+
+@tl.core.extern
+def _ctpop(mask: tl.tensor, _semantic: object = None) -> tl.tensor:
+    """LLVM's intrinsic. Before version 3.8, Triton's `libdevice.popc` serves only NVIDIA."""
+    symbols = {(tl.uint32,): ("llvm.ctpop.i32", tl.uint32)}
+    return tl.core.extern_elementwise("", "", [mask], symbols, is_pure=True, _semantic=_semantic)
 
 
 @triton.jit
