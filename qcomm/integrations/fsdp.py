@@ -1,7 +1,6 @@
 """`compress_fsdp`: put qcomm's collectives into a sharded model, and keep its state."""
 
 import functools
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,7 +12,12 @@ from qcomm import _torch
 from qcomm._torch.compiler import never_compiled
 from qcomm._torch.fsdp import ShardedGroup
 from qcomm.integrations import fsdp_weights
-from qcomm.integrations.fsdp_collectives import Context, ReduceScatter, ReplicaGroup
+from qcomm.integrations.fsdp_collectives import (
+    Context,
+    ReduceScatter,
+    ReplicaGroup,
+    warn_of_replacing,
+)
 from qcomm.integrations.fsdp_passes import Passes
 from qcomm.integrations.fsdp_weights import Place
 from qcomm.metrics.monitor import Monitor
@@ -56,7 +60,8 @@ class FSDPState(HookedState):
         }
         by_name = {names[parameter]: each for parameter, each in aliases(model).items()}
         context = Context(policy, reducer, self._steps, by_name, groups, settings)
-        _warn_of_custom_collectives(groups, with_all_gather=weight_copy in ("device", "host"))
+        for kind in {type(group.collectives[0]) for group in groups}:
+            warn_of_replacing(kind, stacklevel=3)
 
         self._context: Context | None = context
         self._known = {name: Placement.whole(parameter.shape) for parameter, name in names.items()}
@@ -234,15 +239,3 @@ def _placements(group: ShardedGroup) -> list[Placement]:
         )
         for parameter, cut in zip(group.parameters, group.cuts, strict=True)
     ]
-
-
-def _warn_of_custom_collectives(groups: Sequence[ShardedGroup], with_all_gather: bool) -> None:
-    replaced = {type(each) for group in groups for each in group.collectives[: 1 + with_all_gather]}
-    for kind in replaced:
-        if not kind.__module__.startswith(("torch.", "qcomm.")):
-            warnings.warn(
-                f"compress_fsdp replaces the model's custom collective {kind.__name__}, which no "
-                "longer runs",
-                RuntimeWarning,
-                stacklevel=4,
-            )

@@ -98,6 +98,21 @@ class Context:
         return lane_of(mesh.get_all_groups(), self._devices[mesh])
 
 
+def is_users(kind: type) -> bool:
+    """Whether a class of collective is the user's own."""
+    return not kind.__module__.startswith(("torch.", "qcomm."))
+
+
+def warn_of_replacing(kind: type, stacklevel: int) -> None:
+    if is_users(kind):
+        warnings.warn(
+            f"compress_fsdp replaces the model's custom collective {kind.__name__}, which no "
+            "longer runs",
+            RuntimeWarning,
+            stacklevel=stacklevel + 1,
+        )
+
+
 def segments_of(sharded: ShardedGroup, names: Sequence[str]) -> list[Segment]:
     """Return a segment for each parameter's shard, in fp32."""
     return [

@@ -24,7 +24,7 @@ from qcomm.comm import agreement, topology
 from qcomm.comm.lane import Lane, lane_of
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
-from qcomm.integrations.fsdp_collectives import HOOK, Context
+from qcomm.integrations.fsdp_collectives import HOOK, Context, is_users, warn_of_replacing
 from qcomm.training.weights import WeightCopy
 
 Place = Literal["auto", "device", "host"]
@@ -51,11 +51,9 @@ def install(context: Context, groups: Sequence[ShardedGroup], weight_copy: Place
         gather.sharded.module.set_custom_all_gather(gather)
         gather.sharded.before_gathering(gather.prepare)
         # The user's own all-gather may give other weights than torch's, so "auto" leaves it alone.
-        if (
-            gather.route.crosses
-            and weight_copy
-            and not (gather.is_custom and weight_copy == "auto")
-        ):
+        kind = type(gather.replaced)
+        if gather.route.crosses and weight_copy and not (is_users(kind) and weight_copy == "auto"):
+            warn_of_replacing(kind, stacklevel=4)
             by_route.setdefault(gather.route, []).append(gather)
 
     nbytes = sum(each.copy_bytes for some in by_route.values() for each in some)
@@ -117,10 +115,6 @@ class AllGather:
         self._first_passes: dict[bool, object] = {}  # forward's and backward's
         with torch.inference_mode(False):
             self._checksum = torch.empty(1, dtype=torch.int64, device=sharded.device)
-
-    @property
-    def is_custom(self) -> bool:
-        return not type(self.replaced).__module__.startswith("torch.")
 
     @property
     def copy_bytes(self) -> int:

@@ -137,16 +137,17 @@ class WeightCopy:
 
     def _spread(self, held: Tensor, out: Tensor) -> None:
         """Gather the carriers' rows inside the node, into the bytes `out` in the order of ranks."""
-        route, by_carrier = self.route, held[None]
+        route, by_carrier, (height, width) = self.route, held[None], held.shape
         if route.inside:
-            shape = route.node_size, len(route.carried(0)), held.shape[1]
+            shape = route.node_size, len(route.carried(0)), round_up(width, route.alignment)
             by_carrier = route.scratch.take(*shape, dtype=held.dtype)
-            by_carrier[route.local_rank, : len(held)].copy_(held)
+            by_carrier[route.local_rank, :height, :width].copy_(held)
             route.inside.all_gather(by_carrier.flatten(1).view(torch.uint8)).send().wait()
         if route.order is None:
             source = by_carrier.transpose(0, 1)
         else:
             source = pick_rows(route, by_carrier.flatten(0, 1), route.order.slots)
-        if out.stride(0) % 2:
-            source = source.view(torch.uint8)[..., : out.shape[1]]
-        out.view(source.dtype).view(source.shape).copy_(source)
+        # Words are copied faster than bytes, but shards of an odd size do not hold whole words.
+        dtype = torch.uint8 if out.stride(0) % 2 else held.dtype
+        target = out.view(dtype).unflatten(0, source.shape[:-1])
+        target.copy_(source.view(dtype)[..., : target.shape[-1]])

@@ -258,7 +258,7 @@ def test_set_format_is_refused_where_it_could_not_work(ranks, kind):
 
 def _in_bf16(rank, world, kind):
     model = wrap(Table(SHAPES, torch.bfloat16), kind)
-    state = compress(model, "rot6", start_step=1)
+    state = compress(model, "rot6", start_step=1, **{"weight_copy": None} if kind == "fsdp" else {})
     parts = [{n: g.bfloat16() for n, g in drawn(SHAPES, r).items()} for r in range(world)]
     mean = {n: (sum(part[n].float() for part in parts) / world).bfloat16() for n in SHAPES}
     assert_equal(arriving(model, parts[rank]), mean)

@@ -51,9 +51,10 @@ def _against_one_process(
         module.set_force_sum_reduction_for_comms(force_sum)
         if factor:
             module.set_gradient_divide_factor(factor)
-    state = qcomm.compress_fsdp(model, "int8", error_feedback=feedback)
+    state = qcomm.compress_fsdp(model, "int8", error_feedback=feedback, weight_copy=None)
     for step in range(2):
         model.set_requires_gradient_sync(step == 1)
+        gathered = state.bytes_sent  # in the end, the weights' bytes in one pass
         _backward(model, rank, step)
 
     # 16-bit arithmetic adds about one rounding error for each of four layers.
@@ -61,7 +62,7 @@ def _against_one_process(
     gradients = flat_gradients(model)
     assert 1e-4 < relative_error(gradients, flat_gradients(truth) / (factor or world)) < bound
     # Every module is compressed, not the root alone: 10 bits a value, and exponents.
-    assert 1 < state.bytes_sent / (share * _padded_size(shape[-1]) * 10 / 8) < 1.15
+    assert 1 < (state.bytes_sent - 2 * gathered) / (share * _padded_size(shape[-1]) * 10 / 8) < 1.15
     return gradients
 
 
@@ -128,11 +129,12 @@ def test_hsdp_is_exact_in_a_node_and_compressed_between_replicas(ranks, layout, 
 
 def _exactly(rank, world):
     model, parts = fully_shard(Given(2, 50), mesh=fsdp_mesh(2)), balanced(data(2, 2, 50))
-    state = qcomm.compress_fsdp(model, "mx4")
+    state = qcomm.compress_fsdp(model, "mx4", weight_copy=None)
     model(parts[rank]).backward()
     expected = total([part[rank] for part in parts], "mx4", average=True)
     assert torch.equal(model.weight.grad.to_local()[0], expected)
-    assert (state.bytes_sent, state.bytes_saved) == (34 + 52, 100 - 34 - 52)  # with exponents
+    sent = 34 + 52 + 200  # the gradients, their exponents, and the weights in fp32
+    assert (state.bytes_sent, state.bytes_saved) == (sent, 2 * 100 - sent)
 
 
 def test_a_shard_gets_the_compressed_mean(ranks):

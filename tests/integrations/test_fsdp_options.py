@@ -231,9 +231,11 @@ def _beside_a_twin(rank, build, change=None, when=1, step=_step):
             errors = {name: relative_error(actual[name], expected[name]) for name in expected}
             assert 0 < max(errors.values()) < BOUND, (number, errors)
             assert state.bytes_sent > before
+            if number:  # a pipeline's first step also runs on uninitialised inputs
+                assert ours
+                assert_equal(ours, theirs)
+            ours.clear(), theirs.clear()
             _move_weights(twin), _move_weights(model)
-    assert len(ours) > 3
-    assert_equal(ours, theirs)
     assert state.state_dict()["step"] == 3
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -169,7 +169,7 @@ def test_other_ways_to_shard(ranks, name):
     ranks("abab", "native").run(_beside_a_twin, True, "host", changes, BUILDS[name])
 
 
-FROZEN = (torch.bfloat16, torch.float16, torch.float32, torch.uint8, torch.int64)
+FROZEN = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
 
 
 def _any_weights(rank, world, frozen, surveys):
@@ -187,12 +187,44 @@ def test_packed_codes_in_a_frozen_bf16_parameter(ranks):
 
 @settings(max_examples=10)
 @given(
-    st.lists(st.tuples(st.sampled_from(FROZEN[:3]), st.integers(1, 3000)), max_size=2),
-    st.booleans(),
+    st.lists(st.tuples(st.sampled_from(FROZEN), st.integers(1, 3000)), max_size=2), st.booleans()
 )
+@example([(torch.float8_e4m3fn, 6)], True)  # a shard of an odd number of bytes
 def test_frozen_parameters_of_any_dtype_and_size(ranks, frozen, surveys):
-    frozen = [(dtype, 4 * numel) for dtype, numel in frozen]  # FSDP needs them aligned
-    ranks("ab").run(_any_weights, sorted(frozen, key=lambda each: -each[0].itemsize), surveys)
+    ranks("ab").run(_any_weights, frozen, surveys)
+
+
+def _qlora(rank, world):
+    """torchao's NF4 is a tensor subclass that has FSDP2 gather its codes and scales."""
+    from torchao.quantization import to_nf4
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4
+
+    def build():
+        torch.manual_seed(0)
+        model = nn.Sequential(*(Lora(nn.Linear(512, 512, bias=False)) for _ in range(2)))
+        for block in model.to(device(), torch.bfloat16):
+            layer = block.layer
+            layer.weight = nn.Parameter(to_nf4(layer.weight), requires_grad=False)
+            layer.forward = lambda x, layer=layer: linear_nf4(x, layer.weight)
+            fully_shard(block, mesh=fsdp_mesh(world))
+        return fully_shard(model, mesh=fsdp_mesh(world))
+
+    twin, model, x = build(), build(), normal((2, 512), rank).bfloat16()
+    state = _compress(model, surveys=True)
+    for _ in range(3):
+        before = torch.tensor([state.bytes_sent, state.bytes_saved])
+        outputs = [each(x) for each in (twin, model)]
+        assert_equal(*outputs)
+        for each, output in zip((twin, model), outputs, strict=True):
+            output.sum().backward()
+            each[1].up.weight.detach().mul_(1.01)
+    return (torch.tensor([state.bytes_sent, state.bytes_saved]) - before).tolist()
+
+
+def test_qlora_through_a_tensor_subclass(ranks):
+    pytest.importorskip("torchao")
+    for sent, saved in ranks("ab").run(_qlora):
+        assert saved > 20 * sent
 
 
 def _read_after_evaluating(rank, world):

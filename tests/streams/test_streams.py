@@ -15,8 +15,8 @@ if reason := stub_cuda.obstacle():
 
 
 def checks():
-    # The sanitizer is last, since it slows the process for good.
-    for topic in ("tracer", "ordering", "repeats", "compiling", "capture", "regions", "sanitizer"):
+    topics = "tracer", "ordering", "repeats", "compiling", "capture", "regions", "weights"
+    for topic in (*topics, "sanitizer"):  # which is last, since it slows the process for good
         module = importlib.import_module(f"tests.streams.checks.{topic}")
         for name, check in vars(module).items():
             if name.startswith("check_"):

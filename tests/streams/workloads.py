@@ -124,7 +124,7 @@ def fsdp_step(numel=SMALL, *, async_unshard=False):
     for module in (*model, model):
         fully_shard(module)
     model._set_unshard_async_op(async_unshard)
-    qcomm.compress_fsdp(model, FORMAT, param_format=FORMAT, error_feedback=True)
+    qcomm.compress_fsdp(model, FORMAT, error_feedback=True)
     return training_step(model)
 
 

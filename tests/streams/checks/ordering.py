@@ -17,6 +17,7 @@ from tests.streams.workloads import (
     SMALL,
     cases,
     collectives,
+    fsdp_step,
     reuse_memory,
     values,
 )
@@ -113,7 +114,10 @@ def check_unusual_handles_are_clean():
 @cases(HOOKS)
 def check_hook_is_clean_and_aligned(make_step):
     # DDP times its first ten steps, whatever the sample rate, and waits for those timers.
-    assert_aligned(assert_clean(make_step(AWKWARD), warm_up=11))
+    trace = assert_clean(make_step(AWKWARD), warm_up=11)
+    if getattr(make_step, "func", make_step) is fsdp_step:  # on one node, torch gathers the weights
+        trace.launches = [each for each in trace.launches if each.name != "ncclAllGather"]
+    assert_aligned(trace)
 
 
 @cases({"torch": dist.all_reduce, "qcomm": functools.partial(qcomm.all_reduce, format=FORMAT)})
