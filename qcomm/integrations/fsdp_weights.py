@@ -153,6 +153,7 @@ class AllGather:
             _torch.autograd.in_backward(), measured.pass_
         )
 
+        @torch.inference_mode()  # the only mode that can write to inference and normal tensors
         def gather() -> None:
             if measured and is_trusted:
                 _torch.tensors.assert_on_device(self._is_as_surveyed(input_tensor), _CHANGED)
@@ -169,7 +170,6 @@ class AllGather:
     def job(self, function: Callable[[], _Result]) -> Callable[[Lane], _Result]:
         """Return a job that counts the bytes that `function` sends."""
 
-        @torch.inference_mode()  # the only mode that can write to inference and normal tensors
         def counted(_: Lane) -> _Result:
             before, result = self.route.sent, function()
             self._context.reducer.count.add(self.route.sent - before, 0)

@@ -127,7 +127,7 @@ def test_bits_for_a_weight(lr, most):
 
 
 def test_a_worked_example(backend):
-    """Of 64 ones, the value at 21 rises by two ulps. docs/wire-formats.md gives each step."""
+    """Of 64 ones, the value at 21 rises by two ulps."""
     base = torch.ones(64, dtype=torch.bfloat16, device=backend.device)
     x = base.clone()
     x[21] += 2 * 2**-7
