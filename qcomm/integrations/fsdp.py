@@ -93,7 +93,7 @@ class FSDPState(HookedState):
         """Send the next steps as `format`. Every rank calls it, between the same two steps.
 
         Options that are left out stay as they were, and residuals go into the next step. "fp32"
-        with no option turns all compression off, of weights too, until the next call. A schedule
+        with no option turns all quantization off until the next call. A schedule
         counts from the run's step 0. The change is saved with the state.
 
         Raises:
@@ -117,8 +117,8 @@ class FSDPState(HookedState):
     def _loaded(self) -> None:
         super()._loaded()
         self._apply_policy()
-        if self._context:
-            self._context.check_later()  # ranks that loaded different states could mix formats
+        if self._context and self._policy.last_change:
+            self._context.check_later()  # ranks that loaded different steps could mix formats
 
     def _apply_policy(self) -> None:
         if self._context:

@@ -68,14 +68,10 @@ class Context:
     def policy_now(self, mesh: DeviceMesh) -> Policy:
         """Return this step's policy, for a collective on `mesh`."""
         self._steps.infer_step()
-        return self.agreed_policy(mesh).at(self.reducer.step)
-
-    def agreed_policy(self, mesh: DeviceMesh) -> Policy:
-        """Return the whole policy, once the ranks of `mesh` are known to share it."""
         if self._unchecked and mesh in self._unchecked:
             self._agree(mesh, self.policy)
             self._unchecked.remove(mesh)
-        return self.policy
+        return self.policy.at(self.reducer.step)
 
     def route(self, mesh: DeviceMesh, group: dist.ProcessGroup) -> Route:
         """If the mesh spans nodes, a group that lies inside one node quantizes nothing."""

@@ -185,10 +185,10 @@ class AllGather:
 
     def _can_use_copy(self) -> bool:
         """A gather that goes round the copy leaves it stale, which the next `measure` sees."""
-        if self.sharded.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            return False
-        is_off = self._context.agreed_policy(self.sharded.mesh).is_off
-        return not is_off and not self.sharded.gathers_again
+        is_captured = (
+            self.sharded.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        )
+        return not (is_captured or self.sharded.gathers_again)
 
     def _copy_for(self, shard: Tensor) -> WeightCopy:
         if self._copy is None or not self._copy.fits(shard):

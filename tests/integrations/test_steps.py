@@ -27,8 +27,9 @@ def _new(kind, format, wrapping=None, **options):
 
 def _bits(model, state, rank):
     """Run a backward pass, and give the whole bits that it sent for each value."""
+    loss = model(drawn(SHAPES, rank))  # which gathers FSDP2's weights
     sent, saved = state.bytes_sent, state.bytes_saved
-    model(drawn(SHAPES, rank)).backward()
+    loss.backward()
     sent, saved = state.bytes_sent - sent, state.bytes_saved - saved
     return int(16 * sent / (sent + saved))
 

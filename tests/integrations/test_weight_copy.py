@@ -372,9 +372,7 @@ def _without_a_copy(rank, world):
 
     state = _compress(model, weight_copy="auto")
     assert gathered(model, state) < 100
-    state.set_format("fp32")
-    assert gathered(model, state) == plain
-    state.set_format("rot6")
+    state.set_format("fp32")  # which concerns the gradients alone
     assert gathered(model, state) < 100
 
     model[0].set_custom_all_gather(custom := Custom())
