@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable
 
 from qcomm.cpu.lossless.groups import LANES, Group
-from qcomm.cpu.lossless.planes import BLOCK, BLOCKS, bitmap_level
+from qcomm.cpu.lossless.masks import BLOCKS, any_in_spans, find_changes
 from qcomm.cpu.lossless.words import Code
 from qcomm.cpu.simd.bits import bit_length, count_ones
 from qcomm.cpu.simd.flow import Pointer, Variable, either, loop, stack, when
@@ -29,16 +29,6 @@ from qcomm.cpu.simd.vector import (
 from qcomm.formats.lossless import ESCAPE, FRESH, GROUP, SCALE_SHIFT, SPANS, SPARSE
 
 _WEIGHT_BITS = 12
-
-
-def find_changes(group: Group, masks: Pointer) -> Vector:
-    """Store a mask of each block's changed words, and return their number."""
-    changed = Variable(constant(0, I64))
-    for block in loop(0, BLOCKS):
-        words, base = (each.load(block * BLOCK, BLOCK) for each in (group.words, group.base))
-        masks.store(block, mask := (words != base).view(U64))
-        changed.set(changed.get() + count_ones(mask))
-    return changed.get()
 
 
 def entry_of(group: Group, has_base: Vector) -> Vector:
@@ -71,7 +61,6 @@ class _Change:
         self._distances, self._exponents = stack(U16, GROUP), stack(U16, GROUP)
         far, top = _zeros(), _zeros()
         for i in loop(0, GROUP, LANES):
-            group.prefetch(i)
             base = group.base.load(i, LANES)
             distances = layout.distances(group.words.load(i, LANES), base)
             self._distances.store(i, distances)
@@ -81,7 +70,7 @@ class _Change:
         self.far, self._top = _sum(far), reduce(top.get(), maximum)
 
     def entry(self, changed: Vector) -> Vector:
-        layout, count = self._group.layout, self._group.count
+        layout, count = self._group.layout, self._group.length
         totals = _zeros(I32, LANES // 2)
         for is_float in either(layout.is_float):
             for i in loop(0, GROUP, LANES):
@@ -112,11 +101,10 @@ class _Change:
 def _fresh_entry(group: Group, changed: Vector) -> Vector:
     totals = _zeros()  # a lane adds 32 exponents, each of at most 11 bits
     for i in loop(0, GROUP, LANES):
-        group.prefetch(i)
         words, base = group.words.load(i, LANES), group.base.load(i, LANES)
         totals.set(totals.get() + where(words != base, group.layout.exponents(words), 0))
     scale = (_sum(totals).to(U32) // changed.to(U32)).to(I64) + 1
-    is_sparse = 16 * (group.count - changed) >= group.count
+    is_sparse = 16 * (group.length - changed) >= group.length
     return scale << SCALE_SHIFT | FRESH | is_sparse.to(I64) * SPARSE
 
 
@@ -138,13 +126,13 @@ def _add_up(group: Group, lengths: Callable[..., Vector], *arrays: Pointer) -> V
     for i in loop(0, GROUP, LANES):
         totals.set(totals.get() + lengths(*(each.load(i, LANES) for each in arrays)))
     of_zero = lengths(*[constant(0, U16)] * len(arrays)).to(I64)
-    return _sum(totals) - of_zero * (GROUP - group.count)
+    return _sum(totals) - of_zero * (GROUP - group.length)
 
 
 def _bitmap_length(masks: Pointer) -> Vector:
     changed = masks.load(0, BLOCKS)
     lengths = [
-        count_ones(bitmap_level(changed, span)) * (span // part)
+        count_ones(any_in_spans(changed, span)) * (span // part)
         for span, part in itertools.pairwise(SPANS)
     ]
     return reduce(functools.reduce(operator.add, lengths), operator.add) + GROUP // SPANS[0]

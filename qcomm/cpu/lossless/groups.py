@@ -21,13 +21,13 @@ class Group(NamedTuple):
 
     words: Pointer
     base: Pointer
-    count: Vector
+    length: Vector
     layout: Layout
-    prefetch: Callable[[Vector], None]  # takes each multiple of `LANES` under `GROUP`
+    prefetch: Callable[[Vector, int], None]  # (first, count): those words of the next tile
 
     @property
     def raw_size(self) -> Vector:
-        return self.count + 1 >> 1
+        return self.length + 1 >> 1
 
 
 class Tile:
@@ -93,9 +93,10 @@ class Tile:
     def _within(self, row: Vector) -> Pointer:
         return Pointer(row, U16) + self._start
 
-    def _prefetch(self, start: Vector, i: Vector) -> None:
+    def _prefetch(self, start: Vector, first: Vector, count: int) -> None:
         for each in self._ahead:
-            each.prefetch(start + i)
+            for line in range(0, count, LANES):
+                each.prefetch(start + first + line)
 
 
 def _interleave(places: list[Vector]) -> Vector:

@@ -1,136 +1,158 @@
-"""Write and read a body's planes. A plane is a mask of 64 bits for each *block* of 64 words.
+"""Move a body's planes between masks and a stream of bits.
 
-A second mask says which of a block's bits are *present* in the body, which holds only those.
+Each mask of a plane comes with a second, of the bits that are *present*. The stream has only those.
 """
 
-from collections.abc import Callable, Iterator
+import operator
 
+from qcomm.cpu.lossless.masks import BLOCKS
 from qcomm.cpu.simd import bits
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, stack
-from qcomm.cpu.simd.vector import I64, U16, U64, Operand, Vector, constant, minimum, where
+from qcomm.cpu.simd.vector import (
+    I64,
+    U16,
+    U64,
+    Operand,
+    Vector,
+    broadcast,
+    constant,
+    has_feature,
+    scan,
+)
 from qcomm.formats.lossless import ESCAPE, GROUP, SPANS
 
-BLOCK = 64
-BLOCKS = GROUP // BLOCK
+WIDEST = 15  # bits of a remainder
+SLACK = 8  # masks in a vector. An array of masks has room for one more vector than it holds
 
 # No entry or body can lead a reader or writer further than this many int32: a full bitmap, an
-# escape for every word, and the two uint64 that the last access spans.
-REACH = (sum(GROUP // span for span in SPANS) + GROUP * (ESCAPE + 16)) // 32 + 4
+# escape for every word, and two vectors.
+REACH = (sum(GROUP // span for span in SPANS) + GROUP * (ESCAPE + 16)) // 32 + 4 * SLACK
 
-_TOGETHER = 4  # blocks in one vector, on a processor that cannot move their bits one by one
-
-
-def firsts(span: int) -> int:
-    """Return a mask of the first word of each span. In a bitmap that word stands for its span."""
-    return sum(1 << word for word in range(0, BLOCK, span))
-
-
-def bitmap_level(changed: Vector, span: int) -> Vector:
-    """Return which spans have a changed word."""
-    for digit in range(span.bit_length() - 1):
-        changed |= changed >> 2**digit
-    return changed & firsts(span)
-
-
-def parts(spans: Vector, span: int, part: int) -> Vector:
-    """Return the first word of each part of the spans that are set."""
-    return spans * (firsts(part) % 2**span)
-
-
-def gather(words: Pointer, masks: Pointer, blocks: Operand, packed: Pointer) -> Vector:
-    """Copy the words under `masks` to the start of `packed`, and return their number."""
-    count = Variable(constant(0, I64))
-    for block in loop(0, blocks):
-        mask = masks.load(block)
-        bits.compress(words + block * BLOCK, mask, packed + count.get())
-        count.set(count.get() + bits.count_ones(mask))
-    return count.get()
-
-
-def scatter(packed: Pointer, masks: Pointer, blocks: Operand, words: Pointer) -> None:
-    count = Variable(constant(0, I64))
-    for block in loop(0, blocks):
-        mask = masks.load(block)
-        bits.expand(packed + count.get(), mask, words + block * BLOCK)
-        count.set(count.get() + bits.count_ones(mask))
+_MOST_MASKS = (len(SPANS) + ESCAPE + WIDEST + 16) * BLOCKS + SLACK
 
 
 class Writer:
-    """Appends bits to an array of `REACH` int32. The bits that follow the last are zeros."""
+    """Collects all of a body's masks, and then packs them in one pass.
+
+    Let a mask's present bits be v, and start at bit p of the stream. A running XOR of the values
+    rotate_left(v, p) has every bit in its place within 64. Its state is noted at each multiple of
+    64 bits, and the XOR of two consecutive notes is then 64 bits of the stream.
+    """
 
     def __init__(self) -> None:
-        self.body = stack(U64, REACH // 2)
-        self.position, self._last = Variable(constant(0, I64)), Variable(constant(0, U64))
+        self._planes, self._present = stack(U64, _MOST_MASKS), stack(U64, _MOST_MASKS)
+        self._count = Variable(constant(0, I64))
 
-    def plane(self, blocks: Operand, masks: Callable[[Vector], tuple[Vector, Vector]]) -> None:
-        """Append a plane. `masks(block)` gives a block's bits, and which of them are present."""
-        if bits.has_bit_moves():
-            for block in loop(0, blocks):
-                plane, present = masks(block)
-                self._append(bits.extract(plane, present), bits.count_ones(present))
-            return
-        planes, presents = stack(U64, BLOCKS), stack(U64, BLOCKS)
-        for block in loop(0, blocks):
-            plane, present = masks(block)
-            planes.store(block, plane)
-            presents.store(block, present)
-        for block in loop(0, blocks, _TOGETHER):
-            plane, present = planes.load(block, _TOGETHER), presents.load(block, _TOGETHER)
-            planes.store(block, bits.extract(plane, present))
-        for block in loop(0, blocks):
-            self._append(planes.load(block), bits.count_ones(presents.load(block)))
+    def put(self, index: Operand, plane: Vector, present: Vector) -> None:
+        """Set masks, `index` places after those that have been kept."""
+        self._planes.store(self._count.get() + index, plane)
+        self._present.store(self._count.get() + index, present)
 
-    def words(self, words: Pointer, count: Vector) -> None:
-        for i in loop(0, count, 4):
-            length = minimum(count - i, 4) * 16
-            self._append(words.load(i, 4).view(U64) & bits.lowest_bits(length), length)
+    def keep(self, count: Operand) -> None:
+        self._count.set(self._count.get() + count)
+
+    def add_words(self, words: Pointer, count: Vector) -> None:
+        for i in loop(0, count, 4 * SLACK):
+            lengths = 16 * (count - i - constant(range(0, 4 * SLACK, 4), I64))
+            self.put(i >> 2, words.load(i, 4 * SLACK).view(U64), bits.lowest_bits(lengths))
+        self.keep(count + 3 >> 2)
 
     def finish(self) -> Pointer:
-        self.body.store(self.position.get() >> 6, self._last.get())
-        return self.body
+        """Return the stream, which ends in zeros up to a multiple of 64 bits."""
+        self.put(0, *[constant([0] * SLACK, U64)] * 2)
+        notes = stack(U64, REACH // 2 + 1) + 1
+        pack = self._pack_vectors if has_feature("avx512f") else self._pack_scalars
+        position, state = pack(notes)
+        notes.store(-1, constant(0, U64))
+        notes.store(position >> 6, state)
+        body = stack(U64, REACH // 2)
+        for i in loop(0, position + 63 >> 6, SLACK):
+            body.store(i, notes.load(i, SLACK) ^ notes.load(i - 1, SLACK))
+        return body
 
-    def _append(self, value: Vector, length: Vector) -> None:
-        start = self.position.get()
-        used, end = (start & 63).view(U64), start + length
-        merged = self._last.get() | value << used
-        self.body.store(start >> 6, merged)
-        self._last.set(where(start ^ end > 63, value >> 1 >> (used ^ 63), merged))
-        self.position.set(end)
+    def _extract(self) -> None:
+        lanes = 1 if bits.has_bit_moves() else _LANES
+        for i in loop(0, self._count.get(), lanes):
+            plane, present = self._planes.load(i, lanes), self._present.load(i, lanes)
+            self._planes.store(i, bits.extract(plane, present))
+
+    def _pack_scalars(self, notes: Pointer) -> tuple[Vector, Vector]:
+        """Store the notes. Return the stream's length, and the last state."""
+        position, state = Variable(constant(0, I64)), Variable(constant(0, U64))
+        if not bits.has_bit_moves():
+            self._extract()
+        for i in loop(0, self._count.get()):
+            start, value, present = position.get(), self._planes.load(i), self._present.load(i)
+            if bits.has_bit_moves():
+                value = bits.extract(value, present)
+            notes.store(start >> 6, state.get() ^ value << (start & 63).view(U64))
+            state.set(state.get() ^ bits.rotate_left(value, start))
+            position.set(start + bits.count_ones(present))
+        return position.get(), state.get()
+
+    def _pack_vectors(self, notes: Pointer) -> tuple[Vector, Vector]:
+        position, state = (Variable(constant([0] * SLACK, lane)) for lane in (I64, U64))
+        self._extract()
+        for i in loop(0, self._count.get(), SLACK):
+            values = self._planes.load(i, SLACK)
+            lengths = bits.count_ones(self._present.load(i, SLACK))
+            sums = scan(lengths, operator.add)
+            ends = position.get() + sums
+            starts = ends - lengths
+            rotated = bits.rotate_left(values, starts)
+            states = scan(rotated, operator.xor)
+            noted = state.get() ^ states ^ rotated ^ values << (starts & 63).view(U64)
+            notes.store(position.get()[0] >> 6, bits.compress(noted, starts ^ ends > 63))
+            position.set(position.get() + sums[SLACK - 1])
+            state.set(state.get() ^ states[SLACK - 1])
+        return position.get()[0], state.get()[0]
+
+
+_LANES = 4
 
 
 class Reader:
     """Takes bits from an array of `REACH` int32."""
 
     def __init__(self, body: Pointer) -> None:
-        self._body, self.position = body.view(U64), Variable(constant(0, I64))
+        self._body, self._position = body.view(U64), Variable(constant(0, I64))
 
-    def plane(
-        self, blocks: Operand, present: Callable[[Vector], Vector]
-    ) -> Iterator[tuple[Vector, Vector]]:
-        """Loop over a plane, and yield each block with its bits. Absent bits are zeros."""
+    def read(self, present: Pointer, planes: Pointer, count: Operand) -> None:
+        """Read `count` masks into `planes`, which may be `present`. Absent bits become zeros.
+
+        The masks that follow in `planes` may be overwritten, with bits of those in `present`.
+        """
         if bits.has_bit_moves():
-            for block in loop(0, blocks):
-                mask = present(block)
-                yield block, bits.deposit(self._take(bits.count_ones(mask)), mask)
+            for i in loop(0, count):
+                mask = present.load(i)
+                planes.store(i, bits.deposit(self._take(bits.count_ones(mask)), mask))
             return
-        planes, presents = stack(U64, BLOCKS), stack(U64, BLOCKS)
-        for block in loop(0, blocks):
-            presents.store(block, mask := present(block))
-            planes.store(block, self._take(bits.count_ones(mask)))
-        for block in loop(0, blocks, _TOGETHER):
-            plane, mask = planes.load(block, _TOGETHER), presents.load(block, _TOGETHER)
-            planes.store(block, bits.deposit(plane, mask))
-        for block in loop(0, blocks):
-            yield block, planes.load(block)
+        values = stack(U64, WIDEST * BLOCKS + SLACK)
+        for i in loop(0, count):
+            values.store(i, self._take(bits.count_ones(present.load(i))))
+        for i in loop(0, count, _LANES):
+            planes.store(i, bits.deposit(values.load(i, _LANES), present.load(i, _LANES)))
 
-    def words(self, words: Pointer, count: Vector) -> None:
-        """Read the words that end a body, and up to three more."""
-        for i in loop(0, count, 4):
-            words.store(i, self._take(64).view(U16))
+    def read_nested(self, masks: Pointer, blocks: Vector, planes: int) -> None:
+        """Read planes that follow the one in `masks`. Each has the set bits of the one before."""
+        if bits.has_bit_moves():
+            self.read(masks, masks + blocks, planes * blocks)
+        else:
+            for start in loop(0, planes * blocks, blocks):
+                self.read(masks + start, masks + (start + blocks), blocks)
+
+    def read_words(self, words: Pointer, count: Vector) -> None:
+        """Read the words that end a body into an array with room for a group."""
+        start = self._position.get()
+        shifts = broadcast(start, I64, SLACK)
+        for i in loop(0, count, 4 * SLACK):
+            pairs = self._body + ((start >> 6) + (i >> 2))
+            values = bits.shift_pair(pairs.load(1, SLACK), pairs.load(0, SLACK), shifts)
+            words.store(i, values.view(U16))
 
     def _take(self, length: Operand) -> Vector:
         """Return the next 64 bits, and move on by `length`."""
-        start = self.position.get()
-        self.position.set(start + length)
+        start = self._position.get()
+        self._position.set(start + length)
         pair = self._body + (start >> 6)
         return bits.shift_pair(pair.load(1), pair.load(0), start)

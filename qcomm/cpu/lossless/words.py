@@ -7,7 +7,7 @@ Fresh:        quotient = zigzag(exponent(word) - scale)
               remainder = the word's mantissa, and then its sign as the lowest bit
 """
 
-from qcomm.cpu.simd.vector import I16, U16, Vector, maximum, minimum
+from qcomm.cpu.simd.vector import I16, I64, U16, Vector, maximum, minimum, where
 from qcomm.formats.lossless import FRESH, INTEGER, SCALE, SCALE_SHIFT, SPARSE
 
 
@@ -36,6 +36,8 @@ class Code:
         self.layout, self.scale = layout, (entry >> SCALE_SHIFT & SCALE).to(U16)
         self.is_sparse, self.is_fresh = entry & SPARSE != 0, entry & FRESH != 0
         self.least = self.is_sparse.to(U16)  # the least distance of a coded word
+        most = where(self.is_fresh, layout.widest, minimum(self.scale, layout.widest))
+        self.planes = most.to(I64)  # of remainders
 
     def widths(self, exponents: Vector) -> Vector:
         """Return the widths of the remainders, given the exponents of the base."""

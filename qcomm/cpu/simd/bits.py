@@ -1,15 +1,11 @@
 """Staged operations on masks of 64 bits, with a portable form of each x86 instruction."""
 
-from collections.abc import Iterator
-
 from numba.core.registry import cpu_target
 
-from qcomm.cpu.simd.flow import Pointer, Variable, as_long_as
 from qcomm.cpu.simd.vector import (
     BOOL,
     I64,
     U8,
-    U32,
     U64,
     Vector,
     builder,
@@ -24,8 +20,11 @@ _MICROCODED = ("bdver4", "znver1", "znver2")
 
 
 def count_ones(x: Vector) -> Vector:
-    """Count the set bits in each lane of 64."""
-    return intrinsic(f"llvm.ctpop.{f'v{x.lanes}' if x.lanes > 1 else ''}i64", x).view(I64)
+    return _on_64_bits("ctpop", x).view(I64)
+
+
+def trailing_zeros(x: Vector) -> Vector:
+    return Vector(builder().cttz(x.value, constant(0, BOOL).value), I64)
 
 
 def bit_length(x: Vector) -> Vector:
@@ -40,7 +39,15 @@ def lowest_bits(count: Vector) -> Vector:
 
 def shift_pair(high: Vector, low: Vector, count: Vector) -> Vector:
     """Return the low half of the 128 bits `high, low`, shifted right by `count` modulo 64."""
-    return intrinsic("llvm.fshr.i64", high, low, count.view(U64))
+    return _on_64_bits("fshr", high, low, count.view(U64))
+
+
+def rotate_left(x: Vector, count: Vector) -> Vector:
+    return _on_64_bits("fshl", x, x, count.view(U64))
+
+
+def _on_64_bits(name: str, x: Vector, *others: Vector) -> Vector:
+    return intrinsic(f"llvm.{name}.{f'v{x.lanes}' if x.lanes > 1 else ''}i64", x, *others)
 
 
 def as_lanes(mask: Vector) -> Vector:
@@ -95,40 +102,13 @@ def _moves(mask: Vector) -> list[tuple[int, Vector]]:
     return steps
 
 
-def compress(source: Pointer, mask: Vector, packed: Pointer) -> None:
-    """Of 64 words, copy those under `mask` to the start of `packed`, which has room for 64."""
-    if has_feature("avx512vbmi2"):
-        for start, half, before in _halves(mask):
-            words, zeros = source.load(start, 32), constant([0] * 32, source.lane)
-            name = "llvm.x86.avx512.mask.compress.v32i16"
-            packed.store(before, intrinsic(name, words, zeros, half))
-    else:
-        for rank, place in _set_bits(mask):
-            packed.store(rank, source.load(place))
+def compress(x: Vector, mask: Vector) -> Vector:
+    """Move the lanes under `mask` to the start. Needs "avx512f", or for words "avx512vbmi2"."""
+    name = f"llvm.x86.avx512.mask.compress.v{x.lanes}i{x.lane.bits}"
+    return intrinsic(name, x, constant([0] * x.lanes, x.lane), mask)
 
 
-def expand(packed: Pointer, mask: Vector, target: Pointer) -> None:
-    """Undo `compress`: of 64 words in `target`, replace those under `mask`."""
-    if has_feature("avx512vbmi2"):
-        for start, half, before in _halves(mask):
-            words, others = packed.load(before, 32), target.load(start, 32)
-            name = "llvm.x86.avx512.mask.expand.v32i16"
-            target.store(start, intrinsic(name, words, others, half))
-    else:
-        for rank, place in _set_bits(mask):
-            target.store(place, packed.load(rank))
-
-
-def _halves(mask: Vector) -> list[tuple[int, Vector, Vector | int]]:
-    """Return each half's first lane, its 32 lanes of `BOOL`, and the set bits before it."""
-    low, high = (half.to(U32).view(BOOL) for half in (mask, mask >> 32))
-    return [(0, low, 0), (32, high, count_ones(mask & 2**32 - 1))]
-
-
-def _set_bits(mask: Vector) -> Iterator[tuple[Vector, Vector]]:
-    """Loop over a mask's set bits, and yield the rank and the place of each."""
-    left, rank = Variable(mask), Variable(constant(0, I64))
-    with as_long_as(lambda: left.get() != 0):
-        yield rank.get(), Vector(builder().cttz(left.get().value, constant(1, BOOL).value), I64)
-        left.set(left.get() & left.get() - 1)
-        rank.set(rank.get() + 1)
+def expand(packed: Vector, mask: Vector, others: Vector) -> Vector:
+    """Undo `compress`. Lanes that are not under `mask` come from `others`."""
+    name = f"llvm.x86.avx512.mask.expand.v{packed.lanes}i{packed.lane.bits}"
+    return intrinsic(name, packed, others, mask)

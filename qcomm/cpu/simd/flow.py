@@ -31,6 +31,10 @@ class Pointer:
     def view(self, lane: Lane) -> "Pointer":
         return Pointer(self.value, lane)
 
+    def where(self, condition: Vector, other: "Pointer") -> "Pointer":
+        """This pointer if a scalar condition holds, and else `other`."""
+        return Pointer(builder().select(condition.value, self.value, other.value), self.lane)
+
     def _at(self, index: Operand, lanes: int) -> Any:
         return builder().bitcast((self + index).value, self.lane.llvm(lanes).as_pointer())
 
@@ -123,15 +127,13 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Vector]:
 
 
 @contextmanager
-def as_long_as(condition: Callable[[], Vector]) -> Iterator[None]:
-    """`with as_long_as(...)` is a run-time `while` loop."""
-    test, body, end = (builder().append_basic_block() for _ in range(3))
-    builder().branch(test)
-    builder().position_at_end(test)
-    builder().cbranch(condition().value, body, end)
+def until(condition: Callable[[], Vector]) -> Iterator[None]:
+    """`with until(...)` runs its body once, and then again until a condition holds at run time."""
+    body, end = builder().append_basic_block(), builder().append_basic_block()
+    builder().branch(body)
     builder().position_at_end(body)
     yield
-    builder().branch(test)
+    builder().cbranch(condition().value, end, body)
     builder().position_at_end(end)
 
 
