@@ -10,13 +10,22 @@ import itertools
 import operator
 from collections.abc import Iterator
 
+from qcomm.cpu.lossless.digits import Digits, exceed, numbers_of
 from qcomm.cpu.lossless.groups import LANES, Group
 from qcomm.cpu.lossless.masks import BLOCK, BLOCKS, Selection, any_in_spans, find_changes, parts_of
 from qcomm.cpu.lossless.planes import SLACK, WIDEST, Reader, Writer
 from qcomm.cpu.lossless.words import Code
-from qcomm.cpu.simd.bits import as_lanes, lowest_bits
+from qcomm.cpu.simd.bits import lowest_bits, mask_lanes
 from qcomm.cpu.simd.flow import Pointer, Variable, either, loop, stack, when
-from qcomm.cpu.simd.vector import I8, I64, U8, U16, U64, Vector, broadcast, constant, minimum, where
+from qcomm.cpu.simd.vector import (
+    I64,
+    U16,
+    U64,
+    Lane,
+    Vector,
+    constant,
+    minimum,
+)
 from qcomm.formats.lossless import ESCAPE, GROUP, SPANS
 
 _LEVELS = list(itertools.pairwise((BLOCK, *SPANS)))  # of the bitmap: a span, and the parts it has
@@ -74,39 +83,35 @@ def _packed_if(
 
 
 def _write_words(writer: Writer, group: Group, code: Code) -> None:
-    layout, blocks = group.layout, group.length + (BLOCK - 1) >> 6
-    escapes = stack(U64, BLOCKS)
-    for block in loop(0, blocks):
-        group.prefetch(block * BLOCK, BLOCK)
-        words, base = (each.load(block * BLOCK, BLOCK) for each in (group.words, group.base))
-        fields = [Variable(constant([0] * BLOCK, lane)) for lane in (I8, I8, U16)]
-        for is_fresh in either(code.is_fresh):
+    layout, blocks, lanes = group.layout, group.length + (BLOCK - 1) >> 6, mask_lanes()
+    prefixes, all_remainders = Digits(8), Digits(WIDEST)
+    for is_fresh in either(code.is_fresh):
+        for step in loop(0, blocks * (BLOCK // lanes)):
+            i = step * lanes
+            group.prefetch(i, lanes)
+            words, base = group.words.load(i, lanes), group.base.load(i, lanes)
             if is_fresh:
-                widths = broadcast(layout.widest, U16, BLOCK)
+                widths = layout.widest
                 quotients, remainders = code.split_fresh(words)
             else:
                 widths = code.widths(layout.exponents(base))
                 quotients, remainders = code.split(layout.distances(words, base), widths)
-            values = minimum(quotients, ESCAPE).to(I8), widths.to(I8), remainders
-            for field, value in zip(fields, values, strict=True):
-                field.set(value)
-        quotients, widths, remainders = (field.get() for field in fields)
-        is_real = constant(range(BLOCK), I8) < minimum(group.length - block * BLOCK, BLOCK).to(I8)
-        quotients = where(is_real, quotients, -1)
+            prefixes.store(step, minimum(quotients, ESCAPE) | widths << 4, range(8))
+            for byte in _bytes(code):
+                all_remainders.store(step, remainders, byte)
 
-        present = is_real.view(U64)
+    escapes = stack(U64, BLOCKS)
+    for block, present in _vectors_of_masks(group):
+        digits, real = prefixes.load(block, present.lanes, range(8)), present
         for level in range(ESCAPE):
-            plane = (quotients > level).view(U64)
+            plane = exceed(digits[:4], level) & real
             writer.put(level * blocks + block, plane, present)
             present = plane
         escapes.store(block, present)
-
-        widths = where(quotients.view(U8) < ESCAPE, widths, 0)
         for byte in _bytes(code):
-            of_byte = (remainders >> byte.start).to(I8)
-            for bit in byte:
-                plane, present = of_byte << 7 - bit % 8 < 0, widths > bit
-                writer.put((ESCAPE + bit) * blocks + block, plane.view(U64), present.view(U64))
+            for bit, plane in zip(byte, all_remainders.load(block, real.lanes, byte), strict=True):
+                has_bit = exceed(digits[4:], bit) & real & ~present
+                writer.put((ESCAPE + bit) * blocks + block, plane, has_bit)
     writer.keep((ESCAPE + code.planes) * blocks)
 
     selection, packed = Selection(), stack(U16, GROUP)
@@ -116,48 +121,46 @@ def _write_words(writer: Writer, group: Group, code: Code) -> None:
 
 
 def _read_words(reader: Reader, group: Group, code: Code) -> None:
-    layout, blocks = group.layout, group.length + (BLOCK - 1) >> 6
+    layout, blocks, lanes = group.layout, group.length + (BLOCK - 1) >> 6, mask_lanes()
     unary, binary = (stack(U64, planes * BLOCKS + SLACK) for planes in (1 + ESCAPE, WIDEST))
-    unary.store(0, lowest_bits(group.length - constant(range(0, GROUP, BLOCK), I64)))
+    for block, real in _vectors_of_masks(group):
+        unary.store(block, real)
     reader.read_nested(unary, blocks, ESCAPE)
-    escapes, all_widths = unary + ESCAPE * blocks, stack(U16, GROUP)
+    escapes, all_widths, width_digits = unary + ESCAPE * blocks, stack(U16, GROUP), Digits(4)
 
-    for is_fresh in either(code.is_fresh):
-        for block in loop(0, blocks):
-            group.prefetch(block * BLOCK, BLOCK)
-            has_remainder = unary.load(block) & ~escapes.load(block)
-            if is_fresh:
-                widths = broadcast(layout.widest, U16, BLOCK)
-            else:
-                widths = code.widths(layout.exponents(group.base.load(block * BLOCK, BLOCK)))
-                all_widths.store(block * BLOCK, widths)
-            for byte in _bytes(code):
-                for bit in byte:
-                    if is_fresh:
-                        present = where(layout.widest > bit, has_remainder, 0)
-                    else:
-                        present = (widths.to(I8) > bit).view(U64) & has_remainder
-                    binary.store(bit * blocks + block, present)
+    for step in loop(0, blocks * (BLOCK // lanes)):
+        widths = code.widths(layout.exponents(group.base.load(step * lanes, lanes)))
+        all_widths.store(step * lanes, widths)
+        width_digits.store(step, widths, range(4))
+    quotient_digits = stack(U64, 3 * BLOCKS)
+    for block, real in _vectors_of_masks(group):
+        digits = width_digits.load(block, real.lanes, range(4))
+        has_remainder = real & ~escapes.load(block, real.lanes)
+        for byte in _bytes(code):
+            for bit in byte:
+                binary.store(bit * blocks + block, exceed(digits, bit) & has_remainder)
+        # A quotient's digit flips at each multiple of its value. An escape's does not matter.
+        for digit in range(3):
+            flips = range(2**digit, ESCAPE, 2**digit)
+            masks = [unary.load(n * blocks + block, real.lanes) for n in flips]
+            quotient_digits.store(digit * BLOCKS + block, functools.reduce(operator.xor, masks))
     reader.read(binary, binary, code.planes * blocks)
 
-    for block in loop(0, blocks):
-        # A quotient's digit flips at each multiple of its value. An escape's does not matter.
-        digits = [
-            functools.reduce(
-                operator.xor, [unary.load(n * blocks + block) for n in range(value, ESCAPE, value)]
-            )
-            for value in (2**digit for digit in range((ESCAPE - 1).bit_length()))
-        ]
-        quotients, total = _numbers(digits), Variable(constant([0] * BLOCK, U16))
+    for step in loop(0, blocks * (BLOCK // lanes)):
+        i, lane = step * lanes, Lane("u", lanes)
+        group.prefetch(i, lanes)
+        quotients = numbers_of(
+            [(quotient_digits + d * BLOCKS).view(lane).load(step) for d in range(3)]
+        )
+        total = Variable(constant([0] * lanes, U16))
         for byte in _bytes(code):
-            digits = [binary.load(bit * blocks + block) for bit in byte]
-            total.set(total.get() | _numbers(digits) << byte.start)
-        i = block * BLOCK
+            digits = [(binary + bit * blocks).view(lane).load(step) for bit in byte]
+            total.set(total.get() | numbers_of(digits) << byte.start)
         for is_fresh in either(code.is_fresh):
             if is_fresh:
                 words = code.join_fresh(quotients, total.get())
             else:
-                widths, base = all_widths.load(i, BLOCK), group.base.load(i, BLOCK)
+                widths, base = all_widths.load(i, lanes), group.base.load(i, lanes)
                 words = code.join(quotients, total.get(), widths, base)
             group.words.store(i, words)
 
@@ -167,16 +170,21 @@ def _read_words(reader: Reader, group: Group, code: Code) -> None:
         selection.scatter(packed, group.words)
 
 
+def _vectors_of_masks(group: Group) -> Iterator[tuple[Vector, Vector]]:
+    """Loop over a vector of blocks at a time. Yield the first, and masks of the group's words.
+
+    The last vector comes first, because what it stores past a plane's end must be overwritten.
+    """
+    lanes = mask_lanes() // 8
+    words = lanes * BLOCK
+    last = group.length - 1 & -words
+    for done in loop(0, group.length, words):
+        firsts = last - done + constant(range(0, words, BLOCK), I64)
+        yield last - done >> 6, lowest_bits(group.length - firsts)
+
+
 def _bytes(code: Code) -> Iterator[range]:
     """Yield the bits of a remainder's low byte, and then those of its high byte if it has one."""
     yield range(8)
     with when(code.planes > 8):
         yield range(8, WIDEST)
-
-
-def _numbers(digits: list[Vector]) -> Vector:
-    """Return a block's numbers, given a mask for each of their binary digits, the lowest first."""
-    numbers = constant([0] * BLOCK, U8)
-    for mask in reversed(digits):
-        numbers = numbers + numbers + as_lanes(mask).to(U8)
-    return numbers.to(U16)

@@ -33,7 +33,7 @@ _WEIGHT_BITS = 12
 
 def entry_of(group: Group, has_base: Vector) -> Vector:
     masks, entry = stack(U64, BLOCKS), Variable(constant(0, I64))
-    changed = find_changes(group, masks)
+    changed = find_changes(group, masks, False)
     with when(changed > 0):
         length = Variable(constant(0, I64))
         is_fresh = Variable(group.layout.is_float)
@@ -42,7 +42,7 @@ def entry_of(group: Group, has_base: Vector) -> Vector:
             is_fresh.set(is_fresh.get() & (8 * change.far > changed))
             with when(~is_fresh.get()):
                 entry.set(change.entry(changed))
-                length.set(change.length(Code(group.layout, entry.get())))
+                length.set(change.length(Code(group.layout, entry.get()), changed))
         with when(is_fresh.get()):
             entry.set(_fresh_entry(group, changed))
             length.set(_fresh_length(group, Code(group.layout, entry.get())))
@@ -61,6 +61,7 @@ class _Change:
         self._distances, self._exponents = stack(U16, GROUP), stack(U16, GROUP)
         far, top = _zeros(), _zeros()
         for i in loop(0, GROUP, LANES):
+            group.prefetch(i, LANES)
             base = group.base.load(i, LANES)
             distances = layout.distances(group.words.load(i, LANES), base)
             self._distances.store(i, distances)
@@ -89,18 +90,20 @@ class _Change:
         scale = maximum(self._top.to(I64) + bit_length(total + (total >> 2)) - among, 0)
         return scale << SCALE_SHIFT | (5 * changed < count).to(I64) * SPARSE
 
-    def length(self, code: Code) -> Vector:
+    def length(self, code: Code, changed: Vector) -> Vector:
         def lengths(distances: Vector, exponents: Vector) -> Vector:
             widths = code.widths(exponents)
             quotients, _ = code.split(distances, widths)
-            return where(distances >= code.least, _lengths(quotients, widths), 0)
+            return _lengths(quotients, widths)
 
-        return _add_up(self._group, lengths, self._distances, self._exponents)
+        coded = where(code.is_sparse, changed, self._group.length)
+        return _add_up(GROUP - coded, lengths, self._distances, self._exponents)
 
 
 def _fresh_entry(group: Group, changed: Vector) -> Vector:
     totals = _zeros()  # a lane adds 32 exponents, each of at most 11 bits
     for i in loop(0, GROUP, LANES):
+        group.prefetch(i, LANES)
         words, base = group.words.load(i, LANES), group.base.load(i, LANES)
         totals.set(totals.get() + where(words != base, group.layout.exponents(words), 0))
     scale = (_sum(totals).to(U32) // changed.to(U32)).to(I64) + 1
@@ -113,20 +116,20 @@ def _fresh_length(group: Group, code: Code) -> Vector:
         quotients, _ = code.split_fresh(words)
         return where(words ^ base >= code.least, _lengths(quotients, group.layout.widest), 0)
 
-    return _add_up(group, lengths, group.words, group.base)
+    return _add_up(GROUP - group.length, lengths, group.words, group.base)
 
 
 def _lengths(quotients: Vector, widths: Vector) -> Vector:
     return where(quotients < ESCAPE, quotients + widths + 1, ESCAPE + 16)
 
 
-def _add_up(group: Group, lengths: Callable[..., Vector], *arrays: Pointer) -> Vector:
+def _add_up(extra: Vector, lengths: Callable[..., Vector], *arrays: Pointer) -> Vector:
     """Sum `lengths` over whole arrays, and take off what the zeros past the tensor's end add."""
     totals = _zeros()
     for i in loop(0, GROUP, LANES):
         totals.set(totals.get() + lengths(*(each.load(i, LANES) for each in arrays)))
     of_zero = lengths(*[constant(0, U16)] * len(arrays)).to(I64)
-    return _sum(totals) - of_zero * (GROUP - group.length)
+    return _sum(totals) - of_zero * extra
 
 
 def _bitmap_length(masks: Pointer) -> Vector:

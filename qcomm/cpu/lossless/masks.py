@@ -25,11 +25,12 @@ BLOCKS = GROUP // BLOCK
 _BATCH = 4  # set bits that are listed between two branches
 
 
-def find_changes(group: Group, masks: Pointer) -> Vector:
+def find_changes(group: Group, masks: Pointer, prefetches=True) -> Vector:
     """Store the masks of the words that differ from the base, and return their number."""
     changed = Variable(constant(0, I64))
     for block in loop(0, BLOCKS):
-        group.prefetch(block * BLOCK, BLOCK)
+        if prefetches:
+            group.prefetch(block * BLOCK, BLOCK)
         words, base = (each.load(block * BLOCK, BLOCK) for each in (group.words, group.base))
         masks.store(block, mask := (words != base).view(U64))
         changed.set(changed.get() + bits.count_ones(mask))

@@ -3,8 +3,6 @@
 Each mask of a plane comes with a second, of the bits that are *present*. The stream has only those.
 """
 
-import operator
-
 from qcomm.cpu.lossless.masks import BLOCKS
 from qcomm.cpu.simd import bits
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, stack
@@ -16,8 +14,6 @@ from qcomm.cpu.simd.vector import (
     Vector,
     broadcast,
     constant,
-    has_feature,
-    scan,
 )
 from qcomm.formats.lossless import ESCAPE, GROUP, SPANS
 
@@ -28,6 +24,7 @@ SLACK = 8  # masks in a vector. An array of masks has room for one more vector t
 # escape for every word, and two vectors.
 REACH = (sum(GROUP // span for span in SPANS) + GROUP * (ESCAPE + 16)) // 32 + 4 * SLACK
 
+_LANES = 4
 _MOST_MASKS = (len(SPANS) + ESCAPE + WIDEST + 16) * BLOCKS + SLACK
 
 
@@ -59,28 +56,12 @@ class Writer:
 
     def finish(self) -> Pointer:
         """Return the stream, which ends in zeros up to a multiple of 64 bits."""
-        self.put(0, *[constant([0] * SLACK, U64)] * 2)
         notes = stack(U64, REACH // 2 + 1) + 1
-        pack = self._pack_vectors if has_feature("avx512f") else self._pack_scalars
-        position, state = pack(notes)
-        notes.store(-1, constant(0, U64))
-        notes.store(position >> 6, state)
-        body = stack(U64, REACH // 2)
-        for i in loop(0, position + 63 >> 6, SLACK):
-            body.store(i, notes.load(i, SLACK) ^ notes.load(i - 1, SLACK))
-        return body
-
-    def _extract(self) -> None:
-        lanes = 1 if bits.has_bit_moves() else _LANES
-        for i in loop(0, self._count.get(), lanes):
-            plane, present = self._planes.load(i, lanes), self._present.load(i, lanes)
-            self._planes.store(i, bits.extract(plane, present))
-
-    def _pack_scalars(self, notes: Pointer) -> tuple[Vector, Vector]:
-        """Store the notes. Return the stream's length, and the last state."""
         position, state = Variable(constant(0, I64)), Variable(constant(0, U64))
         if not bits.has_bit_moves():
-            self._extract()
+            for i in loop(0, self._count.get(), _LANES):
+                planes, present = self._planes.load(i, _LANES), self._present.load(i, _LANES)
+                self._planes.store(i, bits.extract(planes, present))
         for i in loop(0, self._count.get()):
             start, value, present = position.get(), self._planes.load(i), self._present.load(i)
             if bits.has_bit_moves():
@@ -88,27 +69,12 @@ class Writer:
             notes.store(start >> 6, state.get() ^ value << (start & 63).view(U64))
             state.set(state.get() ^ bits.rotate_left(value, start))
             position.set(start + bits.count_ones(present))
-        return position.get(), state.get()
-
-    def _pack_vectors(self, notes: Pointer) -> tuple[Vector, Vector]:
-        position, state = (Variable(constant([0] * SLACK, lane)) for lane in (I64, U64))
-        self._extract()
-        for i in loop(0, self._count.get(), SLACK):
-            values = self._planes.load(i, SLACK)
-            lengths = bits.count_ones(self._present.load(i, SLACK))
-            sums = scan(lengths, operator.add)
-            ends = position.get() + sums
-            starts = ends - lengths
-            rotated = bits.rotate_left(values, starts)
-            states = scan(rotated, operator.xor)
-            noted = state.get() ^ states ^ rotated ^ values << (starts & 63).view(U64)
-            notes.store(position.get()[0] >> 6, bits.compress(noted, starts ^ ends > 63))
-            position.set(position.get() + sums[SLACK - 1])
-            state.set(state.get() ^ states[SLACK - 1])
-        return position.get()[0], state.get()[0]
-
-
-_LANES = 4
+        notes.store(-1, constant(0, U64))
+        notes.store(position.get() >> 6, state.get())
+        body = stack(U64, REACH // 2)
+        for i in loop(0, position.get() + 63 >> 6, SLACK):
+            body.store(i, notes.load(i, SLACK) ^ notes.load(i - 1, SLACK))
+        return body
 
 
 class Reader:

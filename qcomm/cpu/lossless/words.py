@@ -36,12 +36,12 @@ class Code:
         self.layout, self.scale = layout, (entry >> SCALE_SHIFT & SCALE).to(U16)
         self.is_sparse, self.is_fresh = entry & SPARSE != 0, entry & FRESH != 0
         self.least = self.is_sparse.to(U16)  # the least distance of a coded word
-        most = where(self.is_fresh, layout.widest, minimum(self.scale, layout.widest))
-        self.planes = most.to(I64)  # of remainders
+        self._widths_scale = where(self.is_fresh, SCALE, self.scale)  # fresh words are the widest
+        self.planes = minimum(self._widths_scale, layout.widest).to(I64)  # of remainders
 
     def widths(self, exponents: Vector) -> Vector:
         """Return the widths of the remainders, given the exponents of the base."""
-        return minimum(maximum(exponents, self.scale) - exponents, self.layout.widest)
+        return minimum(maximum(exponents, self._widths_scale) - exponents, self.layout.widest)
 
     def split_fresh(self, words: Vector) -> tuple[Vector, Vector]:
         """Return quotients and remainders. A remainder's bits above its width are not zero."""

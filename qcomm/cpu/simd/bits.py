@@ -50,13 +50,18 @@ def _on_64_bits(name: str, x: Vector, *others: Vector) -> Vector:
     return intrinsic(f"llvm.{name}.{f'v{x.lanes}' if x.lanes > 1 else ''}i64", x, *others)
 
 
+def mask_lanes() -> int:
+    """Return the number of bytes that one comparison turns into a mask."""
+    return 64 if has_feature("avx512bw") else 32
+
+
 def as_lanes(mask: Vector) -> Vector:
-    """Turn a mask into 64 lanes of `BOOL`. The reverse is `view(U64)`."""
+    """Turn a mask into a lane of `BOOL` for each bit. `view` turns those back."""
     if has_feature("avx512bw"):
         return mask.view(BOOL)
-    spread = mask.view(U8)[[lane // 8 for lane in range(64)]]
-    bits = constant([1 << lane % 8 for lane in range(64)], U8)
-    return spread & bits == bits
+    lanes = range(mask.lane.bits)
+    bits = constant([1 << lane % 8 for lane in lanes], U8)
+    return mask.view(U8)[[lane // 8 for lane in lanes]] & bits == bits
 
 
 def has_bit_moves() -> bool:

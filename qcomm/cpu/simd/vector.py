@@ -235,14 +235,6 @@ def reduce(x: Vector, combine: Callable[[Vector, Vector], Vector], lanes: int = 
     return x
 
 
-def scan(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Combine each lane with all before it. Zero must be the identity of `combine`."""
-    zeros = constant([0] * x.lanes, x.lane)
-    for digit in range(x.lanes.bit_length() - 1):
-        x = combine(x, shuffle(zeros, x, range(x.lanes - 2**digit, 2 * x.lanes - 2**digit)))
-    return x
-
-
 def intrinsic(symbol: str, *args: Vector, result: Lane | None = None) -> Vector:
     """Call an LLVM intrinsic whose result has its arguments' width and, by default, their type."""
     lane = result or args[0].lane
