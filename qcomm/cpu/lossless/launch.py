@@ -13,23 +13,19 @@ from qcomm.formats.lossless import Words
 
 
 def measure(x: Tensor, base: Tensor | None, table: Tensor, words: Words) -> None:
-    count = x.numel()
-    arguments = (count, *words, x.data_ptr(), _address(base), table.data_ptr())
-    _launch(tiles.measure, words.groups(count) // words.per_value, count, arguments)
+    _walk(tiles.measure, 1, x.numel(), words, x.data_ptr(), _address(base), table.data_ptr())
 
 
 def write(x: Tensor, base: Tensor | None, table: Tensor, body: Tensor, words: Words) -> None:
-    count = x.numel()
-    arguments = (count, *words, x.data_ptr(), _address(base), table.data_ptr(), body.data_ptr())
-    _launch(tiles.write, words.groups(count) // words.per_value, count, arguments)
+    addresses = x.data_ptr(), _address(base), table.data_ptr(), body.data_ptr()
+    _walk(tiles.write, 1, x.numel(), words, *addresses)
 
 
 def decode(messages: Tensor, base: Tensor | None, out: Tensor, words: Words) -> None:
-    rows, count = out.shape
-    of_messages = (messages.data_ptr(), messages.stride(0), messages.shape[1])
+    rows, length = out.shape
+    of_messages = messages.data_ptr(), messages.stride(0), messages.shape[1]
     of_base = (0, 0) if base is None else (base.data_ptr(), base.stride(0))
-    arguments = (count, *words, *of_messages, *of_base, out.data_ptr(), out.stride(0))
-    _launch(tiles.decode, rows * words.groups(count) // words.per_value, rows * count, arguments)
+    _walk(tiles.decode, rows, length, words, *of_messages, *of_base, out.data_ptr(), out.stride(0))
 
 
 def checksum(rows: Tensor) -> Tensor:
@@ -42,6 +38,11 @@ def checksum(rows: Tensor) -> Tensor:
 
 def _address(base: Tensor | None) -> int:
     return 0 if base is None else base.data_ptr()
+
+
+def _walk(body: jit.Staged, rows: int, length: int, words: Words, *arguments: int) -> None:
+    count = rows * words.groups(length) // words.per_value
+    _launch(body, count, rows * length, (*arguments, length, *words))
 
 
 def _launch(body: jit.Staged, items: int, values: int, arguments: tuple[int, ...]) -> None:

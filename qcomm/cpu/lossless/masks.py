@@ -25,16 +25,15 @@ BLOCKS = GROUP // BLOCK
 _BATCH = 4  # set bits that are listed between two branches
 
 
-def find_changes(group: Group, masks: Pointer, prefetches=True) -> Vector:
-    """Store the masks of the words that differ from the base, and return their number."""
-    changed = Variable(constant(0, I64))
+def changes(group: Group, prefetches: bool) -> Pointer:
+    """Return the masks of the words that differ from the base."""
+    masks = stack(U64, BLOCKS)
     for block in loop(0, BLOCKS):
-        if prefetches:
-            group.prefetch(block * BLOCK, BLOCK)
+        for line in range(0, BLOCK, LANES) if prefetches else ():
+            group.prefetch(block * BLOCK + line)
         words, base = (each.load(block * BLOCK, BLOCK) for each in (group.words, group.base))
-        masks.store(block, mask := (words != base).view(U64))
-        changed.set(changed.get() + bits.count_ones(mask))
-    return changed.get()
+        masks.store(block, (words != base).view(U64))
+    return masks
 
 
 def any_in_spans(masks: Vector, span: int) -> Vector:

@@ -1,71 +1,72 @@
-"""The staged kernels that walk over tiles `first` to `last`, and find each group's body.
+"""The staged kernels, which walk over tiles `first` to `last` and find each group's body.
 
-A row has `length` words. `per_value` and `mantissa` are its `Words`, and a `base` of 0 is none.
+Tensors are passed as addresses, and strides in elements. `shape` is as in `Tile`.
 """
 
-from qcomm.cpu.lossless.bodies import keep_base, read_body, write_body
+from qcomm.cpu.lossless.bodies import read_body, write_body
 from qcomm.cpu.lossless.entries import entry_of
-from qcomm.cpu.lossless.groups import Tile
+from qcomm.cpu.lossless.groups import LANES, Tile
 from qcomm.cpu.lossless.planes import REACH
 from qcomm.cpu.lossless.words import Code
 from qcomm.cpu.simd.flow import Pointer, Variable, either, loop, stack, when
-from qcomm.cpu.simd.vector import I32, I64, U16, Vector, constant, maximum, minimum, where
+from qcomm.cpu.simd.vector import I32, I64, U16, Vector, constant, maximum, minimum
 from qcomm.formats.lossless import GROUP, SIZE
 
 
-def measure(*arguments: Vector) -> None:
-    first, last, length, per_value, mantissa, x, base, table = arguments
+def measure(
+    first: Vector, last: Vector, x: Vector, base: Vector, table: Vector, *shape: Vector
+) -> None:
+    entries, (_, per_value, _) = Pointer(table, I32), shape
+    (entries + first * per_value).clear((last - first) * per_value)
     for number in loop(first, last):
-        tile = Tile(number, length, per_value, mantissa)
-        for index, group in tile.groups(tile.load(x), tile.load(base)):
-            Pointer(table, I32).store(index, entry_of(group, has_base=base != 0).to(I32))
+        tile = Tile(number, x, base, *shape)
+        with when(tile.may_differ()):
+            for index, group in tile.inputs():
+                entries.store(index, entry_of(group, has_base=base != 0).to(I32))
 
 
-def write(*arguments: Vector) -> None:
-    first, last, length, per_value, mantissa, x, base, table, bodies = arguments
-    entries = Pointer(table, I32)
+def write(first: Vector, last: Vector, *arguments: Vector) -> None:
+    x, base, table, bodies, *shape = arguments
+    entries, (_, per_value, _) = Pointer(table, I32), shape
     start = Variable(_sum_sizes(entries, first * per_value))
     for number in loop(first, last):
-        tile = Tile(number, length, per_value, mantissa)
         with when(_sum_sizes(entries + number * per_value, per_value) > 0):
-            for index, group in tile.groups(tile.load(x), tile.load(base)):
+            for index, group in Tile(number, x, base, *shape).inputs():
                 entry, body = entries.load(index).to(I64), Pointer(bodies, I32) + start.get()
                 size = entry & SIZE
-                with when(size > 0):
-                    for is_raw in either(size >= group.raw_size):
-                        if is_raw:
-                            body.copy_from(group.words.view(I32), group.raw_size)
-                        else:
-                            written = write_body(group, Code(group.layout, entry))
-                            body.copy_from(written.view(I32), size)
+                with when(size >= group.raw_size):
+                    for i in loop(0, GROUP, LANES):
+                        group.prefetch(i)
+                    body.copy_from(group.words.view(I32), group.raw_size)
+                with when((size > 0) & (size < group.raw_size)):
+                    body.copy_from(write_body(group, Code(group.layout, entry)).view(I32), size)
                 start.set(start.get() + size)
 
 
-def decode(*arguments: Vector) -> None:
-    """Tiles are counted through all rows."""
-    first, last, length, per_value, mantissa = arguments[:5]
-    messages, message_stride, room, base, base_stride, out, out_stride = arguments[5:]
+def decode(first: Vector, last: Vector, *arguments: Vector) -> None:
+    """Tiles are counted through all rows. A row of `messages` has `room` int32."""
+    messages, message_stride, room, base, base_stride, out, out_stride, *shape = arguments
+    length, per_value, _ = shape
     tiles = (length - 1) // (per_value * GROUP) + 1
     for row in loop(first // tiles, (last - 1) // tiles + 1):
         message = Pointer(messages, I32) + row * message_stride
+        rows = out + 2 * row * out_stride, base + 2 * row * base_stride
         begin, end = maximum(first - row * tiles, 0), minimum(last - row * tiles, tiles)
         start = Variable(tiles * per_value + _sum_sizes(message, begin * per_value))
         for number in loop(begin, end):
-            tile = Tile(number, length, per_value, mantissa)
-            old = tile.load(base + 2 * row * base_stride)
-            with tile.storing(out + 2 * row * out_stride) as new:
-                for index, group in tile.groups(new, old):
+            tile = Tile(number, *rows, *shape)
+            for is_unchanged in either(_sum_sizes(message + number * per_value, per_value) == 0):
+                if is_unchanged:
+                    tile.keep_base()
+                    continue
+                for index, group in tile.outputs():
                     entry = message.load(index).to(I64)
-                    size = entry & SIZE
-                    with when(size == 0):
-                        keep_base(group)
-                    with when(size > 0):
-                        body = _body(message, start.get(), room)
-                        for is_raw in either(size >= group.raw_size):
-                            if is_raw:
-                                group.words.copy_from(body.view(U16), GROUP)
-                            else:
-                                read_body(body, group, Code(group.layout, entry))
+                    body, size = _body(message, start.get(), room), entry & SIZE
+                    for is_coded in either((size > 0) & (size < group.raw_size)):
+                        if is_coded:
+                            read_body(body, group, Code(group.layout, entry))
+                        else:
+                            group.fill(group.base.where(size == 0, body.view(U16)))
                     start.set(start.get() + size)
 
 
@@ -75,7 +76,7 @@ def _body(message: Pointer, start: Vector, room: Vector) -> Pointer:
     with when(is_near_end, likely=False):
         padded.clear(REACH)
         padded.copy_from(message + minimum(start, room), maximum(room - start, 0))
-    return Pointer(where(is_near_end, padded.address, (message + start).address), I32)
+    return padded.where(is_near_end, message + start)
 
 
 def _sum_sizes(entries: Pointer, count: Vector) -> Vector:

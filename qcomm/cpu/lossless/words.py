@@ -10,13 +10,15 @@ Fresh:        quotient = zigzag(exponent(word) - scale)
 from qcomm.cpu.simd.vector import I16, I64, U16, Vector, maximum, minimum, where
 from qcomm.formats.lossless import FRESH, INTEGER, SCALE, SCALE_SHIFT, SPARSE
 
+WIDEST = 15  # bits in a remainder
+
 
 class Layout:
     """Where the words of a group have their exponents. An integer's exponent is always 0."""
 
     def __init__(self, mantissa: Vector) -> None:
         self.mantissa, self.is_float = mantissa.to(U16), mantissa != INTEGER
-        self.widest = minimum(self.mantissa + 1, 15)
+        self.widest = minimum(self.mantissa + 1, WIDEST)
 
     def exponents(self, words: Vector) -> Vector:
         return (words & 0x7FFF) >> self.mantissa
