@@ -154,7 +154,7 @@ def test_editing_any_source_of_a_kernel_changes_its_name_on_disk(tmp_path):
     package = tmp_path / "qcomm"
     shutil.copytree(ROOT / "qcomm", package, ignore=shutil.ignore_patterns("__pycache__"))
     script = """
-import pathlib, sys, qcomm.cpu.codec, qcomm.cpu.norm
+import pathlib, sys, qcomm.cpu.codec, qcomm.cpu.lossless, qcomm.cpu.norm
 from qcomm.cpu import jit
 places = ("qcomm.cpu", "qcomm.formats", "qcomm.ref.segment_table")
 loaded = [module for name, module in sys.modules.items() if name.startswith(places)]
@@ -172,13 +172,15 @@ print(len(loaded), len(seen) - 1)
 
 def test_other_processors_give_the_same_bytes():
     """Compile for processors with fewer features, where the kernels take other branches."""
-    pytest_on_cpu = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "cpu and not torchao"]
-    codecs = [*pytest_on_cpu, "tests/codecs/test_parity.py", "tests/codecs/test_bytes.py"]
+    on_cpu = "(cpu or lossless) and not torchao"
+    codecs = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", on_cpu]
+    codecs += ["tests/codecs/test_parity.py", "tests/codecs/test_bytes.py"]
+    codecs += ["tests/lossless/test_kernels.py"]
     norms = "tests/cli/test_check.py::test_sound_kernels_pass"
     processes = [start(*codecs, norms, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")]
     # On a processor that stops at AVX2, the rest of the suite already takes AVX2's branches.
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        features = "+avx2,+fma,+f16c"
+        features = "+avx2,+fma,+f16c,+bmi2"
         processes.append(start(*codecs, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES=features))
     for process in processes:
         assert " passed" in finish(process)[0]
