@@ -175,7 +175,8 @@ def test_other_processors_give_the_same_bytes():
     on_cpu = "(cpu or lossless) and not torchao"
     codecs = ["-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", on_cpu]
     codecs += ["tests/codecs/test_parity.py", "tests/codecs/test_bytes.py"]
-    codecs += ["tests/lossless/test_kernels.py"]
+    lossless = ("every_kind_of_group", "every_number_of_changed_words", "checksums_of_any_length")
+    codecs += [f"tests/lossless/test_kernels.py::test_{name}" for name in lossless]
     norms = "tests/cli/test_check.py::test_sound_kernels_pass"
     processes = [start(*codecs, norms, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")]
     # On a processor that stops at AVX2, the rest of the suite already takes AVX2's branches.

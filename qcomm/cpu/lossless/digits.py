@@ -1,7 +1,7 @@
 """Small numbers, one for each word of a group, held as a plane of masks for each binary digit.
 
 Comparing such numbers takes a few logical operations for hundreds of words at once. They become
-masks and numbers again in *steps* of `mask_lanes()` words.
+masks, and numbers again, in *steps* of `mask_lanes()` words.
 """
 
 from collections.abc import Sequence

@@ -103,7 +103,7 @@ class Selection:
             rank.set(rank.get() + _BATCH)
 
     def _vectors(self) -> Iterator[tuple[Vector, Vector, Vector]]:
-        """Loop over vectors of words. Yield their place, the selected words before, and a mask."""
+        """Loop over vectors of words. Yield each one's place, its packed place, and its mask."""
         rank = Variable(constant(0, I64))
         for i in loop(0, self._blocks.get() * (BLOCK // LANES)):
             mask = self._masks.view(U32).load(i)

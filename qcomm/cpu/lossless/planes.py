@@ -14,7 +14,6 @@ from qcomm.cpu.simd.vector import I64, U16, U64, Operand, Vector, broadcast, con
 from qcomm.formats.lossless import ESCAPE, GROUP, SPANS
 
 _MASKS = LANES // 4  # in a vector
-_PORTABLE = 4  # masks in a vector, for `extract` and `deposit` where those are not instructions
 
 # No entry or body leads a reader or writer further than this many int32: a full bitmap, an escape
 # for every word, and two vectors.
@@ -54,8 +53,8 @@ class Writer:
         nothing = constant([0] * _MASKS, U64)
         self.put(0, nothing, nothing)
         if not bits.has_bit_moves():
-            for i in loop(0, self._count.get(), _PORTABLE):
-                plane, present = self._planes.load(i, _PORTABLE), self._present.load(i, _PORTABLE)
+            for i in loop(0, self._count.get(), _MASKS):
+                plane, present = self._planes.load(i, _MASKS), self._present.load(i, _MASKS)
                 self._planes.store(i, bits.extract(plane, present))
 
         notes, body = stack(U64, REACH // 2 + 1) + 1, stack(U64, REACH // 2)
@@ -83,7 +82,7 @@ class Reader:
     def read(self, present: Pointer, planes: Pointer, count: Operand) -> None:
         """Read `count` masks into `planes`, which may be `present`. Absent bits become zeros.
 
-        Up to a multiple of four, the masks that follow get any bits of their own in `present`.
+        Up to a whole vector, the masks that follow get arbitrary bits among those in `present`.
         """
         if bits.has_bit_moves():
             for i in loop(0, count):
@@ -92,11 +91,11 @@ class Reader:
         values = stack(U64, WIDEST * BLOCKS)
         for i in loop(0, count):
             values.store(i, self._take(present.load(i)))
-        for i in loop(0, count, _PORTABLE):
-            planes.store(i, bits.deposit(values.load(i, _PORTABLE), present.load(i, _PORTABLE)))
+        for i in loop(0, count, _MASKS):
+            planes.store(i, bits.deposit(values.load(i, _MASKS), present.load(i, _MASKS)))
 
     def read_nested(self, masks: Pointer, blocks: Vector, planes: int, prefetch: Prefetch) -> None:
-        """Read planes after the one in `masks`. Present in each are the ones of the one before."""
+        """Read planes after the one in `masks`. A plane's set bits are present in the next."""
         if bits.has_bit_moves():
             for i in _unrolled(planes * blocks, planes // 2, prefetch):
                 masks.store(i + blocks, self._read_mask(masks.load(i)))
@@ -124,7 +123,7 @@ class Reader:
 
 
 def _unrolled(count: Vector, together: int, prefetch: Prefetch) -> Iterator[Vector]:
-    """Loop up to `count`, rounded up to a multiple of `together`. Prefetch a line for each turn."""
+    """Loop up to `count`, rounded up to a multiple of `together`. Each turn prefetches a line."""
     for first in loop(0, count, together):
         prefetch(first * (LANES // together))
         for i in range(together):

@@ -46,7 +46,7 @@ class Code:
         return minimum(maximum(exponents, self._widths_scale) - exponents, self.layout.widest)
 
     def split_fresh(self, words: Vector) -> tuple[Vector, Vector]:
-        """Return quotients and remainders. A remainder's bits above its width are not zero."""
+        """Return quotients and remainders. A remainder's bits above its width are arbitrary."""
         return _zigzag(self.layout.exponents(words) - self.scale), words << 1 | words >> 15
 
     def join_fresh(self, quotients: Vector, remainders: Vector) -> Vector:
@@ -54,7 +54,7 @@ class Code:
         return remainders << 15 | exponents << self.layout.mantissa | remainders >> 1
 
     def split(self, distances: Vector, widths: Vector) -> tuple[Vector, Vector]:
-        """Return quotients and remainders. A remainder's bits above its width are not zero."""
+        """Return quotients and remainders. A remainder's bits above its width are arbitrary."""
         return distances - self.least >> widths, distances - self.least
 
     def join(self, quotients: Vector, remainders: Vector, widths: Vector, base: Vector) -> Vector:

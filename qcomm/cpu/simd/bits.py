@@ -1,4 +1,4 @@
-"""Staged operations on masks of 64 bits, with a portable form of each x86 instruction."""
+"""Staged operations on masks of bits. All but `compress` and `expand` run on any processor."""
 
 from numba.core.registry import cpu_target
 
@@ -97,9 +97,10 @@ def _moves(mask: Vector) -> list[tuple[int, Vector]]:
     """
     distances = [2**digit for digit in range(6)]
     steps, gaps = [], ~mask
-    for distance in distances:
-        is_odd = gaps
-        for reach in distances:
+    for digit, distance in enumerate(distances):
+        # The gaps that are left are at least `distance` apart, so subtracting extends them.
+        is_odd = (gaps << distance) - gaps
+        for reach in distances[digit:]:
             is_odd ^= is_odd << reach
         movers = mask & is_odd
         steps.append((distance, movers))
@@ -108,7 +109,7 @@ def _moves(mask: Vector) -> list[tuple[int, Vector]]:
 
 
 def compress(x: Vector, mask: Vector) -> Vector:
-    """Move the lanes under `mask` to the start. Needs "avx512f", or for words "avx512vbmi2"."""
+    """Move the words under `mask` to the start. Only for processors with "avx512vbmi2"."""
     name = f"llvm.x86.avx512.mask.compress.v{x.lanes}i{x.lane.bits}"
     return intrinsic(name, x, constant([0] * x.lanes, x.lane), mask)
 

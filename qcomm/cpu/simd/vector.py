@@ -183,9 +183,8 @@ def lookup(table: Sequence[int], index: Vector) -> Vector:
 def lookup_words(table: Sequence[int], index: Vector) -> Vector:
     """Up to 32 lanes of 16 bits from a table of 32. Only for processors with "avx512bw"."""
     full = index[[lane % index.lanes for lane in range(32)]]
-    return intrinsic("llvm.x86.avx512.permvar.hi.512", constant(table, index.lane), full)[
-        : index.lanes
-    ]
+    found = intrinsic("llvm.x86.avx512.permvar.hi.512", constant(table, index.lane), full)
+    return found[: index.lanes]
 
 
 def pack(a: Vector, b: Vector) -> Vector:
