@@ -7,7 +7,8 @@ are off by a unit in the last place. These raise a `Fault`:
 
 - an instruction or a modifier that is not in `instructions/`;
 - an access that is misaligned, or touches a byte that is in no element of an argument;
-- a data race: two threads touch a byte with no barrier between them, and one changes it;
+- a data race: two threads touch a byte with no barrier between them, and one changes it,
+  unless both do so with atomics whose scope holds them both;
 - a barrier or a shuffle that some of its threads never reach, and a loop that never ends.
 
 `parsing.py` reads the text, `machine.py` schedules the threads, `memory.py` checks their accesses,

@@ -137,6 +137,13 @@ class Machine:
         memory, threads, address = self._access(space, address)
         memory.store(threads, address, rows[self.active])
 
+    def update(self, address, operation, values, scope):
+        """Apply an atomic operation to global memory, and return what each active lane found."""
+        memory, threads, address = self._access("global", address)
+        found = np.zeros_like(values)
+        found[self.active] = memory.update(threads, address, operation, values[self.active], scope)
+        return found
+
     def _access(self, space, address):
         numbers, address, *synced = (
             array[self.active][:, None] for array in (self._numbers, address, *self.synced.values())

@@ -1,5 +1,6 @@
 """Global and shared memory, which refuse an access that is stray, misaligned or in a race."""
 
+import collections
 from typing import NamedTuple
 
 import numpy as np
@@ -53,7 +54,7 @@ class Traffic:
 
 
 class _Touches:
-    """The loads, or the stores, that a later access may race with.
+    """The loads, the stores or the atomics that a later access may race with.
 
     For each byte it keeps when the latest was, and the range of the threads that made them.
     """
@@ -92,7 +93,7 @@ class Memory:
         self.space, self.data, self.base, self.copies = space, data, base, copies
         self.allowed = np.zeros(len(data), bool)  # of global memory
         self.loads, self.stores = Traffic(), Traffic()
-        self._readers, self._writers = _Touches(len(data)), _Touches(len(data))
+        self._touches = collections.defaultdict(lambda: _Touches(len(data)))  # by kind of access
 
     def admit(self, tensor):
         """Allow the elements of a tensor that lies in these bytes, and give its address."""
@@ -105,19 +106,42 @@ class Memory:
     def load(self, threads, address, size):
         """A row of `size` bytes for each thread, from a column of addresses."""
         at = self._locate(threads, address, size, self.loads)
-        threads.require(self._writers.precede(at, threads), self._race("a store", "a load"))
-        self._readers.add(at, threads)
+        self._touch(at, threads, "a load")
         return self.data[at]
 
     def store(self, threads, address, rows):
         """Threads may store the same bytes together, as Triton's do and as setting a flag does."""
         at = self._locate(threads, address, rows.shape[1], self.stores)
-        unchanged = self.data[at] == rows
-        for what, earlier in (("a load", self._readers), ("a store", self._writers)):
-            threads.require(unchanged | earlier.precede(at, threads), self._race(what, "a store"))
-        self._writers.add(at, threads)
+        self._touch(at, threads, "a store", harmless=self.data[at] == rows)
         self.data[at] = rows
         threads.require(self.data[at] == rows, self._race("a store", "the same store"))
+
+    def update(self, threads, address, operation, values, scope):
+        """Threads take turns at an address, from the last to the first. Return what each found.
+
+        Atomics do not race with each other, unless one whose scope is "cta" meets another block's.
+        """
+        at = self._locate(threads, address, values.itemsize, self.stores)
+        atomics = self._touch(at, threads, "an atomic")
+        if scope == "cta":
+            first, last = (
+                each[at] // threads.block_size for each in (atomics.lowest, atomics.highest)
+            )
+            threads.require(first == last, self._race("another block's atomic", "an atomic"))
+        found, waiting = np.empty_like(values), np.arange(len(values))[::-1]
+        while len(waiting):
+            _, turn = np.unique(at[waiting, 0], return_index=True)
+            now, waiting = waiting[turn], np.delete(waiting, turn)
+            found[now] = self.data[at[now]].view(values.dtype)[:, 0]
+            self.data[at[now]] = operation(found[now], values[now])[:, None].view(np.uint8)
+        return found
+
+    def _touch(self, at, threads, kind, harmless=False):
+        for earlier, touches in self._touches.items():
+            if earlier != kind or kind == "a store":
+                threads.require(harmless | touches.precede(at, threads), self._race(earlier, kind))
+        self._touches[kind].add(at, threads)
+        return self._touches[kind]
 
     def _race(self, earlier, later):
         return f"a race in {self.space} memory between {earlier} and {later}"

@@ -16,6 +16,7 @@ STORE, LOAD = "st.shared.b32 [shared_word], thread;", "ld.shared.b32 r, [r0];"
 NEIGHBOUR, OTHER_WARP = (f"xor.b32 r0, shared_word, {bit};" for bit in (4, 128))
 FIRST, SECOND = (f"setp.eq.u32 {name}, thread, {n};" for n, name in enumerate("pq"))
 READ_FIRST = "ld.global.b32 r, [buffer];"
+ATOMIC = "atom.global.{}.relaxed.or.b32 r, [buffer], 1;"
 
 # Each runs in two blocks of two warps.
 FAULTS = {
@@ -46,6 +47,18 @@ FAULTS = {
         f"""{FIRST} {SECOND} mov.b32 r0, global_smem; @p {LOAD} @q {LOAD} @p {LOAD} @p {STORE}""",
         "between a load and a store",
     ),
+    "an atomic after a store": (
+        "st.global.b32 [word], 0;" + ATOMIC.format("gpu"),
+        "between a store and an atomic",
+    ),
+    "an atomic after a load": (READ_FIRST + ATOMIC.format("gpu"), "between a load and an atomic"),
+    "a load after an atomic": (ATOMIC.format("gpu") + READ_FIRST, "between an atomic and a load"),
+    "a store after an atomic": (
+        ATOMIC.format("gpu") + "st.global.b32 [word], 0;",
+        "between an atomic and a store",
+    ),
+    "a block's atomic between blocks": (ATOMIC.format("cta"), "another block's atomic"),
+    "an atomic past the end": ("atom.global.gpu.relaxed.or.b32 r, [word+4], 1;", "out of bounds"),
     "two barriers": (f"{FIRST} @p bra other; bar.sync 0; ret; other: bar.sync 0;", "deadlock"),
     "a shuffle of one lane": (f"{FIRST} @p shfl.sync.idx.b32 r, r, 0, 31, -1;", "part of a warp"),
     "an unknown instruction": ("sin.approx.f32 r, r;", "unknown instruction sin.approx.f32"),

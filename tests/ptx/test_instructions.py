@@ -34,6 +34,8 @@ WORKED = {
     "bfe.u32 r, 0xABCD, 4, 8": 0xBC,
     "bfe.s32 r, 0xABCD, 4, 8": 0xFFFFFFBC,
     "bfe.s32 r, 0x80000000, 28, 8": -8,
+    "popc.b32 r, 0x8000F001": 6,
+    "popc.b64 r, -2": 63,
     "prmt.b32 r, 0x33221100, 0x77665544, 0x7531U": 0x77553311,
     "prmt.b32 r, 0x33228100, 0x77665544, 0x49A1U": 0x44FF0081,  # 8 + n spreads byte n's sign
     "add.s16x2 r, 0x0001FFFF, 0x00020001": 0x00030000,  # no carry between the halves
@@ -92,6 +94,8 @@ ACROSS_A_WARP = {
        shfl.sync.bfly.b32 r, r, 1, 31, -1""": lambda lane: sum(range((lane ^ 1) + 1)),
 }
 
+ATOMIC_OR, ATOMIC_ADD = "atom.global.cta.relaxed.or.b32", "atom.global.gpu.relaxed.add.u64"
+
 # An 8 x 8 matrix of 16-bit numbers fills a warp's shared memory, and r0 points to row lane % 8.
 ROWS = "and.b32 r0, thread, 7; mad.lo.u32 r0, r0, 16, global_smem;"
 MATRIX = "sync.aligned.m8n8.x1{}.shared.b16"
@@ -125,8 +129,22 @@ def test_a_matrix_moves_between_shared_memory_and_pairs_in_registers(loading, mo
     assert torch.equal(out, matrix.t() if modifier else matrix)
 
 
+def test_an_atomic_or_keeps_every_threads_bit():
+    body = f"shl.b32 r, 2, thread; setp.lt.u32 p, thread, 9; @p {ATOMIC_OR} r, [buffer], r;"
+    out, _ = run(body, torch.tensor([0x1001], dtype=torch.int32))
+    assert out.item() == 0x13FF
+
+
+def test_an_atomic_add_carries_and_shows_each_thread_another_sum():
+    body = f"""{ATOMIC_ADD} d, [buffer], 1; mad.wide.u32 word, r, 4, word;
+               st.global.b64 [word+8], d;"""
+    out, _ = run(body, torch.full((1 + 64,), 2**32 - 5), blocks=2)
+    assert out[0] == 2**32 + 59
+    assert sorted(out[1:].tolist()) == list(range(2**32 - 5, 2**32 + 59))
+
+
 def test_every_handler_has_a_worked_example():
-    lines = [*WORKED, *ACROSS_A_WARP, "ld.param.b32", f"ldmatrix.{MATRIX.format('')}"]
+    lines = [*WORKED, *ACROSS_A_WARP, "ld.param.b32", ATOMIC_OR, f"ldmatrix.{MATRIX.format('')}"]
     code = parse(f".entry examples() {{ {';'.join(lines)}; }}").code
     assert {find(each.opcode).function for each in code} == {each[1] for each in HANDLERS}
 

@@ -92,7 +92,7 @@ def _decode(
         if anywhere(present):
             bits, position = read_plane(body, position, present)
             left = slices.decrement(left, present)
-        remainders = remainders[1:] + (bits,)
+        remainders = remainders[1:] + (bits,)  # noqa: RUF005 (Triton cannot unpack)
 
     codes = slices.shift(slices.field(quotients, 0, 16), widths, -1)
     codes = slices.xor(codes, slices.field(remainders, 0, 16))

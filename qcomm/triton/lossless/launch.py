@@ -14,7 +14,7 @@ from qcomm.triton.lossless.decoder import decode_kernel
 from qcomm.triton.lossless.encoder import measure_kernel, write_kernel
 from qcomm.triton.runtime import launch, power_of_two
 
-MAX_PROGRAMS = 2**23  # per launch: AMD allows fewer than 2**32 threads in a grid
+MAX_PROGRAMS = 2**24 - 1  # per launch: AMD allows fewer than 2**32 threads in a grid
 
 _INTERPRETED_GROUPS = 1024  # the interpreter's run time grows with the number of programs
 _CHECKSUM_WORDS = 2**16 if INTERPRETED else 2**13  # for each program
@@ -49,7 +49,7 @@ def checksum(rows: Tensor) -> Tensor:
 
 
 def _base_or(base: Tensor | None, unread: Tensor) -> tuple[Tensor, int]:
-    """Return a kernel's `base` and `has_base`. None would be compiled in, and double the kernels."""
+    """Return a kernel's `base` and `has_base`. None would take kernels of its own."""
     return (unread, 0) if base is None else (base, 1)
 
 

@@ -74,6 +74,12 @@ def _extract(m, parts, d, a, b, c):
     m.put(d, np.where((length == 0) | ((start >= width) & (x.dtype.kind == "u")), 0, result))
 
 
+@handles(r"popc\.b(32|64)")
+def _count_ones(m, parts, d, a):
+    bits = np.unpackbits(m.get(a, parts[-1])[:, None].view(np.uint8), axis=1)
+    m.put(d, bits.sum(1, dtype=np.uint32))
+
+
 @handles(r"prmt\.b32")
 def _permute(m, parts, d, a, b, c):
     table = np.stack([m.get(a, "u32"), m.get(b, "u32")], 1).view(np.uint8)

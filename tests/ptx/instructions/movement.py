@@ -1,7 +1,8 @@
-"""Moves, loads, stores and branches."""
+"""Moves, loads, stores, atomics and branches."""
 
 import numpy as np
 
+from tests.ptx.instructions.integers import OPERATIONS
 from tests.ptx.instructions.table import TYPES, handles
 
 _DATA = r"(\.v[24])?\.[bsuf](8|16|32|64)"
@@ -49,6 +50,12 @@ def _load(m, parts, d, a):
 def _store(m, parts, a, b):
     data = np.stack([m.get(source, parts[-1]) for source in _listed(b)], 1).view(np.uint8)
     m.store(parts[1].removesuffix("::cta"), m.address(a), data)
+
+
+@handles(r"atom\.global\.(cta|gpu)\.relaxed\.(add\.u|or\.b)(32|64)")
+def _atomic(m, parts, d, a, b):
+    operation, values = OPERATIONS[parts[-2]], m.get(b, parts[-1])
+    m.put(d, m.update(m.address(a), operation, values, scope=parts[2]))
 
 
 @handles(r"bra(\.uni)?|ret")
