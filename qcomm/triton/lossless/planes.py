@@ -92,9 +92,9 @@ def _deposit(bits: tl.tensor, mask: tl.tensor) -> tl.tensor:
     Each byte takes its bits, and then all four bytes open a gap at each zero of the mask.
     """
     spread = bits & 0xFF
-    for byte in tl.static_range(8, 32, 8):
+    for byte in range(8, 32, 8):
         spread |= (bits >> popcount(mask << 32 - byte).to(tl.uint32) & 0xFF) << byte
-    for bit in tl.static_range(7):
+    for bit in range(7):
         spread = blend(_from_gap(mask, bit), spread << 1, spread)
     return spread & mask
 
@@ -103,15 +103,15 @@ def _deposit(bits: tl.tensor, mask: tl.tensor) -> tl.tensor:
 def _extract(bits: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """Gather the bits at the ones of `mask`, as x86's PEXT does. This undoes `_deposit`."""
     bits &= mask
-    for bit in tl.static_range(6, -1, -1):
+    for bit in range(6, -1, -1):
         bits -= (bits & _from_gap(mask, bit)) >> 1
     packed = bits & 0xFF
-    for byte in tl.static_range(8, 32, 8):
+    for byte in range(8, 32, 8):
         packed |= (bits >> byte & 0xFF) << popcount(mask << 32 - byte).to(tl.uint32)
     return packed
 
 
 @triton.jit
-def _from_gap(mask: tl.tensor, BIT: tl.constexpr) -> tl.tensor:
-    """Return ones from BIT upwards in each byte where `mask` has a zero at BIT."""
-    return (invert(mask) & 0x01010101 << BIT) * (0xFF >> BIT)
+def _from_gap(mask: tl.tensor, bit: tl.tensor) -> tl.tensor:
+    """Return ones from `bit` upwards in each byte where `mask` has a zero at `bit`."""
+    return (invert(mask) & 0x01010101 << bit) * (0xFF >> bit)

@@ -21,21 +21,19 @@ _INTERPRETED = tl.constexpr(INTERPRETED)
 def transpose(rows: Slices) -> Slices:
     """Turn 16 registers, where number i holds words i and i + 16, into 16 slices, or back.
 
-    Each step swaps the off-diagonal blocks of every square whose side is twice SHIFT.
+    Each step exchanges a bit of the row's number with that bit of the column's. It puts the even
+    rows first, so that the next step's pairs are neighbours too.
     """
-    for step in tl.static_range(4):
-        rows = _swap_blocks(rows, 1 << step)
+    distance, low = tl.full((), 1, tl.uint32), tl.full((), 0x55555555, tl.uint32)
+    for _ in range(4):
+        evens, odds = (), ()
+        for row in tl.static_range(0, 16, 2):
+            differ = (rows[row] >> distance ^ rows[row + 1]) & low
+            evens += (rows[row] ^ differ << distance,)
+            odds += (rows[row + 1] ^ differ,)
+        rows, distance = evens + odds, distance * 2
+        low = 0xFFFFFFFF // ((1 << distance) + 1)  # 0x33333333, 0x0F0F0F0F, 0x00FF00FF
     return rows
-
-
-@triton.jit
-def _swap_blocks(rows: Slices, SHIFT: tl.constexpr) -> Slices:
-    LOW: tl.constexpr = 0xFFFFFFFF // (2**SHIFT + 1)  # 0x55555555, 0x33333333, ...
-    swapped = ()
-    for row in tl.static_range(16):
-        differ = (rows[row & ~SHIFT] >> SHIFT ^ rows[row | SHIFT]) & LOW
-        swapped += (rows[row] ^ (differ if row & SHIFT else differ << SHIFT),)
-    return swapped
 
 
 @triton.jit
