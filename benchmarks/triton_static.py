@@ -1,10 +1,11 @@
-"""Count what the Triton codec kernels compile to for sm_90, beside FBGEMM's. Needs no GPU.
+"""Count what the Triton kernels compile to for sm_90, beside FBGEMM's. Needs no GPU.
 
     python -m benchmarks.triton_static
 
 Instructions are counted once each, as they stand in the machine code. So decode and recode are
 counted for one payload, unless the compiler unrolls that loop, as it does for fp32 and fp16. The
-slow path of a division counts whether or not it runs.
+slow path of a division counts whether or not it runs. The lossless code's kernels are counted for
+bf16, with all their branches, and with each loop over planes once.
 """
 
 import importlib.util
@@ -64,6 +65,9 @@ def main():
             rows.append(row(f"encode {format} from bf16", kernel))
             (kernel,) = compiler.compile(TARGET, launches.encode, format, feedback=True)
             rows.append(row(f"encode {format} with residual", kernel))
+        for name in ("measure", "write", "decode", "checksum"):
+            (kernel,) = compiler.compile(TARGET, launches.lossless_kernel, name)
+            rows.append(row(f"lossless {name}", kernel))
         peers = []
         if importlib.util.find_spec("fbgemm_gpu"):
             for direction in ("encode", "decode"):

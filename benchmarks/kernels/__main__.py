@@ -1,11 +1,12 @@
 """Time every kernel beside a copy, torch's cast and `torch.compile`, with CUDA events.
 
-    python -m benchmarks.kernels [--device cpu] [--only mx4 "layer 1024"] [--mib 512]
+    python -m benchmarks.kernels [--device cpu] [--only mx4 lossless "layer 1024"] [--mib 512]
 
 "Of copy" is the bytes that a kernel must move in a second, as a share of `Tensor.copy_`'s. A norm
 must pass over its input twice going forward, and three times going backward. "x" columns give the
 rival's time over qcomm's, so above 1 qcomm is quicker. The cast is to or from bf16, and for recode
 a sum of two bf16 tensors. Codecs are set beside their compiled reference, and norms beside torch's.
+The lossless code runs on bf16 weights after a step at two learning rates, and with no base.
 """
 
 import argparse
@@ -16,7 +17,7 @@ import sys
 import torch
 
 from benchmarks.kernels import workers
-from benchmarks.kernels.rivals import CODEC_KERNELS, NORMS, Codec, Norm, Setting
+from benchmarks.kernels.rivals import CODEC_KERNELS, LOSSLESS, NORMS, Codec, Norm, Setting
 from benchmarks.timing import Timing, verdict
 from qcomm.codec import backends
 from qcomm.formats import format_names
@@ -50,6 +51,12 @@ def codec_rows(task, timings, setting):
     yield str(task), row, share >= LEAST_BANDWIDTH, ("qcomm", "copy"), timings
 
 
+def lossless_rows(task, timings, setting):
+    """The lossless code has no target for its speed."""
+    rate = 2 * setting.numel / timings["qcomm"].seconds / 1e9
+    yield str(task), [*cells(timings, task.copies, ())[1], f"{rate:.1f}"], None, (), timings
+
+
 def norm_rows(task, timings, setting):
     """Backward's time is that of both passes, less forward's."""
     backward = {"copy": timings["copy"]}
@@ -63,27 +70,27 @@ def norm_rows(task, timings, setting):
         yield f"{task} {direction}", row, met, ("qcomm", "compiled"), taken
 
 
-def show(results, rows_of, setting):
+def show(results, rows_of, columns, setting):
     """Print the rows, and return their verdicts and what went wrong."""
     verdicts, faults = [], []
     for task, timings, fault in results:
         faults += [f"{task}: {fault}"] * bool(fault)
         if timings is None:
-            print_row(str(task), *"----", "FAILED")
+            print_row(str(task), *"-" * len(columns), "FAILED")
             verdicts.append("-")
             continue
         for name, row, met, compared, taken in rows_of(task, timings, setting):
             # A time that includes the host's, as every one on a CPU does, judges no GPU kernel.
             sound = all(each in taken and not taken[each].includes_host for each in compared)
             slowed = setting.device != "cpu" and any(t.includes_host for t in taken.values())
-            verdicts.append(verdict(met) if sound else "-")
+            verdicts.append(verdict(met) if sound and met is not None else "-")
             print_row(name + " *" * slowed, *row, verdicts[-1])
     return verdicts, faults
 
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    names = [*format_names(), *NORMS]
+    names = [*format_names(), "lossless", *NORMS]
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--mib", type=int, default=512, help="of a codec's fp32 input")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
@@ -104,9 +111,11 @@ def main():
     backend = backends.resolve(torch.empty(0, device=args.device))
     if backend == "ref":
         sys.exit(f"only the ref backend runs on {args.device} here; `qcomm check` says why")
-    codecs = [Codec(f, kernel) for f in args.only if f not in NORMS for kernel in CODEC_KERNELS]
+    formats = [name for name in args.only if name in format_names()]
+    codecs = [Codec(format, kernel) for format in formats for kernel in CODEC_KERNELS]
+    lossless = LOSSLESS if "lossless" in args.only else []
     norms = [Norm(name) for name in args.only if name in NORMS]
-    count = min(os.cpu_count() or 1, len(codecs) + len(norms))
+    count = min(os.cpu_count() or 1, len(codecs) + len(lossless) + len(norms))
     if args.device != "cpu":
         free = torch.cuda.mem_get_info(args.device)[0]
         count = max(1, min(count, free // (_ROOM * 4 * setting.numel)))
@@ -116,22 +125,27 @@ def main():
         flush=True,
     )
     # The slowest to compile go first: the norms, then the reference of the last formats.
-    order = norms + sorted(codecs, key=lambda task: task.is_compiled)[::-1]
+    order = norms + sorted(codecs, key=lambda task: task.is_compiled)[::-1] + lossless
     outcomes = workers.prepare_all(order, setting, count, args.compile_seconds)
 
     totals, faults = [], []
-    for tasks, rows_of, header, target in (
-        (codecs, codec_rows, ("Codec", "x cast"), f"{LEAST_BANDWIDTH:.0%} of a copy's bandwidth"),
-        (norms, norm_rows, ("Norm", "x eager"), "no slower than torch.compile"),
+    bandwidth = f"{LEAST_BANDWIDTH:.0%} of a copy's bandwidth"
+    for tasks, rows_of, title, own, target in (
+        (codecs, codec_rows, "Codec", ("x cast", "x compiled"), bandwidth),
+        (lossless, lossless_rows, "Lossless", ("GB/s",), None),
+        (norms, norm_rows, "Norm", ("x eager", "x compiled"), "no slower than torch.compile"),
     ):
-        if tasks:
-            print_header(header[0], "us", "Of copy", header[1], "x compiled", "Target")
-            verdicts, some = show(workers.measure_all(tasks, outcomes, setting), rows_of, setting)
-            faults += some
+        if not tasks:
+            continue
+        columns = ("us", "Of copy", *own)
+        print_header(title, *columns, "Target")
+        results = workers.measure_all(tasks, outcomes, setting)
+        verdicts, some = show(results, rows_of, columns, setting)
+        faults += some
+        if target:
             met, missed = (verdicts.count(verdict(each)) for each in (True, False))
             totals.append(
-                f"{header[0]}s, {target}: {met} met, {missed} missed, "
-                f"{verdicts.count('-')} not judged"
+                f"{title}s, {target}: {met} met, {missed} missed, {verdicts.count('-')} not judged"
             )
     print("\n* The GPU waited for the host in one of the row's times." * (args.device != "cpu"))
     print(*(f"FAIL  {fault}" for fault in faults), *totals, sep="\n")

@@ -9,10 +9,12 @@ from torch import nn
 
 import qcomm
 from benchmarks.timing import kernel_timings
-from qcomm.codec import ops
+from qcomm.codec import lossless, ops
+from qcomm.formats.lossless import words_of
 from qcomm.ref import codec as ref
 
 CODEC_KERNELS = ("encode", "decode", "recode", "encode, residual", "recode, residual")
+STEPS = {"at 3e-4": 3e-4, "at 1e-6": 1e-6, "no base": None}  # how far bf16 weights have moved
 _IMAGE = (64, 56, 56)
 NORMS = {  # the module, and the shape of one sample
     "layer 1024": (functools.partial(nn.LayerNorm, 1024), (1024,)),
@@ -28,7 +30,7 @@ NORMS = {  # the module, and the shape of one sample
 
 class Setting(NamedTuple):
     device: str
-    numel: int  # of a codec's fp32 tensor. A norm's has half as many values
+    numel: int  # of a codec's fp32 tensor. Weights have as many values, and a norm's input half
     compiler: str
     norm_dtype: torch.dtype
 
@@ -79,6 +81,45 @@ class Codec(NamedTuple):
             reference = _compiled(getattr(ref, name), setting.compiler)
             rivals["compiled"] = functools.partial(reference, *tensors, *formats, *rest)
         return rivals
+
+
+class Lossless(NamedTuple):
+    kernel: str
+    step: str = "no base"
+
+    is_compiled = False
+
+    def __str__(self):
+        return self.kernel if self.kernel == "checksum" else f"{self.kernel}, {self.step}"
+
+    @property
+    def copies(self):
+        """Its bytes of weights read and written, over those of a copy. The message is left out."""
+        return 0.5 if STEPS[self.step] is None else 1
+
+    def rivals(self, setting, compile):
+        """Weights have a deviation of 0.02, and a step adds noise of the learning rate's size."""
+        weights, rate = torch.randn(setting.numel, device=setting.device) * 0.02, STEPS[self.step]
+        x = lossless.as_words((weights + (rate or 0) * torch.randn_like(weights)).bfloat16())
+        base = None if rate is None else lossless.as_words(weights.bfloat16())
+        words, out = words_of(torch.bfloat16), torch.empty_like(x)
+        table = lossless.measure(x, base, words)
+        message = table.new_empty(len(table) + int(lossless.body_length(table)))
+        lossless.write(x, base, table, message, words)
+        arguments = {
+            "measure": (x, base, words, table),
+            "write": (x, base, table, message, words),
+            "decode": (message[None], None if base is None else base[None], out[None], words),
+            "checksum": (x[None],),
+        }
+        ours = functools.partial(getattr(lossless, self.kernel), *arguments[self.kernel])
+        return {"copy": functools.partial(out.copy_, x), "qcomm": ours}
+
+
+LOSSLESS = [
+    *(Lossless(kernel, step) for kernel in ("measure", "write", "decode") for step in STEPS),
+    Lossless("checksum"),
+]
 
 
 class Norm(NamedTuple):

@@ -16,6 +16,7 @@ from tests.triton_backend import lossless_checks as checks
 
 KERNELS = ("measure", "write", "decode", "checksum")
 BF16 = torch.bfloat16
+NBYTES = 8 * GROUP * 2
 
 each_dtype = pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=name)
 
@@ -62,25 +63,30 @@ def test_a_race_between_zeroing_and_writing_is_caught(compiling):
         compiling(write_without_its_barrier)
 
 
-def traffic():
-    """For each tensor of words, return its requests and the bytes in their sectors."""
-    x, base, words = checks.sample(BF16)
-    x, base = (each[GROUP : 5 * GROUP].clone() for each in (x, base))
+def traffic(dtype, offset):
+    """Return each access to 8 groups of words as (requests, bytes in their sectors)."""
+    x, base, words = checks.sample(dtype)
+    x, base = (each[2 * GROUP : 10 * GROUP] for each in (x, base))
+    x, base, out = (checks.Guarded(each, "cpu", 8 + offset).tensor for each in (x, base, x))
     table, body = checks.ref_message(x, base, words)
-    out = torch.empty_like(x)
     with executing() as launches:
         lossless.measure(x, base, table, words)
         lossless.write(x, base, table, body, words)
+        lossless.checksum(x[None])
         lossless.decode(torch.cat([table, body])[None], base[None], out[None], words)
-        lossless.checksum(torch.cat([x, x], out=(both := x.new_empty(8 * GROUP)))[None])
-    measure, write, decode, checksum = (each.memory_of for each in launches)
-    loads = [measure(x), measure(base), write(x), write(base), decode(base), checksum(both)]
-    return [(way.requests, way.touched) for way in [decode(out).stores, *(m.loads for m in loads)]]
+    measure, write, checksum, decode = (each.memory_of for each in launches)
+    loads = [measure(x), measure(base), write(x), write(base), checksum(x), decode(base)]
+    return [(way.requests, way.touched) for way in [*(m.loads for m in loads), decode(out).stores]]
 
 
 def test_aligned_words_move_once_in_coalesced_accesses_of_128_bits(compiling):
-    sizes = [8 * GROUP] * 6 + [16 * GROUP]
-    assert compiling(traffic) == [(nbytes // (32 * 16), nbytes) for nbytes in sizes]
+    assert compiling(traffic, BF16, 0) == [(NBYTES // (32 * 16), NBYTES)] * 7
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(BF16, 1), (torch.float32, 0)])
+def test_other_words_still_move_in_coalesced_accesses(compiling, dtype, offset):
+    """A warp's 32 words straddle 3 sectors in bf16, and are half of 4 sectors in fp32."""
+    assert max(touched for _, touched in compiling(traffic, dtype, offset)) <= 2 * NBYTES
 
 
 @pytest.mark.parametrize(
@@ -96,7 +102,7 @@ def test_it_compiles_with_no_spill(compiler, kernel, target, dtype):
 
 @pytest.mark.parametrize("kernel", KERNELS)
 def test_every_size_and_address_takes_one_launch_of_one_kernel(compiler, kernel):
-    shapes = [(1, 1, 0, True), (16, 700, 1, False), (2**33 + 1, 1, 3, True), (5, 70_000, 0, True)]
+    shapes = [(1, 1, 0, True), (16, 700, 1, False), (2**32 + 1, 1, 3, True), (5, 70_000, 0, True)]
     calls = [compiler.compile("sm_90", lossless_kernel, kernel, BF16, *each) for each in shapes]
     assert [len(kernels) for kernels in calls] == [1] * 4
     assert len({kernels[0].key for kernels in calls}) == 1

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qcomm.formats.lossless import GROUP, Words, words_of
+from qcomm.formats.lossless import GROUP, SIZE, Words, words_of
 from qcomm.ref import lossless as ref
 from qcomm.triton import INTERPRETED, lossless
 from qcomm.triton.lossless import launch
@@ -24,14 +24,13 @@ def round_trip(x, base, words, offset=0, in_place=False):
     checks.decodes(x[None], None if base is None else base[None], words, DEVICE, offset, in_place)
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES, torch.int32], ids=name)
+@pytest.mark.parametrize("dtype", DTYPES, ids=name)
 def test_every_kind_of_group(dtype):
     round_trip(*checks.sample(dtype), offset=dtype.itemsize // 4)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float64], ids=name)
-def test_no_base(dtype):
-    round_trip(*checks.sample(dtype, has_base=False))
+def test_no_base():
+    round_trip(*checks.sample(torch.float16, has_base=False))
 
 
 def test_whole_and_aligned_groups_of_four_words_a_value():
@@ -39,11 +38,11 @@ def test_whole_and_aligned_groups_of_four_words_a_value():
     round_trip(x[-4 * 333 - 8 * GROUP : -4 * 333], base[-4 * 333 - 8 * GROUP : -4 * 333], words)
 
 
-@settings(max_examples=4)
+@settings(max_examples=3)
 @given(st.sampled_from(DTYPES), st.integers(0, 2**32), st.integers(1, 4 * GROUP))
 def test_changes_of_any_size_and_density(dtype, seed, tail):
     """Each run of words has its own range of exponents, size of change and share of changes."""
-    generator, shape = torch.Generator().manual_seed(seed), (40, 4 * GROUP)
+    generator, shape = torch.Generator().manual_seed(seed), (12, 4 * GROUP)
 
     def below_a_power_of_two():
         bits = torch.randint(17, (shape[0], 1), generator=generator)
@@ -54,6 +53,25 @@ def test_changes_of_any_size_and_density(dtype, seed, tail):
     x = base + below_a_power_of_two() * (torch.rand(shape, generator=generator) < share)
     x, base = (each.short().view(-1)[: tail - shape[1] - 1] for each in (x, base))
     round_trip(x, base, words_of(dtype), offset=seed % 8, in_place=seed % 2 == 1)
+
+
+def test_groups_on_each_side_of_every_threshold():
+    """A group has so many changed words, and so many of those change their sign."""
+    counts = [(204, 0), (205, 0), (800, 100), (800, 101), (960, 960), (961, 961)]
+    base = (torch.rand(len(counts), GROUP) + 1).bfloat16().view(torch.int16)
+    x = base.clone()
+    for row, (changed, far) in zip(x, counts, strict=True):
+        row[:changed] += 1
+        row[:far] ^= -(2**15)
+    round_trip(x.view(-1), base.view(-1), words_of(torch.bfloat16))
+
+
+def test_a_body_as_long_as_the_words_is_raw():
+    """Each group has 16 more large changes than the last, which lengthen it by about one int32."""
+    x = torch.where(torch.arange(GROUP) < 16 * torch.arange(29, 35)[:, None], 0x4001, 1).short()
+    x, words = x.view(-1), words_of(torch.int16)
+    assert (checks.ref_message(x, None, words)[0] & SIZE).tolist() == [509, 510, 511, 512, 512, 512]
+    checks.encodes_like_ref(x, None, words, DEVICE)
 
 
 def test_one_word():

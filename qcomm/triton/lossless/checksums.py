@@ -29,12 +29,18 @@ def checksum_kernel(
         units = tl.load(tl.multiple_of(start.to(tl.pointer_type(tl.uint64)), 16) + index)
         total = tl.sum(_mix(units, offset))
     else:
-        units = tl.full(index.shape, 0, tl.uint64)
-        for word in tl.static_range(4):
-            loaded = tl.load(start + (4 * index + word), 4 * index + word < count, 0)
-            units |= loaded.to(tl.uint16).to(tl.uint64) << 16 * word
+        word = tl.arange(0, WORDS)
+        units = tl.load(start + word, word < count, 0).to(tl.uint16)
+        units = _widen(_widen(units, tl.uint32), tl.uint64)
         total = tl.sum(tl.where(4 * index < count, _mix(units, offset), 0))
     tl.atomic_add(sums + row, total.to(tl.int64), sem="relaxed")
+
+
+@triton.jit
+def _widen(parts: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Join neighbours into numbers of `dtype`, which is twice as wide."""
+    low, high = tl.split(tl.reshape(parts, (parts.numel // 2, 2)))
+    return high.to(dtype) << parts.dtype.primitive_bitwidth | low
 
 
 @triton.jit

@@ -46,8 +46,8 @@ def decode_kernel(
     end = entries + tl.load(ends + group.number, group.exists, 0) - earlier_rows
     raw, coded = groups.bodies(messages, room, end, entry, group)
 
-    # Other programs may be storing the values' other words, so those are not read.
-    has_base &= anywhere(raw[1] == 0).to(tl.int32)
+    has_base &= anywhere(raw[1] == 0).to(tl.int32)  # a raw group needs none
+    # In place, other programs store a value's other words, so this one must not load those.
     words = registers.load_base(base, has_base, group, PLACES, PLACES == 1)
     if anywhere(coded[1]):
         entry, real = tl.where(coded[1] > 0, entry, 0), group.real & mask_of(coded[1] > 0)
@@ -69,12 +69,14 @@ def _decode(
     M: tl.constexpr,
     WIDEST: tl.constexpr,
 ) -> Slices:
+    """Return the new words. `coded` starts as all of them, and a sparse group's bitmap thins it."""
     position, zero = tl.zeros_like(entry), tl.zeros_like(coded)
     sparse = mask_of(entry & SPARSE != 0)
     if anywhere(sparse):
         present = sparse & SIXTEENS
         for level in range(3):
             present, position = read_plane(body, position, present)
+            # A span's one makes the bits of its four parts present in the next level.
             present *= tl.where(level == 0, 0x1111, tl.where(level == 1, 0xF, 1)).to(tl.uint32)
         coded = slices.blend(sparse, present, coded)
 
@@ -86,7 +88,7 @@ def _decode(
 
     widths = groups.widths(base, entry, floats, M)
     present, left, remainders = coded & invert(escapes), widths, slices.repeat(zero, WIDEST)
-    for _ in range(WIDEST):
+    for _ in range(WIDEST):  # registers have no run-time index, so planes enter a queue
         present &= slices.nonzero(left)
         bits = zero
         if anywhere(present):

@@ -45,7 +45,7 @@ def measure_kernel(
     group = groups.locate(first, total, length, PLACES, M, GROUPS)
     new = registers.load(x, group, PLACES, True)
     old = registers.load_base(base, has_base, group, PLACES, True)
-    entry = tl.zeros_like(group.count)
+    entry = tl.zeros_like(group.numel)  # that of an unchanged group
     if anywhere(slices.nonzero(slices.xor(new, old))):
         entry = _measure(slices.transpose(new), slices.transpose(old), has_base, group, M)
     tl.store(table + group.number, entry, group.exists & (thread_in_group(entry) == 0))
@@ -55,8 +55,8 @@ def measure_kernel(
 def _measure(
     new: Slices, base: Slices, has_base: tl.tensor, group: Group, M: tl.constexpr
 ) -> tl.tensor:
-    """Return the group's entry."""
-    count, floats = group.count, group.floats
+    """Return the group's entry. The thresholds are those of `_choose` in `ref/lossless.py`."""
+    count, floats = group.numel, group.floats
     changes = slices.nonzero(slices.xor(new, base))
     changed, distances = group_sum(popcount(changes)), _distances(new, base, floats)
     far = group_sum(popcount(slices.nonzero(slices.field(distances, M + 2, 14))))
@@ -89,7 +89,10 @@ def _measure(
 def _scale_of(
     distances: Slices, base: Slices, among: tl.tensor, floats: tl.tensor, M: tl.constexpr
 ) -> tl.tensor:
-    """Return the scale that makes a remainder as wide as the mean change of `among` words."""
+    """Return the scale that makes a remainder as wide as the mean change of `among` words.
+
+    Each distance is clamped to M + 1 bits if it is a float's, and weighted by 2**`weights`.
+    """
     exponents = groups.exponents(base, floats, M)
     top = group_max(slices.largest(exponents))
     weights = slices.subtract(exponents, slices.constant(top - _WEIGHT_BITS, len(exponents)))
@@ -100,9 +103,8 @@ def _scale_of(
     clamped = slices.keep(clamped, invert(weights[len(weights) - 1]))
     weighted = slices.shift(slices.field(clamped, 0, 16 + _WEIGHT_BITS), weights[:4], -1)
     total = group_sum(slices.total(weighted))
-    return tl.maximum(
-        top + _bit_length(total + (total >> 2)) - _bit_length(among) - _WEIGHT_BITS, 0
-    )
+    mean_bits = _bit_length(total + (total >> 2)) - _bit_length(among) - _WEIGHT_BITS
+    return tl.maximum(top + mean_bits, 0)
 
 
 @triton.jit
@@ -208,9 +210,8 @@ def _bitmap(changes: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
 
 @triton.jit
 def _zigzag(signed: Slices) -> Slices:
-    return signed[len(signed) - 1 :] + slices.flip(
-        signed[: len(signed) - 1], signed[len(signed) - 1]
-    )
+    sign = signed[len(signed) - 1 :]
+    return sign + slices.flip(signed[: len(signed) - 1], sign[0])
 
 
 @triton.jit

@@ -30,7 +30,7 @@ class Group(NamedTuple):
     place: tl.tensor  # of its words in their values, from the lowest
     offset: tl.tensor  # of its first value in the row, in words
     rest: tl.tensor  # the words from `offset` on, up to those of 1,024 values
-    count: tl.tensor  # of its own words
+    numel: tl.tensor  # the number of its own words
     real: tl.tensor  # a mask of the thread's words that lie inside the row
     floats: tl.tensor  # a mask that is all ones if the words have exponents, and else zero
 
@@ -70,7 +70,7 @@ def thread_in_group(like: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def raw_size(group: Group) -> tl.tensor:
-    return group.count + 1 >> 1
+    return group.numel + 1 >> 1
 
 
 @triton.jit

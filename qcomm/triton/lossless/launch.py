@@ -14,7 +14,7 @@ from qcomm.triton.lossless.decoder import decode_kernel
 from qcomm.triton.lossless.encoder import measure_kernel, write_kernel
 from qcomm.triton.runtime import launch, power_of_two
 
-MAX_PROGRAMS = 2**24 - 1  # per launch: AMD allows fewer than 2**32 threads in a grid
+MAX_PROGRAMS = 2**23 - 1  # per launch: AMD allows fewer than 2**32 threads in a grid
 
 _INTERPRETED_GROUPS = 1024  # the interpreter's run time grows with the number of programs
 _CHECKSUM_WORDS = 2**16 if INTERPRETED else 2**13  # for each program
@@ -44,7 +44,7 @@ def checksum(rows: Tensor) -> Tensor:
     sums, length = rows.new_zeros(len(rows), dtype=torch.int64), rows.shape[1]
     programs = len(rows) * -(-length // _CHECKSUM_WORDS)
     arguments = length, rows, rows.stride(0), sums, _CHECKSUM_WORDS
-    _launch(checksum_kernel, rows, programs, 1, *arguments, num_warps=4)
+    _launch(checksum_kernel, rows, programs, 1, *arguments, num_warps=8)
     return sums
 
 

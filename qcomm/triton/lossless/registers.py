@@ -16,13 +16,16 @@ from qcomm.triton.lossless.slices import Slices, repeat
 @triton.jit
 def load(row: tl.tensor, group: Group, PLACES: tl.constexpr, WIDE: tl.constexpr) -> Slices:
     """Words past the row's end are zero. WIDE allows reading the values' other words too."""
-    start, index = row + group.offset, _indices(group.count, 32)
+    start, index = row + group.offset, _indices(group.numel, 32)
     if _is_wide(start, group, PLACES) & WIDE:
-        values = tl.multiple_of(start.to(tl.pointer_type(unsigned(2 * PLACES))), 16)
-        pairs = _pair_up(tl.load(values[:, None] + index) >> (16 * group.place)[:, None])
+        if PLACES == 1:
+            pairs = tl.load(_aligned(start, tl.uint32) + _indices(start, 16))
+        else:
+            values = tl.load(_aligned(start, unsigned(2 * PLACES)) + index)
+            pairs = _pair_up(values >> (16 * group.place)[:, None])
     else:
         words = (start + group.place)[:, None] + index * PLACES
-        pairs = _pair_up(tl.load(words, index < group.count[:, None], 0))
+        pairs = _pair_up(tl.load(words, index < group.numel[:, None], 0))
     return _to_registers(pairs)
 
 
@@ -30,7 +33,7 @@ def load(row: tl.tensor, group: Group, PLACES: tl.constexpr, WIDE: tl.constexpr)
 def load_base(
     row: tl.tensor, has_base: tl.tensor, group: Group, PLACES: tl.constexpr, WIDE: tl.constexpr
 ) -> Slices:
-    registers = repeat(tl.full(group.count.shape, 0, tl.uint32), 16)
+    registers = repeat(tl.full(group.numel.shape, 0, tl.uint32), 16)
     if has_base != 0:
         registers = load(row, group, PLACES, WIDE)
     return registers
@@ -40,13 +43,12 @@ def load_base(
 def store(row: tl.tensor, group: Group, registers: Slices, PLACES: tl.constexpr) -> None:
     start, pairs = row + group.offset, _from_registers(registers)
     if _is_wide(start, group, PLACES) & (PLACES == 1):
-        aligned = tl.multiple_of(start.to(tl.pointer_type(tl.uint32)), 16)
-        tl.store(aligned[:, None] + _indices(group.count, 16), pairs)
+        tl.store(_aligned(start, tl.uint32) + _indices(start, 16), pairs)
     else:
-        index = _indices(group.count, 32)
+        index = _indices(group.numel, 32)
         words = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
         at = (start + group.place)[:, None] + index * PLACES
-        tl.store(at, words, index < group.count[:, None])
+        tl.store(at, words, index < group.numel[:, None])
 
 
 @triton.jit
@@ -71,6 +73,12 @@ def _is_wide(start: tl.tensor, group: Group, PLACES: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _aligned(start: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """`dtype` is wider than a word. Triton 3.8 drops a cast that changes nothing, and its hint."""
+    return tl.multiple_of(start.to(tl.pointer_type(dtype)), 16)[:, None]
+
+
+@triton.jit
 def _indices(like: tl.tensor, EACH: tl.constexpr) -> tl.tensor:
     """Return [threads, EACH] indices, which give each thread of a group EACH consecutive ones."""
     return thread_in_group(like)[:, None] * EACH + tl.arange(0, EACH)[None, :]
@@ -85,7 +93,8 @@ def _pair_up(words: tl.tensor) -> tl.tensor:
 @triton.jit
 def _to_registers(pairs: tl.tensor) -> Slices:
     """Take apart [threads, 16] pairs of neighbouring words."""
-    columns, registers = _unstack(tl.trans(pairs)), ()
+    columns = _unstack(tl.trans(pairs))
+    registers: Slices = ()
     for word in tl.static_range(16):
         registers += (_halves(columns[word // 2], columns[word // 2 + 8], word % 2),)
     return registers
@@ -93,7 +102,7 @@ def _to_registers(pairs: tl.tensor) -> Slices:
 
 @triton.jit
 def _from_registers(registers: Slices) -> tl.tensor:
-    columns = ()
+    columns: Slices = ()
     for word in tl.static_range(0, 32, 2):
         columns += (_halves(registers[word % 16], registers[word % 16 + 1], word // 16),)
     return tl.trans(_stack(columns))

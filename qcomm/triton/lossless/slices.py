@@ -26,7 +26,8 @@ def transpose(rows: Slices) -> Slices:
     """
     distance, low = tl.full((), 1, tl.uint32), tl.full((), 0x55555555, tl.uint32)
     for _ in range(4):
-        evens, odds = (), ()
+        evens: Slices = ()
+        odds: Slices = ()
         for row in tl.static_range(0, 16, 2):
             differ = (rows[row] >> distance ^ rows[row + 1]) & low
             evens += (rows[row] ^ differ << distance,)
@@ -73,7 +74,7 @@ def _ctpop(mask: tl.tensor, _semantic: object = None) -> tl.tensor:
 
 @triton.jit
 def repeat(mask: tl.tensor, COUNT: tl.constexpr) -> Slices:
-    result = ()
+    result: Slices = ()
     for _ in tl.static_range(COUNT):
         result += (mask,)
     return result
@@ -82,7 +83,7 @@ def repeat(mask: tl.tensor, COUNT: tl.constexpr) -> Slices:
 @triton.jit
 def constant(number: tl.tensor, COUNT: tl.constexpr) -> Slices:
     """Return COUNT slices in which all 32 numbers are the int32 `number`."""
-    result = ()
+    result: Slices = ()
     for bit in tl.static_range(COUNT):
         result += ((number << 31 - bit >> 31).to(tl.uint32),)
     return result
@@ -91,7 +92,8 @@ def constant(number: tl.tensor, COUNT: tl.constexpr) -> Slices:
 @triton.jit
 def field(a: Slices, FIRST: tl.constexpr, COUNT: tl.constexpr) -> Slices:
     """Return COUNT slices of `a >> FIRST`. A negative FIRST shifts left."""
-    zero, result = tl.full(a[0].shape, 0, tl.uint32), ()
+    zero = tl.full(a[0].shape, 0, tl.uint32)
+    result: Slices = ()
     for bit in tl.static_range(FIRST, FIRST + COUNT):
         result += (a[bit] if bit >= 0 and bit < len(a) else zero,)
     return result
@@ -99,7 +101,7 @@ def field(a: Slices, FIRST: tl.constexpr, COUNT: tl.constexpr) -> Slices:
 
 @triton.jit
 def select(mask: tl.tensor, a: Slices, b: Slices) -> Slices:
-    result = ()
+    result: Slices = ()
     for bit in tl.static_range(len(a)):
         result += (blend(mask, a[bit], b[bit]),)
     return result
@@ -108,7 +110,7 @@ def select(mask: tl.tensor, a: Slices, b: Slices) -> Slices:
 @triton.jit
 def keep(a: Slices, mask: tl.tensor) -> Slices:
     """Zero the numbers outside `mask`."""
-    result = ()
+    result: Slices = ()
     for bit in tl.static_range(len(a)):
         result += (a[bit] & mask,)
     return result
@@ -116,7 +118,7 @@ def keep(a: Slices, mask: tl.tensor) -> Slices:
 
 @triton.jit
 def xor(a: Slices, b: Slices) -> Slices:
-    result = ()
+    result: Slices = ()
     for bit in tl.static_range(len(a)):
         result += (a[bit] ^ b[bit],)
     return result
@@ -139,7 +141,7 @@ def nonzero(a: Slices) -> tl.tensor:
 @triton.jit
 def add(a: Slices, b: Slices, carry: tl.tensor) -> Slices:
     """Return `a + b`, plus one for the numbers in the mask `carry`."""
-    result = ()
+    result: Slices = ()
     for bit in tl.static_range(len(a)):
         differ = a[bit] ^ b[bit]
         result += (differ ^ carry,)
@@ -156,7 +158,7 @@ def subtract(a: Slices, b: Slices) -> Slices:
 @triton.jit
 def decrement(a: Slices, mask: tl.tensor) -> Slices:
     """Subtract one from the numbers in `mask`."""
-    result = ()
+    result: Slices = ()
     for bit in tl.static_range(len(a)):
         result += (a[bit] ^ mask,)
         mask &= result[bit]
