@@ -16,16 +16,16 @@ from qcomm.triton.lossless.slices import Slices, repeat
 @triton.jit
 def load(row: tl.tensor, group: Group, PLACES: tl.constexpr, WIDE: tl.constexpr) -> Slices:
     """Words past the row's end are zero. WIDE allows reading the values' other words too."""
-    start, index = row + group.offset, _indices(group.numel, 32)
+    start = row + group.offset
     if _is_wide(start, group, PLACES) & WIDE:
         if PLACES == 1:
             pairs = tl.load(_aligned(start, tl.uint32) + _indices(start, 16))
         else:
-            values = tl.load(_aligned(start, unsigned(2 * PLACES)) + index)
+            values = tl.load(_aligned(start, unsigned(2 * PLACES)) + _indices(start, 32))
             pairs = _pair_up(values >> (16 * group.place)[:, None])
     else:
-        words = (start + group.place)[:, None] + index * PLACES
-        pairs = _pair_up(tl.load(words, index < group.numel[:, None], 0))
+        at, is_real = _each_word(start, group, PLACES)
+        pairs = _pair_up(tl.reshape(tl.load(at, is_real, 0), (start.numel, 32)))
     return _to_registers(pairs)
 
 
@@ -45,10 +45,9 @@ def store(row: tl.tensor, group: Group, registers: Slices, PLACES: tl.constexpr)
     if _is_wide(start, group, PLACES) & (PLACES == 1):
         tl.store(_aligned(start, tl.uint32) + _indices(start, 16), pairs)
     else:
-        index = _indices(group.numel, 32)
+        at, is_real = _each_word(start, group, PLACES)
         words = tl.interleave(pairs.to(tl.int16), (pairs >> 16).to(tl.int16))
-        at = (start + group.place)[:, None] + index * PLACES
-        tl.store(at, words, index < group.numel[:, None])
+        tl.store(at, tl.reshape(words, at.shape), is_real)
 
 
 @triton.jit
@@ -76,6 +75,16 @@ def _is_wide(start: tl.tensor, group: Group, PLACES: tl.constexpr) -> tl.tensor:
 def _aligned(start: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """`dtype` is wider than a word. Triton 3.8 drops a cast that changes nothing, and its hint."""
     return tl.multiple_of(start.to(tl.pointer_type(dtype)), 16)[:, None]
+
+
+@triton.jit
+def _each_word(
+    start: tl.tensor, group: Group, PLACES: tl.constexpr
+) -> "tuple[tl.tensor, tl.tensor]":
+    """Return flat addresses and their mask. Given two axes, Triton 3.6 coalesces the wrong one."""
+    index = _indices(start, 32)
+    at, is_real = (start + group.place)[:, None] + index * PLACES, index < group.numel[:, None]
+    return tl.reshape(at, (at.numel,)), tl.reshape(is_real, (at.numel,))
 
 
 @triton.jit
