@@ -66,11 +66,13 @@ def encode(x: Tensor, base: Tensor | None = None) -> Tensor:
     words, new = words_of(x.dtype), kernels.as_words(x)
     old = None if base is None else kernels.as_words(base)
     table = kernels.measure(new, old, words)
-    start, length = len(header.pack()), len(table) + int(kernels.body_length(table))
+    start, body = len(header.pack()), int(kernels.body_length(table))
+    length = len(table) + body if body or base is None else 0
 
     payload = torch.empty(start + 4 * length, dtype=torch.uint8, device=x.device)
     message = payload[start:].view(torch.int32)
-    kernels.write(new, old, table, message, words)
+    if length:
+        kernels.write(new, old, table, message, words)
     header = header._replace(
         length=length, checksum=_checksum(message), base_checksum=_checksum(old)
     )
@@ -107,8 +109,11 @@ def decode(payload: Tensor, base: Tensor | None = None, *, out: Tensor | None = 
 
     is_direct = kernels.has_word_view(out)
     new = kernels.as_words(out) if is_direct else _empty_words(header, payload.device)
-    bases = None if old is None else old[None]
-    kernels.decode(message[None], bases, new[None], words_of(header.dtype))
+    if old is not None and not len(message):
+        new.copy_(old)
+    else:
+        bases = None if old is None else old[None]
+        kernels.decode(message[None], bases, new[None], words_of(header.dtype))
     if not is_direct:
         kernels.store(out, new)
     torch.autograd.graph.increment_version(out)
@@ -131,7 +136,9 @@ def _read(payload: Tensor) -> tuple[_Header, Tensor]:
         message = message.clone(memory_format=torch.contiguous_format)
     message = message.view(torch.int32)
     # The table has an entry for every 2 KiB, which bounds the tensor that a payload can claim.
-    groups = words_of(header.dtype).groups(_word_count(header))
+    # A tensor that equals its base has no table, and is bounded by the base.
+    has_table = header.length or not header.has_base
+    groups = words_of(header.dtype).groups(_word_count(header)) if has_table else 0
     if (
         _checksum(message) != header.checksum
         or groups > header.length

@@ -8,7 +8,8 @@ from qcomm.formats.format import round_up
 
 GROUP = 1024  # words
 ESCAPE = 8  # a quotient this large is not coded, and the word is sent whole
-SPANS = (16, 4, 1)  # the levels of a sparse group's bitmap, in words
+SPANS = (64, 16, 4, 1)  # the levels of a sparse group's bitmap, in words
+WEIGHT_BITS = 12  # a word this many binades under its group's largest still counts in the scale
 
 # A group's entry in the table. The entry of an unchanged group is 0.
 SIZE = 0x3FF  # the length of the group's body, in int32

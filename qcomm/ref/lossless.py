@@ -24,11 +24,11 @@ from qcomm.formats.lossless import (
     SIZE,
     SPANS,
     SPARSE,
+    WEIGHT_BITS,
     Words,
 )
 
 _BATCH = 256  # groups of each significance at once, which bounds memory
-_WEIGHT_BITS = 12  # a word this many binades under its group's largest still counts in the scale
 
 
 class _Groups(NamedTuple):
@@ -52,9 +52,8 @@ class _Groups(NamedTuple):
         return _zigzag((self.ordinals(words) - self.ordinals(self.base)).to(torch.int16).int())
 
     def widths(self, entries: Tensor) -> Tensor:
-        most = min(self.mantissa + 1, 15)
-        of_distance = (_scale(entries) - self.exponents(self.base)).clamp(0, most)
-        return torch.where(entries & FRESH != 0, most, of_distance)
+        of_distance = (_scale(entries) - self.exponents(self.base)).clamp(0, self.mantissa + 1)
+        return torch.where(entries & FRESH != 0, self.mantissa + 2, of_distance).clamp(max=15)
 
     @property
     def raw_sizes(self) -> Tensor:
@@ -80,15 +79,17 @@ def _choose(groups: _Groups, new: Tensor, has_base: bool) -> Tensor:
     # A remainder should be as wide as the group's mean change, in the ulps of its own word.
     exponents = groups.exponents(groups.base)
     top = exponents.amax(1, keepdim=True)
-    weights = 2**_WEIGHT_BITS >> (top - exponents).clamp(max=15)
+    weights = 2**WEIGHT_BITS >> (top - exponents).clamp(max=15)
     total = (distances.clamp(max=2 ** (groups.mantissa + 1) - 1) * weights).sum(1, keepdim=True)
-    among = _bit_length(count if is_float else changed) + _WEIGHT_BITS
+    among = _bit_length(count if is_float else changed) + WEIGHT_BITS
     scale = (top + _bit_length(total + (total >> 2)) - among).clamp(min=0)
     by_distance = scale << SCALE_SHIFT | (5 * changed < count) * SPARSE
     if not is_float:
         return by_distance.int()
 
-    scale = (groups.exponents(new) * is_changed).sum(1, keepdim=True) // changed.clamp(min=1) + 1
+    # The commonest exponents of a bell curve are the two or three above their mean.
+    total = (groups.exponents(new) * is_changed).sum(1, keepdim=True)
+    scale = (4 * total + 5 * changed) // (4 * changed).clamp(min=1)
     fresh = scale << SCALE_SHIFT | FRESH | (16 * (count - changed) >= count) * SPARSE
     far = _count(distances >= 4 << groups.mantissa)  # two binades away, or of the other sign
     return (torch.where(8 * far > changed, fresh, by_distance) if has_base else fresh).int()
@@ -106,13 +107,14 @@ def _planes(groups: _Groups, new: Tensor, entries: Tensor) -> Iterator[tuple[Ten
 
     widths, distances = groups.widths(entries), groups.distances(new) - is_sparse.int()
     ranks = _zigzag(groups.exponents(new) - _scale(entries))
-    quotients = torch.where(is_fresh, ranks, distances >> widths)
-    remainders = torch.where(is_fresh, new << 1 | new >> 15, distances)
+    fresh = (ranks << groups.mantissa | new & 2**groups.mantissa - 1) << 1 | new >> 15
+    codes = torch.where(is_fresh, fresh, distances)
+    quotients = codes >> widths
     for level in range(ESCAPE):
         yield quotients > level, coded & (quotients >= level)
     escapes = coded & (quotients >= ESCAPE)
-    for bit in range(min(groups.mantissa + 1, 15)):
-        yield remainders >> bit & 1 != 0, coded & ~escapes & (widths > bit)
+    for bit in range(min(groups.mantissa + 2, 15)):
+        yield codes >> bit & 1 != 0, coded & ~escapes & (widths > bit)
     yield _bits(new, 16), _spread(escapes, 16 * GROUP)
 
 
@@ -163,13 +165,13 @@ def _decoded(groups: _Groups, entries: Tensor, bits: Tensor) -> Tensor:
         escapes = read(escapes)
         quotients += escapes
     widths = groups.widths(entries)
-    for bit in range(min(groups.mantissa + 1, 15)):
+    for bit in range(min(groups.mantissa + 2, 15)):
         remainders |= read(coded & ~escapes & (widths > bit)).int() << bit
 
-    distances = _unzigzag((quotients << widths | remainders) + is_sparse)
-    moved = groups.ordinals(groups.ordinals(groups.base) + distances & 0xFFFF)
-    exponents = _unzigzag(quotients) + _scale(entries)
-    fresh = remainders << 15 | exponents << groups.mantissa | remainders >> 1
+    codes = quotients << widths | remainders
+    moved = groups.ordinals(groups.ordinals(groups.base) + _unzigzag(codes + is_sparse) & 0xFFFF)
+    exponents = _unzigzag(codes >> groups.mantissa + 1) + _scale(entries)
+    fresh = codes << 15 | exponents << groups.mantissa | codes >> 1 & 2**groups.mantissa - 1
     new = torch.where(coded, torch.where(is_fresh, fresh, moved), groups.base)
     new = torch.where(escapes, _numbers(read(_spread(escapes, 16 * GROUP)), 16), new)
     new = torch.where(entries & SIZE >= groups.raw_sizes, _numbers(bits, 16), new)

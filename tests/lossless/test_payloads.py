@@ -132,13 +132,14 @@ def test_a_worked_example(backend):
     x = base.clone()
     x[21] += 2 * 2**-7
     # The distance is 4, and the mean of it gives the scale 127 + 15 - 7 - 12. The width is 0, so
-    # 4 - 1 is all quotient. The bitmap has span 1 of 16 words, then 1 of 4, and then word 1.
-    entry = 123 << 12 | 1 << 10 | 3
-    body = 0b10 | 0b0010 << 64 | 0b0010 << 68 | 0b0111 << 72
+    # 4 - 1 is all quotient. The bitmap's levels mark parts 0, 1, 1 and 1.
+    entry = 123 << 12 | 1 << 10 | 1
+    body = 0b1 | 0b0010 << 16 | 0b0010 << 20 | 0b0010 << 24 | 0b0111 << 28
     payload = bytes(encode(x, base).tolist())
-    assert payload[64:] == struct.pack("<I", entry) + body.to_bytes(12, "little")
-    assert payload[:16] == b"QCLL\1\1\1\x08" + struct.pack("<Q", 4)
+    assert payload[64:] == struct.pack("<I", entry) + body.to_bytes(4, "little")
+    assert payload[:16] == b"QCLL\1\1\1\x08" + struct.pack("<Q", 2)
     assert payload[16:32] == _checksum(payload[64:]) + _checksum(raw(base))
+    assert len(encode(x, x)) == 64
     assert payload[32:60] == struct.pack("<Q", 64) + b"bfloat16".ljust(20, b"\0")
     assert payload[60:64] == struct.pack("<I", zlib.crc32(payload[:60]))
 

@@ -70,7 +70,7 @@ def _write_words(writer: Writer, group: Group, code: Code) -> None:
         for step, i in _steps(group):
             words, base = group.words.load(i, lanes), group.base.load(i, lanes)
             if is_fresh:
-                widths = layout.widest
+                widths = code.widest
                 quotients, remainders = code.split_fresh(words)
             else:
                 widths = code.widths(layout.exponents(base))

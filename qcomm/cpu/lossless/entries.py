@@ -25,9 +25,7 @@ from qcomm.cpu.simd.vector import (
     reduce,
     where,
 )
-from qcomm.formats.lossless import ESCAPE, FRESH, GROUP, SCALE_SHIFT, SPANS, SPARSE
-
-_WEIGHT_BITS = 12  # as in ref
+from qcomm.formats.lossless import ESCAPE, FRESH, GROUP, SCALE_SHIFT, SPANS, SPARSE, WEIGHT_BITS
 
 
 def entry_of(group: Group, has_base: Vector) -> Vector:
@@ -82,15 +80,15 @@ class _ByDistance:
                 distances = self._distances.load(i, LANES)
                 if is_float:
                     binades = minimum(self._top - self._exponents.load(i, LANES), 15)
-                    weights = constant(2**_WEIGHT_BITS, U16) >> binades
+                    weights = constant(2**WEIGHT_BITS, U16) >> binades
                     capped = minimum(distances, (constant(2, U16) << layout.mantissa) - 1)
                     totals.set(totals.get() + dot_pairs(capped.view(I16), weights.view(I16)))
                 else:  # every weight is the same
                     pairs = distances.view(U32)
                     totals.set(totals.get() + ((pairs & 0xFFFF) + (pairs >> 16)).view(I32))
         total = reduce(totals.get().to(I64), operator.add)
-        total = where(layout.is_float, total, total << _WEIGHT_BITS)
-        among = bit_length(where(layout.is_float, count, self.changed)) + _WEIGHT_BITS
+        total = where(layout.is_float, total, total << WEIGHT_BITS)
+        among = bit_length(where(layout.is_float, count, self.changed)) + WEIGHT_BITS
         scale = maximum(self._top.to(I64) + bit_length(total + (total >> 2)) - among, 0)
         return scale << SCALE_SHIFT | (5 * self.changed < count).to(I64) * SPARSE
 
@@ -122,7 +120,8 @@ class _Fresh:
         self.changed, self._exponents = _sum(changed), _sum(exponents)
 
     def entry(self) -> Vector:
-        scale, count = self._exponents // self.changed + 1, self._group.length
+        scale = (4 * self._exponents + 5 * self.changed) // (4 * self.changed)
+        count = self._group.length
         is_sparse = 16 * (count - self.changed) >= count
         return scale << SCALE_SHIFT | FRESH | is_sparse.to(I64) * SPARSE
 
@@ -130,7 +129,7 @@ class _Fresh:
         group = self._group
 
         def lengths(words: Vector, base: Vector) -> Vector:
-            of_coded = _lengths(code.split_fresh(words)[0], group.layout.widest)
+            of_coded = _lengths(code.split_fresh(words)[0], code.widest)
             return where(words ^ base >= code.least, of_coded, 0)
 
         return _add_up(lengths, group.words, group.base, zeros=GROUP - group.length)

@@ -3,11 +3,11 @@
 By distance:  d = zigzag(ordinal(word) - ordinal(base)), less 1 in a sparse group
               width = clamp(scale - exponent(base), 0, widest)
               quotient, remainder = divmod(d, 2**width)
-Fresh:        quotient = zigzag(exponent(word) - scale)
-              remainder = the word's mantissa, and then its sign as the lowest bit
+Fresh:        quotient, odd = divmod(zigzag(exponent(word) - scale), 2)
+              remainder = odd, the word's mantissa, and then its sign as the lowest bit
 """
 
-from qcomm.cpu.simd.vector import I16, I64, U16, Vector, maximum, minimum, where
+from qcomm.cpu.simd.vector import I16, I64, U16, Vector, constant, maximum, minimum, where
 from qcomm.formats.lossless import FRESH, INTEGER, SCALE, SCALE_SHIFT, SPARSE
 
 WIDEST = 15  # bits in a remainder
@@ -18,10 +18,12 @@ class Layout:
 
     def __init__(self, mantissa: Vector) -> None:
         self.mantissa, self.is_float = mantissa.to(U16), mantissa != INTEGER
-        self.widest = minimum(self.mantissa + 1, WIDEST)
 
     def exponents(self, words: Vector) -> Vector:
         return (words & 0x7FFF) >> self.mantissa
+
+    def mantissas(self, words: Vector) -> Vector:
+        return words & (constant(1, U16) << self.mantissa) - 1
 
     def ordinals(self, words: Vector) -> Vector:
         """Map floats to integers in the order of their values, modulo 2**16, or map those back."""
@@ -39,19 +41,22 @@ class Code:
         self.is_sparse, self.is_fresh = entry & SPARSE != 0, entry & FRESH != 0
         self.least = self.is_sparse.to(U16)  # the least distance of a coded word
         self._widths_scale = where(self.is_fresh, SCALE, self.scale)  # fresh words are the widest
-        self.planes = minimum(self._widths_scale, layout.widest).to(I64)  # of remainders
+        self.widest = minimum(layout.mantissa + 1 + self.is_fresh.to(U16), WIDEST)
+        self.planes = minimum(self._widths_scale, self.widest).to(I64)  # of remainders
 
     def widths(self, exponents: Vector) -> Vector:
         """Return the widths of the remainders, given the exponents of the base."""
-        return minimum(maximum(exponents, self._widths_scale) - exponents, self.layout.widest)
+        return minimum(maximum(exponents, self._widths_scale) - exponents, self.widest)
 
     def split_fresh(self, words: Vector) -> tuple[Vector, Vector]:
         """Return quotients and remainders. A remainder's bits above its width are arbitrary."""
-        return _zigzag(self.layout.exponents(words) - self.scale), words << 1 | words >> 15
+        ranks, layout = _zigzag(self.layout.exponents(words) - self.scale), self.layout
+        return ranks >> 1, (ranks << layout.mantissa | layout.mantissas(words)) << 1 | words >> 15
 
     def join_fresh(self, quotients: Vector, remainders: Vector) -> Vector:
-        exponents = _unzigzag(quotients) + self.scale
-        return remainders << 15 | exponents << self.layout.mantissa | remainders >> 1
+        layout, unsigned = self.layout, remainders >> 1
+        exponents = _unzigzag(quotients << 1 | unsigned >> layout.mantissa) + self.scale
+        return remainders << 15 | exponents << layout.mantissa | layout.mantissas(unsigned)
 
     def split(self, distances: Vector, widths: Vector) -> tuple[Vector, Vector]:
         """Return quotients and remainders. A remainder's bits above its width are arbitrary."""

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from qcomm.triton.lossless import groups, registers, slices
-from qcomm.triton.lossless.groups import ESCAPE, FRESH, SIXTEENS, SIZE, SPARSE
+from qcomm.triton.lossless.groups import ESCAPE, FRESH, SIZE, SPARSE
 from qcomm.triton.lossless.planes import Body, anywhere, read_bits, read_plane, share_out
 from qcomm.triton.lossless.slices import Slices, invert, mask_of
 
@@ -73,11 +73,10 @@ def _decode(
     position, zero = tl.zeros_like(entry), tl.zeros_like(coded)
     sparse = mask_of(entry & SPARSE != 0)
     if anywhere(sparse):
-        present = sparse & SIXTEENS
-        for level in range(3):
+        present = sparse & groups.sixty_fours(sparse)
+        for level in range(4):
             present, position = read_plane(body, position, present)
-            # A span's one makes the bits of its four parts present in the next level.
-            present *= tl.where(level == 0, 0x1111, tl.where(level == 1, 0xF, 1)).to(tl.uint32)
+            present = groups.parts_of(present, level)
         coded = slices.blend(sparse, present, coded)
 
     escapes, quotients, level = coded, slices.repeat(zero, 3), 0
@@ -101,8 +100,8 @@ def _decode(
     new = groups.ordinals(_move(groups.ordinals(base, floats), codes, sparse), floats)
     fresh = mask_of(entry & FRESH != 0) & floats
     if anywhere(fresh):
-        exponents = _move(groups.scales(entry, 16), quotients, zero)
-        whole = slices.field(remainders, 1, M) + exponents[: 15 - M] + remainders[:1]
+        exponents = _move(groups.scales(entry, 16), slices.field(codes, M + 1, 4), zero)
+        whole = codes[1 : M + 1] + exponents[: 15 - M] + codes[:1]
         new = slices.select(fresh, whole, new)
     new = slices.select(coded, new, base)
 

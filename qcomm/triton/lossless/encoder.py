@@ -12,6 +12,7 @@ from qcomm.triton.lossless.groups import (
     SIXTEENS,
     SIZE,
     SPARSE,
+    WEIGHT_BITS,
     Group,
     thread_in_group,
 )
@@ -20,13 +21,12 @@ from qcomm.triton.lossless.planes import (
     anywhere,
     group_max,
     group_sum,
+    pair_max,
     share_out,
     write_bits,
     write_plane,
 )
 from qcomm.triton.lossless.slices import Slices, invert, mask_of, popcount
-
-_WEIGHT_BITS = tl.constexpr(12)  # as in `ref/lossless.py`
 
 
 @triton.jit(do_not_specialize=range(7))
@@ -65,7 +65,7 @@ def _measure(
     entry = tl.zeros_like(count)
     if anywhere(is_fresh):
         exponents = slices.keep(groups.exponents(new, floats, M), changes)
-        scale = group_sum(slices.total(exponents)) // tl.maximum(changed, 1) + 1
+        scale = (4 * group_sum(slices.total(exponents)) + 5 * changed) // tl.maximum(4 * changed, 1)
         entry = scale << SCALE_SHIFT | FRESH | tl.where(16 * (count - changed) >= count, SPARSE, 0)
     if anywhere(~is_fresh):
         scale = _scale_of(distances, base, tl.where(floats != 0, count, changed), floats, M)
@@ -75,8 +75,9 @@ def _measure(
     sparse = mask_of(entry & SPARSE != 0)
     coded = slices.blend(sparse, changes, group.real)
     _codes, widths, quotients, escapes = _split(new, base, distances, entry, coded, floats, M)
-    sixteens, fours = _bitmap(changes & sparse)
-    bits = popcount(sparse & SIXTEENS) + 4 * (popcount(sixteens) + popcount(fours))
+    top, sixteens, fours = _bitmap(changes & sparse)
+    bits = 4 * (popcount(top) + popcount(sixteens) + popcount(fours))
+    bits += popcount(sparse & groups.sixty_fours(sparse))
     bits += (ESCAPE + 16) * popcount(escapes)
     coded ^= escapes
     bits += slices.total(slices.keep(quotients, coded)) + popcount(coded)
@@ -95,15 +96,15 @@ def _scale_of(
     """
     exponents = groups.exponents(base, floats, M)
     top = group_max(slices.largest(exponents))
-    weights = slices.subtract(exponents, slices.constant(top - _WEIGHT_BITS, len(exponents)))
+    weights = slices.subtract(exponents, slices.constant(top - WEIGHT_BITS, len(exponents)))
     too_far = slices.nonzero(slices.field(distances, M + 1, 15)) & floats
     limit = slices.field(slices.repeat(too_far, M + 1), 0, 16)
     upper = slices.keep(distances, invert(floats))
     clamped = slices.select(too_far, limit, distances[: M + 1] + upper[M + 1 :])
     clamped = slices.keep(clamped, invert(weights[len(weights) - 1]))
-    weighted = slices.shift(slices.field(clamped, 0, 16 + _WEIGHT_BITS), weights[:4], -1)
+    weighted = slices.shift(slices.field(clamped, 0, 16 + WEIGHT_BITS), weights[:4], -1)
     total = group_sum(slices.total(weighted))
-    mean_bits = _bit_length(total + (total >> 2)) - _bit_length(among) - _WEIGHT_BITS
+    mean_bits = _bit_length(total + (total >> 2)) - _bit_length(among) - WEIGHT_BITS
     return tl.maximum(top + mean_bits, 0)
 
 
@@ -169,11 +170,11 @@ def _write(
     coded = real & mask_of(size > 0)
     if anywhere(sparse):
         changes = slices.nonzero(slices.xor(new, base)) & sparse
-        sixteens, fours = _bitmap(changes)
-        levels, present = (sixteens, fours, changes), sparse & SIXTEENS
-        for level in range(3):
+        top, sixteens, fours = _bitmap(changes)
+        levels, present = (top, sixteens, fours, changes), sparse & groups.sixty_fours(sparse)
+        for level in range(4):
             position = write_plane(body, position, levels[0], present)
-            present = levels[0] * tl.where(level == 0, 0x1111, 0xF).to(tl.uint32)
+            present = groups.parts_of(levels[0], level)
             levels = levels[1:] + levels[:1]
         coded = slices.blend(sparse, changes, coded)
 
@@ -200,12 +201,13 @@ def _write(
 
 
 @triton.jit
-def _bitmap(changes: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
-    """Return which spans of 16 words, and which of 4, have a change."""
+def _bitmap(changes: tl.tensor) -> "tuple[tl.tensor, tl.tensor, tl.tensor]":
+    """Return which spans of 64 words, of 16 and of 4 have a change."""
+    top = pair_max((changes != 0).to(tl.uint32)) & groups.sixty_fours(changes)
     twos = changes | changes >> 1
     fours = (twos | twos >> 2) & FOURS
     eights = fours | fours >> 4
-    return (eights | eights >> 8) & SIXTEENS, fours
+    return top, (eights | eights >> 8) & SIXTEENS, fours
 
 
 @triton.jit

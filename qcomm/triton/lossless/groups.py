@@ -10,12 +10,13 @@ import triton.language as tl
 
 from qcomm.formats import lossless
 from qcomm.triton.lossless import slices
-from qcomm.triton.lossless.planes import Body
+from qcomm.triton.lossless.planes import Body, pair_max
 from qcomm.triton.lossless.slices import Slices, invert, mask_of
 
 GROUP, ESCAPE, INTEGER = map(tl.constexpr, (lossless.GROUP, lossless.ESCAPE, lossless.INTEGER))
 SIZE, SPARSE, FRESH = map(tl.constexpr, (lossless.SIZE, lossless.SPARSE, lossless.FRESH))
 SCALE, SCALE_SHIFT = map(tl.constexpr, (lossless.SCALE, lossless.SCALE_SHIFT))
+WEIGHT_BITS = tl.constexpr(lossless.WEIGHT_BITS)
 
 # A level of a sparse group's bitmap has its bit for a span of words at the first of them.
 SIXTEENS, FOURS = tl.constexpr(0x00010001), tl.constexpr(0x11111111)
@@ -69,6 +70,19 @@ def thread_in_group(like: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sixty_fours(like: tl.tensor) -> tl.tensor:
+    """Return the top level's bits. Two threads share 64 words, and the first has their bit."""
+    return (thread_in_group(like) & 1 ^ 1).to(tl.uint32)
+
+
+@triton.jit
+def parts_of(spans: tl.tensor, level: tl.tensor) -> tl.tensor:
+    """Given the ones of a level of the bitmap, return the bits that are present in the next."""
+    lower = spans * tl.where(level == 1, 0x1111, tl.where(level == 2, 0xF, 1)).to(tl.uint32)
+    return tl.where(level == 0, pair_max(spans) * SIXTEENS, lower)
+
+
+@triton.jit
 def raw_size(group: Group) -> tl.tensor:
     return group.numel + 1 >> 1
 
@@ -91,7 +105,7 @@ def bodies(
 @triton.constexpr_function
 def widest(places: int, mantissa: int) -> int:
     """Return the most bits that a remainder has, in any group of a dtype."""
-    return min(mantissa + 1, 15) if places == 1 else 15
+    return min(mantissa + 2, 15) if places == 1 else 15
 
 
 @triton.jit
@@ -113,8 +127,8 @@ def scales(entry: tl.tensor, COUNT: tl.constexpr) -> Slices:
 @triton.jit
 def widths(base: Slices, entry: tl.tensor, floats: tl.tensor, M: tl.constexpr) -> Slices:
     """Return the width of each word's remainder, in 4 slices."""
-    old = exponents(base, floats, M)
+    old, is_fresh = exponents(base, floats, M), entry & FRESH != 0
     gap = slices.subtract(scales(entry, len(old)), old)
-    most = slices.constant(tl.where(floats != 0, M + 1, 15), len(old))
-    is_narrow = slices.subtract(gap, most)[len(old) - 1] & mask_of(entry & FRESH == 0)
+    most = slices.constant(tl.where(floats != 0, M + 1 + is_fresh.to(tl.int32), 15), len(old))
+    is_narrow = slices.subtract(gap, most)[len(old) - 1] & invert(mask_of(is_fresh))
     return slices.select(is_narrow, slices.keep(gap[:4], invert(gap[len(old) - 1])), most)

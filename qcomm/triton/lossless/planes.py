@@ -42,6 +42,13 @@ def group_max(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def pair_max(x: tl.tensor) -> tl.tensor:
+    """Return the larger of each even thread's value and the next thread's, to both."""
+    larger = tl.max(tl.reshape(x, (x.numel // 2, 2)), 1)
+    return tl.reshape(tl.broadcast_to(larger[:, None], (x.numel // 2, 2)), x.shape)
+
+
+@triton.jit
 def share_out(position: tl.tensor, count: tl.tensor) -> "tuple[tl.tensor, tl.tensor]":
     """Return where each thread's `count` bits start, and where those of the last thread end."""
     ends = tl.reshape(tl.cumsum(_by_group(count), 1), count.shape)
