@@ -11,6 +11,7 @@ from qcomm.distributed.api import (
 )
 from qcomm.distributed.differentiable import all_to_all
 from qcomm.distributed.error_feedback import ErrorFeedback
+from qcomm.distributed.weight_sync import WeightSync
 from qcomm.formats import Format, RoundingMode, get_format
 from qcomm.integrations.ddp import HookState, allreduce_hook, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
@@ -38,6 +39,7 @@ __all__ = [
     "RoundingMode",
     "SparseType",
     "Traffic",
+    "WeightSync",
     "all_gather_into_tensor",
     "all_reduce",
     "all_to_all",

@@ -5,16 +5,19 @@ Each method of a link prepares a `Transfer`. The caller fills the buffer, calls 
 collectives, and `GlooLink` uses gloo's sends and receives.
 """
 
+import contextlib
 import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from qcomm import _torch
 from qcomm.comm import tape
 from qcomm.comm.private_groups import PrivateGroups
 from qcomm.comm.traffic import ring_bytes
@@ -27,6 +30,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 MOST_ATTACHED = 1 << 17  # bytes attached to a `Handshake`, to all peers together
 _HEADER = 16  # bytes before the attachment of a handshake on gloo; the first eight are the digest
 _LEAST_ROOM = 64  # bytes for that attachment, however many ranks there are
+_TAGS = 2**30  # the tag of every transfer on gloo is below this
 
 
 class Transfer:
@@ -106,6 +110,24 @@ class Link:
         self._count_ring(buffer)
         return Transfer(lambda bytes: dist.broadcast(bytes, None, self.group, False, 0), buffer)
 
+    def share(self, parts: Sequence[Tensor]) -> Transfer:
+        """Send each rank's own part to all the others, in place. Parts may have any length."""
+        self._count_shared(parts)
+        return Transfer(self._share, parts)
+
+    def _share(self, parts: Sequence[Tensor]) -> None:
+        senders = [rank for rank, part in enumerate(parts) if len(part)]
+        if len(senders) == 1:
+            dist.broadcast(parts[senders[0]], None, self.group, False, senders[0])
+        elif senders:  # an all-gather would pad every part to the longest
+            own, lengths = parts[self.rank], [len(part) for part in parts]
+            inbox, sent = own.new_empty(sum(lengths)), [len(own)] * self.size
+            self._call(dist.all_to_all_single, inbox, own.repeat(self.size), lengths, sent)
+            _torch.tensors.copy_each(list(parts), list(inbox.split_with_sizes(lengths)))
+
+    def hang_up(self) -> None:
+        """After a failure, make the peers' calls fail at once, where the backend allows it."""
+
     def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
         """Sum row r of every rank into rank r's `out`, in their dtype. `take` gives scratch."""
         tape.do(self._call, reduce_scatter_single, out, rows.view(-1), dist.ReduceOp.SUM)
@@ -146,6 +168,10 @@ class Link:
     def _count_ring(self, buffer: Tensor) -> None:
         """A ring leaves each node once, so the node's ranks share those bytes."""
         self.sent += ring_bytes(buffer.nbytes, self.size) // len(self.neighbours)
+
+    def _count_shared(self, parts: Sequence[Tensor]) -> None:
+        """A part's sender counts each copy of it, whichever rank passes that on."""
+        self.sent += parts[self.rank].nbytes * (self.size - len(self.neighbours))
 
     def _count_direct(self, outbox: Tensor, sent: Sequence[int] | None) -> None:
         if sent is None:
@@ -196,6 +222,19 @@ class GlooLink(Link):
         inbox = rows.unbind()
         return _GlooTransfer(self, inbox, [inbox[self.rank]] * self.size)
 
+    def share(self, parts: Sequence[Tensor]) -> Transfer:
+        if self.size > 3 and sum(len(part) > 0 for part in parts) == 1:
+            return super().share(parts)  # down gloo's tree, a lone sender sends fewer copies
+        self._count_shared(parts)
+        return _GlooTransfer(self, parts, [parts[self.rank]] * self.size)
+
+    def hang_up(self) -> None:
+        """Gloo closes all the connections of a group when a receive times out."""
+        for peer in self.peers:
+            with contextlib.suppress(RuntimeError):
+                buffer = torch.empty(1, device=self.device)
+                self.group.recv([buffer], peer, _TAGS).wait(timedelta(milliseconds=1))
+
     def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
         outbox = rows.unbind()
         inbox = [
@@ -234,7 +273,7 @@ class _GlooTransfer(Transfer):
     """Receives `inbox[r]` from each other rank r, and sends it `outbox[r]`."""
 
     def __init__(self, link: GlooLink, inbox: Sequence[Tensor], outbox: Sequence[Tensor]) -> None:
-        link.tag = (link.tag + 1) % 2**30  # gloo spreads tags over its network interfaces
+        link.tag = (link.tag + 1) % _TAGS  # gloo spreads tags over its network interfaces
         self._group, self._peers, self._tag = link.group, link.peers, link.tag
         self._timeout = link.private.timeout  # gloo's sends ignore a timeout that was set later
         self._is_short = outbox[link.rank].nbytes <= MOST_ATTACHED
