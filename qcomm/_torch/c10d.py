@@ -203,7 +203,7 @@ def _call(method: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
 
 @functools.cache
 def _collective_names() -> list[str]:
-    starts = "all", "reduce_scatter"
+    starts = "all", "reduce_scatter", "broadcast", "gather", "scatter"
     return [name for name in vars(dist.ProcessGroup) if name.lstrip("_").startswith(starts)]
 
 

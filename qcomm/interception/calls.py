@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm import _torch
+from qcomm.collectives import arguments
+from qcomm.comm.agreement import Splits
 
 Tensors = Sequence[Tensor]
 # A piece is the outputs and inputs of one collective. Each side is one tensor, or one per rank.
@@ -29,81 +31,53 @@ class Call(NamedTuple):
         return _torch.c10d.unbox_group(self.boxed_group)
 
     def whole(self, piece: Piece) -> Tensors:
-        """The full-size side of a piece: an all-gather's outputs, and otherwise the inputs."""
-        return piece[self.collective != "all_gather"]
+        """The full-size side of a piece. In a gather or a scatter, the side that all ranks have."""
+        return piece[self.collective not in ("all_gather", "scatter")]
+
+    def split_values(self) -> Splits:
+        """The number of values that an all-to-all sends to, and receives from, each rank."""
+        ((outputs, inputs),), ranks = self.pieces, self.group.size()
+        if len(inputs) > 1:
+            return Splits([t.numel() for t in inputs], [t.numel() for t in outputs])
+        return Splits(
+            arguments.splits("input_split_sizes", self.splits[1], "input", inputs[0], ranks),
+            arguments.splits("output_split_sizes", self.splits[0], "output", outputs[0], ranks),
+            row=arguments.row_length(outputs[0], inputs[0]),
+        )
 
 
 class Op(NamedTuple):
     """How to read the arguments of one `c10d::*` op, and what it returns."""
 
     collective: str
-    # `read(collective, *arguments)`. torch leaves out trailing arguments that have their defaults.
-    read: Callable[..., Call]
+    pieces: Callable[..., Sequence[Piece]]  # it takes the tensors, which come before the group
+    signature: Sequence[str]  # the later arguments, by their fields in `Call`; "_" has none
     returns_outputs: bool = False  # it returns its first argument and a Work, not a Work alone
     # For a coalesced op: the leading arguments of a call that has only the given pieces.
     join: Callable[[Sequence[Piece]], tuple[Any, ...]] | None = None
     # The number of values on the full-size side, if the arguments give it cheaply.
     numel: Callable[[Sequence[Any]], int] | None = None
 
-
-def _all_reduce(
-    name: str, tensors: Tensors, group: Any, op: Any, _: Any, is_async: bool = True, *__: Any
-) -> Call:
-    return Call(name, group, [(tensors, tensors)], is_async, op)
-
-
-def _all_reduce_each(
-    name: str, tensors: Tensors, group: Any, op: Any, is_async: bool = True, *_: Any
-) -> Call:
-    return Call(name, group, _pairs(tensors, tensors), is_async, op)
+    def read(self, given: Sequence[Any]) -> Call:
+        """torch leaves out the trailing arguments that have their defaults."""
+        count = 1 + isinstance(given[1], Tensor | list)
+        fields = dict(zip(self.signature, given[count + 1 :], strict=False))
+        fields.pop("_", None)
+        if "sent" in fields:
+            fields["splits"] = fields.pop("received"), fields.pop("sent")
+        return Call(self.collective, given[count], self.pieces(*given[:count]), **fields)
 
 
-def _sums(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
-    def read(
-        name: str, out: Any, input: Any, group: Any, op: Any, is_async: bool = True, *_: Any
-    ) -> Call:
-        return Call(name, group, pieces(out, input), is_async, op)
-
-    return read
+def _in_place(tensors: Tensors) -> list[Piece]:
+    return [(tensors, tensors)]
 
 
-def _copies(pieces: Callable[[Any, Any], Sequence[Piece]]) -> Callable[..., Call]:
-    def read(name: str, out: Any, input: Any, group: Any, is_async: bool = True, *_: Any) -> Call:
-        return Call(name, group, pieces(out, input), is_async)
-
-    return read
+def _to_lists(outputs: Sequence[Tensors], inputs: Tensors) -> list[Piece]:
+    return [(_flat(outputs), inputs)]
 
 
-def _all_to_all(
-    name: str, out: Tensor, input: Tensor, group: Any, received: Any, sent: Any, *options: Any
-) -> Call:
-    return Call(name, group, _pair(out, input), _is_async(options), splits=(received, sent))
-
-
-def _message(name: str, tensors: Tensors, group: Any, peer: int | None, *_: Any) -> Call:
-    return Call(name, group, [(tensors, tensors)], peer=peer)
-
-
-def _from_any_rank(name: str, tensors: Tensors, group: Any, *_: Any) -> Call:
-    return _message(name, tensors, group, None)
-
-
-def _rooted(tensors: int, group: int, root: int, options: int) -> Callable[..., Call]:
-    """A reader for a collective with a root, given the position of each argument."""
-
-    def read(name: str, *arguments: Any) -> Call:
-        pieces, is_async = [(arguments[tensors],) * 2], _is_async(arguments[options:])
-        return Call(name, arguments[group], pieces, is_async, peer=arguments[root])
-
-    return read
-
-
-def _barrier(name: str, tensor: Tensor, group: Any, _: Any, *options: Any) -> Call:
-    return Call(name, group, _pair(tensor, tensor), _is_async(options))
-
-
-def _is_async(options: Sequence[Any]) -> bool:
-    return not options or options[0]
+def _from_lists(outputs: Tensors, inputs: Sequence[Tensors]) -> list[Piece]:
+    return [(outputs, _flat(inputs))]
 
 
 def _pair(out: Tensor, input: Tensor) -> list[Piece]:
@@ -131,25 +105,36 @@ def _flat(lists: Sequence[Tensors]) -> Tensors:
     return lists[0] if len(lists) == 1 else [tensor for some in lists for tensor in some]
 
 
-_SCATTER, _GATHER = "reduce_scatter", "all_gather"
+def _numel_of_first(given: Sequence[Any]) -> int:
+    return given[0][0].numel()
+
+
+_REDUCE, _SCATTER, _GATHER = "all_reduce", "reduce_scatter", "all_gather"
+_SUM, _COPY, _ROOTED = ("boxed_reduction", "is_async"), ("is_async",), ("peer", "is_async")
 OPS = {
-    "allreduce_": Op("all_reduce", _all_reduce, True, numel=lambda a: a[0][0].numel()),
-    "allreduce_coalesced_": Op("all_reduce", _all_reduce_each, join=lambda p: _unpaired(p)[:1]),
-    "_reduce_scatter_base_": Op(_SCATTER, _sums(_pair), True, numel=lambda a: a[1].numel()),
-    "reduce_scatter_tensor_coalesced_": Op(_SCATTER, _sums(_pairs), join=_unpaired),
-    "reduce_scatter_": Op(_SCATTER, _sums(lambda out, input: [(out, _flat(input))]), True),
-    "_allgather_base_": Op(_GATHER, _copies(_pair), True, numel=lambda a: a[0].numel()),
-    "allgather_into_tensor_coalesced_": Op(_GATHER, _copies(_pairs), join=_unpaired),
-    "allgather_": Op(_GATHER, _copies(lambda out, input: [(_flat(out), input)]), True),
-    "allgather_coalesced_": Op(_GATHER, _copies(_columns), join=_rows),
-    "alltoall_base_": Op("all_to_all", _all_to_all),
-    "alltoall_": Op("all_to_all", _copies(lambda out, input: [(out, input)]), True),
-    "send": Op("send", _message),
-    "recv_": Op("recv", _message),
-    "recv_any_source_": Op("recv", _from_any_rank),
-    "broadcast_": Op("broadcast", _rooted(tensors=0, group=1, root=2, options=4), True),
-    "reduce_": Op("reduce", _rooted(tensors=0, group=1, root=3, options=5)),
-    "gather_": Op("gather", _rooted(tensors=1, group=2, root=3, options=4)),
-    "scatter_": Op("scatter", _rooted(tensors=0, group=2, root=3, options=4), True),
-    "barrier": Op("barrier", _barrier),
+    "allreduce_": Op(
+        _REDUCE, _in_place, ("boxed_reduction", "_", "is_async"), True, numel=_numel_of_first
+    ),
+    "allreduce_coalesced_": Op(
+        _REDUCE, lambda t: _pairs(t, t), _SUM, join=lambda p: _unpaired(p)[:1]
+    ),
+    "_reduce_scatter_base_": Op(_SCATTER, _pair, _SUM, True, numel=lambda a: a[1].numel()),
+    "reduce_scatter_tensor_coalesced_": Op(_SCATTER, _pairs, _SUM, join=_unpaired),
+    "reduce_scatter_": Op(_SCATTER, _from_lists, _SUM, True),
+    "_allgather_base_": Op(_GATHER, _pair, _COPY, True, numel=lambda a: a[0].numel()),
+    "allgather_into_tensor_coalesced_": Op(_GATHER, _pairs, _COPY, join=_unpaired),
+    "allgather_": Op(_GATHER, _to_lists, _COPY, True),
+    "allgather_coalesced_": Op(_GATHER, _columns, _COPY, join=_rows),
+    "alltoall_base_": Op("all_to_all", _pair, ("received", "sent", "is_async")),
+    "alltoall_": Op("all_to_all", lambda *sides: [sides], _COPY, True),
+    "send": Op("send", _in_place, ("peer",)),
+    "recv_": Op("recv", _in_place, ("peer",)),
+    "recv_any_source_": Op("recv", _in_place, ()),
+    "broadcast_": Op(
+        "broadcast", _in_place, ("peer", "_", "is_async"), True, numel=_numel_of_first
+    ),
+    "reduce_": Op("reduce", _in_place, ("_", "peer", "_", "is_async")),
+    "gather_": Op("gather", _to_lists, _ROOTED),
+    "scatter_": Op("scatter", _from_lists, _ROOTED, True),
+    "barrier": Op("barrier", lambda tensor: _pair(tensor, tensor), ("_", "is_async")),
 }

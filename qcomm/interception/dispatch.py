@@ -51,12 +51,12 @@ def _make_kernel(op: Op, original: Callable[..., Any], below: Any) -> Callable[.
 
 
 def _handle(op: Op, now: Scope, original: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    call = op.read(op.collective, *arguments)
+    call = op.read(arguments)
     rule, to_compress, exact = rules.innermost(now.rules, call), [], []
     for piece in call.pieces if now.rules or now.watchers else ():
         decision = rules.decide(now, rule, call, piece)
         if decision.reason is None:
-            to_compress.append((piece, decision.gradients))
+            to_compress.append((piece, decision))
             continue
         exact.append(piece)
         rules.record_reason(now.rules, op.collective, decision.reason)

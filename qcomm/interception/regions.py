@@ -15,7 +15,7 @@ from qcomm.collectives.arguments import Group
 from qcomm.comm import scope, topology
 from qcomm.comm.scope import Scope
 from qcomm.formats import Format
-from qcomm.interception import compiled, dispatch, patches, rules
+from qcomm.interception import compiled, dispatch, lossless_jobs, patches, rules
 from qcomm.interception import layers as named_layers
 from qcomm.interception.rules import Rule
 
@@ -54,6 +54,7 @@ class Region(contextlib.ContextDecorator):
             others.remove(rule)
         scope.replace(inner._replace(rules=tuple(others)))
         patches.release(rule.patches)
+        lossless_jobs.drop_resized()
         if rule.fmt is not None and rule.should_warn and not (failure or rule in others):
             rule.should_warn = False
             warnings.warn(_why_nothing(rule, rule.fmt), RuntimeWarning, stacklevel=2)
@@ -113,9 +114,10 @@ def compress(
             all groups.
         layers: a module, or a list or dict of them. Inside each, sums of the tensors computed from
             its first floating-point argument are quantized too.
-        also: any of "all_gather" and "all_to_all", to quantize activations in those collectives
-            too. "send" is accepted, but sends stay exact.
-        min_numel: a tensor with fewer values stays exact, except in an all-to-all.
+        also: any of "all_gather", "all_to_all", "broadcast", "gather" and "scatter". Those calls
+            then travel losslessly, and one that refreshes a tensor in place sends only its change.
+            The first two quantize activations. "send" is accepted, but sends are left to torch.
+        min_numel: a tensor with fewer values is left to torch, except in some all-to-alls.
 
     Returns:
         The region, which can be entered any number of times.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
 from qcomm import _torch
 from qcomm.comm import private_groups, topology
@@ -21,14 +21,15 @@ from qcomm.interception.gradient_sums import Gradients
 from qcomm.interception.patches import Patch
 
 SUMS = ("all_reduce", "reduce_scatter")
-COPIES = ("all_gather", "all_to_all")
+_MOVES = ("all_gather", "all_to_all")  # the copies that can carry a layer's activations
+COPIES = (*_MOVES, "broadcast", "gather", "scatter")
 _COMPRESSIBLE = SUMS + COPIES
 MIN_NUMEL = 16384
 
 # Reasons for which a call stays exact, as a profile or a region's warning shows them.
 UNKNOWN = "not known to be a gradient, or an activation in a named layer"
 COMPILED = "in a backward pass that Inductor did not compile inside a region"
-_NEVER, _IN_EXACT = "this collective is never rounded", "inside exact()"
+_NEVER, _IN_EXACT = "this collective is never compressed", "inside exact()"
 _SMALL = "fewer values than min_numel"
 _LOCAL = "its group is inside one node"
 
@@ -55,6 +56,7 @@ class Decision(NamedTuple):
 
     reason: str | None  # why the piece stays exact; None if it is compressed
     gradients: Gradients | None = None  # set if a region does, or could, compress it as gradients
+    is_lossless: bool = False
 
 
 def innermost(rules: Sequence[Rule], call: Call) -> Rule | None:
@@ -71,6 +73,8 @@ def quick_reason(rules: Sequence[Rule], op: Op, arguments: Sequence[Any]) -> str
         return _NEVER
     if rules[0].fmt is None:
         return _IN_EXACT
+    if op.collective in COPIES and not any(op.collective in rule.collectives for rule in rules):
+        return _unlisted(op.collective)
     if op.numel and op.numel(arguments) < min([rule.min_numel for rule in rules]):
         return _SMALL
     return None
@@ -93,44 +97,82 @@ def decide(now: Scope, rule: Rule | None, call: Call, piece: Piece) -> Decision:
     if rule and topology.was_found_inside_a_node(call.group):
         return Decision(_LOCAL)
     is_activation = rule is not None and any(layer in rule.layers for layer in now.layers)
-    known = gradients.find(now, call, piece, is_activation) if call.collective in SUMS else None
-    if known is None and not is_activation:
-        is_hidden = call.collective in SUMS and sources.current(now) == sources.COMPILED
-        return Decision(COMPILED if is_hidden else UNKNOWN)
-    if rule is None or rule.fmt is None:
-        return Decision("no region names its group", known)
-    if call.collective not in rule.collectives:
-        return Decision(f'also= lacks "{call.collective}"')
+    if call.collective in SUMS:
+        decision = _for_sum(now, rule, call, piece, is_activation)
+    else:
+        decision = _for_copy(rule, call, piece, is_activation)
+    if decision.reason:
+        return decision
 
-    whole = call.whole(piece)
-    if rule.fmt.bits_per_value >= _BITS[whole[0].dtype]:
-        return Decision("the format is no smaller")
-    if len(whole) > 1 and call.collective != "all_to_all":
-        padded = len(whole) * rule.fmt.nbytes(max(each.numel() for each in whole))
-        if padded >= sum(each.nbytes for each in whole):
-            return Decision("padding its uneven parts would undo the saving")
+    whole, known = call.whole(piece), decision.gradients
     private_groups.checked_backend(call.group, whole[0].device)
     if topology.is_inside_one_of_several_nodes(call.group, whole[0].device):
         return Decision(_LOCAL)
-    if known and whole[0].is_cuda and torch.cuda.is_current_stream_capturing():
-        shards = sum(each.numel() for each in whole) // piece[0][0].numel()
-        if len(whole) > 1 or not known.layout(whole[0], shards):
-            return Decision("a CUDA graph cannot capture a sum of flat gradients")
-    return Decision(None, known)
+    if whole[0].is_cuda and torch.cuda.is_current_stream_capturing():
+        if decision.is_lossless:
+            return Decision("a CUDA graph cannot capture messages of varying length")
+        if known:
+            shards = sum(each.numel() for each in whole) // piece[0][0].numel()
+            if len(whole) > 1 or not known.layout(whole[0], shards):
+                return Decision("a CUDA graph cannot capture a sum of flat gradients")
+    return decision
+
+
+def _for_sum(
+    now: Scope, rule: Rule | None, call: Call, piece: Piece, is_activation: bool
+) -> Decision:
+    known = gradients.find(now, call, piece, is_activation)
+    if known is None and not is_activation:
+        return Decision(COMPILED if sources.current(now) == sources.COMPILED else UNKNOWN)
+    if rule is None or rule.fmt is None:
+        return Decision("no region names its group", known)
+    reason = _reason_not_to_quantize(rule.fmt, call, piece)
+    return Decision(reason, None if reason else known)
+
+
+def _for_copy(rule: Rule | None, call: Call, piece: Piece, is_activation: bool) -> Decision:
+    """A copy that `also` lists is quantized if it is an activation, and otherwise lossless."""
+    first, *others = call.whole(piece)
+    can_be_quantized = call.collective in _MOVES and first.dtype in _BITS
+    if rule is None or rule.fmt is None:
+        return Decision(UNKNOWN if can_be_quantized else _unlisted(call.collective))
+    if call.collective not in rule.collectives:
+        return Decision(_unlisted(call.collective))
+    if is_activation and can_be_quantized and not _reason_not_to_quantize(rule.fmt, call, piece):
+        return Decision(None)
+    # An all-to-all that gives no sizes has the same size on every rank.
+    if call.collective == "all_to_all" and not (others or any(call.splits)):
+        return Decision(_SMALL if first.numel() < rule.min_numel else None, is_lossless=True)
+    return Decision(None, is_lossless=True)
+
+
+def _unlisted(collective: str) -> str:
+    return f'also= lacks "{collective}"'
+
+
+def _reason_not_to_quantize(fmt: Format, call: Call, piece: Piece) -> str | None:
+    whole = call.whole(piece)
+    if fmt.bits_per_value >= _BITS[whole[0].dtype]:
+        return "the format is no smaller"
+    if len(whole) > 1 and call.collective != "all_to_all":
+        padded = len(whole) * fmt.nbytes(max(each.numel() for each in whole))
+        if padded >= sum(each.nbytes for each in whole):
+            return "padding its uneven parts would undo the saving"
+    return None
 
 
 def _reason_in_any_format(call: Call, piece: Piece, min_numel: int) -> str | None:
-    """Why a piece of a sum, all-gather or all-to-all must stay exact, whatever it holds."""
+    """Why a piece of a sum or a copy must stay exact, whatever it holds."""
     whole = call.whole(piece)
     first = whole[0]
-    if first.dtype not in _BITS:
+    if call.collective in SUMS and first.dtype not in _BITS:
         return "not fp32, bf16 or fp16"
     numel = first.numel() if len(whole) == 1 else sum(each.numel() for each in whole)
     if numel < min_numel and call.collective != "all_to_all":  # its sizes differ by rank
         return _SMALL
     if call.collective in SUMS and _reduction(call) not in (_SUM, _AVG):
         return "neither SUM nor AVG"
-    if first.layout is not torch.strided or first.is_meta:
+    if first.layout is not torch.strided or first.is_meta or first.is_quantized:
         return "not dense"
     group = call.group
     if group.size() == 1:
@@ -152,16 +194,21 @@ def _reduction(call: Call) -> int:
 
 def _is_well_formed(call: Call, piece: Piece, group: dist.ProcessGroup) -> bool:
     outputs, inputs = piece
-    first: Tensor = inputs[0]
+    whole = call.whole(piece)
+    first, parts = whole[0], inputs if whole is outputs else outputs
     if any((t.dtype, t.device) != (first.dtype, first.device) for t in (*outputs, *inputs)):
         return False
     if call.collective == "all_to_all":
         return len(outputs) == len(inputs) and len(inputs) in (1, group.size())
-    if call.collective == "all_reduce":
+    if call.peer is not None and not 0 <= call.peer < group.size():
+        return False
+    if call.collective in ("all_reduce", "broadcast"):
         return len(inputs) == 1
-    whole, parts = piece if call.collective == "all_gather" else piece[::-1]
+    if call.collective in ("gather", "scatter"):  # only the root has a part for each rank
+        expected = [first.numel()] * group.size() * (call.peer == group.rank())
+        return len(whole) == 1 and [each.numel() for each in parts] == expected
     if len(parts) != 1:
         return False
     if len(whole) == 1:
-        return whole[0].numel() == group.size() * parts[0].numel()
+        return first.numel() == group.size() * parts[0].numel()
     return len(whole) == group.size() and whole[group.rank()].numel() == parts[0].numel()
