@@ -43,6 +43,7 @@ SECTIONS = [
     ),
     ("Regions", "regions.md", ["interception.regions"]),
     ("The profile", "profile.md", ["interception.profiles", "interception"]),
+    ("Weight sync", "weight-sync.md", ["distributed.weight_sync"]),
     ("Collectives", "collectives.md", ["distributed.api", "distributed"]),
     ("Formats", "formats.md", ["codec.functional", "formats.registry", "formats", "codec"]),
     ("Measuring the error", "measuring-error.md", ["metrics.measure", "metrics"]),

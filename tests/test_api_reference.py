@@ -203,6 +203,8 @@ LOCAL = {
         "ValueError": ("hfp8",),
         "RuntimeError": lambda: in_compiled_code(qcomm.compress, "rot6"),
     },
+    "WeightSync": {"RuntimeError": ("world",)},
+    "WeightSync.broadcast": {"RuntimeError": (qcomm.WeightSync(), [INTS], 0)},
     "exact": {"RuntimeError": lambda: in_compiled_code(qcomm.exact)},
     "profile": {
         "TypeError": lambda: qcomm.profile(gbits="100G"),
@@ -298,6 +300,14 @@ ON_RANKS = {
         "RuntimeError": hook_twice,
     },
     "compress": {"NotImplementedError": on_another_backend},
+    "WeightSync": {
+        "TypeError": ("world",),
+        "ValueError": lambda: qcomm.WeightSync(fsdp_mesh(2, 1)),
+    },
+    "WeightSync.broadcast": {
+        "TypeError": (qcomm.WeightSync(), [1.0], 0),
+        "ValueError": (qcomm.WeightSync(), [INTS], 2),
+    },
     "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
     "SyncBatchNorm": {"RuntimeError": second_derivative},
 }

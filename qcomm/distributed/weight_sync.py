@@ -154,10 +154,11 @@ class _Call:
         is_carrier = weights.sender in route.served(route.local_rank)[route.node]
         plain = sum(tensor.nbytes for tensor in sent) * (route.nodes - 1) * is_carrier
         self._count.add(route.sent - before, plain)
-        if (rank := int(culprit) - 1) < 0:
+        (rank,) = culprit.tolist()
+        if not rank:
             return None
         return (
-            f"rank {dist.get_global_rank(lane.groups[0], rank)} did not end with the source's "
+            f"rank {dist.get_global_rank(lane.groups[0], rank - 1)} did not end with the source's "
             "bits. Check that nothing writes to the tensors during the call, and that those which "
             "share memory there do so on the source too"
         )

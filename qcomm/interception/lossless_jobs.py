@@ -37,7 +37,7 @@ def job(call: Call, outputs: Tensors, inputs: Tensors) -> Job:
     settings = {"operation": call.collective, "format": "lossless", "dtype": first.dtype}
     settings |= {} if call.peer is None else {"root": call.peer, "length": first.numel()}
     if call.collective == "broadcast":
-        source = _kept_copy(group, first) if call.peer == group.rank() else []
+        source = _kept_copy(group, first) if call.peer == group.rank() else list[Tensor]()
         targets = [[first] * (rank == call.peer) for rank in range(group.size())]
         return lambda lane: _refresh(lane, settings, targets, source)
 

@@ -11,6 +11,7 @@ from qcomm.interception import layers
 
 N = 16384
 MOVES = ("all_gather", "all_to_all")
+COPIES = (*MOVES, "broadcast", "gather", "scatter")
 
 
 def in_backward(function):

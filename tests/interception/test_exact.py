@@ -16,7 +16,7 @@ import qcomm
 from qcomm.comm.link import all_gather_single
 from tests.collectives.truth import assert_identical
 from tests.integrations.models import fsdp_mesh, normal
-from tests.interception.jobs import LAYER, MOVES, N, compressing_nothing
+from tests.interception.jobs import COPIES, LAYER, N, compressing_nothing
 
 pytestmark = pytest.mark.on_cpu
 
@@ -88,9 +88,12 @@ def packed_indices(rank, world):
 
 def _beside_plain_torch(rank, world, job):
     plain = job(rank, world)
-    region = qcomm.compress("rot2", dist.group.WORLD, layers=LAYER, also=(*MOVES, "send"))
-    with compressing_nothing(region):
-        assert_identical([job(rank, world), plain])
+    region = qcomm.compress("rot2", dist.group.WORLD, layers=LAYER, also=(*COPIES, "send"))
+    copies = job in (weights_gathered_in_place, fsdp1_state, fsdp2_state, packed_indices)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*compressed nothing")
+        with region if copies else compressing_nothing(region):
+            assert_identical([job(rank, world), plain])
 
 
 @pytest.mark.parametrize(

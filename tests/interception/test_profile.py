@@ -129,7 +129,7 @@ def test_the_report_says_what_becomes_of_each_call(ranks):
         ("float32", "exact", "fewer values than min_numel"),
         ("float32", "exact", "neither SUM nor AVG"),
         ("int64", "exact", "not fp32, bf16 or fp16"),
-        ("float32", "exact", "this collective is never rounded"),
+        ("float32", "exact", 'also= lacks "broadcast"'),
         ("float32", "exact", rules.UNKNOWN),
         ("bfloat16", "compressed", "by a region, as rot6"),
         ("float16", "exact", "inside exact()"),

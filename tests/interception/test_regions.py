@@ -170,7 +170,13 @@ def _left_alone(rank, world):
     outside = run()
     with compressing_nothing(qcomm.compress("mx4", layers=LAYER)) as said:
         assert_identical([in_backward(run), LAYER(x, run), outside])
-    for reason in ("min_numel", "not fp32", "neither SUM", "never rounded", 'lacks "all_gather"'):
+    for reason in (
+        "min_numel",
+        "not fp32",
+        "neither SUM",
+        "never compressed",
+        'lacks "all_gather"',
+    ):
         assert reason in said[0]
     large = torch.full_like(x, 2.0**20).bfloat16()
     with compressing_nothing(qcomm.compress("fp16")):  # which is no smaller, and would overflow
@@ -221,7 +227,9 @@ def _hooked(rank, world, wrapper, options):
     def gradients():
         model = mlp(2, 256)
         if wrapper == "ddp":
-            qcomm.compress_ddp(model := DistributedDataParallel(model), "rot6", **options)
+            with qcomm.exact():  # DDP's own gather of the parameters' sizes
+                model = DistributedDataParallel(model)
+            qcomm.compress_ddp(model, "rot6", **options)
         else:
             fully_shard(model[0], mesh=fsdp_mesh(world), reshard_after_forward=2)
             qcomm.compress_fsdp(fully_shard(model, mesh=fsdp_mesh(world)), "rot6", **options)
@@ -366,7 +374,7 @@ def test_the_compiler_never_drops_a_region(ranks):
     ("options", "error", "words"),
     [
         ({"also": "send"}, TypeError, r"pass also=\('send',\)"),
-        ({"also": ("broadcast",)}, ValueError, "also has 'broadcast'"),
+        ({"also": ("reduce",)}, ValueError, "also has 'reduce'"),
         ({"layers": LAYER, "format": "mx4:stochastic_casting=true"}, ValueError, "is stochastic"),
         ({"layers": "blocks"}, TypeError, "layers must be a module or a list"),
         ({"layers": [torch.ones(1)]}, TypeError, "as in layers=model.layers"),

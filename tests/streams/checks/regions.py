@@ -2,6 +2,9 @@
 
 import contextlib
 import functools
+import itertools
+import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -11,9 +14,9 @@ import torch.distributed._functional_collectives as functional
 import qcomm
 from devtools.stub_cuda import models
 from qcomm import _torch
-from qcomm.comm import scope
+from qcomm.comm import scope, topology
 from qcomm.comm.link import all_gather_single, reduce_scatter_single
-from tests.interception.jobs import everything, in_backward, in_layer
+from tests.interception.jobs import COPIES, everything, in_backward, in_layer
 from tests.streams.checks.capture import capture, foreign
 from tests.streams.checks.ordering import assert_clean
 from tests.streams.log import Kind
@@ -197,6 +200,94 @@ def check_a_graph_captures_flat_gradients_exactly():
     assert trace.of(Kind.NCCL)
     assert not trace.refused
     assert not trace.of(Kind.TRITON_KERNEL)
+
+
+@contextlib.contextmanager
+def changing_values():
+    """Yield a new group on two nodes. Kernels compute nothing here, so the host is told that all
+    bases agree, and that every slice has a change of 1,024 int32."""
+    tolist, step = torch.Tensor.tolist, itertools.count()
+
+    def made_up(tensor):
+        real, caller = tolist(tensor), sys._getframe(1).f_code.co_qualname
+        if caller == "Refresh._compare":
+            old = next(step)
+            return [[each] * len(real[0]) for each in (old, ~old, old + 1)]
+        if caller == "Refresh._send":
+            return [2 * 1024 + 1] * len(real)
+        if caller == "AllToAll._send":  # one slice to and from each peer, and no more rounds
+            return [[[1024 * (peer > 0), 0] for peer in range(RANKS)]] * 2
+        return [0] * len(real) if caller in ("WeightList.agree", "_Call._transfer") else real
+
+    nodes = [list(range(RANKS // 2)), list(range(RANKS // 2, RANKS))]
+    with (
+        mock.patch.object(torch.Tensor, "tolist", made_up),
+        mock.patch.object(topology, "ranks_by_node", return_value=nodes),
+    ):
+        yield dist.new_group(list(range(RANKS)))
+
+
+LOSSLESS = {  # each call takes a buffer with a row for each rank, and has the host's waits
+    "broadcast": (lambda x, **options: dist.broadcast(x, 0, **options), 2),
+    "broadcast to this rank": (lambda x, **options: dist.broadcast(x, 5, **options), 2),
+    "gather in place": (lambda x, **options: all_gather_single(x, x[0], **options), 2),
+    "gather": (lambda x, **options: all_gather_single(x, x[0] + 1, **options), 2),
+    "all_to_all": (lambda x, **options: dist.all_to_all_single(x, x + 1, **options), 1),
+}
+
+
+@cases(LOSSLESS)
+def check_lossless_copies_have_no_race_and_few_waits(case):
+    (call, waits), x = case, values(RANKS, SMALL)
+
+    @qcomm.compress(FORMAT, also=COPIES)
+    def step():
+        for async_op in (True, False):
+            work = call(x.add_(1), group=group, async_op=async_op)
+            reuse_memory([SMALL, RANKS * SMALL])
+            assert not async_op or work.wait()
+        x.add_(1)
+
+    with changing_values() as group:
+        held = torch.cuda.memory_allocated()
+        step()
+        with watch() as trace:
+            step()
+    assert not trace.races, trace.races[:5]
+    assert not trace.dangling, trace.dangling[:5]
+    assert trace.host_syncs == 2 * waits
+    assert torch.cuda.memory_allocated() <= held  # the sender's copy is on the host
+
+
+@cases({"source": 0, "receiver": 5})
+def check_weight_sync_has_no_race_and_bounded_memory(src):
+    """The model is 4 rounds of 64 MiB, in two tensors that are packed and one that is not."""
+    tensors = [values(2**12, 2**13).t(), values(SMALL), values(2**25 - SMALL)]
+    with changing_values() as group:
+        sync, held = qcomm.WeightSync(group), torch.cuda.memory_allocated()
+        sync.broadcast(tensors, src)
+        torch.cuda.reset_peak_memory_stats()
+        with watch(torch_too=False) as trace:
+            sync.broadcast(tensors, src)
+    assert not trace.races, trace.races[:5]
+    assert not trace.dangling, trace.dangling[:5]
+    assert trace.host_syncs == 4 + 4  # two to compare the lists, the checksums, and the result
+    assert torch.cuda.memory_allocated() <= held
+    assert torch.cuda.max_memory_allocated() - held < 2 * 2**26
+
+
+def check_a_graph_captures_a_plain_broadcast():
+    x, region = values(SMALL), qcomm.compress(FORMAT, also=COPIES)
+    dist.broadcast(x, 0)
+    with (
+        pytest.warns(RuntimeWarning, match="cannot capture messages of varying length"),
+        region,
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+        watch(expect_triton=False) as trace,
+    ):
+        dist.broadcast(x, 0)
+    assert [each.name for each in trace.launches] == ["ncclBcast"]
+    assert not trace.refused
 
 
 def check_a_profile_counts_without_stalling_the_host():
