@@ -3,7 +3,7 @@
 torchrun --nproc-per-node 2 examples/weight_sync.py
 
 Rank 0 trains in fp32 at a rate that is usual in reinforcement learning. The other ranks hold the
-model in bf16, where such a step changes about one weight in a hundred.
+model in bf16, where such a step changes few of the weights.
 """
 
 import os

@@ -4,6 +4,7 @@ Users enter a new region in each step, so a sender's copy belongs to its tensor'
 process group, and is freed with either.
 """
 
+import threading
 import weakref
 from collections.abc import Sequence
 
@@ -28,6 +29,7 @@ _Views = dict[tuple[int, int], KeptCopy]  # by the first byte and the end of a v
 _kept: weakref.WeakKeyDictionary[
     dist.ProcessGroup, weakref.WeakKeyDictionary[torch.UntypedStorage, _Views]
 ] = weakref.WeakKeyDictionary()
+_lock = threading.RLock()
 
 
 def job(call: Call, outputs: Tensors, inputs: Tensors) -> Job:
@@ -123,20 +125,22 @@ def _apart(inputs: Tensors, outputs: Tensors) -> list[Tensor]:
 
 def _kept_copy(group: dist.ProcessGroup, tensor: Tensor) -> KeptCopy:
     """A new view's copy replaces those that it overlaps, so none outgrow their storage together."""
-    storages = _kept.setdefault(group, weakref.WeakKeyDictionary())
     storage, start = tensor.untyped_storage(), int(tensor.storage_offset()) * tensor.itemsize
     end = start + checks.span(tensor)
-    if (start, end) not in storages.get(storage, ()):
-        drop_resized()
-        views = storages.get(storage, {}).items()
-        others = {span: kept for span, kept in views if span[1] <= start or end <= span[0]}
-        storages[storage] = {**others, (start, end): KeptCopy()}
-    return storages[storage][start, end]
+    with _lock:
+        storages = _kept.setdefault(group, weakref.WeakKeyDictionary())
+        if (start, end) not in storages.get(storage, ()):
+            drop_resized()
+            views = storages.get(storage, {}).items()
+            others = {span: kept for span, kept in views if span[1] <= start or end <= span[0]}
+            storages[storage] = {**others, (start, end): KeptCopy()}
+        return storages[storage][start, end]
 
 
 def drop_resized() -> None:
     """Drop the copies of storages that have shrunk, as FSDP's do when it frees them."""
-    for storages in list(_kept.values()):
-        for storage, views in list(storages.items()):
-            if storage.nbytes() < max(end for _, end in views):
-                storages.pop(storage, None)
+    with _lock:
+        for storages in _kept.values():
+            for storage, views in list(storages.items()):
+                if storage.nbytes() < max(end for _, end in views):
+                    del storages[storage]

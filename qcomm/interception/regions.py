@@ -54,7 +54,8 @@ class Region(contextlib.ContextDecorator):
             others.remove(rule)
         scope.replace(inner._replace(rules=tuple(others)))
         patches.release(rule.patches)
-        lossless_jobs.drop_resized()
+        if not set(rule.collectives).isdisjoint(rules.COPIES):
+            lossless_jobs.drop_resized()
         if rule.fmt is not None and rule.should_warn and not (failure or rule in others):
             rule.should_warn = False
             warnings.warn(_why_nothing(rule, rule.fmt), RuntimeWarning, stacklevel=2)

@@ -86,30 +86,20 @@ def packed_indices(rank, world):
     return theirs
 
 
+NO_COPIES = [sent_mask, averaged_model, weights_averaged_in_backward, counts]
+LOSSLESS = [parallel_loss, checkpointed_parallel_loss]  # `distribute_tensor` scatters
+LOSSLESS += [weights_gathered_in_place, fsdp1_state, fsdp2_state, packed_indices]
+
+
 def _beside_plain_torch(rank, world, job):
     plain = job(rank, world)
     region = qcomm.compress("rot2", dist.group.WORLD, layers=LAYER, also=(*COPIES, "send"))
-    copies = job in (weights_gathered_in_place, fsdp1_state, fsdp2_state, packed_indices)
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*compressed nothing")
-        with region if copies else compressing_nothing(region):
+        with compressing_nothing(region) if job in NO_COPIES else region:
             assert_identical([job(rank, world), plain])
 
 
-@pytest.mark.parametrize(
-    "job",
-    [
-        parallel_loss,
-        checkpointed_parallel_loss,
-        sent_mask,
-        weights_gathered_in_place,
-        fsdp1_state,
-        fsdp2_state,
-        averaged_model,
-        weights_averaged_in_backward,
-        counts,
-        packed_indices,
-    ],
-)
+@pytest.mark.parametrize("job", NO_COPIES + LOSSLESS)
 def test_it_arrives_as_with_plain_torch(ranks, job):
     ranks("ab").run(_beside_plain_torch, job)

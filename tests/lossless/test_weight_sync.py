@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from unittest import mock
@@ -22,6 +23,7 @@ from tests.integrations.models import fsdp_mesh
 from tests.interception import wire
 from tests.lossless.samples import random_bits
 from tests.lossless.weights import around_adamw, assert_same_bits, bits, small_slices, trained
+from tests.programs import torchrun
 from tests.ranks import DEAD, Ranks
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.complex64]
@@ -316,3 +318,9 @@ def test_when_a_rank_dies_the_others_learn_which_tensors_are_whole(victim):
     seconds, damaged = zip(*results, strict=True)
     assert max(seconds) < 30  # the group's timeout is 120
     assert any(damaged)
+
+
+def test_the_example_sends_40_times_fewer_bytes():
+    output, _ = torchrun("examples/weight_sync.py", ranks=2, forked=True)
+    first, *_, last = map(float, re.findall(r"(\S+) times fewer", output))
+    assert first < 2 < 40 < last
