@@ -110,7 +110,7 @@ def step(run, rank):
         (y := run(x)).square().sum().backward()
         results = y.detach() + 0, x.grad + 0
     rows = [row for row in traffic.to_dict()["rows"] if row["collective"] != "set-up"]
-    exact = [row for row in rows if row["status"] != "compressed" and row["bytes"] > N]
+    exact = [row for row in rows if row["note"] != "by a region, as rot8" and row["bytes"] > N]
     return *results, sum(row["calls"] for row in exact)
 
 
@@ -298,7 +298,7 @@ def _weights_and_repeats_when_compiled(rank, world, how, backend, is_named):
         run = torch.compile(layer, backend=backend, fullgraph=True) if how else layer
     region = qcomm.compress("rot4", layers=[layer] * is_named, also=MOVES)
     is_rounded = is_named and (how, backend) != ("whole", "aot_eager")
-    with region if is_rounded else compressing_nothing(region):
+    with region:  # the weights travel losslessly
         weight, total, statistic, loss = run(x)
         loss.backward()
     assert_identical([weight + 0, normal((256, 128), 0).bfloat16()])

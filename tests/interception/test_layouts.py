@@ -67,7 +67,8 @@ def _run(rank, world, case):
     step, _, layers = LAYOUTS[case.layout](SIZE, **{"compiled": True} if case.compiled else {})
     _flat(step)  # DDP makes its buckets anew, and pipelines swap shapes
     twin, profiled = _flat(step), _measured(step)
-    with qcomm.compress("int8", layers=layers, also=["all_gather"]):
+    also = [] if case.is_foreseen else ["all_gather"]
+    with qcomm.compress("int8", layers=layers, also=also):
         _flat(step)  # qcomm's groups connect
         compressed = _measured(step)
     assert torch.equal(profiled.result, twin), "the profile changed the run"
@@ -95,6 +96,23 @@ def test_layout(ranks, case):
     assert any(row["note"] == "by a region, as int8" for row in compressed.report["rows"])
     if case.is_foreseen:
         assert plain.foreseen == approx(max(compressed.counted.leaving.values()), rel=0.05)
+
+
+def _gathering_losslessly(rank, world, layout):
+    step, found = LAYOUTS[layout](SIZE)[0], []
+    for also in ([], ["all_gather"]):
+        with qcomm.compress("int8", also=also):
+            _flat(step)
+            found.append(_measured(step))
+    assert torch.equal(found[0].result, found[1].result)
+    return [sum(each.counted.leaving.values()) for each in found]
+
+
+@pytest.mark.parametrize("name", ["fsdp1", "fsdp2"])
+def test_sharded_weights_are_gathered_losslessly(ranks, name):
+    case = CASES[name]
+    plain, lossless = ranks(case.nodes).run(_gathering_losslessly, case.layout)[0]
+    assert plain - lossless > case.exact / 10  # fp32 loses about 5 of its 8 bits of exponent
 
 
 def _pipeline(rank, world, layout):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from qcomm.collectives.kept import KeptCopy
@@ -116,6 +117,11 @@ def _functional_and_compiled(rank, world):
     with lossless():
         dist.broadcast_object_list(objects := [bytes([rank]) * N], 1, device=device())
     assert objects == [b"\1" * N]
+    model = nn.Linear(1, N, bias=False, device=device())
+    model.weight.data = x.view(N, 1).clone()
+    with lossless():
+        DistributedDataParallel(model)  # which broadcasts from C++
+    assert_same_bits([model.weight.view(-1)], [parts[0]])
 
 
 def test_functional_compiled_and_coalesced_copies(ranks):

@@ -310,9 +310,9 @@ def _one_dies(rank, world, victim):
     return seconds, error.damaged
 
 
-@pytest.mark.parametrize("victim", [0, 3], ids=["the source", "a receiver"])
-def test_when_a_rank_dies_the_others_learn_which_tensors_are_whole(victim):
-    with contextlib.closing(Ranks("aabb")) as pool:
+@pytest.mark.parametrize(("layout", "victim"), [("aabb", 0), ("aabb", 3), ("abcd", 3)])
+def test_when_a_rank_dies_the_others_learn_which_tensors_are_whole(layout, victim):
+    with contextlib.closing(Ranks(layout)) as pool:
         results = pool.run(_one_dies, victim, may_die=True)
     assert results.pop(victim) == DEAD
     seconds, damaged = zip(*results, strict=True)
