@@ -20,6 +20,7 @@ PAGE = ROOT / "docs/api.md"
 # Every module that has an `__all__`. A name is shown under the first that lists it.
 MODULES = [
     "qcomm",
+    "qcomm.lossless",
     "qcomm.metrics",
     "qcomm.norm",
     "qcomm.integrations.transformers",
@@ -46,6 +47,7 @@ SECTIONS = [
     ("Weight sync", "weight-sync.md", ["distributed.weight_sync"]),
     ("Collectives", "collectives.md", ["distributed.api", "distributed"]),
     ("Formats", "formats.md", ["codec.functional", "formats.registry", "formats", "codec"]),
+    ("Lossless encoding", "lossless.md", ["lossless"]),
     ("Measuring the error", "measuring-error.md", ["metrics.measure", "metrics"]),
     ("Norms", "norms.md", ["norm"]),
     (

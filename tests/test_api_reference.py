@@ -27,7 +27,10 @@ from tests import api_reference
 from tests.integrations.models import fsdp_mesh
 from tests.programs import ROOT
 
-PUBLIC = {value.__name__: value for value in api_reference.public()}
+PUBLIC = {
+    "lossless." * (value.__module__ == "qcomm.lossless") + value.__name__: value
+    for value in api_reference.public()
+}
 DOCUMENTED = PUBLIC | {
     member.__qualname__: member
     for value in PUBLIC.values()
@@ -132,6 +135,8 @@ LOCAL = {
     "encoded_size": {"TypeError": (1.5, "mx4"), "ValueError": (-1, "mx4")},
     "encode": {"TypeError": (INTS, "mx4"), "ValueError": (ones(64), "mx4", BYTES)},
     "decode": {"TypeError": (ones(17), "mx4"), "ValueError": (BYTES, "mx4", 33)},
+    "lossless.encode": {"TypeError": ([1.0],), "ValueError": (ones(2), ones(3))},
+    "lossless.decode": {"TypeError": (ones(17),), "ValueError": (BYTES,)},
     "measure_error": {"TypeError": (INTS, "mx4")},
     "compare_formats": {"TypeError": (3,), "ValueError": ({"steps": INTS},)},
     "Monitor": {"TypeError": (3,), "ValueError": lambda: qcomm.Monitor(every=0)},

@@ -118,9 +118,7 @@ def estimates(device, args):
     """The step's time that a profile foresees for a region, beside the time that it then takes."""
     if device.type != "cpu":
         return
-    jobs = {
-        name: LAYOUTS[name] for name in ("DDP", "ZeRO", "FSDP1", "FSDP2", "HSDP", "Tensor parallel")
-    }
+    jobs = {name: LAYOUTS[name] for name in ("DDP", "ZeRO", "FSDP1", "HSDP", "Tensor parallel")}
     jobs |= {f"Transformer, batch {n}": functools.partial(_transformer, n) for n in (2, 8)}
     rows, steps, rounds = [], 2, 11
     for name, make in jobs.items():

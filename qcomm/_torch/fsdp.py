@@ -195,6 +195,11 @@ def reducing_method() -> tuple[type, str]:
     return FSDPParamGroup, "post_backward"
 
 
+def gathering_method() -> tuple[type, str]:
+    """The method of a group's record in which FSDP2 gathers its weights."""
+    return reducing_method()[0], "unshard"
+
+
 def flat_parameter_starts(parameter: Tensor | None, numel: int) -> list[int]:
     """Where FSDP1's parameters start in a flat parameter's gradient, whole or one shard's.
 

@@ -1,4 +1,4 @@
-"""Learn from DDP and FSDP2 which parameters lie where in the buffers that they sum.
+"""Learn from DDP and FSDP2 which parameters lie where in the buffers that they send.
 
 This wraps their methods instead of registering a communication hook, which DDP cannot remove.
 """
@@ -16,6 +16,7 @@ from qcomm import _torch
 from qcomm.comm import scope
 from qcomm.comm.scope import Scope
 from qcomm.integrations.fsdp_collectives import segments_of
+from qcomm.integrations.fsdp_weights import AllGather
 from qcomm.interception import patches, sources
 from qcomm.interception.gradient_sums import Gradients
 from qcomm.training.accumulation import Accumulation, Earlier
@@ -81,6 +82,7 @@ def needed_patches() -> list[patches.Patch]:
         (patches.wrap, _torch.ddp.BEFORE_FORWARD, _before_forward),
         (patches.wrap, _torch.ddp.WITHOUT_DATA, _without_data),
         (patches.wrap, _torch.fsdp.reducing_method(), _post_backward),
+        (patches.wrap, _torch.fsdp.gathering_method(), _unshard),
     ]
 
 
@@ -142,3 +144,14 @@ def _post_backward(method: Callable[..., Any], record: Any, *args: Any) -> None:
     segments = [_sharded[record][index] for index in _torch.fsdp.about_to_reduce(record)]
     with sources.entered(Gradients(segments, wrapper=FSDP2), now):
         return method(record, *args)
+
+
+def _unshard(method: Callable[..., Any], record: Any, *args: Any, **options: Any) -> None:
+    """Run FSDP2's gather of one parameter group, and tell profiles if the hook would shrink it."""
+    now = None if torch.compiler.is_compiling() else scope.current()
+    if now and now.watchers:
+        group = _torch.fsdp.ShardedGroup(record, None)
+        if group.needs_gather and not isinstance(group.collectives[1], AllGather):
+            with scope.entered(now._replace(gatherer=FSDP2)):
+                return method(record, *args, **options)
+    return method(record, *args, **options)

@@ -11,8 +11,8 @@ import math
 import sys
 import time
 import traceback
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,9 @@ _CPU_CALL_SECONDS, _GPU_CALL_SECONDS = 5e-4, 1e-4
 # The cost of balancing a hook's gradients, and of finding the blocks of a flat buffer that need
 # more bits, in round trips of the codec.
 _BALANCING_TRIPS, _FLAT_BUFFER_TRIPS = 1, 3
+# The change of a bf16 weight after an AdamW step at 3e-4, in bits and in round trips of the codec.
+# The further bits of a wider dtype travel whole.
+_CHANGE_BITS, _CHANGE_TRIPS = 3.5, 2
 _SAMPLE = 1 << 22  # the number of values on which the kernels are timed
 
 # To measure the link, each rank's message doubles in size until an exchange takes long enough.
@@ -44,7 +47,7 @@ _PROBE_SECONDS = 0.25  # a shorter exchange would measure latency and bursts
 _PROBE_REPEATS = 3  # at the final size
 
 _HOOK_FORMAT = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # the default, after warm-up
-_REGION_FORMAT, _BF16 = get_format("rot8"), get_format("bf16")
+_REGION_FORMAT = get_format("rot8")
 # The first of these modules that is on the stack names the trainer.
 _TRAINER_MODULES = ("transformers.trainer", "lightning.pytorch", "pytorch_lightning", "accelerate")
 _TRAINER_LINES = {
@@ -61,8 +64,8 @@ class Estimate:
     Attributes:
         gbits: the speed of each node's link, in Gbit/s.
         bytes_before, bytes_after: the most bytes that leave any node, as profiled and compressed.
-        bytes_in_bf16: `bytes_after` if the gradients went as plain bf16, in the fewest bytes that
-            any algorithm could send. It is 0 in an estimate that an earlier release pickled.
+        bytes_in_bf16: `bytes_after` if the compressed calls went as plain bf16, in the fewest bytes
+            that any algorithm could send. It is 0 in an estimate that an earlier release pickled.
         seconds_before, seconds_after: the time of the profiled steps on that link.
         speedup: `seconds_before / seconds_after`.
         pays: whether `speedup` is at least 1.05.
@@ -109,13 +112,14 @@ def estimate(
 ) -> Estimate:
     """Estimate the gain from `fmt`. If that is None, hooks use their default and regions rot8."""
     on_cpu, rate = device.type == "cpu", gbits * 1e9 / 8 * EFFICIENCY
+    after = {row: each for node in nodes for row, each in _compressed(node, fmt, device)}
 
     def link_seconds(row: Row) -> float:
         on_gloo = on_cpu and row.status != COMPRESSED
         return row.link_bytes / rate * (_SLOW_ON_GLOO.get(row.collective, 1) if on_gloo else 1)
 
     def compressed_link_seconds(row: Row) -> float:
-        return _link_bytes(row, fmt) / rate if _format(row, fmt) else link_seconds(row)
+        return after[row].nbytes / rate if row in after else link_seconds(row)
 
     def most(measure: Callable[[Row], float]) -> float:
         return max(sum(map(measure, node.rows)) for node in nodes)
@@ -128,22 +132,21 @@ def estimate(
     elif not on_cpu:
         caveat = "what a GPU already hides behind its work is counted as waiting"
     saved = waited * (1 - most(compressed_link_seconds) / before) if before else 0
-    shortened = seconds - saved + most(lambda row: _kernel_seconds(row, fmt, device))
+    shortened = seconds - saved + most(lambda row: after[row].seconds if row in after else 0)
 
-    def leaving(row: Row, instead: Format | None = None) -> float:
-        return _link_bytes(row, fmt, instead) if _format(row, fmt) else row.bytes_between_nodes
+    def in_bf16(row: Row) -> float:
+        return 2 * row.link_values if row in after else row.bytes_between_nodes
 
-    rows = [row for node in nodes for row in node.rows if _format(row, fmt)]
     return Estimate(
         gbits=gbits,
         bytes_before=round(most(lambda row: row.bytes_between_nodes)),
-        bytes_after=round(most(leaving)),
-        bytes_in_bf16=round(most(lambda row: leaving(row, _BF16))),
+        bytes_after=round(most(lambda r: after[r].nbytes if r in after else r.bytes_between_nodes)),
+        bytes_in_bf16=round(most(in_bf16)),
         seconds_before=seconds,
         seconds_after=shortened,
         speedup=seconds / shortened,
         pays=seconds / shortened >= _WORTHWHILE,
-        lines=tuple(_lines(rows, fmt, trainer)),
+        lines=tuple(_lines(list(after), fmt, trainer)),
         caveat=caveat,
     )
 
@@ -154,33 +157,41 @@ def reached_gbits(nodes: Sequence[Node]) -> float:
     return most * 8 / 1e9 / nodes[0].seconds
 
 
-def _format(row: Row, fmt: Format | None) -> Format | None:
-    """The format that the row would take, or None if no fewer bytes would leave its node."""
-    # A profile that release 1a8ee1b pickled also marks gathers and sends as COULD.
-    if row.status != COULD or row.collective not in rules.SUMS:
-        return None
-    if not row.link_bytes + row.link_values:
-        return None
-    if fmt is None:
-        return _HOOK_FORMAT if row.detail else _REGION_FORMAT
-    return fmt if fmt.bits_per_value < 8 * getattr(torch, row.dtype).itemsize else None
+class _Compressed(NamedTuple):
+    nbytes: float  # on the link
+    seconds: float  # that compression adds
 
 
-def _link_bytes(row: Row, fmt: Format | None, instead: Format | None = None) -> float:
-    """The row's bytes on the link after compression, in the format `instead` if one is given."""
-    chosen = _format(row, fmt)
-    return row.link_values * (instead or chosen).bits_per_value / 8 if chosen else row.link_bytes
-
-
-def _kernel_seconds(row: Row, fmt: Format | None, device: torch.device) -> float:
-    """The time that compression adds. An all-reduce codes a rank's own share a second time."""
-    chosen = _format(row, fmt)
-    if chosen is None:
-        return 0
-    trips = 1.5 if row.collective == "all_reduce" else 1
-    trips += _BALANCING_TRIPS if row.detail else _FLAT_BUFFER_TRIPS
+def _compressed(
+    node: Node, fmt: Format | None, device: torch.device
+) -> Iterator[tuple[Row, _Compressed]]:
+    """Yield each row of which fewer bytes would leave the node, with what it would then take."""
     per_call = _CPU_CALL_SECONDS if device.type == "cpu" else _GPU_CALL_SECONDS
-    return trips * row.values * _round_trip(chosen, device) + row.calls * per_call
+    rows = [row for row in node.rows if row.status == COULD and row.link_bytes + row.link_values]
+
+    def of_fsdp2(collective: str) -> list[Row]:
+        return [r for r in rows if (r.collective, r.detail) == (collective, buckets.FSDP2)]
+
+    # A profile that release 1a8ee1b pickled marks all gathers and sends as COULD too.
+    for row in (row for row in rows if row.collective in rules.SUMS):
+        chosen = fmt or (_HOOK_FORMAT if row.detail else _REGION_FORMAT)
+        if fmt is None or fmt.bits_per_value < _bits(row):
+            trips = 1.5 if row.collective == "all_reduce" else 1  # its own share is coded twice
+            trips += _BALANCING_TRIPS if row.detail else _FLAT_BUFFER_TRIPS
+            seconds = trips * row.values * _round_trip(chosen, device) + row.calls * per_call
+            yield row, _Compressed(row.link_values * chosen.bits_per_value / 8, seconds)
+
+    # A weight changes at most once for each sum of its gradient, however often it is gathered.
+    gathers, sums = of_fsdp2("all_gather"), of_fsdp2("reduce_scatter")
+    gathered, summed = (sum(row.link_values for row in some) for some in (gathers, sums))
+    for row in gathers if gathered else ():
+        changed, bits = min(summed / gathered, 1), _CHANGE_BITS + max(_bits(row) - 16, 0)
+        seconds = _CHANGE_TRIPS * changed * row.values * _round_trip(_HOOK_FORMAT, device)
+        yield row, _Compressed(changed * row.link_values * bits / 8, seconds + row.calls * per_call)
+
+
+def _bits(row: Row) -> int:
+    return 8 * getattr(torch, row.dtype).itemsize
 
 
 @functools.cache

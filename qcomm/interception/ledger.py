@@ -12,12 +12,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm import _torch
-from qcomm.comm import private_groups, traffic
+from qcomm.comm import private_groups, scope, traffic
 from qcomm.comm.scope import JobLabel
 from qcomm.interception.calls import Call, Tensors
 from qcomm.interception.rules import Decision
 
-# The status of a call. COULD is for exact gradients that a hook or a region could compress.
+# The status of a call. COULD is for gradients, and FSDP2's weights, that qcomm could compress.
 COMPRESSED, COULD, EXACT = "compressed", "could", "exact"
 
 
@@ -72,6 +72,8 @@ class Ledger:
         dtype, status, detail = whole[0].dtype, EXACT, decision.reason
         if decision.gradients:
             status, detail = COULD, decision.gradients.wrapper
+        elif call.collective == "all_gather" and (now := scope.current()) and now.gatherer:
+            status, detail = COULD, now.gatherer
         collective = "send" if call.collective == "recv" else call.collective
         info = self._note_call(call.group, whole[0].device)
         key = Key(collective, info, dtype, status, str(detail))

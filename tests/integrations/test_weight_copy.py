@@ -306,7 +306,7 @@ class Lora(nn.Module):
 
 
 def _bytes_of_a_step(rank, world, lora, width=1024):
-    """Return the last step's bytes from this node: on the wire, counted, and plain bf16's least."""
+    """Return the last step's bytes from a node: on the wire, counted, in bf16, and foreseen."""
     torch.manual_seed(0)
     layers = [nn.Linear(width, width, bias=False) for _ in range(2)]
     for layer in layers:
@@ -314,10 +314,13 @@ def _bytes_of_a_step(rank, world, lora, width=1024):
     model = nn.Sequential(*(map(Lora, layers) if lora else layers)).to(device())
     for module in (*model, model):
         fully_shard(module, mesh=fsdp_mesh(world), mp_policy=BF16)
-    state, optimizer = (
-        qcomm.compress_fsdp(model, "rot6"),
-        torch.optim.AdamW(model.parameters(), 3e-4),
-    )
+    with qcomm.profile(show=False, gbits=1) as traffic:
+        model(normal((1, width), 0)).sum().backward()
+    estimate = traffic.estimate("rot6", 1)
+    assert estimate.lines == ('qcomm.compress_fsdp(model, "rot6")',)
+
+    state = qcomm.compress_fsdp(model, "rot6")
+    optimizer = torch.optim.AdamW(model.parameters(), 3e-4)
     for step in range(2 if lora else 10):
         before = torch.tensor([state.bytes_sent, state.bytes_saved])
         with wire.counting() as counted:
@@ -328,24 +331,27 @@ def _bytes_of_a_step(rank, world, lora, width=1024):
     counts = torch.tensor([state.bytes_sent, state.bytes_saved]) - before
     torch.distributed.all_reduce(counts)
     sent, saved = (counts / 2).tolist()
-    return max(counted.leaving.values()), sent, sent + saved
+    return max(counted.leaving.values()), sent, sent + saved, estimate
 
 
 @pytest.mark.on_cpu
 @wire.needs_counters
 @pytest.mark.parametrize("layout", ["ab", "aabb"])
 def test_a_whole_step_on_the_wire(ranks, layout):
-    on_wire, counted, plain = ranks(layout).run(_bytes_of_a_step, False)[0]
+    on_wire, counted, plain, estimate = ranks(layout).run(_bytes_of_a_step, False)[0]
     assert plain == 3 * 2 * 2**20  # two gathers and a sum, each of half of the model in bf16
     assert plain / on_wire >= 4.5
     assert counted == pytest.approx(on_wire, rel=0.02)
+    assert estimate.bytes_in_bf16 == plain
+    assert estimate.bytes_after == pytest.approx(on_wire, rel=0.05)
 
 
 @pytest.mark.on_cpu
 @wire.needs_counters
 def test_frozen_weights_cross_once(ranks):
-    on_wire, counted, plain = ranks("ab").run(_bytes_of_a_step, True)[0]
+    on_wire, counted, plain, estimate = ranks("ab").run(_bytes_of_a_step, True)[0]
     assert plain / on_wire > 100
+    assert estimate.bytes_in_bf16 / estimate.bytes_after > 100
     assert counted < on_wire < counted + 4096  # gloo's own headers
 
 

@@ -30,6 +30,7 @@ class Case(NamedTuple):
     exact: int = 0  # bytes between the nodes that must stay so
     compiled: bool = False
     is_foreseen: bool = True  # or else the region rounds activations too
+    unsent: float = 0  # bytes of weights that the hook saves a node, and a region does not
 
 
 # ZeRO broadcasts each weight once. FSDP gathers them twice, round a ring that crosses twice.
@@ -37,7 +38,9 @@ CASES = {
     "ddp": Case("DDP", [DDP], "aabb"),
     "zero": Case("ZeRO", [DDP], exact=MODEL),
     "fsdp1": Case("FSDP1", [REGION], exact=4 * MODEL // 2),
-    "fsdp2": Case("FSDP2", [FSDP2], "aabb", exact=4 * MODEL * 3 // 4),
+    "fsdp2": Case(
+        "FSDP2", [FSDP2], "aabb", exact=4 * MODEL * 3 // 4, unsent=MODEL * (3 / 2 - 19.5 / 32 / 2)
+    ),
     "hsdp": Case("HSDP", [FSDP2], "aabb"),
     "tensor": Case("Tensor parallel", [REGION], is_foreseen=False),
     "tensor-compiled": Case("Tensor parallel", [REGION], compiled=True, is_foreseen=False),
@@ -95,7 +98,8 @@ def test_layout(ranks, case):
     assert case.compiled or plain.report["estimates"][0]["lines"] == case.lines
     assert any(row["note"] == "by a region, as int8" for row in compressed.report["rows"])
     if case.is_foreseen:
-        assert plain.foreseen == approx(max(compressed.counted.leaving.values()), rel=0.05)
+        most = max(compressed.counted.leaving.values())
+        assert plain.foreseen == approx(most - case.unsent, rel=0.05)
 
 
 def _gathering_losslessly(rank, world, layout):

@@ -257,6 +257,19 @@ def test_about_to_reduce(ranks):
 test_reducing_method = test_about_to_reduce
 
 
+def _gathering(rank, world):
+    (model, _), place = sharded(2), _torch.fsdp.gathering_method()
+    with mock.patch.object(*place):
+        model.unshard()
+    before = hasattr(model.weight, "to_local")
+    model.unshard()
+    return before, hasattr(model.weight, "to_local")
+
+
+def test_gathering_method(ranks):
+    assert ranks(2).run(_gathering) == [(True, False)] * 2
+
+
 def _starts(rank, world):
     warnings.simplefilter("ignore", FutureWarning)
     model = FullyShardedDataParallel(nn.Linear(3, 5), device_id=torch.device("cpu"))

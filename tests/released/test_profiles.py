@@ -46,14 +46,16 @@ def test_a_profile_without_a_links_speed_takes_the_speed_that_it_reached(saved):
     assert "The link is taken to be" in str(traffic)
 
 
-def test_an_estimate_from_an_old_profile_leaves_the_weights_exact(saved):
-    """The release marked FSDP2's all-gathers as compressible."""
+def test_an_estimate_from_an_old_profile_counts_the_weights_as_changes(saved):
+    """The release marked FSDP2's all-gathers as compressible, by rounding them."""
     traffic, fields, _ = saved["profiles"]["fsdp"]
     (gathers,) = (row for row in fields["rows"] if row["collective"] == "all_gather")
     assert gathers["status"] == "could"
     estimate = traffic.estimate("bf16", gbits=1)
     # Gloo's reduce-scatter sends all of the gradients. qcomm's sends half, in half of the bits.
-    assert estimate.bytes_before - estimate.bytes_after == GRADIENT_BYTES * 3 // 4
+    # Each node sends half of the weights, of whose 32 bits a change takes 19.5.
+    saved_bytes = GRADIENT_BYTES * (3 / 4 + (1 - 19.5 / 32) / 2)
+    assert estimate.bytes_before - estimate.bytes_after == saved_bytes
 
 
 def test_an_estimate_keeps_its_fields_and_its_text(saved):

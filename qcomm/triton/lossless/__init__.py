@@ -5,6 +5,7 @@ one element for each thread, so a group's own values, such as its entry, repeat 
 is one warp: one group on NVIDIA's GPUs, two on 64-wide AMD warps, and many in the interpreter.
 """
 
-from qcomm.triton.lossless.launch import checksum, decode, measure, write
-
-__all__ = ["checksum", "decode", "measure", "write"]
+from qcomm.triton.lossless.launch import checksum as checksum
+from qcomm.triton.lossless.launch import decode as decode
+from qcomm.triton.lossless.launch import measure as measure
+from qcomm.triton.lossless.launch import write as write
