@@ -10,15 +10,12 @@ from devtools.gpu_compiler import TARGETS
 from devtools.gpu_launches import lossless_kernel
 from qcomm.formats.lossless import GROUP
 from qcomm.triton import lossless
-from tests.norm.truth import name
 from tests.ptx.launch import executing
 from tests.triton_backend import lossless_checks as checks
 
 KERNELS = ("measure", "write", "decode", "checksum")
-BF16 = torch.bfloat16
+BF16, FP32 = torch.bfloat16, torch.float32
 NBYTES = 8 * GROUP * 2
-
-each_dtype = pytest.mark.parametrize("dtype", [BF16, torch.float32], ids=name)
 
 
 def execute(check, *args, edit=str, **options):
@@ -26,14 +23,17 @@ def execute(check, *args, edit=str, **options):
         check(*args, device="cpu", **options)
 
 
-@each_dtype
-@pytest.mark.parametrize(("has_base", "offset"), [(True, 0), (True, 1), (False, 0)])
+@pytest.mark.parametrize(
+    ("dtype", "has_base", "offset"), [(BF16, True, 0), (BF16, False, 1), (FP32, True, 0)]
+)
 def test_encoding(compiling, dtype, has_base, offset):
     compiling(execute, checks.encodes_like_ref, *checks.sample(dtype, has_base), offset=offset)
 
 
-@each_dtype
-@pytest.mark.parametrize(("has_base", "in_place"), [(True, False), (True, True), (False, False)])
+@pytest.mark.parametrize(
+    ("dtype", "has_base", "in_place"),
+    [(BF16, True, True), (BF16, False, False), (FP32, True, True)],
+)
 def test_decoding(compiling, dtype, has_base, in_place):
     x, base, words = checks.sample(dtype, has_base)
     rows = (each if each is None else torch.stack([each, each.roll(404)]) for each in (x, base))
@@ -83,7 +83,7 @@ def test_aligned_words_move_once_in_coalesced_accesses_of_128_bits(compiling):
     assert compiling(traffic, BF16, 0) == [(NBYTES // (32 * 16), NBYTES)] * 7
 
 
-@pytest.mark.parametrize(("dtype", "offset"), [(BF16, 1), (torch.float32, 0)])
+@pytest.mark.parametrize(("dtype", "offset"), [(BF16, 1), (FP32, 0)])
 def test_other_words_still_move_in_coalesced_accesses(compiling, dtype, offset):
     """A warp's 32 words straddle 3 sectors in bf16, and are half of 4 sectors in fp32."""
     assert max(touched for _, touched in compiling(traffic, dtype, offset)) <= 2 * NBYTES

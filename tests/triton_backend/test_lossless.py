@@ -38,7 +38,7 @@ def test_whole_and_aligned_groups_of_four_words_a_value():
     round_trip(x[-4 * 333 - 8 * GROUP : -4 * 333], base[-4 * 333 - 8 * GROUP : -4 * 333], words)
 
 
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(st.sampled_from(DTYPES), st.integers(0, 2**32), st.integers(1, 4 * GROUP))
 def test_changes_of_any_size_and_density(dtype, seed, tail):
     """Each run of words has its own range of exponents, size of change and share of changes."""

@@ -82,8 +82,10 @@ def _each_word(
     start: tl.tensor, group: Group, PLACES: tl.constexpr
 ) -> "tuple[tl.tensor, tl.tensor]":
     """Return flat addresses and their mask. Given two axes, Triton 3.6 coalesces the wrong one."""
-    index = _indices(start, 32)
-    at, is_real = (start + group.place)[:, None] + index * PLACES, index < group.numel[:, None]
+    # Added apart, the threads' offsets compile into constants, which take no registers.
+    own = start + group.place + thread_in_group(start) * (32 * PLACES)
+    at = own[:, None] + tl.arange(0, 32)[None, :] * PLACES
+    is_real = _indices(start, 32) < group.numel[:, None]
     return tl.reshape(at, (at.numel,)), tl.reshape(is_real, (at.numel,))
 
 
