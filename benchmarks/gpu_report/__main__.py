@@ -113,7 +113,14 @@ def memcheck(device):
 
 def suites(device):
     sample = ["--one-in=10"] * (device == "cpu")
-    kernels = ["tests/codecs", "tests/norm", "-k", "cpu" if device == "cpu" else "triton"]
+    lossless = ["tests/triton_backend/test_lossless.py", "tests/lossless/test_payloads.py"]
+    kernels = [
+        "tests/codecs",
+        *lossless,
+        "tests/norm",
+        "-k",
+        "cpu" if device == "cpu" else "triton",
+    ]
     folders = ("collectives", "integrations", "interception", "metrics")
     ranks = [*(f"tests/{folder}" for folder in folders), "-m", "on_device"]
     return [

@@ -18,21 +18,25 @@ from benchmarks.network.parts import show
 from benchmarks.network.traffic import Meter, interface_counter
 from benchmarks.timing import verdict
 from qcomm.cli.language_model import python_manual
+from qcomm.comm.topology import node_name
 
 WIDTH, LAYERS, LORA_RANK = 1024, 4, 8
 STEPS, MEASURED = 24, 5  # the last steps are measured, after the default format's warm-up
 
 
-def _measured(step, counter, before=lambda: None, steps=STEPS):
-    """The median seconds of a late step, and its bytes from the busiest node."""
+def _measured(step, counter, state=None, before=lambda: None, steps=STEPS):
+    """The medians of a late step: seconds, the busiest node's bytes, and bf16's fewest from it."""
     taken = []
     for _ in range(steps):
         before()
-        with (meter := Meter(counter)).counting():
+        with (meter := Meter(counter, state)).counting():
             start = time.perf_counter()
             step()
             seconds = time.perf_counter() - start
-        dist.all_reduce(most := torch.tensor([seconds, meter.interface]), dist.ReduceOp.MAX)
+        everyones = [None] * dist.get_world_size()
+        dist.all_gather_object(everyones, (node_name(), meter.sent + meter.saved))
+        best = sum(nbytes for node, nbytes in everyones if node == node_name())
+        dist.all_reduce(most := torch.tensor([seconds, meter.interface, best]), dist.ReduceOp.MAX)
         taken.append(most.tolist())
     return list(map(statistics.median, zip(*taken[-MEASURED:], strict=True)))
 
@@ -74,7 +78,7 @@ def sharded_steps(device, args):
         _shard(model, list(model))
         qcomm.compress_fsdp(model, format)
         step = _stepper(torch.optim.AdamW(model.parameters(), lr), loss)
-        _, nbytes = _measured(step, counter, steps=10 + MEASURED // 2)
+        _, nbytes, _ = _measured(step, counter, steps=10 + MEASURED // 2)
         sizes = f"{best / 1e6:.1f}", f"{nbytes / 1e6:.2f}", f"{best / nbytes:.2f}"
         rows.append([format, lr, *sizes, verdict(best / nbytes >= 4.5)])
     header = ["Gradients", "AdamW at", "bf16 at best", "qcomm", "Times fewer", "4.5 times"]
@@ -102,12 +106,12 @@ def _fine_tune(workload, counter, compressed, lora):
         for block in blocks:
             block.attn.c_attn = _Lora(block.attn.c_attn)
     _shard(model, blocks)
-    if compressed:
-        qcomm.compress_fsdp(model)
+    state = qcomm.compress_fsdp(model) if compressed else None
     lr = 3e-4 if lora else workload.learning_rate
     optimizer = torch.optim.AdamW(model.parameters(), lr, fused=True)
     generator = torch.Generator().manual_seed(dist.get_rank())
-    figures = _measured(_stepper(optimizer, lambda: model(workload.batch(generator))), counter)
+    step = _stepper(optimizer, lambda: model(workload.batch(generator)))
+    figures = _measured(step, counter, state)
     return *figures, f"{validation_loss(workload, model):.4f}"
 
 
@@ -130,7 +134,7 @@ def _sync(workload, counter, compressed):
             work.wait()
 
     send = (lambda: sync.broadcast(weights, 0)) if compressed else plainly
-    return *_measured(send, counter, train, steps=10 + MEASURED // 2), ""
+    return *_measured(send, counter, sync, train, steps=10 + MEASURED // 2), ""
 
 
 def pretrained_weights(device, args):
@@ -146,17 +150,10 @@ def pretrained_weights(device, args):
         "Weight sync": lambda compressed: _sync(workload, counter, compressed),
     }
     for name, job in jobs.items():
-        seconds, nbytes, losses = zip(job(False), job(True), strict=True)
-        sizes = [*(f"{each / 1e6:.2f}" for each in nbytes), f"{nbytes[0] / nbytes[1]:.1f}"]
-        rows.append([name, *sizes, *(f"{each:.3f}" for each in seconds), *losses])
-    header = [
-        "",
-        "MB: bf16",
-        "qcomm",
-        "Times fewer",
-        "Seconds: bf16",
-        "qcomm",
-        "Loss: bf16",
-        "qcomm",
-    ]
+        seconds, nbytes, (_, best), losses = zip(job(False), job(True), strict=True)
+        sizes = [f"{each / 1e6:.2f}" for each in (nbytes[0], best, nbytes[1])]
+        times = (f"{each:.3f}" for each in seconds)
+        rows.append([name, *sizes, f"{best / nbytes[1]:.1f}", *times, *losses])
+    header = ["", "MB: gloo in bf16", "bf16 at best", "qcomm", "Times fewer"]
+    header += ["Seconds: bf16", "qcomm", "Loss: bf16", "qcomm"]
     show("DistilGPT2: medians of a late step", header, rows)
