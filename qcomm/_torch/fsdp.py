@@ -112,6 +112,11 @@ class ShardedGroup:
             root.qcomm_pass, root._root_pre_forward = object(), begin
         return None if root is None else root.qcomm_pass
 
+    def wait_for_optimizer(self) -> None:
+        """In a pass, make this stream wait for what the gathers do, `set_post_optim_event` too."""
+        context = self._record.comm_ctx
+        context.device_handle.current_stream().wait_stream(context.all_gather_copy_in_stream)
+
     def dividing(self) -> tuple[Any, Any, float]:
         """The ops of the reduce-scatter and the all-reduce, and the divisor that follows them."""
         from torch.distributed.fsdp._fully_shard._fsdp_collectives import (

@@ -241,10 +241,9 @@ class _Survey:
 
     def _run(self, first: AllGather, now: object) -> None:
         """Survey each module that may yet be gathered, if all of its ranks are in this gather."""
-        here, by_route = (
-            topology.ranks_of(first.sharded.shard_group),
-            dict[Route, list[AllGather]](),
-        )
+        first.sharded.wait_for_optimizer()
+        here = topology.ranks_of(first.sharded.shard_group)
+        by_route: dict[Route, list[AllGather]] = {}
         for each in self._gathers:
             if (
                 each.survey

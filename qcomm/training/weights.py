@@ -52,15 +52,12 @@ class WeightCopy:
         # torch rounds pinned memory up to a power of two, so all windows but the last are full.
         unit, length = GROUP * self._words.per_value, (like.nbytes + 1) // 2
         width = max(slicing.WINDOW // (route.size * route.spread * unit), 1) * unit
-        spans = [slice(start, min(start + width, length)) for start in range(0, length, width)]
+        self._windows = []
         with torch.inference_mode(False):
-            self._windows = [
-                _Window(
-                    span,
-                    like.new_empty(self._words.groups(slicing.length(span)), dtype=torch.int32),
-                )
-                for span in spans
-            ]
+            for start in range(0, length, width):
+                span = slice(start, min(start + width, length))
+                entries = self._words.groups(slicing.length(span))
+                self._windows.append(_Window(span, like.new_empty(entries, dtype=torch.int32)))
 
     def fits(self, shard: Tensor) -> bool:
         return (shard.dtype, len(shard)) == self._kind

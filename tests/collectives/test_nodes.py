@@ -29,7 +29,7 @@ from tests.collectives.truth import (
     rounded,
     total,
 )
-from tests.integrations.models import Table, arriving, compress, wrap
+from tests.integrations.models import Table, compress, gradients_of, wrap
 from tests.ranks import device
 
 AVG = dist.ReduceOp.AVG
@@ -161,9 +161,12 @@ def _uneven(rank, world, kind, format, options):
     model = wrap(Table({"a": (1536, 512)}, torch.bfloat16), kind)
     state = compress(model, format, **options)
     parts = data(world, 1536, 512, dtype=torch.bfloat16)
-    gradient = arriving(model, {"a": parts[rank]})["a"]
-    error = relative_error(gradient, sum(part.float() for part in parts) / world)
-    return error, state.bytes_sent, state.bytes_sent + state.bytes_saved
+    loss = model({"a": parts[rank]})  # which gathers FSDP2's weights
+    sent, saved = state.bytes_sent, state.bytes_saved
+    loss.backward()
+    sent, saved = state.bytes_sent - sent, state.bytes_saved - saved
+    error = relative_error(gradients_of(model)["a"], sum(part.float() for part in parts) / world)
+    return error, sent, sent + saved
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp"])

@@ -124,7 +124,7 @@ def _fsdp(world, format, hybrid=False):
     options = {dim: ("fake", FakeProcessGroup.Options()) for dim in range(len(shape))}
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=names, backend_override=options)
     model = fully_shard(Given(NUMEL), mesh=mesh, reshard_after_forward=False)
-    state = qcomm.compress_fsdp(model, format)
+    state = qcomm.compress_fsdp(model, format, weight_copy=None)  # fake peers send no messages
     return model(torch.ones(())).backward, state
 
 
@@ -139,7 +139,7 @@ def test_nodes_of_eight_never_save_less_than_the_formats_ratio(prepare, format, 
     world = 8 * count
     with cluster(world, 8) as watcher, watcher:
         call, state = prepare(world, format)
-        watcher.leaving = 0
+        watcher.leaving, before = 0, state and (state.bytes_sent, state.bytes_saved)
         call()
     passes = 2 if prepare in (_all_reduce, _ddp, _hsdp) else 1
     in_ring = count if prepare is _hsdp else world
@@ -149,7 +149,8 @@ def test_nodes_of_eight_never_save_less_than_the_formats_ratio(prepare, format, 
     assert ring / watcher.leaving >= 32 / qcomm.get_format(format).bits_per_value
     if state:
         in_bf16 = passes * 2 * NUMEL * (count - 1) / count / 8
-        assert (state.bytes_sent, state.bytes_saved) == (watcher.leaving, in_bf16 - watcher.leaving)
+        counted = state.bytes_sent - before[0], state.bytes_saved - before[1]
+        assert counted == (watcher.leaving, in_bf16 - watcher.leaving)
 
 
 @pytest.mark.parametrize("format", ["int8", "int4", "mx4", "mxfp8", "rot6"])

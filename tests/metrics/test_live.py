@@ -59,8 +59,10 @@ def _train(model, rank, steps):
 def _samples(rank, world, wrapper):
     samples = []
     model, state = _compressed(wrapper, "mx4", monitor=qcomm.Monitor(samples.append, every=2))
+    counts = []  # after forward, since a monitor leaves out the weights
+    model.register_forward_hook(lambda *_: counts.append((state.bytes_sent, state.bytes_saved)))
     list(_train(model, rank, 4))
-    return samples, state.bytes_sent // 4, state.bytes_saved // 4
+    return samples, state.bytes_sent - counts[-1][0], state.bytes_saved - counts[-1][1]
 
 
 @both

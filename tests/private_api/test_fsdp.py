@@ -183,6 +183,19 @@ def test_forward_pass(ranks):
 test_has_root_of = test_forward_pass
 
 
+def _waiting(rank, world):
+    model, group = sharded(2)
+    backward(model)
+    with mock.patch.object(torch.cpu.Stream, "wait_stream") as wait:
+        group.wait_for_optimizer()
+    return wait.call_count
+
+
+def test_wait_for_optimizer(ranks):
+    """tests/streams shows that it waits for the right stream."""
+    assert ranks(2).run(_waiting) == [1, 1]
+
+
 def _dividing(rank, world):
     model, group = sharded(2, 2)
     assert group.dividing() == (dist.ReduceOp.AVG, dist.ReduceOp.AVG, 1)

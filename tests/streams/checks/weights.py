@@ -76,6 +76,18 @@ def check_the_host_waits_once_in_a_pass_and_nothing_races(options):
 
 
 @changing_weights()
+def check_an_optimizer_on_its_own_stream_comes_first():
+    (model, _), stream = settled("auto"), torch.cuda.Stream()
+    with watch() as trace, torch.no_grad():
+        with torch.cuda.stream(stream):
+            for parameter in model.parameters():
+                parameter.mul_(2)
+        model.set_post_optim_event(stream.record_event())
+        model(values())
+    assert not trace.races, trace.races[:5]
+
+
+@changing_weights()
 def check_a_gather_does_not_wait_for_the_layer_before():
     model, _ = settled("auto")
     with watch() as trace:
