@@ -35,7 +35,7 @@ def as_words(x: Tensor) -> Tensor:
     words = torch.empty((x.nbytes + 1) // 2, dtype=torch.int16, device=x.device)
     if len(words):
         words[-1].zero_()
-        _copy_bits(from_words(words, x), x.resolve_conj().resolve_neg())
+        _copy_bits(_from_words(words, x), x.resolve_conj().resolve_neg())
     return words
 
 
@@ -44,7 +44,7 @@ def has_word_view(x: Tensor) -> bool:
     return x.is_contiguous() and is_even and x.numel() > 0 and not (x.is_conj() or x.is_neg())
 
 
-def from_words(words: Tensor, like: Tensor) -> Tensor:
+def _from_words(words: Tensor, like: Tensor) -> Tensor:
     """View the first bytes of `words` in the dtype and shape of `like`, which is not empty."""
     return words.view(torch.uint8)[: like.nbytes].view(like.dtype).view(like.shape)
 
@@ -52,7 +52,7 @@ def from_words(words: Tensor, like: Tensor) -> Tensor:
 def store(out: Tensor, words: Tensor) -> None:
     """Undo `as_words`: give `out`, which may have any strides, the bits in `words`."""
     if out.numel():
-        _copy_bits(out.detach(), from_words(words, out))
+        _copy_bits(out.detach(), _from_words(words, out))
 
 
 def _copy_bits(target: Tensor, source: Tensor) -> None:

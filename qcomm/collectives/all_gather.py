@@ -34,7 +34,7 @@ def all_gather(route: Route, rows: Tensor, values: Tensor, fmt: Format, encoder:
                     transfer.wait()
                 if route.inside:
                     route.inside.all_gather(by_carrier.flatten(1)).send().wait()
-                decode_rows(by_rank(route, by_carrier), rows[:, span], fmt, route.scratch)
+                decode_rows(_by_rank(route, by_carrier), rows[:, span], fmt, route.scratch)
 
 
 def to_carriers(route: Route, inbox: Tensor, fill: Callable[[Tensor], None]) -> Transfer | None:
@@ -67,7 +67,7 @@ def _for_others(route: Route, payloads: Tensor, inbox: Tensor) -> Transfer | Non
     return across.all_to_all(inbox, outbox.view(-1), received, sent).send()
 
 
-def by_rank(route: Route, by_carrier: Tensor) -> Tensor:
+def _by_rank(route: Route, by_carrier: Tensor) -> Tensor:
     """[ranks in a node, the rows that each carries, bytes] -> [ranks, bytes]."""
     if route.order is not None:
         return pick_rows(route, by_carrier.flatten(0, 1), route.order.slots)

@@ -93,8 +93,8 @@ class FSDPState(HookedState):
         """Send the next steps as `format`. Every rank calls it, between the same two steps.
 
         Options that are left out stay as they were, and residuals go into the next step. "fp32"
-        with no option turns all quantization off until the next call. A schedule
-        counts from the run's step 0. The change is saved with the state.
+        with no option turns all quantization off until the next call. A schedule counts from the
+        run's step 0. The change is saved with the state.
 
         Raises:
             TypeError: an option has the wrong type.

@@ -190,7 +190,7 @@ class Layout:
         tape.launch(kernels.measure, packed, shares.view(-1), self.table, *counts)
         return route.largest(shares)
 
-    def pad(self, packed: Tensor, route: Route, exponents: Tensor | None = None) -> Tensor:
+    def pad(self, packed: Tensor, route: Route, exponents: Tensor | None) -> Tensor:
         """Pad `packed`, and balance it by any `exponents`: in place, if it needs no padding."""
         padded = self.room_for(packed, route)
         if self.is_copied or exponents is not None:
@@ -198,11 +198,7 @@ class Layout:
         return padded
 
     def unpad(
-        self,
-        padded: Tensor,
-        packed: Tensor,
-        exponents: Tensor | None = None,
-        shards: Tensor | None = None,
+        self, padded: Tensor, packed: Tensor, exponents: Tensor | None, shards: Tensor | None
     ) -> None:
         if self.is_copied or exponents is not None:
             self._run("unpad", UNPAD, padded, packed, 0, exponents, shards)
