@@ -13,6 +13,7 @@ RE_EXPORTS = {"quantize_comm", "quantize_utils", "quantize", "split_embedding_co
 LAYERS = [
     {"__main__"},
     {"cli"},
+    {"launcher"},
     {"__init__"},
     {"pickle_paths"},
     {"interception"},

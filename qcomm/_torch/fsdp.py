@@ -205,6 +205,24 @@ def gathering_method() -> tuple[type, str]:
     return reducing_method()[0], "unshard"
 
 
+def root_method() -> tuple[type, str]:
+    """The method that a module's state runs before a forward pass, and any gather of that pass."""
+    from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
+
+    return FSDPState, "_lazy_init"
+
+
+def new_root(state: Any) -> nn.Module | None:
+    """The module of a state whose `root_method` is about to make it a root, for the first time."""
+    return state._modules[0] if state._is_root is None and len(state._modules) == 1 else None
+
+
+def is_default_reduce_scatter(collective: object) -> bool:
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
+
+    return type(collective) is DefaultReduceScatter
+
+
 def flat_parameter_starts(parameter: Tensor | None, numel: int) -> list[int]:
     """Where FSDP1's parameters start in a flat parameter's gradient, whole or one shard's.
 

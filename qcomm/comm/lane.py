@@ -20,6 +20,7 @@ from torch.futures import Future
 
 from qcomm.comm import agreement, scope, topology
 from qcomm.comm.link import Link
+from qcomm.comm.meter import stopwatch
 from qcomm.comm.private_groups import PrivateGroups
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
@@ -222,6 +223,8 @@ class Lane:
         self, job: Callable[["Lane"], _Result], label: JobLabel | None
     ) -> Callable[["Lane"], _Result]:
         """Wrap `job` so that the caller's regions leave it alone, and its profiles count it."""
+        if label and stopwatch.is_on:
+            job = functools.partial(stopwatch.run, job, self.device)
         outer = scope.current()
         if outer is None:
             return job

@@ -469,7 +469,8 @@ def _wrapper_of(model: Any) -> DistributedDataParallel:
             "trainer wraps it, do not, since it would send the gradients twice; use "
             "qcomm.integrations.transformers.compress_trainer, "
             "qcomm.integrations.accelerate.compress_prepared or "
-            "qcomm.integrations.lightning.CompressionCallback. For fully_shard, use compress_fsdp"
+            "qcomm.integrations.lightning.CompressionCallback. For fully_shard, use compress_fsdp, "
+            "and for DeepSpeed, qcomm.integrations.deepspeed.compress_engine"
         )
     return model
 

@@ -202,7 +202,8 @@ def compress_fsdp(
     groups = _torch.fsdp.sharded_groups(model)
     if not groups:
         raise ValueError(
-            f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first"
+            f"model ({type(model).__name__}) has no sharded parameters; call fully_shard first, or "
+            "for DeepSpeed use qcomm.integrations.deepspeed.compress_engine"
         )
     return FSDPState(model, groups, policy, weight_copy)
 

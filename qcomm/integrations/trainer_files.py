@@ -11,35 +11,36 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from qcomm.integrations.ddp import HookState
-from qcomm.integrations.fsdp import FSDPState
 from qcomm.integrations.trainers import restart
+from qcomm.training.state import HookedState
 
 Folder = str | os.PathLike[str]
 
 
-def save(state: HookState | FSDPState, folder: Folder, name: str) -> None:
+def save(state: HookedState, folder: Folder, name: str) -> None:
     path = _path(folder, name, dist.get_rank())
     path.parent.mkdir(parents=True, exist_ok=True)
     torch.save(state.state_dict(), path)
 
 
-def load(state: HookState | FSDPState, folder: Folder, name: str, trainers_step: int) -> None:
-    """Every rank calls it. If any lacks a file, none loads, so that they stay in step."""
-    rank, world = dist.get_rank(), dist.get_world_size()
-    ours = _read(_path(folder, name, rank))
+def load(state: HookedState, folder: Folder, name: str, trainers_step: int) -> None:
+    """Every rank calls it. If any lacks a file or finds it damaged, none loads."""
+    rank, world, damage = dist.get_rank(), dist.get_world_size(), list[str]()
+    ours = _read(_path(folder, name, rank), damage)
     header = _from_all(ours and {key: ours[key] for key in ours.keys() - {"ranks"}})[0]
-    if header is None:
-        restart(state, {"step": trainers_step}, f"{folder} has no {_path('', name, 0)}")
-        return
     ranks, missing = {}, None
-    for number in range(rank, header["world_size"], world):
-        saved = ours if number == rank else _read(_path(folder, name, number))
+    for number in range(rank, header["world_size"] if header else 0, world):
+        saved = ours if number == rank else _read(_path(folder, name, number), damage)
         if saved is None or any(saved[key] != value for key, value in header.items()):
             missing = number  # the file is absent, or left from an earlier save
         else:
             ranks[str(number)] = saved["ranks"].get(str(number))
-    if absent := [number for number in _from_all(missing) if number is not None]:
+    everyones = _from_all((missing, damage))
+    for fault in damage + [fault for _, some in everyones for fault in some]:
+        raise ValueError(f"{fault}; restore it, or delete it to resume without qcomm's residuals")
+    if header is None:
+        restart(state, {"step": trainers_step}, f"{folder} has no {_path('', name, 0)}")
+    elif absent := [number for number, _ in everyones if number is not None]:
         reason = f"{folder} has no {_path('', name, absent[0])} of the same step as rank 0's"
         restart(state, {key: header[key] for key in ("step", "kind")}, reason)
     else:
@@ -50,7 +51,8 @@ def _path(folder: Folder, name: str, rank: int) -> Path:
     return Path(folder, f"{name}_{rank}.pt")
 
 
-def _read(path: Path) -> dict[str, Any] | None:
+def _read(path: Path, damage: list[str]) -> dict[str, Any] | None:
+    """Return None for a file that is absent or damaged. `damage` gets a line for the latter."""
     try:
         saved = torch.load(path, weights_only=True)
         return {key: saved[key] for key in ("version", "kind", "world_size", "step", "ranks")}
@@ -64,10 +66,8 @@ def _read(path: Path) -> dict[str, Any] | None:
         LookupError,
         TypeError,
     ) as error:
-        raise ValueError(
-            f"{path} is damaged ({type(error).__name__}); restore it, or delete it to resume "
-            "without qcomm's residuals"
-        ) from error
+        damage.append(f"{path} is damaged ({type(error).__name__})")
+        return None
 
 
 def _from_all(ours: Any) -> list[Any]:

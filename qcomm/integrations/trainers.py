@@ -1,9 +1,10 @@
 """What the trainers' adapters share: choose the hook for a model that a framework has wrapped."""
 
 import importlib
+import sys
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
@@ -16,10 +17,17 @@ from qcomm import _torch
 from qcomm.integrations.ddp import HookState, compress_ddp
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
 from qcomm.integrations.fsdp_weights import check_place
+from qcomm.integrations.trainer_logs import Log
 from qcomm.training.policy import Formats
+from qcomm.training.state import HookedState
 
-_SHARED = ["overrides", "start_step", "error_feedback", "grad_scaler", "monitor"]
-_DDP, _FSDP2 = ["gather_format", "group", *_SHARED], ["weight_copy", *_SHARED]
+DDP, FSDP2, DEEPSPEED = "DDP", "FSDP2", "DeepSpeed"
+_SHARED = ["overrides", "start_step", "error_feedback", "monitor"]
+_OPTIONS = {
+    DDP: ["gather_format", "group", "grad_scaler", *_SHARED],
+    FSDP2: ["weight_copy", "grad_scaler", *_SHARED],
+    DEEPSPEED: ["weight_copy", *_SHARED],
+}
 
 
 def framework(module: str, extra: str) -> ModuleType:
@@ -32,50 +40,61 @@ def framework(module: str, extra: str) -> ModuleType:
         ) from error
 
 
-class Compression:
-    """A hook's arguments, checked at once, for a model that a trainer wraps later or repeatedly."""
+def wrapper_of(model: nn.Module) -> str | None:
+    """Name what averages the gradients of an uncompiled model, if qcomm has a hook for it."""
+    if isinstance(model, DistributedDataParallel):
+        return DDP
+    engines = sys.modules.get("deepspeed.runtime.engine")
+    if engines and isinstance(model, engines.DeepSpeedEngine):
+        return DEEPSPEED
+    return FSDP2 if _torch.fsdp.sharded_groups(model) else None
 
+
+def compress_wrapped(
+    model: nn.Module, wrapper: str, format: Formats | None, **options: Any
+) -> HookedState:
+    if wrapper == DEEPSPEED:
+        from qcomm.integrations.deepspeed import compress_engine  # it imports DeepSpeed
+
+        return compress_engine(model, format, **options)
+    return (compress_ddp if wrapper == DDP else compress_fsdp)(model, format, **options)
+
+
+class Compression:
+    """A hook's arguments, checked at once, for a model that a trainer wraps later or repeatedly.
+
+    A trainer's adapter tells it of the model, of each step and of each checkpoint that is loaded.
+    """
+
+    state: HookedState | None = None  # on a single process, one that serves no model
+    # The state that the trainer must save and step. A DeepSpeed engine does both by itself.
+    managed: HookedState | None = None
+    _model: "weakref.ref[nn.Module] | None" = None
     _trainers_step: int | None = None  # the trainer's step when it was last read
+    _log: Log | None = None
 
     def __init__(self, format: Formats | None, options: Mapping[str, Any]) -> None:
-        known = list(dict.fromkeys(_DDP + _FSDP2))
+        known = list(dict.fromkeys(name for names in _OPTIONS.values() for name in names))
         for name in options.keys() - known:
             raise TypeError(f"{name}={options[name]!r} is no option; use any of {', '.join(known)}")
         self._format, self._options = format, dict(options)
         self._idle_state()  # checks DDP's options
         check_place(options.get("weight_copy"))
-        self.state: HookState | FSDPState | None = None
-        self.is_hooked = False  # it stays False on a single process
-        self._model: weakref.ref[nn.Module] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Trainers pickle themselves to start their ranks, which hook their own models."""
-        return {**vars(self), "state": None, "is_hooked": False, "_model": None}
+        return {"_format": self._format, "_options": self._options}
 
-    def hook(self, model: nn.Module, scaler: object) -> HookState | FSDPState:
+    def hook(self, model: nn.Module, scaler: object) -> HookedState:
         """Hook the wrapped model, unless that is done. `scaler` is the framework's loss scaler."""
         wrapped = _torch.modules.uncompiled(model)
         if self.state is not None and self._model and self._model() is wrapped:
             return self.state
-        options = dict(self._options)
-        if isinstance(scaler, torch.amp.GradScaler) and options.get("grad_scaler") is None:
-            options["grad_scaler"] = scaler
         is_alone = not dist.is_initialized() or dist.get_world_size() == 1
-        if is_alone:
-            self.state = self._idle_state()
-        elif isinstance(wrapped, DistributedDataParallel):
-            self.state = compress_ddp(wrapped, self._format, **_only(_DDP, options, "DDP"))
-        elif _torch.fsdp.sharded_groups(wrapped):
-            self.state = compress_fsdp(wrapped, self._format, **_only(_FSDP2, options, "FSDP2"))
-        else:
-            raise TypeError(
-                f"the model is a {type(wrapped).__name__} on {dist.get_world_size()} ranks, but "
-                "qcomm has hooks only for DDP and FSDP2; pass the model that the framework has "
-                "wrapped, or for FSDP1 and others train inside `with qcomm.compress(format):`. "
-                "Accelerate wraps no model that was first prepared for evaluation, and then "
-                "averages no gradient; with Trainer, use eval_on_start=True"
-            )
-        self.is_hooked, self._model, self._trainers_step = not is_alone, weakref.ref(wrapped), None
+        state = None if is_alone else self._attach(wrapped, scaler)
+        self.managed = state if isinstance(state, HookState | FSDPState) else None
+        self.state = state or self._idle_state()
+        self._model, self._trainers_step = weakref.ref(wrapped), None
         return self.state
 
     def follow(self, step: int) -> None:
@@ -84,20 +103,57 @@ class Compression:
         The trainer may count a step that a loss scaler skipped, or go back to an earlier one.
         """
         before, self._trainers_step = self._trainers_step, step
-        if self.state is not None and self.is_hooked and step != before:
-            self.state.follow_trainer(step, rewound=before is not None and step < before)
+        if self.managed and step != before:
+            self._go_to(self.managed, step, rewound=before is not None and step < before)
 
-    def resumed(self, step: int) -> None:
-        """Note that the state was loaded from the trainer's checkpoint of this step."""
-        self._trainers_step = None
-        self.follow(step)
+    def resume(self, load: Callable[[HookedState, int], None], step: int | None) -> None:
+        """Load the checkpoint of the trainer's `step`, which is None if the trainer counts none.
+
+        `load(state, step)` goes on from the step that it is given if the checkpoint has no state.
+        """
+        if self.managed:
+            self._load(self.managed, load, step or 0)
+            self._trainers_step = None
+            if step is not None:
+                self.follow(step)
+
+    def begin_log(self) -> None:
+        """Call this as training begins or resumes."""
+        self._log = Log(self.state.bytes_sent if self.state else 0)
+
+    def scalars(self) -> dict[str, float]:
+        return self._log.scalars() if self._log else {}
+
+    def _attach(self, model: nn.Module, scaler: object) -> HookedState | None:
+        wrapper, options = wrapper_of(model), dict(self._options)
+        if wrapper is None:
+            raise TypeError(
+                f"the model is a {type(model).__name__} on {dist.get_world_size()} ranks, but "
+                "qcomm has hooks only for DDP, FSDP2 and DeepSpeed; pass the model that the "
+                "framework has wrapped, or for FSDP1 and others use `qcomm run` or train inside "
+                "`with qcomm.compress(format):`. Accelerate wraps no model that was first prepared "
+                "for evaluation, and then averages no gradient; with Trainer, use "
+                "eval_on_start=True"
+            )
+        if isinstance(scaler, torch.amp.GradScaler) and options.get("grad_scaler") is None:
+            options["grad_scaler"] = None if wrapper == DEEPSPEED else scaler
+        return compress_wrapped(model, wrapper, self._format, **_only(wrapper, options))
+
+    def _go_to(self, state: HookedState, step: int, rewound: bool) -> None:
+        state.follow_trainer(step, rewound=rewound)
+
+    def _load(
+        self, state: HookedState, load: Callable[[HookedState, int], None], step: int
+    ) -> None:
+        load(state, step)
 
     def _idle_state(self) -> HookState:
         """Return a state that serves no model, so that code for several ranks also runs on one."""
-        return HookState(self._format, **{k: v for k, v in self._options.items() if k in _DDP})
+        options = {name: value for name, value in self._options.items() if name in _OPTIONS[DDP]}
+        return HookState(self._format, **options)
 
 
-def restart(state: HookState | FSDPState, header: Mapping[str, Any], reason: str) -> None:
+def restart(state: HookedState, header: Mapping[str, Any], reason: str) -> None:
     """For a checkpoint without the whole state: take `header`'s fields, and no residuals."""
     saved, rank = state.state_dict(), str(dist.get_rank())
     (record,) = saved["ranks"][rank]
@@ -111,7 +167,8 @@ def restart(state: HookState | FSDPState, header: Mapping[str, Any], reason: str
         )
 
 
-def _only(names: list[str], options: Mapping[str, Any], wrapper: str) -> dict[str, Any]:
+def _only(wrapper: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    names = _OPTIONS[wrapper]
     for name, value in options.items():
         if name not in names and value is not None:
             warnings.warn(

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from qcomm.integrations import trainer_files
-from qcomm.integrations.ddp import HookState
-from qcomm.integrations.fsdp import FSDPState
 from qcomm.integrations.trainers import Compression, framework
 from qcomm.training.policy import Formats
+from qcomm.training.state import HookedState
 
 __all__ = ["TrainerCompression", "compress_trainer"]
 
@@ -22,54 +21,63 @@ class TrainerCompression(_Callback):
 
     def __init__(self, trainer: Any, compression: Compression) -> None:
         self._trainer, self._compression = trainer, compression
-        # No callback is told which folder is being saved or resumed from.
-        self._run_after("_save_optimizer_and_scheduler", self._save)
-        self._run_after("_load_optimizer_and_scheduler", self._load)
+        # No callback is told which folder is being saved or resumed from, or can add to a log.
+        self._wrap("_save_optimizer_and_scheduler", self._save)
+        self._wrap("_load_optimizer_and_scheduler", self._load)
+        self._wrap("log", self._log)
+        trainer.add_callback(self)
 
     @property
-    def state(self) -> HookState | FSDPState | None:
+    def state(self) -> HookedState | None:
         """The hook's, once training has begun. On one process it counts nothing."""
         return self._compression.state
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         self._hook()
         self._compression.follow(self._trainer.state.global_step)
+        self._compression.begin_log()
 
     def on_step_end(self, *_: Any, **__: Any) -> None:
         self._compression.follow(self._trainer.state.global_step)
 
-    def _hook(self) -> HookState | FSDPState:
+    def _hook(self) -> None:
         trainer = self._trainer  # a callback's own `model` is the unwrapped one
-        return self._compression.hook(trainer.model_wrapped, trainer.accelerator.scaler)
+        self._compression.hook(trainer.model_wrapped, trainer.accelerator.scaler)
 
-    def _save(self, folder: str) -> None:
-        if self.state is not None and self._compression.is_hooked:
-            trainer_files.save(self.state, folder, _FILES)
+    def _save(self, theirs: Callable[[str], None], folder: str) -> None:
+        theirs(folder)
+        if state := self._compression.managed:
+            trainer_files.save(state, folder, _FILES)
 
-    def _load(self, folder: str | None) -> None:
-        state = self._hook()
-        if folder is not None and self._compression.is_hooked:
-            step = self._trainer.state.global_step
-            trainer_files.load(state, folder, _FILES, step)
-            self._compression.resumed(step)
+    def _load(self, theirs: Callable[[str | None], None], folder: str | None) -> None:
+        theirs(folder)
+        self._hook()
+        if folder is not None:
+            self._compression.resume(
+                lambda state, step: trainer_files.load(state, folder, _FILES, step),
+                self._trainer.state.global_step,
+            )
 
-    def _run_after(self, method: str, ours: Callable[[Any], None]) -> None:
-        setattr(
-            self._trainer, method, functools.partial(_both, getattr(self._trainer, method), ours)
-        )
+    def _log(self, theirs: Callable[..., Any], logs: Any, *args: Any, **options: Any) -> Any:
+        if self._trainer.control.should_log:  # unlike the logs of an evaluation, or the last one
+            logs.update(self._compression.scalars())
+        return theirs(logs, *args, **options)
+
+    def _wrap(self, method: str, ours: Callable[..., Any]) -> None:
+        setattr(self._trainer, method, functools.partial(ours, getattr(self._trainer, method)))
 
 
-def _both(theirs: Callable[..., Any], ours: Callable[[Any], None], folder: Any) -> None:
-    theirs(folder)
-    ours(folder)
+def is_compressed(trainer: Any) -> bool:
+    return any(isinstance(each, TrainerCompression) for each in trainer.callback_handler.callbacks)
 
 
 def compress_trainer(
     trainer: Any, format: Formats | None = None, **options: Any
 ) -> TrainerCompression:
-    """Send a `Trainer`'s gradients as `format`, under DDP or FSDP2. Call it before `train()`.
+    """Send a `Trainer`'s gradients as `format`, under DDP, FSDP2 or DeepSpeed.
 
-    The state goes into the trainer's checkpoints, and comes back with `resume_from_checkpoint`.
+    Call it before `train()`. The state goes into the trainer's checkpoints, and comes back with
+    `resume_from_checkpoint`. The trainer's logs get qcomm's bytes and time.
 
     Args:
         format: as for `compress_ddp`. A step is one of the trainer's `global_step`.
@@ -81,7 +89,7 @@ def compress_trainer(
 
     Raises:
         TypeError: `trainer` is not a `Trainer`, or an option is unknown or has the wrong type. In
-            `train()`, the model is under neither DDP nor FSDP2.
+            `train()`, the model is under none of the three.
         ValueError: a format hides NaN or Inf.
         RuntimeError: the trainer is compressed already.
     """
@@ -91,11 +99,9 @@ def compress_trainer(
             "trainer, and not its model"
         )
     compression = Compression(format, options)
-    if any(isinstance(each, TrainerCompression) for each in trainer.callback_handler.callbacks):
+    if is_compressed(trainer):
         raise RuntimeError(
             "trainer is compressed already; to change its format, call state.set_format on what "
             "the first compress_trainer returned"
         )
-    callback = TrainerCompression(trainer, compression)
-    trainer.add_callback(callback)
-    return callback
+    return TrainerCompression(trainer, compression)

@@ -67,6 +67,8 @@ def _handle(op: Op, now: Scope, original: Callable[..., Any], arguments: tuple[A
 
     for each in now.rules:
         each.should_warn = False
+    if rule.on_use:
+        rule.on_use()
     exact_work = None
     if exact and op.join:
         first = op.join(exact)

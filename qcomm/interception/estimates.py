@@ -47,7 +47,7 @@ _PROBE_SECONDS = 0.25  # a shorter exchange would measure latency and bursts
 _PROBE_REPEATS = 3  # at the final size
 
 _HOOK_FORMAT = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # the default, after warm-up
-_REGION_FORMAT = get_format("rot8")
+LAUNCHER = "qcomm run"  # in place of a trainer, for a job that it started
 # The first of these modules that is on the stack names the trainer.
 _TRAINER_MODULES = ("transformers.trainer", "lightning.pytorch", "pytorch_lightning", "accelerate")
 _TRAINER_LINES = {
@@ -174,7 +174,7 @@ def _compressed(
 
     # A profile that release 1a8ee1b pickled marks all gathers and sends as COULD too.
     for row in (row for row in rows if row.collective in rules.SUMS):
-        chosen = fmt or (_HOOK_FORMAT if row.detail else _REGION_FORMAT)
+        chosen = fmt or (_HOOK_FORMAT if row.detail else rules.DEFAULT_FORMAT)
         if fmt is None or fmt.bits_per_value < _bits(row):
             trips = 1.5 if row.collective == "all_reduce" else 1  # its own share is coded twice
             trips += _BALANCING_TRIPS if row.detail else _FLAT_BUFFER_TRIPS
@@ -210,6 +210,8 @@ def _round_trip(fmt: Format, device: torch.device) -> float:
 
 def _lines(rows: Sequence[Row], fmt: Format | None, trainer: str) -> list[str]:
     """The lines of code that would compress these rows."""
+    if trainer == LAUNCHER:
+        return [f"qcomm run {f'--format {fmt.spec} ' if fmt else ''}COMMAND..."] * bool(rows)
     wrappers, option = {row.detail for row in rows}, f', "{fmt.spec}"' if fmt else ""
     hooks = {buckets.DDP: "compress_ddp", buckets.FSDP2: "compress_fsdp"}
     lines = [
@@ -218,7 +220,7 @@ def _lines(rows: Sequence[Row], fmt: Format | None, trainer: str) -> list[str]:
         if wrapper in wrappers
     ]
     if wrappers - hooks.keys():
-        lines.append(f'with qcomm.compress("{(fmt or _REGION_FORMAT).spec}"):')
+        lines.append(f'with qcomm.compress("{(fmt or rules.DEFAULT_FORMAT).spec}"):')
     return list(dict.fromkeys(lines))
 
 

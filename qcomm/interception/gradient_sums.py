@@ -9,6 +9,7 @@ from torch import Tensor
 from qcomm.collectives import jobs
 from qcomm.collectives.encoder import Encoder
 from qcomm.collectives.flat_sum import flat_sum
+from qcomm.comm import meter
 from qcomm.comm.lane import Job, Lane
 from qcomm.formats import Format, get_format
 from qcomm.training.accumulation import Earlier
@@ -45,7 +46,8 @@ def job(
     """An all-reduce if `output` is `input`, and otherwise a reduce-scatter."""
     shards = input.numel() // output.numel()
     segments = [each.in_formats(fmt, fmt) for each in known.layout(input, shards)]
-    operation = "all_reduce" if output is input else "reduce_scatter_tensor"
+    collective = "all_reduce" if output is input else "reduce_scatter"
+    operation = collective if output is input else "reduce_scatter_tensor"
     settings = jobs.settings_of(operation, fmt, output, input, input.numel(), divisor)
     settings["contents"] = "gradients by parameter" if segments else "flat gradients"
 
@@ -53,7 +55,9 @@ def job(
         if not (segments and lane.agreed):  # a reducer checks too, but only after finding the route
             lane.agree(settings)
         if not segments:
-            flat_sum(lane.route, out, values, fmt, divisor, encoder, known.exact)
+            route, before = lane.route, lane.route.sent
+            flat_sum(route, out, values, fmt, divisor, encoder, known.exact)
+            meter.total.add(route.sent - before, route.fewest_bytes(collective, values))
             return
         reducer = lane.cached(Reducer, *segments)
         reduction = Reduction(segments, divisor, settings, earlier=known.earlier)

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -49,15 +50,16 @@ def applied(patches: Sequence[Patch]) -> Iterator[None]:
         release(patches)
 
 
-def wrap(place: tuple[type, str], wrapper: Callable[..., Any]) -> Undo:
-    """Make a method run `wrapper(method, *arguments)`. `place` is its defining class and name."""
+def wrap(place: tuple[Any, str], wrapper: Callable[..., Any]) -> Undo:
+    """Make a method run `wrapper(method, *arguments)`. `place` is its class or module, and name."""
     kind, name = place
     stored, method = vars(kind)[name], getattr(kind, name)
 
     def call(*arguments: Any, **options: Any) -> Any:
         return wrapper(method, *arguments, **options)
 
-    never_traced(wrapper, callees=False)
+    never_traced(getattr(wrapper, "func", wrapper), callees=False)  # a partial has no code
     never_traced(call, callees=False)
+    functools.update_wrapper(call, method)  # frameworks inspect their methods' signatures
     setattr(kind, name, staticmethod(call) if isinstance(stored, staticmethod) else call)
     return lambda: setattr(kind, name, stored)

@@ -30,8 +30,9 @@ class Traffic:
     Printing it shows the table and the estimate.
     """
 
-    def __init__(self, fmt: Format | None, gbits: float | None, show: bool) -> None:
+    def __init__(self, fmt: Format | None, gbits: float | None, show: bool, trainer: str) -> None:
         self._fmt, self._gbits, self._show = fmt, gbits, show
+        self._trainer = trainer  # chooses the line to suggest; if empty, the first call's is taken
         self._ledger: Ledger | None = None
         self._nodes: list[Node] | None = None
         self._measured_gbits: float | None = None
@@ -46,7 +47,7 @@ class Traffic:
             raise RuntimeError("this profile is running already; call qcomm.profile() again")
         patches.apply(dispatch.install())
         self._exchange: Exchange | None = None
-        self._nodes, self._trainer, self._thread = None, "", threading.get_ident()
+        self._nodes, self._thread = None, threading.get_ident()
         self._ledger = Ledger(self._on_call)
         self._open_exchange()
         outer = scope.current() or Scope()
@@ -194,7 +195,7 @@ def profile(
     """
     if not isinstance(show, bool):
         raise TypeError(f"show must be True or False, not {show!r}")
-    return Traffic(_checked_format(format), _checked_speed(gbits), show)
+    return Traffic(_checked_format(format), _checked_speed(gbits), show, trainer="")
 
 
 def _checked_format(format: str | Format | None) -> Format | None:

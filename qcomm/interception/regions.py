@@ -74,6 +74,17 @@ class Region(contextlib.ContextDecorator):
             )
 
 
+def enter_for_good(rule: Rule) -> None:
+    """Put the rest of this thread's life under `rule`, outside any region that it is in.
+
+    Compiled graphs stay as they are, since Inductor could not overlap a collective of qcomm's.
+    """
+    rule.patches = dispatch.install()
+    patches.apply(rule.patches)
+    outer = scope.current() or Scope()
+    scope.replace(outer._replace(rules=(*outer.rules, rule)))
+
+
 def _why_nothing(rule: Rule, fmt: Format) -> str:
     why = f"Its calls stayed exact: {'; '.join(sorted(rule.reasons))}."
     if not rule.reasons:

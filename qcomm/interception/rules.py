@@ -4,7 +4,7 @@ Every rank of a call must reach the same decision, so it uses only facts that th
 """
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import nn
 from qcomm import _torch
 from qcomm.comm import private_groups, topology
 from qcomm.comm.scope import Scope
-from qcomm.formats import Format
+from qcomm.formats import Format, get_format
 from qcomm.interception import gradients, sources
 from qcomm.interception.calls import Call, Op, Piece
 from qcomm.interception.gradient_sums import Gradients
@@ -25,6 +25,7 @@ _MOVES = ("all_gather", "all_to_all")  # the copies that can carry a layer's act
 COPIES = (*_MOVES, "broadcast", "gather", "scatter")
 _COMPRESSIBLE = SUMS + COPIES
 MIN_NUMEL = 16384
+DEFAULT_FORMAT = get_format("rot8")  # where qcomm chooses, for sums that get no warm-up
 
 # Reasons for which a call stays exact, as a profile or a region's warning shows them.
 UNKNOWN = "not known to be a gradient, or an activation in a named layer"
@@ -42,12 +43,13 @@ class Rule:
     """The options and the state of one region."""
 
     fmt: Format | None  # None for `exact()`
-    groups: Collection[frozenset[int]] | None = None  # the ranks of each group; None for all groups
+    groups: Container[frozenset[int]] | None = None  # the ranks of each group; None for all groups
     layers: Collection[nn.Module] = ()
     collectives: Sequence[str] = ()
     min_numel: int = MIN_NUMEL
     patches: Sequence[Patch] = ()  # applied while the region is active
     should_warn: bool = True  # on exit, that the region has compressed nothing
+    on_use: Callable[[], None] | None = None  # runs before each call that it compresses
     reasons: set[str] = dataclasses.field(default_factory=set)  # why calls have stayed exact
 
 

@@ -4,14 +4,14 @@ The ranks exchange them through the job's store, so a profile adds no call to an
 Pickled profiles name `Row` and `Node`, so keep their module and their fields.
 """
 
-import json
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from qcomm.comm.roll_call import Absent, RollCall
 from qcomm.comm.topology import node_id, ranks_by_node
 from qcomm.comm.traffic import least_share
 from qcomm.interception.ledger import COMPRESSED, COULD, Entry, GroupInfo, Key, Ledger
@@ -55,46 +55,24 @@ class Exchange:
     def __init__(self) -> None:
         world: Any = dist.group.WORLD
         count = _profile_counts[world] = _profile_counts.get(world, 0) + 1
-        self._store = dist.PrefixStore(f"qcomm/profile/{count}", world.get_group_store())
-        self._rank, self._ranks = world.rank(), world.size()
-        self._post("node", node_id())
+        self._ranks, self._rank = RollCall(f"profile/{count}"), world.rank()
+        self._ranks.post("node", node_id())
 
     def add_up(self, ledger: Ledger, seconds: float, idle_seconds: float) -> list[Node]:
         """Wait for all ranks, and return each node's traffic. The busiest node comes first."""
-        self._check_that_all_entered()
-        nodes = self._combine("node", list)
-        with ledger.lock:
-            rows = [_row(*item, self._rank, nodes) for item in ledger.entries.items()]
-        self._post("rows", Node([self._rank], seconds, idle_seconds, rows))
-        summed = self._combine("rows", lambda ranks: _by_node(_from_json(ranks), nodes))
-        if self._store.add("done", 1) == self._ranks:  # the last rank leaves the store clean
-            for key in ("done", "node", "rows", *self._keys("node"), *self._keys("rows")):
-                self._store.delete_key(key)
-        return _from_json(summed)
-
-    def _check_that_all_entered(self) -> None:
-        keys = self._keys("node")
         try:
-            self._store.wait(keys[:1] if self._rank else keys, _ENTRY_TIMEOUT)
-        except RuntimeError:
-            absent = [rank for rank, key in enumerate(keys) if not self._store.check([key])]
+            nodes = self._ranks.combine("node", list, _ENTRY_TIMEOUT)
+            with ledger.lock:
+                rows = [_row(*item, self._rank, nodes) for item in ledger.entries.items()]
+            self._ranks.post("rows", Node([self._rank], seconds, idle_seconds, rows))
+            summed = self._ranks.combine("rows", lambda ranks: _by_node(_from_json(ranks), nodes))
+        except Absent as absent:
             raise RuntimeError(
-                f"ranks {absent[:8]} have not entered qcomm.profile(), which adds up the traffic "
-                "of all; enter it on every rank"
+                f"ranks {absent} have not entered qcomm.profile(), or not left it, and it adds up "
+                "the traffic of all; enter it on every rank"
             ) from None
-
-    def _post(self, topic: str, value: Any) -> None:
-        self._store.set(f"{topic} {self._rank}", json.dumps(value))
-
-    def _combine(self, topic: str, combine: Callable[[list[Any]], Any]) -> Any:
-        """Have rank 0 combine what all ranks have posted, and return the result on each."""
-        if self._rank == 0:
-            values = [json.loads(each) for each in self._store.multi_get(self._keys(topic))]
-            self._store.set(topic, json.dumps(combine(values)))
-        return json.loads(self._store.get(topic))
-
-    def _keys(self, topic: str) -> list[str]:
-        return [f"{topic} {rank}" for rank in range(self._ranks)]
+        self._ranks.close()
+        return _from_json(summed)
 
 
 def _from_json(nodes: Sequence[Any]) -> list[Node]:

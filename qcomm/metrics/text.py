@@ -19,6 +19,15 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def size(nbytes: float) -> str:
+    """Format a number of bytes to three figures, in powers of 1,000."""
+    for unit in ("bytes", "kB", "MB", "GB", "TB"):
+        if abs(nbytes) < 999.5:
+            return f"{nbytes:.3g} {unit}"
+        nbytes /= 1000
+    return f"{nbytes:.3g} PB"
+
+
 def some(items: Sequence[str]) -> str:
     """List the first few items, and say how many more there are."""
     more = len(items) - SHOWN

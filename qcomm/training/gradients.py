@@ -20,6 +20,7 @@ from qcomm.collectives.all_reduce import Window
 from qcomm.collectives.encoder import no_wider
 from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
 from qcomm.comm import agreement, tape
+from qcomm.comm.meter import Metered
 from qcomm.comm.route import Route
 from qcomm.comm.tape import Tape
 from qcomm.comm.traffic import ByteCount
@@ -72,7 +73,7 @@ class Reducer:
     def __init__(self, policy: Policy = OFF) -> None:
         self._monitor, self._grad_scaler = policy.monitor, policy.grad_scaler
         self.residuals = Residuals() if policy.error_feedback else None
-        self.count = ByteCount()
+        self.count = Metered()
         self.step, self.in_pass = 0, False
         self.passes = 0  # the passes that have ended in this step
         self.loss_scale: Tensor | None = None  # of the latest pass

@@ -30,6 +30,41 @@ def test_sharded_groups(ranks):
     assert ranks(2).run(_groups) == [[1, 2]] * 2
 
 
+def _roots(rank, world):
+    model = nn.Sequential(fully_shard(nn.Linear(2, 2), mesh=fsdp_mesh(2)))
+    fully_shard(model, mesh=fsdp_mesh(2))
+    seen, (kind, name) = [], _torch.fsdp.root_method()
+    method = getattr(kind, name)
+
+    def record(state):
+        seen.append((_torch.fsdp.new_root(state), hasattr(model[0].weight, "to_local")))
+        method(state)
+
+    with mock.patch.object(kind, name, record):
+        for _ in range(2):
+            model(torch.ones(1, 2))
+    return [(root is model, is_sharded) for root, is_sharded in seen if root is not None], len(seen)
+
+
+def test_root_method(ranks):
+    assert [calls for _, calls in ranks(2).run(_roots)] == [4, 4]
+
+
+def test_new_root(ranks):
+    assert [roots for roots, _ in ranks(2).run(_roots)] == [[(True, True)]] * 2
+
+
+def _is_default(rank, world):
+    model, group = sharded(2)
+    before = _torch.fsdp.is_default_reduce_scatter(group.collectives[0])
+    model.set_allocate_memory_from_process_group_for_comm(True)
+    return before, _torch.fsdp.is_default_reduce_scatter(group.collectives[0])
+
+
+def test_is_default_reduce_scatter(ranks):
+    assert ranks(2).run(_is_default) == [(True, False)] * 2
+
+
 def sharded(*shape, **options):
     """A layer of 5 by 3 whose bias is frozen, and its group."""
     model = nn.Linear(3, 5)
