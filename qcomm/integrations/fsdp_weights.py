@@ -31,7 +31,7 @@ Place = Literal["auto", "device", "host"]
 _Result = TypeVar("_Result")
 
 _HOST_SHARE = 1 / 4  # the most of a node's memory that "auto" takes
-_CHANGED = (
+CHANGED = (
     "a sharded weight changed in the middle of a forward or backward pass, after qcomm had "
     "measured it; change it between passes, or set QCOMM_CHECK=1 to measure at every gather"
 )
@@ -58,21 +58,23 @@ def install(context: Context, groups: Sequence[ShardedGroup], weight_copy: Place
 
     nbytes = sum(each.copy_bytes for some in by_route.values() for each in some)
     for some in by_route.values():
-        place, waits_always = _choose(some[0], weight_copy, nbytes)
+        place, waits_always = choose_place(some[0].lane, some[0].route, weight_copy, nbytes)
         for gather in some:
             gather.place = place
             if place and not waits_always and gather.copy_bytes:
                 survey.add(gather)
 
 
-def _choose(gather: "AllGather", asked: Place | None, nbytes: int) -> tuple[Place | None, bool]:
+def choose_place(
+    lane: Lane, route: Route, asked: Place | None, nbytes: int
+) -> tuple[Place | None, bool]:
     """Return where the ranks keep copies of `nbytes` each, and whether any host may always wait."""
-    route, device, is_on_one_node = gather.route, gather.sharded.device, gather.lane.is_on_one_node
+    device, is_on_one_node = lane.device, lane.is_on_one_node
     neighbours = route.size if is_on_one_node else route.node_size
     needed = nbytes * max(neighbours, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     votes = torch.tensor([needed > _HOST_SHARE * memory, agreement.wanted(device)], device=device)
-    gather.lane.run(lambda _: route.largest_ints(votes.view(torch.uint8)))
+    lane.run(lambda _: route.largest_ints(votes.view(torch.uint8)))
     is_too_large, waits_always = votes.tolist()
     if asked != "auto":
         return asked, waits_always
@@ -156,7 +158,7 @@ class AllGather:
         @torch.inference_mode()  # the only mode that can write to inference and normal tensors
         def gather() -> None:
             if measured and is_trusted:
-                _torch.tensors.assert_on_device(self._is_as_surveyed(input_tensor), _CHANGED)
+                _torch.tensors.assert_on_device(self._is_as_surveyed(input_tensor), CHANGED)
                 lengths = measured.lengths
             else:
                 lengths = self._measure_now(copy, input_tensor, was_surveyed=measured is not None)
@@ -180,7 +182,7 @@ class AllGather:
     def measure_ahead(self) -> list[Tensor]:
         """Measure the shard that FSDP2 would gather now."""
         shard = self.sharded.next_shard()
-        self._checksum.copy_(_checksum(shard))
+        self._checksum.copy_(shard_checksum(shard))
         return self._copy_for(shard).measure(shard)
 
     def _can_use_copy(self) -> bool:
@@ -196,7 +198,7 @@ class AllGather:
         return self._copy
 
     def _is_as_surveyed(self, shard: Tensor) -> Tensor:
-        return (_checksum(shard) == self._checksum)[0]
+        return (shard_checksum(shard) == self._checksum)[0]
 
     def _measure_now(self, copy: WeightCopy, shard: Tensor, was_surveyed: bool) -> Sequence[int]:
         has_moved = [self._is_as_surveyed(shard).logical_not().long()] if was_surveyed else []
@@ -276,5 +278,5 @@ def _is_of(measured: _Measured | None, pass_: object) -> bool:
     return measured is not None and measured.pass_ is pass_
 
 
-def _checksum(shard: Tensor) -> Tensor:
+def shard_checksum(shard: Tensor) -> Tensor:
     return lossless.checksum(lossless.as_words(shard)[None])
