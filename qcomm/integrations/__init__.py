@@ -3,7 +3,7 @@
 import importlib
 from types import ModuleType
 
-_LAZY = ("accelerate", "lightning", "torchrec", "transformers")
+_LAZY = ("accelerate", "deepspeed", "lightning", "torchrec", "transformers")
 
 
 def __getattr__(name: str) -> ModuleType:
