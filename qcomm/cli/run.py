@@ -54,11 +54,15 @@ def run(args: argparse.Namespace) -> int:
         "PYTHON_QCOMM_FORMAT": format,
         "QCOMM_RUN_MARKER": f"{os.getpid()} {marker}",
     }
-    for ignored in (signal.SIGPIPE, signal.SIGXFSZ):  # by Python, and so by what replaces it
-        signal.signal(ignored, signal.SIG_DFL)
+    # Python ignores these two, and so would the command.
+    ignored = {
+        each: signal.signal(each, signal.SIG_DFL) for each in (signal.SIGPIPE, signal.SIGXFSZ)
+    }
     try:
         os.execvpe(words[0], words, environment)
     except OSError as error:
+        for number, handler in ignored.items():
+            signal.signal(number, handler)
         remedy = "check its name, and that its environment is active"
         if words[0].endswith(".py"):
             remedy = "put torchrun or python before a script"

@@ -3,7 +3,8 @@
 import importlib.util
 from typing import Any
 
-from qcomm.integrations.trainers import Compression, framework, restart
+from qcomm.integrations.trainer_files import restart
+from qcomm.integrations.trainers import Compression, framework
 from qcomm.training.policy import Formats
 from qcomm.training.state import HookedState
 

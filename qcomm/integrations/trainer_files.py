@@ -5,13 +5,14 @@ Saving sends nothing, and needs no disk that all nodes share.
 
 import os
 import pickle
+import warnings
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from qcomm.integrations.trainers import restart
 from qcomm.training.state import HookedState
 
 Folder = str | os.PathLike[str]
@@ -45,6 +46,20 @@ def load(state: HookedState, folder: Folder, name: str, trainers_step: int) -> N
         restart(state, {key: header[key] for key in ("step", "kind")}, reason)
     else:
         state.load_state_dict({**header, "ranks": ranks})
+
+
+def restart(state: HookedState, header: Mapping[str, Any], reason: str) -> None:
+    """For a checkpoint without the whole state: take `header`'s fields, and no residuals."""
+    saved, rank = state.state_dict(), str(dist.get_rank())
+    (record,) = saved["ranks"][rank]
+    saved["ranks"][rank] = ({**record, "residuals": {}, "residual_count": 0},)
+    state.load_state_dict({**saved, **header})
+    if dist.get_rank() == 0:
+        warnings.warn(
+            f"{reason}, so qcomm goes on from step {state.step} with no residuals",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 def _path(folder: Folder, name: str, rank: int) -> Path:

@@ -1,7 +1,6 @@
 """What the trainers' adapters share: choose the hook for a model that a framework has wrapped."""
 
 import importlib
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -15,6 +14,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch
 from qcomm.integrations.ddp import HookState, compress_ddp
+from qcomm.integrations.deepspeed import compress_engine
+from qcomm.integrations.deepspeed_internals import is_engine
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
 from qcomm.integrations.fsdp_weights import check_place
 from qcomm.integrations.trainer_logs import Log
@@ -22,6 +23,8 @@ from qcomm.training.policy import Formats
 from qcomm.training.state import HookedState
 
 DDP, FSDP2, DEEPSPEED = "DDP", "FSDP2", "DeepSpeed"
+HOOKS: dict[str, Callable[..., HookedState]]
+HOOKS = {DDP: compress_ddp, FSDP2: compress_fsdp, DEEPSPEED: compress_engine}
 _SHARED = ["overrides", "start_step", "error_feedback", "monitor"]
 _OPTIONS = {
     DDP: ["gather_format", "group", "grad_scaler", *_SHARED],
@@ -44,20 +47,9 @@ def wrapper_of(model: nn.Module) -> str | None:
     """Name what averages the gradients of an uncompiled model, if qcomm has a hook for it."""
     if isinstance(model, DistributedDataParallel):
         return DDP
-    engines = sys.modules.get("deepspeed.runtime.engine")
-    if engines and isinstance(model, engines.DeepSpeedEngine):
+    if is_engine(model):
         return DEEPSPEED
     return FSDP2 if _torch.fsdp.sharded_groups(model) else None
-
-
-def compress_wrapped(
-    model: nn.Module, wrapper: str, format: Formats | None, **options: Any
-) -> HookedState:
-    if wrapper == DEEPSPEED:
-        from qcomm.integrations.deepspeed import compress_engine  # it imports DeepSpeed
-
-        return compress_engine(model, format, **options)
-    return (compress_ddp if wrapper == DDP else compress_fsdp)(model, format, **options)
 
 
 class Compression:
@@ -137,7 +129,7 @@ class Compression:
             )
         if isinstance(scaler, torch.amp.GradScaler) and options.get("grad_scaler") is None:
             options["grad_scaler"] = None if wrapper == DEEPSPEED else scaler
-        return compress_wrapped(model, wrapper, self._format, **_only(wrapper, options))
+        return HOOKS[wrapper](model, self._format, **_only(wrapper, options))
 
     def _go_to(self, state: HookedState, step: int, rewound: bool) -> None:
         state.follow_trainer(step, rewound=rewound)
@@ -151,20 +143,6 @@ class Compression:
         """Return a state that serves no model, so that code for several ranks also runs on one."""
         options = {name: value for name, value in self._options.items() if name in _OPTIONS[DDP]}
         return HookState(self._format, **options)
-
-
-def restart(state: HookedState, header: Mapping[str, Any], reason: str) -> None:
-    """For a checkpoint without the whole state: take `header`'s fields, and no residuals."""
-    saved, rank = state.state_dict(), str(dist.get_rank())
-    (record,) = saved["ranks"][rank]
-    saved["ranks"][rank] = ({**record, "residuals": {}, "residual_count": 0},)
-    state.load_state_dict({**saved, **header})
-    if dist.get_rank() == 0:
-        warnings.warn(
-            f"{reason}, so qcomm goes on from step {state.step} with no residuals",
-            RuntimeWarning,
-            stacklevel=2,
-        )
 
 
 def _only(wrapper: str, options: Mapping[str, Any]) -> dict[str, Any]:

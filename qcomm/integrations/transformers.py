@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from qcomm.integrations import trainer_files
+from qcomm.integrations.deepspeed_internals import is_engine
 from qcomm.integrations.trainers import Compression, framework
 from qcomm.training.policy import Formats
 from qcomm.training.state import HookedState
@@ -22,9 +23,11 @@ class TrainerCompression(_Callback):
     def __init__(self, trainer: Any, compression: Compression) -> None:
         self._trainer, self._compression = trainer, compression
         # No callback is told which folder is being saved or resumed from, or can add to a log.
-        self._wrap("_save_optimizer_and_scheduler", self._save)
-        self._wrap("_load_optimizer_and_scheduler", self._load)
-        self._wrap("log", self._log)
+        _wrap(trainer, "_save_optimizer_and_scheduler", self._save)
+        _wrap(trainer, "_load_optimizer_and_scheduler", self._load)
+        _wrap(trainer, "log", self._log)
+        if trainer.is_deepspeed_enabled:
+            _wrap(trainer.accelerator, "prepare", self._prepare)
         trainer.add_callback(self)
 
     @property
@@ -43,6 +46,14 @@ class TrainerCompression(_Callback):
     def _hook(self) -> None:
         trainer = self._trainer  # a callback's own `model` is the unwrapped one
         self._compression.hook(trainer.model_wrapped, trainer.accelerator.scaler)
+
+    def _prepare(self, theirs: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        """A DeepSpeed engine needs its hook before the trainer has it load a checkpoint."""
+        result = theirs(*args, **options)
+        for each in result if isinstance(result, tuple) else ():  # with its optimizer
+            if is_engine(each):
+                self._compression.hook(each, None)
+        return result
 
     def _save(self, theirs: Callable[[str], None], folder: str) -> None:
         theirs(folder)
@@ -63,8 +74,9 @@ class TrainerCompression(_Callback):
             logs.update(self._compression.scalars())
         return theirs(logs, *args, **options)
 
-    def _wrap(self, method: str, ours: Callable[..., Any]) -> None:
-        setattr(self._trainer, method, functools.partial(ours, getattr(self._trainer, method)))
+
+def _wrap(owner: Any, method: str, ours: Callable[..., Any]) -> None:
+    setattr(owner, method, functools.partial(ours, getattr(owner, method)))
 
 
 def is_compressed(trainer: Any) -> bool:

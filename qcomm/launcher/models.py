@@ -1,6 +1,6 @@
 """Give each model its hook, put all other sums under a region's rule, and report the bytes.
 
-A DDP or FSDP2 model gets its hook as late as its first forward pass, so that the program can give
+A model gets its hook as late as its first forward pass or checkpoint, so that the program can give
 it another first.
 """
 
@@ -18,6 +18,7 @@ from qcomm.comm import meter, scope, topology
 from qcomm.formats import Format
 from qcomm.integrations import trainers
 from qcomm.integrations.ddp import HookState, allreduce_hook
+from qcomm.integrations.deepspeed import state_of
 from qcomm.integrations.trainers import DDP, DEEPSPEED, FSDP2
 from qcomm.interception import patches, regions, rules
 from qcomm.interception.rules import Rule
@@ -57,10 +58,7 @@ class Models:
         patches.wrap((DistributedDataParallel, "forward"), self._before_forward)
         patches.wrap(_torch.ddp.WITHOUT_DATA, self._without_data)
         patches.wrap(_torch.fsdp.root_method(), self._before_root)
-        when_imported(
-            "deepspeed.runtime.engine",
-            lambda module: patches.wrap((module.DeepSpeedEngine, "__init__"), self._after_engine),
-        )
+        when_imported("deepspeed.runtime.engine", self._watch_engines)
         self._messages.at_exit(self._sum_up)
 
     @_torch.c10d.never_traced
@@ -87,10 +85,17 @@ class Models:
             self.hook(root)
         method(state)
 
-    def _after_engine(self, method: Callable[..., Any], engine: Any, /, *a: Any, **k: Any) -> None:
-        """An engine needs its hook before it loads a checkpoint."""
-        method(engine, *a, **k)
-        self.hook(engine)
+    def _watch_engines(self, module: Any) -> None:
+        for name in ("forward", "backward", "load_checkpoint"):
+            patches.wrap(
+                (module.DeepSpeedEngine, name), functools.partial(self._before_engine, name)
+            )
+
+    def _before_engine(self, name: str, method: Any, engine: Any, /, *a: Any, **k: Any) -> Any:
+        is_new = engine not in self._states
+        if is_new and self.hook(engine) and name in vars(engine):  # the hook has replaced it
+            return vars(engine)[name](*a, **k)
+        return method(engine, *a, **k)
 
     def _attach(self, model: Any) -> HookedState | None:
         name = text.plain(type(getattr(model, "module", model)).__name__)
@@ -117,9 +122,8 @@ class Models:
 
     def _compress(self, model: Any, wrapper: str) -> HookedState:
         if wrapper != DDP:
-            model.qcomm_state = trainers.compress_wrapped(
-                model, wrapper, self.fmt
-            )  # keeps it alive
+            # The model keeps its state alive, since a table that did would never free the model.
+            model.qcomm_state = trainers.HOOKS[wrapper](model, self.fmt)
             return model.qcomm_state
         if _torch.ddp.delayed_parameters(model):
             raise NotImplementedError("DDP sends delay_all_reduce_named_params past any hook")
@@ -130,9 +134,11 @@ class Models:
     def _obstacle(self, model: Any, wrapper: str) -> str:
         """Say why a model is the program's own business. Its hook's sums then stay exact."""
         now = scope.current()
-        if wrapper != DEEPSPEED and now and any(each is not self._rule for each in now.rules):
+        if now and any(each is not self._rule for each in now.rules):
             return "it runs in a region of the program's"
         ranks: set[frozenset[int]] = set()
+        if wrapper == DEEPSPEED and state_of(model):
+            return "it has a hook already"
         if wrapper == DDP and _torch.ddp.hook_name(model):
             ranks = {topology.ranks_of(model.process_group)}
         if wrapper == FSDP2:

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from qcomm.integrations.trainers import Compression, restart
+from qcomm.integrations.trainer_files import restart
+from qcomm.integrations.trainers import Compression
 from qcomm.interception import patches
 from qcomm.launcher.models import Models, WhenImported
 from qcomm.training.state import HookedState

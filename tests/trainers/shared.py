@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 from torch import nn
 
@@ -42,3 +43,22 @@ def assert_trains_like(ours, twin):
     """rot4 has 18 dB after both roundings, or 12% of an update. Feedback only lessens that."""
     moved = (twin - weights(Model())).norm()
     assert 0 < (ours - twin).norm() < 0.15 * moved
+
+
+def assert_logged(folder, prefix, steps, sent, saved):
+    """Read TensorBoard's files of a run whose steps all send alike, and that logged twice."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    (path,) = folder.rglob("events.out.*")
+    events = EventAccumulator(str(path)).Reload()
+
+    def values(name):
+        scalars = events.Scalars(f"{prefix}qcomm/{name}")
+        assert [each.step for each in scalars] == steps
+        return [each.value for each in scalars]
+
+    assert values("bytes_sent") == [sent / 2, sent]
+    assert values("times_fewer_bytes") == pytest.approx([(sent + saved) / sent] * 2)
+    first, second = values("communication_seconds")
+    assert 0 < first < second
+    assert all(0 < each < 1 for each in values("communication_share"))

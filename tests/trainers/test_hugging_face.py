@@ -13,11 +13,13 @@ from torch.distributed.fsdp import fully_shard
 import qcomm
 from tests.collectives.truth import assert_identical
 from tests.integrations.models import fsdp_mesh, own_record, still_owed
+from tests.launcher.shared import run_once, switch_on
 from tests.trainers.shared import (
     OPTIONS,
     STEPS,
     Model,
     as_torchrun_would,
+    assert_logged,
     assert_trains_like,
     rows,
     weights,
@@ -27,7 +29,7 @@ if not all(map(importlib.util.find_spec, ("transformers", "accelerate"))):
     pytest.skip("needs transformers and accelerate", allow_module_level=True)
 
 
-def _trainer(folder, model=None, model_init=None, **options):
+def _trainer(folder, model=None, model_init=None, eval_dataset=None, **options):
     import transformers
 
     options = {"max_steps": STEPS, "save_steps": 2, "learning_rate": 0.5, "optim": "sgd"} | options
@@ -35,12 +37,13 @@ def _trainer(folder, model=None, model_init=None, **options):
         folder,
         use_cpu=True,
         per_device_train_batch_size=4,
-        report_to=[],
         disable_tqdm=True,
-        **{"ddp_find_unused_parameters": False, **options},
+        **{"ddp_find_unused_parameters": False, "report_to": [], **options},
     )
     model = None if model_init else model or Model()
-    return transformers.Trainer(model, arguments, train_dataset=rows(64), model_init=model_init)
+    return transformers.Trainer(
+        model, arguments, None, rows(64), eval_dataset, model_init=model_init
+    )
 
 
 def _compressed(folder, **options):
@@ -229,6 +232,36 @@ def test_it_chooses_the_hook_by_the_wrapper(ranks):
     ranks(2).run(_choosing)
 
 
+def _logged(rank, world, folder):
+    import accelerate
+
+    as_torchrun_would(rank, world)
+    options = {"report_to": ["tensorboard"], "logging_steps": 2, "eval_strategy": "steps"}
+    trainer = _trainer(folder / "trainer", eval_dataset=rows(8), **options)
+    callback = qcomm.integrations.transformers.compress_trainer(trainer, "rot4")
+    trainer.train()
+
+    accelerator = accelerate.Accelerator(cpu=True, log_with="tensorboard", project_dir=folder)
+    accelerator.init_trackers("accelerate")
+    model = accelerator.prepare(Model())
+    state = qcomm.integrations.accelerate.compress_prepared(accelerator, model, "rot4")
+    for step in range(1, STEPS + 1):
+        accelerator.backward(model(rows(1)[0]["x"])["loss"])
+        if step % 2 == 0:
+            accelerator.log(values := {"loss": 1}, step=step)
+            accelerator.log({"accuracy": 1}, step=step)
+    assert values == {"loss": 1}
+    for tracker in accelerator.trackers:
+        tracker.finish()
+    return [(each.bytes_sent, each.bytes_saved) for each in (callback.state, state)]
+
+
+def test_scalars_reach_tensorboard_at_the_usual_interval(ranks, tmp_path):
+    by_trainer, by_accelerate = ranks(2).run(_logged, tmp_path)[0]
+    assert_logged(tmp_path / "trainer", "train/", [2, 4], *by_trainer)
+    assert_logged(tmp_path / "accelerate", "", [2, 4], *by_accelerate)
+
+
 def _sharded_by_accelerate(rank, world, folder):
     """Accelerate chooses FSDP2 only on a GPU, but can run it here."""
     from accelerate.utils import DistributedType, FullyShardedDataParallelPlugin
@@ -253,6 +286,48 @@ def test_trainer_under_fsdp2(ranks, tmp_path):
     pool = ranks(2)
     pool.run(_sharded_by_accelerate, tmp_path)
     pool.close()  # Accelerate's FSDP state is global, and would reach the next test
+
+
+def _launched(rank, world, folder):
+    """Step 18 is past the warm-up, and step 4 is not."""
+    as_torchrun_would(rank, world)
+    options = {"max_steps": 20, "save_steps": 2, "logging_steps": 1}
+    lined = _trainer(folder / "lined", **options)
+    qcomm.integrations.transformers.compress_trainer(lined)
+    lined.train()
+    prepared = _prepared(start_step=0)[2](range(STEPS))
+
+    switch_on()
+    for checkpoint in (None, folder / "checkpoint-4", folder / "lined/checkpoint-18"):
+        dist.barrier()
+        (trainer := _trainer(folder, **options)).train(checkpoint and str(checkpoint))
+        assert torch.equal(weights(trainer.model), weights(lined.model))
+    assert torch.equal(_prepared(start_step=0)[2](range(STEPS)), prepared)  # its own line holds
+
+    # Without a state that it can use, it warms up again.
+    history = [log["qcomm/times_fewer_bytes"] for log in lined.state.log_history[:-1]]
+    assert history[15] < history[16]
+    dist.barrier()
+    if rank == 1:
+        (folder / "checkpoint-18/qcomm_state_1.pt").write_bytes(b"damaged")
+        for path in folder.glob("lined/checkpoint-18/qcomm*"):
+            path.unlink()
+    for checkpoint in ("checkpoint-18", "lined/checkpoint-18"):
+        dist.barrier()
+        (trainer := _trainer(folder / "again", **options)).train(str(folder / checkpoint))
+        assert trainer.state.log_history[-2]["qcomm/times_fewer_bytes"] == history[15]
+
+    accelerator, _, train = _prepared()
+    train(range(15))
+    accelerator.save_state(folder / "accelerate")
+    ours = train(range(2))
+    accelerator, _, train = _prepared()
+    accelerator.load_state(folder / "accelerate")
+    assert torch.equal(train(range(2)), ours)
+
+
+def test_qcomm_run_trains_and_resumes_as_the_lines_do(ranks, tmp_path):
+    run_once(ranks(2), _launched, tmp_path)
 
 
 def test_one_process_trains_unchanged(tmp_path):

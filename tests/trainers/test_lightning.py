@@ -13,11 +13,13 @@ from torch.distributed.fsdp import fully_shard
 
 import qcomm
 from tests.collectives.truth import assert_identical
+from tests.launcher.shared import run_once, switch_on
 from tests.trainers.shared import (
     OPTIONS,
     STEPS,
     Model,
     as_torchrun_would,
+    assert_logged,
     assert_trains_like,
     rows,
     weights,
@@ -31,7 +33,15 @@ class Job:
     """Each epoch is two steps on the same rows, so that a run can stop after one."""
 
     def __init__(
-        self, strategy, folder, compressed=True, package="lightning.pytorch", finder=False
+        self,
+        strategy,
+        folder,
+        compressed=True,
+        package="lightning.pytorch",
+        finder=False,
+        logs=False,
+        format="rot4",
+        options=OPTIONS,
     ):
         lightning = importlib.import_module(package)
         logging.getLogger(package).setLevel(logging.ERROR)
@@ -55,7 +65,7 @@ class Job:
         chosen = strategy
         if strategy == "fsdp2":
             chosen = lightning.strategies.ModelParallelStrategy(world, 1)
-        self.callback = qcomm.integrations.lightning.CompressionCallback("rot4", **OPTIONS)
+        self.callback = qcomm.integrations.lightning.CompressionCallback(format, **options)
         self.callback = pickle.loads(pickle.dumps(self.callback))  # as `ddp_spawn` does
         self.module, others = Module(), []
         if finder:
@@ -69,7 +79,8 @@ class Job:
             default_root_dir=folder,
             callbacks=[self.callback] * compressed + others,
             use_distributed_sampler=False,
-            logger=False,
+            logger=logs and lightning.loggers.TensorBoardLogger(folder),
+            log_every_n_steps=2,
             enable_checkpointing=False,
             enable_progress_bar=False,
             enable_model_summary=False,
@@ -123,6 +134,36 @@ def _after_a_search(rank, world, folder):
 
 def test_it_follows_a_trainer_that_rewinds(ranks, tmp_path):
     assert ranks(2).run(_after_a_search, tmp_path) == [STEPS] * 2
+
+
+def _logged(rank, world, folder):
+    as_torchrun_would(rank, world)
+    (job := Job("ddp", folder, logs=True, options={})).fit(STEPS)
+    return job.callback.state.bytes_sent, job.callback.state.bytes_saved
+
+
+def test_scalars_reach_tensorboard_at_the_usual_interval(ranks, tmp_path):
+    assert_logged(tmp_path, "", [1, 3], *ranks(2).run(_logged, tmp_path)[0])
+
+
+def _launched(rank, world, folder):
+    """The default format changes at step 16."""
+    as_torchrun_would(rank, world)
+    expected = {
+        each: Job(each, folder, format=None, options={}).fit(18) for each in ("ddp", "fsdp2")
+    }
+    own = Job("ddp", folder).fit(STEPS)
+    switch_on()
+    assert torch.equal(Job("ddp", folder).fit(STEPS), own)
+    for strategy, ours in expected.items():
+        (job := Job(strategy, folder, compressed=False)).fit(16)
+        job.trainer.save_checkpoint(folder / strategy)
+        resumed = Job(strategy, folder, compressed=False).fit(18, ckpt_path=folder / strategy)
+        assert torch.equal(resumed, ours)
+
+
+def test_qcomm_run_fits_and_resumes_as_the_callback_does(ranks, tmp_path):
+    run_once(ranks(2), _launched, tmp_path)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

@@ -1,11 +1,14 @@
 """In steady state nothing races, the host never waits, and NCCL gets what it moves fastest."""
 
 import functools
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 import qcomm
+from qcomm.comm import meter
+from qcomm.integrations.trainer_logs import Log
 from tests.streams.log import Kind
 from tests.streams.trace import watch
 from tests.streams.workloads import (
@@ -56,6 +59,20 @@ def check_collectives_are_clean_and_aligned(async_op):
             collectives(numel, async_op=async_op)
 
     assert_aligned(assert_clean(step, repeats=1))
+
+
+@cases({name: HOOKS[name] for name in ("ddp-two-nodes", "fsdp")})
+def check_a_trainers_log_never_makes_the_host_wait(make_step):
+    step, logged = make_step(), []
+    with mock.patch.object(meter.stopwatch, "is_on", False):
+        log = Log()
+        assert_clean(lambda: (step(), logged.append(log.scalars())), warm_up=11)  # DDP's timers
+        assert meter.stopwatch._pending, "the stubs finish no job until the host waits"
+        torch.cuda.synchronize()
+        meter.stopwatch.seconds()
+        assert not meter.stopwatch._pending
+    sent = [each["qcomm/bytes_sent"] for each in logged]
+    assert sent == sorted(set(sent))
 
 
 def check_mx4_payloads_are_aligned():
