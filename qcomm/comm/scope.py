@@ -40,7 +40,7 @@ class Scope(NamedTuple):
     task: int = -1  # the backward pass that `source` applies to; a nested pass is not covered
     visits: tuple[Any, ...] = ()  # the calls of named layers that are running
     layers: Collection[Any] = ()  # the named layers whose activation the current call carries
-    gatherer: str = ""  # the wrapper that is gathering its weights, if its hook would do that
+    wrapper: str = ""  # for a profile: the wrapper that makes the call, if its hook would instead
 
     def of_job(self, groups: Sequence[dist.ProcessGroup], label: JobLabel | None) -> "Scope":
         return Scope((), tuple(each.of_job(groups[0], label) for each in self.watchers))

@@ -109,6 +109,18 @@ def _obstacles(engine: Any) -> Iterator[tuple[str, str]]:
         yield f"the optimizer {_kind(engine)}", "turn ZenFlow, SuperOffload and Reflow off"
 
 
+def watched_methods() -> tuple[list[tuple[type, str]], list[tuple[type, str]]]:
+    """Return the engine's `forward`, and the backend's sums and gathers, if they are imported."""
+    engines, backends = (
+        sys.modules.get(f"deepspeed.{m}") for m in ("runtime.engine", "comm.torch")
+    )
+    if not (engines and backends):
+        return [], []
+    backend, starts = backends.TorchBackend, ("all_reduce", "reduce_scatter", "all_gather")
+    collectives = [(backend, name) for name in vars(backend) if name.startswith(starts)]
+    return [(engines.DeepSpeedEngine, "forward")], collectives
+
+
 def shape(parameter: Any) -> list[int]:
     return list(getattr(parameter, "ds_shape", parameter.shape))
 

@@ -17,13 +17,12 @@ from qcomm.comm import scope
 from qcomm.comm.scope import Scope
 from qcomm.integrations.fsdp_collectives import segments_of
 from qcomm.integrations.fsdp_weights import AllGather
+from qcomm.integrations.trainers import DDP, FSDP2
 from qcomm.interception import patches, sources
 from qcomm.interception.gradient_sums import Gradients
 from qcomm.training.accumulation import Accumulation, Earlier
 from qcomm.training.layout import Segment, bucket_layout
 from qcomm.training.policy import FP32
-
-DDP, FSDP2 = "DDP", "FSDP2"
 
 
 class _Bucket(NamedTuple):
@@ -152,6 +151,6 @@ def _unshard(method: Callable[..., Any], record: Any, *args: Any, **options: Any
     if now and now.watchers:
         group = _torch.fsdp.ShardedGroup(record, None)
         if group.needs_gather and not isinstance(group.collectives[1], AllGather):
-            with scope.entered(now._replace(gatherer=FSDP2)):
+            with scope.entered(now._replace(wrapper=FSDP2)):
                 return method(record, *args, **options)
     return method(record, *args, **options)

@@ -21,7 +21,8 @@ from qcomm.collectives.encoder import Encoder, decode
 from qcomm.comm.lane import Lane, lane_of
 from qcomm.comm.private_groups import backend_name
 from qcomm.formats import Format, get_format
-from qcomm.interception import buckets, rules
+from qcomm.integrations.trainers import DDP, DEEPSPEED, FSDP2
+from qcomm.interception import rules
 from qcomm.interception.ledger import COMPRESSED, COULD
 from qcomm.interception.summary import Node, Row
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
@@ -50,6 +51,13 @@ _HOOK_FORMAT = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # the defaul
 LAUNCHER = "qcomm run"  # in place of a trainer, for a job that it started
 # The first of these modules that is on the stack names the trainer.
 _TRAINER_MODULES = ("transformers.trainer", "lightning.pytorch", "pytorch_lightning", "accelerate")
+# The sums that end with the owners of shards. FSDP2's all-reduce is between replicas.
+_SHARDS_SUMS = {("reduce_scatter", FSDP2), ("reduce_scatter", DEEPSPEED), ("all_reduce", DEEPSPEED)}
+_HOOK_LINES = {
+    DDP: "qcomm.compress_ddp(model{})",
+    FSDP2: "qcomm.compress_fsdp(model{})",
+    DEEPSPEED: "qcomm.integrations.deepspeed.compress_engine(engine{})",
+}
 _TRAINER_LINES = {
     "transformers": "qcomm.integrations.transformers.compress_trainer(trainer{})",
     "accelerate": "qcomm.integrations.accelerate.compress_prepared(accelerator, model{})",
@@ -169,9 +177,6 @@ def _compressed(
     per_call = _CPU_CALL_SECONDS if device.type == "cpu" else _GPU_CALL_SECONDS
     rows = [row for row in node.rows if row.status == COULD and row.link_bytes + row.link_values]
 
-    def of_fsdp2(collective: str) -> list[Row]:
-        return [r for r in rows if (r.collective, r.detail) == (collective, buckets.FSDP2)]
-
     # A profile that release 1a8ee1b pickled marks all gathers and sends as COULD too.
     for row in (row for row in rows if row.collective in rules.SUMS):
         chosen = fmt or (_HOOK_FORMAT if row.detail else rules.DEFAULT_FORMAT)
@@ -182,7 +187,9 @@ def _compressed(
             yield row, _Compressed(row.link_values * chosen.bits_per_value / 8, seconds)
 
     # A weight changes at most once for each sum of its gradient, however often it is gathered.
-    gathers, sums = of_fsdp2("all_gather"), of_fsdp2("reduce_scatter")
+    sharded = [row for row in rows if row.detail in (FSDP2, DEEPSPEED)]
+    gathers = [row for row in sharded if row.collective == "all_gather"]
+    sums = [row for row in sharded if (row.collective, row.detail) in _SHARDS_SUMS]
     gathered, summed = (sum(row.link_values for row in some) for some in (gathers, sums))
     for row in gathers if gathered else ():
         changed, bits = min(summed / gathered, 1), _CHANGE_BITS + max(_bits(row) - 16, 0)
@@ -213,13 +220,12 @@ def _lines(rows: Sequence[Row], fmt: Format | None, trainer: str) -> list[str]:
     if trainer == LAUNCHER:
         return [f"qcomm run {f'--format {fmt.spec} ' if fmt else ''}COMMAND..."] * bool(rows)
     wrappers, option = {row.detail for row in rows}, f', "{fmt.spec}"' if fmt else ""
-    hooks = {buckets.DDP: "compress_ddp", buckets.FSDP2: "compress_fsdp"}
     lines = [
-        _TRAINER_LINES.get(trainer, f"qcomm.{hook}(model{{}})").format(option).replace("(, ", "(")
-        for wrapper, hook in hooks.items()
+        _TRAINER_LINES.get(trainer, line).format(option).replace("(, ", "(")
+        for wrapper, line in _HOOK_LINES.items()
         if wrapper in wrappers
     ]
-    if wrappers - hooks.keys():
+    if wrappers - _HOOK_LINES.keys():
         lines.append(f'with qcomm.compress("{(fmt or rules.DEFAULT_FORMAT).spec}"):')
     return list(dict.fromkeys(lines))
 

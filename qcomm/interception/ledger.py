@@ -15,9 +15,9 @@ from qcomm import _torch
 from qcomm.comm import private_groups, scope, traffic
 from qcomm.comm.scope import JobLabel
 from qcomm.interception.calls import Call, Tensors
-from qcomm.interception.rules import Decision
+from qcomm.interception.rules import UNKNOWN, Decision
 
-# The status of a call. COULD is for gradients, and FSDP2's weights, that qcomm could compress.
+# The status of a call. COULD is for gradients, and sharded weights, that qcomm could compress.
 COMPRESSED, COULD, EXACT = "compressed", "could", "exact"
 
 
@@ -70,10 +70,11 @@ class Ledger:
         if not whole or whole[0].is_meta or call.collective == "barrier":
             return
         dtype, status, detail = whole[0].dtype, EXACT, decision.reason
-        if decision.gradients:
+        now, is_large_sum = scope.current(), decision.gradients or decision.reason == UNKNOWN
+        if now and now.wrapper and (is_large_sum or call.collective == "all_gather"):
+            status, detail = COULD, now.wrapper
+        elif decision.gradients:
             status, detail = COULD, decision.gradients.wrapper
-        elif call.collective == "all_gather" and (now := scope.current()) and now.gatherer:
-            status, detail = COULD, now.gatherer
         collective = "send" if call.collective == "recv" else call.collective
         info = self._note_call(call.group, whole[0].device)
         key = Key(collective, info, dtype, status, str(detail))

@@ -13,7 +13,7 @@ from qcomm.collectives import arguments
 from qcomm.comm import scope
 from qcomm.comm.scope import Scope
 from qcomm.formats import Format
-from qcomm.interception import dispatch, estimates, patches, rules
+from qcomm.interception import dispatch, engines, estimates, patches, rules
 from qcomm.interception.estimates import Estimate
 from qcomm.interception.ledger import COMPRESSED, COULD, Ledger
 from qcomm.interception.regions import refuse_in_compiled_code
@@ -45,7 +45,8 @@ class Traffic:
         refuse_in_compiled_code()
         if self._ledger is not None:
             raise RuntimeError("this profile is running already; call qcomm.profile() again")
-        patches.apply(dispatch.install())
+        self._patches = [*dispatch.install(), *engines.needed_patches()]
+        patches.apply(self._patches)
         self._exchange: Exchange | None = None
         self._nodes, self._thread = None, threading.get_ident()
         self._ledger = Ledger(self._on_call)
@@ -59,7 +60,7 @@ class Traffic:
     def __exit__(self, failure: object, *_: object) -> None:
         ledger, self._ledger, inner = self._ledger, None, scope.current() or Scope()
         scope.replace(inner._replace(watchers=tuple(w for w in inner.watchers if w is not ledger)))
-        patches.release(dispatch.install())
+        patches.release(vars(self).pop("_patches"))  # not for pickles
         if failure is None and ledger is not None:  # after an error, other ranks may never arrive
             self._nodes, self._device = self._add_up(ledger), ledger.device
             if self._gbits is None and estimates.reached_gbits(self._nodes):
@@ -72,7 +73,7 @@ class Traffic:
         """Estimate the gain from compressing the gradients. This times kernels, and sends nothing.
 
         Args:
-            format: None takes the hooks' default for DDP and FSDP2, and "rot8" for a region.
+            format: None takes the hooks' default for DDP, FSDP2 and DeepSpeed, and "rot8" for a region.
             gbits: the speed in Gbit/s of each node's link. None takes the profile's own.
 
         Returns:

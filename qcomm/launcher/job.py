@@ -10,9 +10,9 @@ from qcomm.comm import topology
 from qcomm.comm.private_groups import BUILDERS
 from qcomm.comm.roll_call import Absent, RollCall
 from qcomm.formats import get_format
-from qcomm.launcher import trainers
+from qcomm.launcher import WhenImported, trainers
 from qcomm.launcher.messages import Messages
-from qcomm.launcher.models import Models, WhenImported
+from qcomm.launcher.models import Models
 from qcomm.launcher.profiling import Profiler
 from qcomm.metrics.text import counted
 
@@ -37,7 +37,7 @@ def start(mode: str, format: str, when_imported: WhenImported) -> None:
         return
     _is_on, fmt = True, get_format(format) if format else None
     if mode == "profile":
-        Profiler(fmt, messages)
+        Profiler(fmt, messages, when_imported)
     else:
         models = Models(fmt, f"{counted(ranks, 'rank')} on {counted(nodes, 'node')}", messages)
         models.watch(when_imported)

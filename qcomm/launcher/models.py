@@ -22,12 +22,11 @@ from qcomm.integrations.deepspeed import state_of
 from qcomm.integrations.trainers import DDP, DEEPSPEED, FSDP2
 from qcomm.interception import patches, regions, rules
 from qcomm.interception.rules import Rule
+from qcomm.launcher import WhenImported
 from qcomm.launcher.messages import Messages
 from qcomm.metrics import text
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
 from qcomm.training.state import HookedState
-
-WhenImported = Callable[[str, Callable[[Any], object]], None]  # `startup/sitecustomize.py` has it
 
 
 class _Covered:

@@ -12,8 +12,9 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from qcomm import _torch
 from qcomm._torch.compiler import never_compiled
 from qcomm.formats import Format
-from qcomm.interception import dispatch, estimates, patches
+from qcomm.interception import dispatch, engines, estimates, patches
 from qcomm.interception.profiles import Traffic
+from qcomm.launcher import WhenImported
 from qcomm.launcher.messages import Messages
 
 # The first steps compile, and let DDP and ZeRO-3 settle on their order. The profile follows them.
@@ -28,7 +29,7 @@ class Profiler:
     step ends when a forward pass finds that the first trained parameter has changed.
     """
 
-    def __init__(self, fmt: Format | None, messages: Messages) -> None:
+    def __init__(self, fmt: Format | None, messages: Messages, when_imported: WhenImported) -> None:
         self._traffic = Traffic(fmt, None, show=True, trainer=estimates.LAUNCHER)
         self._messages, self._steps = messages, 0
         self._optimizer: weakref.ref[Optimizer] | None = None
@@ -39,6 +40,7 @@ class Profiler:
         self._version = 0
         # These last from now to the end, since adding or removing one makes Dynamo compile again.
         patches.apply(dispatch.install())
+        when_imported("deepspeed", lambda _: patches.apply(engines.needed_patches()))
         register_module_forward_pre_hook(self._before_forward)
         register_optimizer_step_post_hook(self._after_optimizer)
         messages.at_exit(self._say_if_unfinished)

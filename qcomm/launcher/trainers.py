@@ -12,7 +12,8 @@ from torch import nn
 from qcomm.integrations.trainer_files import restart
 from qcomm.integrations.trainers import Compression
 from qcomm.interception import patches
-from qcomm.launcher.models import Models, WhenImported
+from qcomm.launcher import WhenImported
+from qcomm.launcher.models import Models
 from qcomm.training.state import HookedState
 
 _prepared: weakref.WeakSet[nn.Module] = weakref.WeakSet()
