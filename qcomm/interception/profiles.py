@@ -73,7 +73,7 @@ class Traffic:
         """Estimate the gain from compressing the gradients. This times kernels, and sends nothing.
 
         Args:
-            format: None takes the hooks' default for DDP, FSDP2 and DeepSpeed, and "rot8" for a region.
+            format: None takes the default of a hook, and "rot8" for a region.
             gbits: the speed in Gbit/s of each node's link. None takes the profile's own.
 
         Returns:

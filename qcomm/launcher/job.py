@@ -14,7 +14,6 @@ from qcomm.launcher import WhenImported, trainers
 from qcomm.launcher.messages import Messages
 from qcomm.launcher.models import Models
 from qcomm.launcher.profiling import Profiler
-from qcomm.metrics.text import counted
 
 _PATIENCE = timedelta(seconds=30)
 _REMEDY = "start every node with qcomm run and the same options"
@@ -39,7 +38,7 @@ def start(mode: str, format: str, when_imported: WhenImported) -> None:
     if mode == "profile":
         Profiler(fmt, messages, when_imported)
     else:
-        models = Models(fmt, f"{counted(ranks, 'rank')} on {counted(nodes, 'node')}", messages)
+        models = Models(fmt, ranks, nodes, messages)
         models.watch(when_imported)
         trainers.watch(models, when_imported)
 

@@ -40,15 +40,18 @@ class _Covered:
 
 
 class Models:
-    """The models of one process. `where` describes the job's ranks."""
+    """The models of one process."""
 
-    def __init__(self, fmt: Format | None, where: str, messages: Messages) -> None:
-        self.fmt, self._where, self._messages = fmt, where, messages
+    def __init__(self, fmt: Format | None, ranks: int, nodes: int, messages: Messages) -> None:
+        self.fmt, self._messages = fmt, messages
+        self._where = f"{text.counted(ranks, 'rank')} on {text.counted(nodes, 'node')}"
+        self._others = "other nodes" if nodes > 1 else "other ranks"
         self._states: weakref.WeakKeyDictionary[nn.Module, Callable[[], HookedState | None]]
         self._states = weakref.WeakKeyDictionary()
+        self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # every module of FSDP2's
         self._covered, self._has_hooked = _Covered(), False
         others = fmt or rules.DEFAULT_FORMAT
-        line = f"sums of gradients that no hook sees travel as {others.spec}, among {where}."
+        line = f"sums of gradients that no hook sees travel as {others.spec}, among {self._where}."
         self._rule = Rule(others, self._covered, collectives=rules.SUMS)
         self._rule.on_use = functools.partial(messages.say, line)
 
@@ -102,6 +105,8 @@ class Models:
             wrapper = trainers.wrapper_of(model)
             if wrapper is None or (wrapper == DDP and model.process_group.size() == 1):
                 return None
+            if wrapper == FSDP2 and any(each in self._hooked for each in model.modules()):
+                return None  # a trainer's model and FSDP2's root may hold one another
             if obstacle := self._obstacle(model, wrapper):
                 self._messages.say(f"{name} under {wrapper} is left alone, since {obstacle}.")
                 return None
@@ -117,6 +122,7 @@ class Models:
             f"{weights}."
         )
         self._has_hooked = True
+        self._hooked.update(model.modules() if wrapper == FSDP2 else ())
         return state
 
     def _compress(self, model: Any, wrapper: str) -> HookedState:
@@ -151,21 +157,18 @@ class Models:
 
     def _sum_up(self) -> None:
         sent, plain = meter.total.sent, meter.total.plain
+        compared = f"It sent {text.size(sent)} to {self._others}, and plain bf16 at its best "
+        compared += f"sends {text.size(plain)}"
         if sent < plain:
-            line = (
-                f"saved {text.size(plain - sent)} on rank 0, which sent {text.size(sent)} where "
-                f"plain bf16 sends at least {text.size(plain)}: {plain / max(sent, 1):.2f} times "
-                "fewer bytes."
-            )
+            fewer = f"{plain / max(sent, 1):.2f} times fewer bytes"
+            line = f"rank 0 saved {text.size(plain - sent)}. {compared}: {fewer}."
         elif sent:
-            line = (
-                f"saved no bytes on rank 0, which sent {text.size(sent)} where plain bf16 can send "
-                f"{text.size(plain)}. The format is too wide, or the run or its tensors too small."
-            )
+            why = "The format is too wide, or the run or its tensors are too small"
+            line = f"rank 0 saved no bytes. {compared}. {why}."
         elif self._has_hooked:
-            line = "saved no bytes on rank 0, since no hooked model sent any out of its node."
+            line = f"rank 0 saved no bytes, since no hooked model sent any to {self._others}."
         else:
             reasons = "; ".join(sorted(self._rule.reasons))
             why = f"Its calls stayed exact: {reasons}" if reasons else "It ran no collective"
-            line = f"saved no bytes on rank 0, which hooked no model. {why}."
+            line = f"rank 0 saved no bytes, and hooked no model. {why}."
         self._messages.say(line)

@@ -161,7 +161,7 @@ def _nothing_to_compress(rank, world):
 
 def test_the_last_line_says_why_nothing_was_saved(ranks):
     assert run_once(ranks(2), _nothing_to_compress)[0] == [
-        "saved no bytes on rank 0, which hooked no model. Its calls stayed exact: fewer values "
+        "rank 0 saved no bytes, and hooked no model. Its calls stayed exact: fewer values "
         "than min_numel; not known to be a gradient, or an activation in a named layer."
     ]
     assert run_once(ranks(1), _nothing_to_compress) == [

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import fully_shard
 
 import qcomm
 from tests.collectives.truth import assert_identical
-from tests.launcher.shared import run_once, switch_on
+from tests.launcher.shared import lines, run_once, switch_on
 from tests.trainers.shared import (
     OPTIONS,
     STEPS,
@@ -156,7 +156,9 @@ def _launched(rank, world, folder):
     switch_on()
     assert torch.equal(Job("ddp", folder).fit(STEPS), own)
     for strategy, ours in expected.items():
-        (job := Job(strategy, folder, compressed=False)).fit(16)
+        with lines() as said:
+            (job := Job(strategy, folder, compressed=False)).fit(16)
+        assert [line.split()[0] for line in said] == ["hooked"] * (rank == 0)
         job.trainer.save_checkpoint(folder / strategy)
         resumed = Job(strategy, folder, compressed=False).fit(18, ckpt_path=folder / strategy)
         assert torch.equal(resumed, ours)
