@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import pickle
 import socket
 import tempfile
 from collections.abc import Callable
@@ -145,16 +146,16 @@ def join_torchrun_on_gpus(main: Main) -> Any:
     return _run_rank(device, main, (placement,))
 
 
-def start_ranks(world: int, main: Main, *args: Any) -> None:
-    """Start `world` ranks that talk over loopback, and wait for them. If one fails, all end.
+def start_ranks(world: int, main: Main, *args: Any) -> Any:
+    """Run `world` ranks that talk over loopback, and return rank 0's result. If one fails, all end.
 
     The ranks use NCCL if each has a GPU, and the CPU otherwise.
     """
     with tempfile.TemporaryDirectory() as folder:
-        store = Path(folder, "store").as_uri()
         torch.multiprocessing.spawn(
-            _child, (_place_without_sharing(world), store, main, args), nprocs=world
+            _child, (_place_without_sharing(world), Path(folder), main, args), nprocs=world
         )
+        return pickle.loads(Path(folder, "result").read_bytes())
 
 
 def join_on_loopback(placement: Placement, rank: int, store: str) -> torch.device:
@@ -183,8 +184,12 @@ def _place_without_sharing(ranks: int) -> Placement:
     return place(ranks, "cuda" if enough else "cpu")
 
 
-def _child(rank: int, placement: Placement, store: str, main: Main, args: tuple[Any, ...]) -> None:
-    _run_rank(join_on_loopback(placement, rank, store), main, args)
+def _child(
+    rank: int, placement: Placement, folder: Path, main: Main, args: tuple[Any, ...]
+) -> None:
+    result = _run_rank(join_on_loopback(placement, rank, (folder / "store").as_uri()), main, args)
+    if rank == 0:
+        (folder / "result").write_bytes(pickle.dumps(result))
 
 
 def _local_rank() -> int:
