@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 import qcomm
-from qcomm.cli import check, demo, report, run
+from qcomm.cli import bench, check, demo, report, run
 from qcomm.cli.errors import UsageError
 
-_COMMANDS = {"run": run, "demo": demo, "report": report, "check": check}
+_COMMANDS = {"run": run, "bench": bench, "demo": demo, "report": report, "check": check}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
