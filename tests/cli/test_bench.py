@@ -207,6 +207,7 @@ def test_rank_0_draws_a_progress_bar_on_a_terminal(ranks):
         pytest.param(["--plot /no/folder/a.png"] * 3, "cannot write --plot", id="only-0-looks"),
         pytest.param(["", "", "-b 1X"], "--min-bytes '1X'", id="one-node-is-wrong"),
         pytest.param(["", "", "--formats int8"], "['int8'] on rank 2", id="nodes-differ"),
+        pytest.param(["-b 9000G -e 9000G"] * 3, "--min-bytes 9000 GiB might not fit", id="huge"),
     ],
 )
 def test_all_ranks_refuse_what_one_rank_finds(ranks, words, message):

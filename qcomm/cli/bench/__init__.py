@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 from qcomm.cli import launch, options
 from qcomm.cli.bench.collectives import COLLECTIVES
-from qcomm.cli.bench.sweep import Plan, run_sweep
+from qcomm.cli.bench.sweep import Plan, largest_size, run_sweep
+from qcomm.cli.bench.text import size
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
@@ -80,7 +81,7 @@ def _as_a_rank(device: torch.device, args: argparse.Namespace) -> tuple[int, str
         plan, fault = _plan(args, writes=dist.get_rank() == 0), ""
     except UsageError as error:
         fault = str(error)
-    if fault := _first_fault(fault) or _unfit_ranks(plan):
+    if fault := _first_fault(fault) or _unfit_ranks(plan, device):
         return 2, fault
     return measure(device, plan, args.json, args.plot)
 
@@ -148,7 +149,7 @@ def _first_fault(fault: str) -> str:
     return next(filter(None, launch.from_every_rank(fault)), "")
 
 
-def _unfit_ranks(plan: Plan) -> str:
+def _unfit_ranks(plan: Plan, device: torch.device) -> str:
     """Return why these ranks cannot run `plan` together, or "". This is a collective."""
     if dist.get_world_size() == 1:
         return "one rank sends nothing; give torchrun --nnodes 2, or --nproc-per-node 2"
@@ -165,4 +166,7 @@ def _unfit_ranks(plan: Plan) -> str:
                 f"ranks differ in {option}: {values[0]} on rank 0, and {values[rank]} on rank "
                 f"{rank}; give every node the same options"
             )
+    if plan.sizes[0] > (largest := largest_size(device)):
+        first = size(plan.sizes[0])
+        return f"--min-bytes {first} might not fit in a rank's memory; stay under {size(largest)}"
     return ""

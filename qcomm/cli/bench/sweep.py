@@ -59,7 +59,7 @@ def run_sweep(device: torch.device, plan: Plan, say: Callable[[str], None]) -> d
         "collectives": {},
     }
     say(text.heading(report))
-    truth, largest = Truth(device), _free_bytes(device) // _MEMORY_IN_SIZES
+    truth, largest = Truth(device), largest_size(device)
     with tqdm(
         total=len(plan.collectives) * len(sizes),
         disable=True if dist.get_rank() else None,  # None draws only on a terminal
@@ -146,11 +146,11 @@ def _measure(
     return {"bytes": size, "torch": figures.pop("torch"), "qcomm": figures}
 
 
-def _free_bytes(device: torch.device) -> int:
-    """Return the least memory that any rank has free. This is a collective."""
+def largest_size(device: torch.device) -> int:
+    """Return the largest size that fits every rank's free memory. This is a collective."""
     neighbours = launch.from_every_rank(socket.gethostname()).count(socket.gethostname())
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _ram() // neighbours
-    return min(map(int, launch.from_every_rank(str(free))))
+    return min(map(int, launch.from_every_rank(str(free)))) // _MEMORY_IN_SIZES
 
 
 def _ram() -> int:
