@@ -1,7 +1,7 @@
-"""The collectives and a DDP step beside torch in fp32 and 16 bits, on a link of known speed.
+"""The collectives and a DDP step beside torch in fp32 and 16 bits, on a shaped or real link.
 
     sudo python -m benchmarks.network [--gbits 1 10 0] [--node-size 4] [--only targets traffic]
-    torchrun ... -m benchmarks.network --link 25
+    torchrun ... -m benchmarks.network
 
 Alone, it joins two network namespaces with a rate-limited link, runs a node of ranks in each, and
 removes them afterwards. Under torchrun it measures the network that the ranks have.
@@ -10,6 +10,7 @@ removes them afterwards. Under torchrun it measures the network that the ranks h
 import argparse
 import contextlib
 import datetime
+import json
 import os
 import signal
 import subprocess
@@ -28,7 +29,9 @@ from benchmarks.network.parts import memory, small, sweep, targets, transformer
 from benchmarks.network.rivals import WORKLOADS
 from benchmarks.network.traffic import traffic
 from benchmarks.network.weights import pretrained_weights, sharded_steps
-from qcomm.cli import launch
+from qcomm.cli import launch, options
+from qcomm.cli.bench.sweep import link_gbits
+from qcomm.cli.errors import UsageError
 
 PARTS = {
     part.__name__: part
@@ -50,15 +53,17 @@ PARTS = {
 
 def measure(device, args):
     torch.set_num_threads(args.threads)
+    if args.link is None:
+        args.link = link_gbits(device)
     if dist.get_rank() == 0:
-        link = f"{args.link:g} Gbit/s" if args.link else "no stated limit"
+        link = f"{args.link:.3g} Gbit/s" if args.link else "no limit"
         nodes = f"{dist.get_world_size() // args.node_size} nodes of {args.node_size}"
         print(f"## {nodes} {dist.get_backend()} ranks, {link}\n", flush=True)
     for part in args.only:
         PARTS[part](device, args)
 
 
-def in_namespaces(gbits, node_size):
+def in_namespaces(gbits, node_size, reports):
     with contextlib.ExitStack() as stack:
         names = stack.enter_context(namespaces.joined(gbits))
         store = Path(stack.enter_context(tempfile.TemporaryDirectory()), "store").as_uri()
@@ -66,7 +71,7 @@ def in_namespaces(gbits, node_size):
         for rank in range(len(names) * node_size):
             name = names[rank // node_size]
             command = ["ip", "netns", "exec", name, sys.executable, "-m", "benchmarks.network"]
-            command += [*sys.argv[1:], "--link", str(gbits), "--as-rank", str(rank), store]
+            command += [*sys.argv[1:], "--as-rank", str(rank), store, str(gbits), str(reports)]
             environment = {
                 **os.environ,
                 "GLOO_SOCKET_IFNAME": namespaces.INTERFACE,
@@ -83,7 +88,6 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     add("--gbits", nargs="+", type=float, default=[1, 10, 0], help="rates to shape; 0 is no limit")
-    add("--link", type=float, default=0, help="under torchrun, the network's Gbit/s")
     add(
         "--node-size",
         type=int,
@@ -93,18 +97,25 @@ def main():
     add("--only", nargs="+", choices=PARTS, default=PARTS)
     add("--workloads", nargs="+", choices=WORKLOADS, default=WORKLOADS)
     add("--formats", nargs="+", default=["int8", "rot6", "rot4"])
-    add(
-        "--kib", nargs="+", type=int, default=[4**k for k in range(1, 10)], help="the sweep's sizes"
-    )
+    add("--kib", nargs="+", type=int, default=[4**k for k in range(1, 9)], help="the sweep's sizes")
     add("--budget", type=float, default=1.5, help="seconds to spend on each figure")
     add("--batches", nargs="+", type=int, default=[2, 4, 8], help="the transformer's, by rank")
     add("--threads", type=int, default=1)
-    add("--save", type=Path, help="a JSON file for benchmarks.network.plot")
-    add("--as-rank", nargs=2, help=argparse.SUPPRESS)
+    add("--plot", type=Path, help="draw the sweep, with a row for each of --gbits")
+    add("--as-rank", nargs=4, help=argparse.SUPPRESS)
+    parser.set_defaults(link=None, reports=None)
     args = parser.parse_args()
+    if args.plot and not args.as_rank:
+        if launch.under_torchrun() or "sweep" not in args.only:
+            parser.error("--plot draws the sweep in namespaces; under torchrun, use qcomm bench")
+        try:
+            options.check_plot(args.plot)
+        except UsageError as error:
+            parser.error(str(error))
 
     if args.as_rank:
-        rank, store = args.as_rank
+        rank, store, link, reports = args.as_rank
+        args.link, args.reports = float(link), Path(reports)
         timeout = datetime.timedelta(minutes=2)
         dist.init_process_group(
             "gloo", store, timeout, world_size=2 * args.node_size, rank=int(rank)
@@ -118,11 +129,16 @@ def main():
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the clean-up runs
         if {"fine_tuning", "pretrained_weights"} & set(args.only):
             DistilGPT2().model()  # downloads it for the ranks
-        try:
-            for gbits in args.gbits:
-                in_namespaces(gbits, args.node_size)
-        except namespaces.NoNamespaces as error:
-            sys.exit(str(error))
+        with tempfile.NamedTemporaryFile("r") as reports:
+            try:
+                for gbits in args.gbits:
+                    in_namespaces(gbits, args.node_size, reports.name)
+            except namespaces.NoNamespaces as error:
+                sys.exit(str(error))
+            if args.plot:
+                from qcomm.cli.bench import plot
+
+                plot.save(list(map(json.loads, reports)), args.plot)
 
 
 if __name__ == "__main__":

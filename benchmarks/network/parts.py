@@ -2,9 +2,8 @@
 
 import functools
 import json
-import random
 import statistics
-import time
+import sys
 
 import torch
 import torch.distributed as dist
@@ -13,37 +12,12 @@ import qcomm
 from benchmarks.network import rivals
 from benchmarks.timing import print_table, verdict
 from devtools.memory import peak_bytes, resident_bytes
-from qcomm.cli import language_model
+from qcomm.cli import language_model, launch
+from qcomm.cli.bench.collectives import COLLECTIVES
+from qcomm.cli.bench.sweep import Plan, run_sweep
+from qcomm.cli.bench.timing import take_turns
 
 MIB = 2**18  # fp32 values
-
-
-def slowest_ranks_best(calls, device, rounds=40, budget=2.0):
-    return {
-        name: min(taken) for name, taken in slowest_ranks(calls, device, rounds, budget).items()
-    }
-
-
-def slowest_ranks(calls, device, rounds, budget):
-    """Each rival's seconds in each round. They take turns, and a round lasts until all are done."""
-    finish = torch.cuda.synchronize if device.type == "cuda" else lambda: None
-    reset = calls.pop("reset", lambda: None)
-    times = {name: [] for name in calls}
-    shuffler = random.Random(0)  # or one rival would always find the caches cold
-    for _ in range(rounds):
-        for name, call in shuffler.sample(list(calls.items()), len(calls)):
-            # The first round loads kernels, which would use up a short budget.
-            if len(times[name]) < 3 or sum(times[name][1:]) < budget:
-                reset()
-                finish()
-                dist.barrier()
-                start = time.perf_counter()
-                call()
-                finish()
-                taken = torch.tensor(time.perf_counter() - start, device=device)
-                dist.all_reduce(taken, dist.ReduceOp.MAX)
-                times[name].append(taken.item())
-    return times
 
 
 def show(title, header, rows):
@@ -56,13 +30,14 @@ def targets(device, args):
     """Each workload at 25 MiB, and how near the link's limit our formats come."""
     rows = []
     for workload in args.workloads:
-        calls = rivals.calls(workload, 25 * MIB, args.formats, device)
-        seconds = slowest_ranks_best(calls, device, budget=args.budget)
+        calls, reset = rivals.calls(workload, 25 * MIB, args.formats, device)
+        times = take_turns(calls, device, 40, args.budget, reset)
+        seconds = {name: min(taken) for name, taken in times.items()}
         row = [workload, *(f"{seconds[name] * 1e3:.1f}" for name in rivals.TORCH)]
         shares = []
         for name in args.formats:
             row.append(f"{seconds[name] * 1e3:.1f} ({seconds[rivals.FP32] / seconds[name]:.1f}x")
-            if args.link and workload in rivals.COLLECTIVES:
+            if args.link and workload in COLLECTIVES:
                 bits = 8 * rivals.encoded_bytes(workload, 25 * MIB, name, args.node_size)
                 shares.append(bits / seconds[name] / (args.link * 1e9))
                 row[-1] += f", {shares[-1]:.0%}"
@@ -77,8 +52,8 @@ def small(device, args):
     """All-reduces so small that their time is latency and Python."""
     rows = []
     for kib in (4, 64):
-        calls = rivals.calls("all_reduce", kib * 256, args.formats, device)
-        times = slowest_ranks(calls, device, 500, args.budget)
+        calls, reset = rivals.calls("all_reduce", kib * 256, args.formats, device)
+        times = take_turns(calls, device, 500, args.budget, reset)
         rows += _beside(f"{kib} KiB", times, rivals.FP32, args.formats, 1.5)
     show(
         "Small all-reduces: ms (times torch's)",
@@ -97,7 +72,7 @@ def transformer(device, args):
         for name in names:
             module = language_model.Transformer(width=368, layers=6, heads=4).to(device)
             steps[name] = rivals.ddp_step(module, tokens, name, adamw)[0]
-        times = slowest_ranks(steps, device, 40, 4 * args.budget)
+        times = take_turns(steps, device, 40, 4 * args.budget)
         label = f"{batch * language_model.CONTEXT} tokens"
         rows += _beside(label, times, rivals.SILENT, judged if args.link == 1 else [], 1.2)
     size = sum(parameter.numel() for parameter in module.parameters())
@@ -115,19 +90,16 @@ def _beside(label, times, base, judged, most):
 
 
 def sweep(device, args):
-    """Each workload at every size. The figures are merged into the file `--save`."""
-    for workload in args.workloads:
-        found = {}
-        for kib in args.kib:
-            calls = rivals.calls(workload, kib * 256, args.formats, device)
-            seconds = slowest_ranks_best(calls, device, rounds=25, budget=args.budget / 3)
-            found[str(kib)] = {name: float(f"{s * 1e3:.3g}") for name, s in seconds.items()}
-        rows = [[kib, *times.values()] for kib, times in found.items()]
-        show(f"{workload}: ms", ["KiB", *rivals.TORCH, *args.formats], rows)
-        if args.save and dist.get_rank() == 0:
-            saved = json.loads(args.save.read_text()) if args.save.exists() else {}
-            saved.setdefault(f"{args.link:g}", {}).setdefault(workload, {}).update(found)
-            args.save.write_text(json.dumps(saved) + "\n")
+    """The sweep of `qcomm bench`. Its report is appended to `args.reports`, for the plot."""
+    collectives = [COLLECTIVES[name] for name in args.workloads if name in COLLECTIVES]
+    formats, sizes = map(qcomm.get_format, args.formats), sorted(1024 * kib for kib in args.kib)
+    report = run_sweep(device, Plan(collectives, list(formats), sizes, 5), launch.say)
+    launch.say("")
+    if args.reports and dist.get_rank() == 0:
+        with args.reports.open("a") as file:
+            print(json.dumps(report), file=file)
+    if not report["passed"]:
+        sys.exit(1)
 
 
 def memory(device, args):

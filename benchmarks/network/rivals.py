@@ -10,7 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import debugging_hooks, default
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
-from qcomm.comm.link import all_gather_single, reduce_scatter_single
+from qcomm.cli.bench.collectives import COLLECTIVES
 
 FP32, FP16, BF16 = TORCH = "torch fp32", "torch fp16", "torch bf16"
 SILENT = "no communication"
@@ -21,13 +21,6 @@ HOOKS = {
     SILENT: debugging_hooks.noop_hook,
 }
 
-# name: (torch's function, ours, whether output and input are whole or one rank's share)
-COLLECTIVES = {
-    "all_reduce": (lambda _, x: dist.all_reduce(x), None, (True, True)),
-    "reduce_scatter": (reduce_scatter_single, qcomm.reduce_scatter_tensor, (False, True)),
-    "all_gather": (all_gather_single, qcomm.all_gather_into_tensor, (True, False)),
-    "all_to_all": (dist.all_to_all_single, qcomm.all_to_all_single, (True, True)),
-}
 WORKLOADS = [*COLLECTIVES, "ddp_step"]
 
 
@@ -39,14 +32,15 @@ def encoded_bytes(workload, numel, format, node_size):
 
 
 def calls(workload, numel, formats, device):
-    """{rival: call} for a whole tensor, or a model, of `numel` fp32 values."""
+    """{rival: call} for a whole tensor, or a model, of `numel` fp32 values; and their reset."""
     if workload == "ddp_step":
-        return {name: training(numel, name, device)[0] for name in (*TORCH, *formats)}
-    theirs, ours, wholes = COLLECTIVES[workload]
-    share = numel // dist.get_world_size()
-    out, x = (torch.randn(share * dist.get_world_size() ** w, device=device) for w in wholes)
-    if ours is None:
-        out, ours = x, lambda _, x, format: qcomm.all_reduce(x, dist.ReduceOp.AVG, format=format)
+        return {name: training(numel, name, device)[0] for name in (*TORCH, *formats)}, lambda: None
+    collective, ranks = COLLECTIVES[workload], dist.get_world_size()
+    theirs, ours = collective.theirs, collective.ours
+    out, x = (torch.randn(n, device=device) for n in collective.lengths(numel // ranks, ranks))
+    fresh = x
+    if collective.in_place:
+        x = out
 
     def narrowed(dtype):
         """What torch's 16-bit hooks do: narrow, communicate, widen."""
@@ -62,8 +56,7 @@ def calls(workload, numel, formats, device):
     }
     rivals |= {name: functools.partial(ours, out, x, format=name) for name in formats}
     # Summing again and again would overflow, so an all-reduce starts from fresh values.
-    fresh = x.clone() if out is x else None
-    return rivals if fresh is None else {**rivals, "reset": lambda: x.copy_(fresh)}
+    return rivals, (lambda: x.copy_(fresh)) if collective.in_place else lambda: None
 
 
 def mlp(numel, device, layers=4):

@@ -52,7 +52,8 @@ def repeat(call, counter, state=None):
 def _collective(workload):
     def measure(rival, counter, device, node_size):
         formats = [] if rival in rivals.TORCH else [rival]
-        return repeat(rivals.calls(workload, NUMEL, formats, device)[rival], counter)
+        calls, _ = rivals.calls(workload, NUMEL, formats, device)
+        return repeat(calls[rival], counter)
 
     return measure
 
