@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
 
 import qcomm
 from qcomm.cli import launch
@@ -47,6 +46,9 @@ def link_gbits(device: torch.device) -> float:
 
 def run_sweep(device: torch.device, plan: Plan, say: Callable[[str], None]) -> dict[str, Any]:
     """Return the whole report, and `say` each part as soon as it is known. This is a collective."""
+    # Imported here, so that the other commands run from a checkout that has only torch.
+    from tqdm import tqdm  # type: ignore[import-untyped, unused-ignore]
+
     ranks = dist.get_world_size()
     sizes = sorted({round_up(size, 2 * WINDOW * ranks) for size in plan.sizes})
     report: dict[str, Any] = {
