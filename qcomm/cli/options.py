@@ -1,6 +1,7 @@
 """Options that several subcommands share."""
 
 import importlib
+import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -29,8 +30,15 @@ def size(option: str, text: str) -> int:
     return nbytes
 
 
+def as_json(value: object) -> str:
+    """JSON has no Inf or NaN, so they become the strings "Infinity", "-Infinity" and "NaN"."""
+    return json.dumps(json.loads(json.dumps(value), parse_constant=str), indent=2)
+
+
 def check_writable(option: str, path: Path) -> None:
     """Refuse a file that cannot be written. An existing file keeps its contents."""
+    if not path.parent.is_dir():
+        raise UsageError(f"cannot write {option} {str(path)!r}: there is no folder {path.parent}")
     existed = os.path.lexists(path)
     try:
         path.open("ab").close()

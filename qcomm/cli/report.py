@@ -2,14 +2,12 @@
 
 import argparse
 import dataclasses
-import json
 import math
 import shutil
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -18,10 +16,8 @@ from qcomm.cli.checkpoints import Checkpoint
 from qcomm.cli.errors import UsageError
 from qcomm.formats import Format
 from qcomm.metrics.advice import SAFE_SNR_DB
-from qcomm.metrics.compare import MIN_SNR_DB, Comparison, NothingToMeasure, compare
+from qcomm.metrics.compare import MIN_SNR_DB, NothingToMeasure, compare
 from qcomm.metrics.text import plain, some
-
-_IMAGES = (".png", ".svg", ".pdf")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,7 +69,8 @@ def _report(args: argparse.Namespace) -> None:
     if math.isnan(target):
         raise UsageError("--min-snr is NaN; pass a number of decibels, such as 20")
     formats = options.formats(args.formats)
-    save_plot = _plotter(args.plot) if args.plot else None
+    if args.plot:
+        options.check_plot(args.plot)
     checkpoint, title = Checkpoint(args.paths), some(list(map(str, args.paths)))
     if len(checkpoint.files) > len(args.paths):
         title += f" ({len(checkpoint.files):,} files)"
@@ -94,15 +91,17 @@ def _report(args: argparse.Namespace) -> None:
             "files": list(map(str, checkpoint.files)),
             "not_read": {str(path): why for path, why in checkpoint.not_read.items()},
         }
-        text = json.dumps(_strict_json(sources | comparison.to_dict()), indent=2)
+        text = options.as_json(sources | comparison.to_dict())
     else:
         figures, _, advice = str(comparison).rpartition("\n\n")
         text = "\n\n".join(filter(None, [f"{title}: {figures}", not_read, advice]))
     encoding = sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
-    if save_plot:
+    if args.plot:
+        from qcomm.metrics import plot  # it needs matplotlib
+
         try:
-            save_plot(comparison, some([path.absolute().name for path in args.paths]), args.plot)
+            plot.save(comparison, some([path.absolute().name for path in args.paths]), args.plot)
         except OSError as error:
             raise UsageError(f"cannot write {args.plot}: {error.strerror}") from None
 
@@ -111,26 +110,6 @@ def _not_read(reasons: Mapping[Path, str]) -> str:
     """List unread files on one line per reason, so that config files cannot crowd out a shard."""
     names = {why: [p.name for p in reasons if reasons[p] == why] for why in reasons.values()}
     return "\n".join(f"Not read ({why}): {some(each)}" for why, each in names.items())
-
-
-def _plotter(path: Path) -> Callable[[Comparison, str, Path], None]:
-    """Return the function that saves the plot. A bad `--plot` fails here, before measuring."""
-    if path.suffix.lower() not in _IMAGES:
-        raise UsageError(f"--plot {path} is no image's name; end it in {', '.join(_IMAGES)}")
-    if not path.parent.is_dir():
-        raise UsageError(f"cannot write {path}: there is no folder {path.parent}")
-    try:
-        import qcomm.metrics.plot
-    except ImportError:
-        raise UsageError("--plot needs matplotlib: pip install matplotlib") from None
-    return qcomm.metrics.plot.save
-
-
-def _strict_json(value: Any) -> Any:
-    """JSON has no Inf or NaN, so they become the strings "Infinity", "-Infinity" and "NaN"."""
-    if isinstance(value, dict):
-        return {key: _strict_json(each) for key, each in value.items()}
-    return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class _Progress:

@@ -27,7 +27,7 @@ from qcomm.interception.ledger import COMPRESSED, COULD
 from qcomm.interception.summary import Node, Row
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
 
-_WORTHWHILE = 1.05  # the least speed-up that justifies quantizing
+WORTHWHILE = 1.05  # the least speed-up that justifies quantizing
 EFFICIENCY = 0.95  # the share of a link's speed that is left after packet headers
 # Gloo's time over the link's time, for the collectives that it copies through new buffers.
 _SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
@@ -153,7 +153,7 @@ def estimate(
         seconds_before=seconds,
         seconds_after=shortened,
         speedup=seconds / shortened,
-        pays=seconds / shortened >= _WORTHWHILE,
+        pays=seconds / shortened >= WORTHWHILE,
         lines=tuple(_lines(list(after), fmt, trainer)),
         caveat=caveat,
     )

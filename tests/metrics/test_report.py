@@ -188,7 +188,7 @@ def test_a_plot_is_written_whatever_the_names_and_values(report, odd):
 def test_a_plot_that_cannot_be_written_gets_one_line_after_the_report(capsys):
     pytest.importorskip("matplotlib")
     torch.save(WEIGHT, "a.pt")
-    Path("out.png").mkdir()
+    Path("out.png").symlink_to("/dev/full")  # it opens, like a file on a full disk
     assert main(["report", "a.pt", "--formats", "mx4,int8", "--plot", "out.png"]) == 2
     out, err = capsys.readouterr()
     assert "Recommended: int8" in out

@@ -1,7 +1,6 @@
 """Measure the link, and time torch's bf16 collectives beside qcomm's. Run it under torchrun."""
 
 import argparse
-import json
 import math
 from pathlib import Path
 from typing import Any
@@ -103,8 +102,7 @@ def measure(
 
 
 def _write(report: dict[str, Any], json_path: Path | None, plot_path: Path | None) -> None:
-    # JSON has no Inf, so it becomes the string "Infinity".
-    text = json.dumps(json.loads(json.dumps(report), parse_constant=str), indent=2)
+    text = options.as_json(report)
     if json_path == _STDOUT:
         launch.say(text)
     elif json_path:

@@ -22,7 +22,7 @@ from qcomm.cli.bench.collectives import Collective
 from qcomm.cli.bench.timing import Call, take_turns
 from qcomm.cli.bench.truth import WINDOW, Truth
 from qcomm.formats import Format, round_up
-from qcomm.interception.estimates import _WORTHWHILE, EFFICIENCY, measure_link
+from qcomm.interception.estimates import EFFICIENCY, WORTHWHILE, measure_link
 
 _ROUNDS, _BUDGET_SECONDS = 15, 0.3  # for each rival at each size
 # Each all-reduce in a run multiplies the values by the number of ranks. Ten stay finite in bf16 on
@@ -95,7 +95,7 @@ def pays_from(rows: Sequence[dict[str, Any]], format: str) -> int | None:
     """Return the smallest size at which `format` pays, and keeps paying at all larger sizes."""
     smallest = None
     for row in reversed(rows):
-        if row["qcomm"][format]["speedup"] < _WORTHWHILE:
+        if row["qcomm"][format]["speedup"] < WORTHWHILE:
             break
         smallest = row["bytes"]
     return smallest
