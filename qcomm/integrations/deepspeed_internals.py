@@ -25,7 +25,7 @@ from qcomm._torch.compiler import never_compiled
 from qcomm.integrations.deepspeed_gradients import Gradients
 from qcomm.integrations.deepspeed_weights import Weights
 
-_OLDEST = (0, 20, 2)
+_OLDEST = (0, 19, 9)
 _ZERO_12, _ZERO_3, _BF16 = (
     "DeepSpeedZeroOptimizer",
     "DeepSpeedZeroOptimizer_Stage3",
@@ -34,7 +34,10 @@ _ZERO_12, _ZERO_3, _BF16 = (
 _AVERAGE_3 = f"_{_ZERO_3}__avg_scatter_grads"
 
 # The names that must exist: on the engine, on each kind of optimizer, and in that one's module.
-_ON_ENGINE = "_take_model_step _get_optimizer_loss_scale allreduce_and_copy gradient_average"
+_ON_ENGINE = (
+    "_take_model_step _get_optimizer_loss_scale allreduce_and_copy gradient_average "
+    "seq_data_parallel_group torch_autocast_z0_gradscaler"
+)
 _ON_OPTIMIZER = {
     _ZERO_12: "reduce_scatter gradient_reduction_w_predivide allreduce_bucket ipg_buckets "
     "bit16_groups bit16_groups_flat use_grad_accum_attribute",
@@ -104,9 +107,11 @@ def _obstacles(engine: Any) -> Iterator[tuple[str, str]]:
         yield 'offload_param.device="nvme"', 'offload to "cpu"'
     if engine.is_deepcompile_enabled():
         yield "compile.deepcompile=true", "turn it off"
+    if engine.zenflow:
+        yield "zenflow", "turn it off"
     bases = {base.__name__ for base in type(engine.optimizer).__mro__[1:]}
     if bases & _ON_OPTIMIZER.keys():
-        yield f"the optimizer {_kind(engine)}", "turn ZenFlow, SuperOffload and Reflow off"
+        yield f"the optimizer {_kind(engine)}", "turn SuperOffload and Reflow off"
 
 
 def watched_methods() -> tuple[list[tuple[type, str]], list[tuple[type, str]]]:
@@ -170,6 +175,7 @@ def install(engine: Any, gradients: Gradients, weights: Weights) -> None:
     @_replacing(engine, "_take_model_step")
     def step(original: Callable[..., None], *arguments: Any, **keywords: Any) -> None:
         gradients.end_pass()
+        weights.may_change()
         with contextlib.ExitStack() as stack:
             if kind in (_ZERO_12, _BF16):
                 stack.enter_context(_swapped(engine.optimizer, gather_in_place))

@@ -78,9 +78,9 @@ class Weights:
             self._copies[parameter] = WeightCopy(self._route, shard, self.place == "host"), checksum
         return self._copies[parameter][0].fits(shard)
 
-    def may_change(self, parameters: Iterable[Tensor]) -> None:
-        """Forget what a survey found of weights that the user is about to be given."""
-        for parameter in parameters:
+    def may_change(self, parameters: Iterable[Tensor] | None = None) -> None:
+        """Forget what a survey found of these weights, or of all."""
+        for parameter in list(self._surveyed) if parameters is None else parameters:
             self._surveyed.pop(parameter, None)
 
     def gather(
@@ -88,7 +88,7 @@ class Weights:
     ) -> tuple[list[Tensor], Work]:
         """Start gathering each parameter's shards into a new flat tensor."""
         if not (self._in_forward or _torch.autograd.in_backward()):
-            self._surveyed = {}  # outside a pass, weights may change between any two gathers
+            self.may_change()  # outside a pass, weights may change between any two gathers
         known = {each: self._surveyed[each] for each in parameters if each in self._surveyed}
         # A second gather finds the copy up to date.
         self._surveyed |= {each: [0] * len(lengths) for each, lengths in known.items()}
