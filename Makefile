@@ -36,10 +36,13 @@ $(VENV)/.project: pyproject.toml
 	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable .
 	touch $@
 
-# TorchRec asks for FBGEMM's GPU build, so it comes without its dependencies.
+# TorchRec asks for FBGEMM's GPU build, so it comes without its dependencies. DeepSpeed is built
+# from source: with the torch that is here, and none of its extensions.
 $(VENV)/.dev: $(VENV)/.project requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-warn-conflicts --requirement requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
+	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-build-isolation \
+		deepspeed==0.20.4
 	touch $@
 
 # PyPI's torch is a CUDA 13 build, and needs its NVIDIA libraries to import: about 5 GB in all.
