@@ -23,6 +23,7 @@ MODULES = [
     "qcomm.lossless",
     "qcomm.metrics",
     "qcomm.norm",
+    "qcomm.integrations.deepspeed",
     "qcomm.integrations.transformers",
     "qcomm.integrations.accelerate",
     "qcomm.integrations.lightning",
@@ -37,6 +38,7 @@ MODULES = [
 # A section's title, its page in the manual, and where its names are defined, in order.
 SECTIONS = [
     ("DDP and FSDP2", "training.md", ["integrations.ddp", "integrations.fsdp"]),
+    ("DeepSpeed", "deepspeed.md", ["integrations.deepspeed"]),
     (
         "Trainers",
         "trainers.md",
@@ -69,12 +71,13 @@ INTERNAL = {
     },
     "TrainerCompression": {"on_train_begin", "on_step_end"},
     "ErrorFeedback": {"reducer_for"},
+    "DeepSpeedState": {"follow_trainer"},
     "FSDPState": {"follow_trainer"},
     "HookState": {"follow_trainer", "attach", "check_parameters", "reduce_bucket"},
     "Monitor": {"sampling", "record", "count", "end_step"},
 }
 NOT_CONSTRUCTED = {"Format", "FSDPState", "Comparison", "ErrorReport", "GradientReport", "Sample"}
-NOT_CONSTRUCTED |= {"Traffic", "Estimate", "TrainerCompression"}
+NOT_CONSTRUCTED |= {"Traffic", "Estimate", "TrainerCompression", "DeepSpeedState"}
 
 INTRODUCTION = """\
 # API reference

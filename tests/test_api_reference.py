@@ -26,6 +26,7 @@ from qcomm.integrations import torchrec
 from tests import api_reference
 from tests.integrations.models import fsdp_mesh
 from tests.programs import ROOT
+from tests.trainers.engines import initialize
 
 PUBLIC = {
     "lossless." * (value.__module__ == "qcomm.lossless") + value.__name__: value
@@ -232,6 +233,7 @@ LOCAL = {
         "TypeError": (nn.ReLU(), None, "rot6"),
         "ValueError": lambda: PUBLIC["compress_prepared"](Accelerator(cpu=True), nn.ReLU(), "hfp8"),
     },
+    "compress_engine": {"TypeError": (nn.ReLU(),), "ValueError": (None, "hfp8")},
     "compress_ddp": {"TypeError": (nn.ReLU(), "int8")},
     "compress_fsdp": {"TypeError": (None, "int8"), "ValueError": (nn.ReLU(), "int8")},
 }
@@ -277,6 +279,11 @@ def sharded_state():
     return qcomm.compress_fsdp(fully_shard(nn.Linear(2, 2), mesh=fsdp_mesh(2)), "rot6")
 
 
+def engine_state(*formats, **zero):
+    engine = initialize(nn.Linear(2, 2), 3, zero=zero)
+    return [PUBLIC["compress_engine"](engine, format) for format in formats][-1]
+
+
 def set_format_in_backward():
     model, x = DDP(nn.Linear(2, 2)), ones(2, requires_grad=True)
     state = qcomm.compress_ddp(model, "rot6")
@@ -315,6 +322,15 @@ ON_RANKS = {
     },
     "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
     "SyncBatchNorm": {"RuntimeError": second_derivative},
+    "compress_engine": {
+        "NotImplementedError": lambda: engine_state("rot6", zero_quantized_gradients=True),
+        "RuntimeError": lambda: engine_state("rot6", "rot4"),
+    },
+    "DeepSpeedState.set_format": {
+        "TypeError": lambda: engine_state("rot6").set_format(4),
+        "ValueError": lambda: engine_state("rot6").set_format("rot4", overrides={"x": "fp32"}),
+        "RuntimeError": lambda: copy.copy(engine_state("rot6")).set_format("rot4"),
+    },
 }
 
 
