@@ -41,7 +41,7 @@ SECTIONS = [
     ("DeepSpeed", "deepspeed.md", ["integrations.deepspeed"]),
     (
         "Trainers",
-        "trainers.md",
+        "frameworks.md",
         ["integrations.transformers", "integrations.accelerate", "integrations.lightning"],
     ),
     ("Regions", "regions.md", ["interception.regions"]),

@@ -419,6 +419,30 @@ def test_what_it_cannot_serve_is_refused_with_nothing_changed(ranks):
     ranks("ab").run(_refused)
 
 
+def _profiled(rank, world, stage):
+    engine = initialize(Wide(), stage, zero={"reduce_bucket_size": 10**6})
+    train(engine, 1)
+    with qcomm.profile(show=False, gbits=1) as traffic:
+        train(engine, 2)
+    return traffic.estimate("rot6")
+
+
+class Wide(nn.Linear):
+    def __init__(self):
+        super().__init__(256, 256, bias=False)
+
+    def forward(self, tokens):
+        return super().forward(tokens.repeat(8).bfloat16()).square().mean()
+
+
+@pytest.mark.parametrize(("stage", "plain", "ours"), [(2, 48, 2 * 6.25 + 3.5), (3, 48, 6.25 + 3.5)])
+def test_a_profile_counts_gradients_and_weights_as_the_hooks(ranks, stage, plain, ours):
+    """These are bits for each parameter, both ways. A weight's change is taken to be 3.5."""
+    estimate, _ = ranks("ab").run(_profiled, stage)
+    assert estimate.lines == ('qcomm.integrations.deepspeed.compress_engine(engine, "rot6")',)
+    assert estimate.bytes_in_bf16 / estimate.bytes_after == pytest.approx(plain / ours, rel=0.01)
+
+
 def _misused(rank, world):
     engine = initialize(Several(2, 8, 64), 2, "fp32")
     with pytest.raises(TypeError, match="DeepSpeedEngine, not Several"):
