@@ -25,7 +25,7 @@ _RUN = 8  # neighbouring values whose mean magnitude is taken, so that none is s
 _CONTRAST = 16
 _LEEWAY = 4  # times by which one value of a small gradient may pass its run's mean
 _CACHED = 1 << 14  # runs that a CPU takes at a time
-_REACH, _RANGE = 7, 2.0**30  # a `rot` block that is 2**39 under one of its 7 neighbours is lost
+_RANGE = 2.0**30  # a `rot` block that is 2**39 under another of its group is lost
 _SWAMPED, _EXACT = 1, 2
 _APART = {_SWAMPED: get_format("bf16"), _EXACT: get_format("fp32")}
 
@@ -41,18 +41,22 @@ def flat_sum(
 ) -> None:
     """An all-reduce if `output` is as long as `values`, and otherwise a reduce-scatter.
 
-    The spans of `values` in `exact` are not quantized.
+    The groups that touch a span of `exact` are not quantized. If the spans include every place
+    where two parameters meet, no parameter's result depends on another's values. So one that
+    tensor parallelism replicates, between others that it shards, stays the same on those ranks.
     """
     fmt, rows = keeping_zeros(fmt), values.view(-1, len(output))
     block = _BLOCK if fmt.codec == "rot" else math.lcm(_BLOCK, fmt.group_size)
-    known = _known_marks(exact, len(rows), len(output), block).to(values.device, non_blocking=True)
-    for window in slicing.windows(slice(0, len(output)), block, len(rows)):
+    group = math.lcm(block, fmt.group_size)
+    known = _known_marks(exact, len(rows), len(output), group).repeat_interleave(group // block, 1)
+    known = known.to(values.device, non_blocking=True)
+    for window in slicing.windows(slice(0, len(output)), group, len(rows)):
         count, first = math.ceil(length(window) / block), window.start // block
         with route.scratch:
             blocks = route.scratch.take(len(rows), count, block, dtype=values.dtype)
             blocks[:, -1] = 0
             blocks.flatten(1)[:, : length(window)] = rows[:, window]
-            ours = torch.maximum(_swamped(blocks), known[:, first : first + count])
+            ours = _marks(blocks, known[:, first : first + count], reach=group // block - 1)
             shares = route.zeroed_shares(ours.numel())
             shares.view(-1)[: ours.numel()] = ours.view(-1)
             marks = route.largest(shares)[: ours.numel()].cpu().view(ours.shape)
@@ -91,20 +95,25 @@ def _all_reduce(
     all_reduce.all_reduce(route, windows, values, divisor, encoder)
 
 
-def _known_marks(exact: Sequence[slice], height: int, width: int, block: int) -> Tensor:
-    marks = torch.zeros(height, math.ceil(width / block), dtype=torch.uint8, device="cpu")
+def _known_marks(exact: Sequence[slice], height: int, width: int, group: int) -> Tensor:
+    marks = torch.zeros(height, math.ceil(width / group), dtype=torch.uint8, device="cpu")
     for span in exact:
         ends = span.start, span.stop - 1
-        first, last = (end // width * marks.shape[1] + end % width // block for end in ends)
+        first, last = (end // width * marks.shape[1] + end % width // group for end in ends)
         marks.view(-1)[first : last + 1] = _EXACT
     return marks
 
 
-def _swamped(blocks: Tensor) -> Tensor:
-    """Return a mark for each block of [rows, blocks, values]. Runs of zeros do not count."""
+def _marks(blocks: Tensor, known: Tensor, reach: int) -> Tensor:
+    """Return a mark for each block of [rows, blocks, values], given those that are `known`.
+
+    A block may share a group with those within `reach` of it. Runs of zeros swamp nothing, and
+    neither do blocks that travel apart in any case.
+    """
     runs = _mean_magnitudes(blocks.view(-1, _RUN)).view(*blocks.shape[:2], -1)
+    runs.masked_fill_(known[:, :, None] != 0, 0)
     peaks = runs.amax(2)
-    nearby = torch.nn.functional.max_pool1d(peaks, 2 * _REACH + 1, 1, _REACH)
+    nearby = torch.nn.functional.max_pool1d(peaks, 2 * reach + 1, 1, reach)
     least = torch.maximum(peaks / _CONTRAST, nearby / _RANGE)
     runs.masked_fill_(runs.logical_not(), math.inf)
     marks = runs.amin(2) < least
@@ -113,7 +122,7 @@ def _swamped(blocks: Tensor) -> Tensor:
     marks[:, 1:] |= torch.maximum(runs[:, :-1, -1], first[:, 1:]) < least[:, 1:]
     marks[:, :-1] |= torch.maximum(runs[:, 1:, 0], last[:, :-1]) < least[:, :-1]
     marks[:, 0] = marks[:, -1] = True  # their neighbours lie outside this window
-    return marks.to(torch.uint8)
+    return torch.maximum(marks.to(torch.uint8), known)
 
 
 def _mean_magnitudes(runs: Tensor) -> Tensor:

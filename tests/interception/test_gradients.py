@@ -157,6 +157,35 @@ def test_a_buffer_that_holds_gradients_is_found_after_backward(ranks, attribute,
     ranks("ab").run(_one_buffer, attribute, scatters)
 
 
+def _between_other_neighbours(rank, world, format, scatters):
+    """Tensor parallelism replicates some parameters, between shards that differ by rank."""
+    sizes, results = [9000, 1000, 130, 4000, 9870], []
+    for neighbours in (torch.ones_like, lambda x: x * (x > 0), lambda x: x * 2.0**40):
+        parts = [normal((size,), 10 * rank + index) for index, size in enumerate(sizes)]
+        buffer = torch.cat([p if index % 2 else neighbours(p) for index, p in enumerate(parts)])
+        model = nn.ModuleList(Given(size) for size in sizes)
+        for module, view in zip(model, buffer.split(sizes), strict=True):
+            module.weight.grad = view
+        with qcomm.compress(format):
+            for module in model:
+                module(0)
+            if scatters:
+                reduce_scatter_single(own := buffer.chunk(world)[rank], buffer)
+                dist.all_gather(list(buffer.chunk(world)), own.clone())
+            else:
+                dist.all_reduce(buffer)
+        results.append(torch.cat(buffer.split(sizes)[1::2]))
+    truth = sum(torch.cat([normal((sizes[i],), 10 * r + i) for i in (1, 3)]) for r in range(world))
+    assert not torch.equal(results[0], truth)
+    assert all(torch.equal(each, results[0]) for each in results)
+
+
+@pytest.mark.parametrize("scatters", [False, True])
+@pytest.mark.parametrize("format", ["rot8", "rot4", "int8", "mx4"])
+def test_in_a_flat_buffer_no_result_depends_on_its_neighbours(ranks, format, scatters):
+    ranks("ab").run(_between_other_neighbours, format, scatters)
+
+
 def _by_hand(rank, world):
     model = Table({"a": (130, 130), "unused": (N,)})
     mine = [normal((130, 130), each).triu() * torch.logspace(0, -6, 130) for each in range(world)]
