@@ -71,7 +71,7 @@ INTERNAL = {
     },
     "TrainerCompression": {"on_train_begin", "on_step_end"},
     "ErrorFeedback": {"reducer_for"},
-    "DeepSpeedState": {"follow_trainer"},
+    "DeepSpeedState": {"follow_trainer", "count_own_steps"},
     "FSDPState": {"follow_trainer"},
     "HookState": {"follow_trainer", "attach", "check_parameters", "reduce_bucket"},
     "Monitor": {"sampling", "record", "count", "end_step"},

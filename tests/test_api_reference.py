@@ -262,19 +262,6 @@ def second_derivative():
     torch.autograd.grad(norm.SyncBatchNorm(2)(x).sum(), x, create_graph=True)
 
 
-def shard_over_two_meshes():
-    from torch.distributed.fsdp._fully_shard import _fsdp_common as common
-    from torch.distributed.tensor import Shard
-
-    other = common.HSDPMeshInfo(fsdp_mesh(2, 1), shard_mesh_dim=1, replicate_mesh_dim=0)
-
-    def place(parameter):
-        return common.ShardPlacementResult(Shard(0), other) if parameter.dim() == 1 else None
-
-    model = fully_shard(nn.Linear(2, 2), mesh=fsdp_mesh(2), shard_placement_fn=place)
-    qcomm.compress_fsdp(model, "int8")
-
-
 def sharded_state():
     return qcomm.compress_fsdp(fully_shard(nn.Linear(2, 2), mesh=fsdp_mesh(2)), "rot6")
 
@@ -320,7 +307,6 @@ ON_RANKS = {
         "TypeError": (qcomm.WeightSync(), [1.0], 0),
         "ValueError": (qcomm.WeightSync(), [INTS], 2),
     },
-    "compress_fsdp": {"NotImplementedError": shard_over_two_meshes},
     "SyncBatchNorm": {"RuntimeError": second_derivative},
     "compress_engine": {
         "NotImplementedError": lambda: engine_state("rot6", zero_quantized_gradients=True),

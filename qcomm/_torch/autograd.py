@@ -140,10 +140,34 @@ def nodes_since(first: int, outputs: Iterable[Tensor]) -> Iterator[Node]:
             yield node
 
 
-def hook_every_module(before: Callable[..., None]) -> Callable[[], object]:
-    """Register a global forward pre-hook, and return a function that removes it."""
-    nn_module._global_forward_pre_hooks[_GLOBAL_HOOK_KEY] = before
-    return lambda: nn_module._global_forward_pre_hooks.pop(_GLOBAL_HOOK_KEY)
+def hook_every_module(before: Callable[..., None], slot: int = 0) -> Callable[[], object]:
+    """Register a global forward pre-hook in a slot, and return a function that removes it."""
+    nn_module._global_forward_pre_hooks[_GLOBAL_HOOK_KEY - slot] = before
+    return lambda: nn_module._global_forward_pre_hooks.pop(_GLOBAL_HOOK_KEY - slot)
+
+
+def hide_hooks_from_export() -> Callable[[], None]:
+    """Let strict export work beside `hook_every_module`, and return a function that undoes this.
+
+    It fails if it sees a global hook while it chooses the function to trace.
+    """
+    from torch._dynamo import convert_frame, functional_export
+
+    original, hooks = convert_frame.get_traced_fn, nn_module._global_forward_pre_hooks
+
+    def get_traced_fn(mod: Any) -> Any:
+        ours = {key: hooks.pop(key) for key in list(hooks) if key <= _GLOBAL_HOOK_KEY}
+        try:
+            return original(mod)
+        finally:
+            hooks.update(ours)
+
+    def use(function: Callable[[Any], Any]) -> None:
+        for module in (convert_frame, functional_export):
+            vars(module)["get_traced_fn"] = function
+
+    use(get_traced_fn)
+    return functools.partial(use, original)
 
 
 def hook_around(

@@ -19,7 +19,7 @@ class Shard(NamedTuple):
 
 
 class ShardedGroup:
-    """FSDP's record of the parameters that one `fully_shard` call holds.
+    """FSDP's record of the parameters that one `fully_shard` call has put on one mesh.
 
     A callback replaces any that an earlier `ShardedGroup` of the same record was given.
     """
@@ -59,6 +59,13 @@ class ShardedGroup:
     def collectives(self) -> tuple[Any, Any]:
         """The reduce-scatter and the all-gather in use."""
         return self._record._reduce_scatter_comm, self._record._all_gather_comm
+
+    def set_reduce_scatter(self, collective: Any) -> None:
+        """`FSDPModule`'s own setters refuse a module that has several groups."""
+        self._record._reduce_scatter_comm = collective
+
+    def set_all_gather(self, collective: Any) -> None:
+        self._record._all_gather_comm = collective
 
     @property
     def gathers_again(self) -> bool:
@@ -243,11 +250,8 @@ def sharded_groups(model: nn.Module) -> list[ShardedGroup]:
     holders = {}
     for module in (module for module in model.modules() if isinstance(module, FSDPModule)):
         state = module._get_fsdp_state()
-        if len(getattr(state, "_fsdp_param_groups", ())) > 1:
-            raise NotImplementedError(
-                f"{type(module).__name__} shards its parameters over several meshes, where FSDP "
-                "takes no custom collective; call fully_shard once for each mesh"
-            )
-        if record := state._fsdp_param_group:
+        # A module has a group for each mesh that `shard_placement_fn` chose. torch 2.11 has one.
+        records = getattr(state, "_fsdp_param_groups", None)
+        for record in filter(None, [state._fsdp_param_group] if records is None else records):
             holders[record] = module
     return [ShardedGroup(record, module) for record, module in holders.items()]

@@ -16,6 +16,7 @@ from qcomm.comm.traffic import ByteCount
 _Result = TypeVar("_Result")
 
 total = ByteCount()  # the hooks' gradients and weights, and the regions' gradients
+left_to_torch = ByteCount()  # the part of `total` that a hook counted, but did not send itself
 
 
 class Metered(ByteCount):
@@ -24,6 +25,11 @@ class Metered(ByteCount):
     def add(self, sent: int, plain: int) -> None:
         super().add(sent, plain)
         total.add(sent, plain)
+
+    def add_torchs(self, sent: int, plain: int) -> None:
+        """Count a gather that torch runs."""
+        self.add(sent, plain)
+        left_to_torch.add(sent, plain)
 
 
 class Stopwatch:

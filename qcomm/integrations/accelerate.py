@@ -24,13 +24,21 @@ class Prepared:
     A model that has no hook by the first checkpoint gets it then.
     """
 
+    # A copy, such as `datasets.map` makes of an accelerator, serves no model.
+    _accelerator: Callable[[], Any] = type(None)
+    _model: Callable[[], nn.Module | None] = type(None)
+
     def __init__(self, accelerator: Any, model: nn.Module, compression: Compression) -> None:
         self._accelerator, self._model = weakref.ref(accelerator), weakref.ref(model)
         self._compression, self._name = compression, ""
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
-        accelerator.log = functools.partial(self._log, accelerator.log)
+        theirs = vars(accelerator).get("log") or functools.partial(_log_by_class, accelerator)
+        accelerator.log = functools.partial(self._log, theirs)
         compression.begin_log()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_compression": self._compression}
 
     def hook(self) -> HookedState | None:
         accelerator, model = self._accelerator(), self._model()
@@ -55,6 +63,11 @@ class Prepared:
 
     def _log(self, theirs: Callable[..., Any], values: Any, *args: Any, **options: Any) -> Any:
         return theirs({**values, **self._compression.scalars()}, *args, **options)
+
+
+def _log_by_class(accelerator: Any, /, *args: Any, **options: Any) -> Any:
+    """A bound `accelerator.log` would not unpickle, since its function has another name."""
+    return type(accelerator).log(accelerator, *args, **options)
 
 
 def compress_prepared(

@@ -6,6 +6,7 @@ Such a parameter does no harm while no gradient reaches it, so backward raises w
 """
 
 import functools
+import warnings
 import weakref
 from collections.abc import Iterable, Set
 from typing import Any
@@ -18,6 +19,8 @@ from torch.utils.hooks import RemovableHandle
 from qcomm import _torch
 
 _NAMED = 4  # the most parameters that an error names
+# The models of `qcomm run`, whose programs cannot be edited. These get a warning instead.
+lenient: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
 
 class Guard:
@@ -55,12 +58,17 @@ def _refuse(model: "weakref.ref[DistributedDataParallel]", names: list[str], new
     if new[0] is None or model() is None:
         return
     listed = ", ".join(names[:_NAMED]) + ", ..." * (len(names) > _NAMED)
-    raise RuntimeError(
+    fault = (
         f"a parameter ({listed}) was added, replaced, cast or unfrozen after the model was "
-        "wrapped in DistributedDataParallel, which will not average its gradient; wrap and "
-        "compress the model again. If you average it yourself, add its name to "
-        "model.parameters_to_ignore"
+        "wrapped in DistributedDataParallel, which will not average its gradient"
     )
+    if model() not in lenient:
+        raise RuntimeError(
+            f"{fault}; wrap and compress the model again. If you average it yourself, add its name "
+            "to model.parameters_to_ignore"
+        )
+    drift = "Unless the program does, the replicas drift apart, with or without qcomm"
+    warnings.warn(f"{fault}. {drift}", RuntimeWarning, stacklevel=1)
 
 
 class _Snapshot:

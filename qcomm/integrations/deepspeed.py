@@ -40,6 +40,7 @@ class DeepSpeedState(HookedState):
     _kind = "DeepSpeed"
     _engine: Any = None  # a copy has none
     _gradients: Gradients | None = None
+    _origin: int | None = None  # the engine's step at this state's step 0, if those may differ
 
     def __init__(self, engine: Any, policy: Policy, weight_copy: Place | None) -> None:
         super().__init__(policy)
@@ -88,8 +89,9 @@ class DeepSpeedState(HookedState):
         self._set_format(format, overrides=overrides)
         self._loaded()
 
-    def follow_trainer(self, step: int, *, rewound: bool) -> None:
-        """The engine's own count of steps holds, whatever a trainer's is."""
+    def count_own_steps(self) -> None:
+        """For `qcomm run` alone: warm up again after a checkpoint that has no state that fits."""
+        self._origin = int(self._engine.global_steps)
 
     def _check_policy(self, policy: Policy) -> None:
         if self._engine is None:
@@ -104,13 +106,23 @@ class DeepSpeedState(HookedState):
         trainer_files.save(self, folder, _FILE)
 
     def _load(self, folder: Path | None) -> None:
-        if folder is not None:
-            trainer_files.load(self, folder, _FILE, self.step)
-        elif self._gradients:
-            self._gradients.drop_residuals()
+        def load(state: HookedState, step: int) -> None:
+            if folder is not None:
+                trainer_files.load(state, folder, _FILE, step)
+            elif self._gradients:
+                self._gradients.drop_residuals()
+                self._reducer.go_to(step)
+
+        if self._origin is None:
+            load(self, self.step)
+        else:
+            trainer_files.load_or_warm_up(self, load)
+            self._origin = self._engine.global_steps - self._reducer.step
 
     def _next_step(self) -> int:
-        return self._reducer.step if self._engine is None else int(self._engine.global_steps)
+        if self._engine is None:
+            return self._reducer.step
+        return int(self._engine.global_steps) - (self._origin or 0)
 
     def _loaded(self) -> None:
         if self._gradients:

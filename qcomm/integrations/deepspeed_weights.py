@@ -18,9 +18,9 @@ from qcomm import _torch
 from qcomm.collectives.kept import KeptCopy
 from qcomm.collectives.refresh import Refresh
 from qcomm.comm.lane import Job, Lane, Work
+from qcomm.comm.meter import Metered
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
-from qcomm.comm.traffic import ByteCount
 from qcomm.integrations.deepspeed_gradients import HOOK
 from qcomm.integrations.fsdp_weights import CHANGED, Place, choose_place, shard_checksum
 from qcomm.training.weights import WeightCopy
@@ -38,7 +38,7 @@ class Weights:
     surveys = False
 
     def __init__(
-        self, lane: Lane, route: Route, count: ByteCount, asked: Place | None, nbytes: int
+        self, lane: Lane, route: Route, count: Metered, asked: Place | None, nbytes: int
     ) -> None:
         self._lane, self._route, self._count = lane, route, count
         if asked and nbytes:
@@ -53,7 +53,7 @@ class Weights:
         """Count a gather that DeepSpeed runs itself, of `numel` values in all."""
         whole = torch.empty(numel, dtype=dtype, device="meta")
         plain = self._route.fewest_bytes("all_gather", whole)
-        self._count.add(self._route.ring_bytes(whole.nbytes), plain)
+        self._count.add_torchs(self._route.ring_bytes(whole.nbytes), plain)
 
     def refresh(self, index: int, flat: Tensor) -> None:
         """Give every rank the r-th of the equal parts of `flat` as rank r has it."""

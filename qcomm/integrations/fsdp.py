@@ -71,7 +71,7 @@ class FSDPState(HookedState):
             self._known |= zip(own, _placements(group), strict=True)
             scatter = ReduceScatter(context, group, own)
             self._scatters |= dict.fromkeys(own, scatter)
-            group.module.set_custom_reduce_scatter(scatter)
+            group.set_reduce_scatter(scatter)
             group.before_reducing(functools.partial(passes.begin, scatter))
             group.after_last_backward(functools.partial(passes.finish, scatter))
             if group.replicas > 1:
@@ -186,7 +186,6 @@ def compress_fsdp(
         ValueError: nothing in `model` is sharded, a format hides NaN or Inf, a schedule lacks step
             0, a pattern matches no parameter, `weight_copy` is unknown, `model` splits modules
             that were sharded together, or the ranks disagree.
-        NotImplementedError: a module shards its parameters over several meshes.
     """
     policy = Policy.of(
         format,

@@ -48,7 +48,7 @@ def install(context: Context, groups: Sequence[ShardedGroup], weight_copy: Place
     gathers = [AllGather(context, group) for group in groups if group.shards > 1]
     survey, by_route = _Survey(), dict[Route, list[AllGather]]()
     for gather in gathers:
-        gather.sharded.module.set_custom_all_gather(gather)
+        gather.sharded.set_all_gather(gather)
         gather.sharded.before_gathering(gather.prepare)
         # The user's own all-gather may give other weights than torch's, so "auto" leaves it alone.
         kind = type(gather.replaced)
@@ -140,7 +140,7 @@ class AllGather:
         route, count = self._context.route(self.sharded.mesh, group), self._context.reducer.count
         plain = route.fewest_bytes("all_gather", output_tensor)
         if not (self.place and len(input_tensor) and self._can_use_copy()):
-            count.add(route.ring_bytes(output_tensor.nbytes), plain)
+            count.add_torchs(route.ring_bytes(output_tensor.nbytes), plain)
             return self.replaced(
                 output_tensor=output_tensor,
                 input_tensor=input_tensor,

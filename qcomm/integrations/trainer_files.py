@@ -6,7 +6,7 @@ Saving sends nothing, and needs no disk that all nodes share.
 import os
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ import torch.distributed as dist
 from qcomm.training.state import HookedState
 
 Folder = str | os.PathLike[str]
+Load = Callable[[HookedState, int], None]  # it goes on from that step if it finds no saved state
 
 
 def save(state: HookedState, folder: Folder, name: str) -> None:
@@ -56,10 +57,19 @@ def restart(state: HookedState, header: Mapping[str, Any], reason: str) -> None:
     state.load_state_dict({**saved, **header})
     if dist.get_rank() == 0:
         warnings.warn(
-            f"{reason}, so qcomm goes on from step {state.step} with no residuals",
+            f"{reason}, so qcomm's schedule of formats goes on from step {header['step']}, with no "
+            "residuals",
             RuntimeWarning,
             stacklevel=2,
         )
+
+
+def load_or_warm_up(state: HookedState, load: Load) -> None:
+    """Load a state if there is one that fits, and else go back to step 0, as a new run starts."""
+    try:
+        load(state, 0)
+    except ValueError as error:
+        restart(state, {"step": 0}, str(error).partition(";")[0])
 
 
 def _path(folder: Folder, name: str, rank: int) -> Path:

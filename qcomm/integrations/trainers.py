@@ -18,13 +18,14 @@ from qcomm.integrations.deepspeed import compress_engine
 from qcomm.integrations.deepspeed_internals import is_engine
 from qcomm.integrations.fsdp import FSDPState, compress_fsdp
 from qcomm.integrations.fsdp_weights import check_place
+from qcomm.integrations.trainer_files import Load
 from qcomm.integrations.trainer_logs import Log
 from qcomm.training.policy import Formats
 from qcomm.training.state import HookedState
 
 DDP, FSDP2, DEEPSPEED = "DDP", "FSDP2", "DeepSpeed"
-HOOKS: dict[str, Callable[..., HookedState]]
-HOOKS = {DDP: compress_ddp, FSDP2: compress_fsdp, DEEPSPEED: compress_engine}
+_HOOKS: dict[str, Callable[..., HookedState]]
+_HOOKS = {DDP: compress_ddp, FSDP2: compress_fsdp, DEEPSPEED: compress_engine}
 _SHARED = ["overrides", "start_step", "error_feedback", "monitor"]
 _OPTIONS = {
     DDP: ["gather_format", "group", "grad_scaler", *_SHARED],
@@ -98,11 +99,8 @@ class Compression:
         if self.managed and step != before:
             self._go_to(self.managed, step, rewound=before is not None and step < before)
 
-    def resume(self, load: Callable[[HookedState, int], None], step: int | None) -> None:
-        """Load the checkpoint of the trainer's `step`, which is None if the trainer counts none.
-
-        `load(state, step)` goes on from the step that it is given if the checkpoint has no state.
-        """
+    def resume(self, load: Load, step: int | None) -> None:
+        """Load the checkpoint of the trainer's `step`, which is None if the trainer counts none."""
         if self.managed:
             self._load(self.managed, load, step or 0)
             self._trainers_step = None
@@ -129,14 +127,12 @@ class Compression:
             )
         if isinstance(scaler, torch.amp.GradScaler) and options.get("grad_scaler") is None:
             options["grad_scaler"] = None if wrapper == DEEPSPEED else scaler
-        return HOOKS[wrapper](model, self._format, **_only(wrapper, options))
+        return _HOOKS[wrapper](model, self._format, **_only(wrapper, options))
 
     def _go_to(self, state: HookedState, step: int, rewound: bool) -> None:
         state.follow_trainer(step, rewound=rewound)
 
-    def _load(
-        self, state: HookedState, load: Callable[[HookedState, int], None], step: int
-    ) -> None:
+    def _load(self, state: HookedState, load: Load, step: int) -> None:
         load(state, step)
 
     def _idle_state(self) -> HookState:

@@ -115,6 +115,7 @@ def _without_data(method: Callable[..., Any], model: DistributedDataParallel) ->
         method(model)
 
 
+@_torch.c10d.never_traced
 def _expect(model: DistributedDataParallel, syncs: bool) -> _Buckets | None:
     """Prepare for a backward pass of the model. Return None if its buckets are not known."""
     if _torch.ddp.hook_states(model) or not _torch.ddp.has_buckets(model):

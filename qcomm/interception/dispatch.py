@@ -26,6 +26,7 @@ def install() -> list[patches.Patch]:
         (_torch.c10d.watch_coalescing,),
         (_torch.c10d.return_own_work,),
         (gradients.watch_modules,),
+        (_torch.autograd.hide_hooks_from_export,),
         *sources.needed_patches(),
         *buckets.needed_patches(),
     ]
@@ -60,6 +61,8 @@ def _handle(op: Op, now: Scope, original: Callable[..., Any], arguments: tuple[A
             continue
         exact.append(piece)
         rules.record_reason(now.rules, op.collective, decision.reason)
+        if now.rules and (tell := now.rules[-1].on_exact):
+            tell(call._replace(pieces=[piece]))
         for watcher in now.watchers:
             watcher.saw(call._replace(pieces=[piece]), decision)
     if not (rule and to_compress):

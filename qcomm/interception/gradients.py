@@ -6,7 +6,7 @@ parameters' gradients. The parameters are those of every module that has run in 
 
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,11 @@ def watch_modules() -> patches.Undo:
 
 @_torch.c10d.never_traced
 def _record_module(module: nn.Module, inputs: object) -> None:
-    if not torch.compiler.is_compiling() and module not in _modules:
+    if (
+        not torch.compiler.is_compiling()
+        and isinstance(module, Hashable)
+        and module not in _modules
+    ):
         _modules.update(module.modules())
         for parameter in module.parameters():
             if not nn.parameter.is_lazy(parameter):

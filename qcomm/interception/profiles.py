@@ -38,7 +38,8 @@ class Traffic:
         self._measured_gbits: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"_measured_gbits": None, **state})  # release 1a8ee1b measured no link
+        """Release 1a8ee1b measured no link, and had no trainer before the block."""
+        vars(self).update({"_measured_gbits": None, "_trainer": "", **state})
 
     @never_traced
     def __enter__(self) -> "Traffic":

@@ -50,6 +50,7 @@ class Rule:
     patches: Sequence[Patch] = ()  # applied while the region is active
     should_warn: bool = True  # on exit, that the region has compressed nothing
     on_use: Callable[[], None] | None = None  # runs before each call that it compresses
+    on_exact: Callable[[Call], None] | None = None  # sees those left to torch, but for small ones
     reasons: set[str] = dataclasses.field(default_factory=set)  # why calls have stayed exact
 
 
@@ -71,15 +72,16 @@ def innermost(rules: Sequence[Rule], call: Call) -> Rule | None:
 
 def quick_reason(rules: Sequence[Rule], op: Op, arguments: Sequence[Any]) -> str | None:
     """A reason for which `decide` would leave a whole call exact, if one is cheap to find."""
+    is_small = op.numel and op.numel(arguments) < min([rule.min_numel for rule in rules])
+    if rules[-1].on_exact and not is_small:
+        return None
     if op.collective not in _COMPRESSIBLE:
         return _NEVER
     if rules[0].fmt is None:
         return _IN_EXACT
     if op.collective in COPIES and not any(op.collective in rule.collectives for rule in rules):
         return _unlisted(op.collective)
-    if op.numel and op.numel(arguments) < min([rule.min_numel for rule in rules]):
-        return _SMALL
-    return None
+    return _SMALL if is_small else None
 
 
 def record_reason(rules: Sequence[Rule], collective: str, reason: str) -> None:

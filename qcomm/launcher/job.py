@@ -31,28 +31,31 @@ def start(mode: str, format: str, when_imported: WhenImported) -> None:
         messages.at_exit(lambda: None if _is_on else messages.say(last_line))
         return
     options = "--profile " * (mode == "profile") + f"--format {format}" * bool(format)
-    nodes = _count_nodes(options.strip() or "no options", backends == {"gloo"}, messages)
+    nodes = _compare_ranks(options.strip() or "no options", backends == {"gloo"}, messages)
     if _is_on:
         return
     _is_on, fmt = True, get_format(format) if format else None
     if mode == "profile":
         Profiler(fmt, messages, when_imported)
     else:
-        models = Models(fmt, ranks, nodes, messages)
+        models = Models(fmt, nodes, messages)
         models.watch(when_imported)
         trainers.watch(models, when_imported)
 
 
-def _count_nodes(options: str, have_connected: bool, messages: Messages) -> int:
+def _compare_ranks(options: str, have_connected: bool, messages: Messages) -> list[int]:
     """Check that all ranks run under the same options, or their collectives would not match.
 
-    Unless the ranks `have_connected`, some may be far from making their group.
+    Unless the ranks `have_connected`, some may be far from making their group. Rank 0 gets the node
+    of each rank, and the others an empty list.
     """
+    nodes: list[int] = []
 
-    def compare(answers: list[list[Any]]) -> tuple[str, int]:
+    def compare(answers: list[list[Any]]) -> str:
+        nodes.extend(node for _, node in answers)
         theirs = [each for each, _ in answers]
         odd = [f"rank {rank} has {each}" for rank, each in enumerate(theirs) if each != theirs[0]]
-        return f"rank 0 has {theirs[0]} but {odd[0]}" if odd else "", len({n for _, n in answers})
+        return f"rank 0 has {theirs[0]} but {odd[0]}" if odd else ""
 
     topology.announce()
     ranks = RollCall("run")
@@ -61,11 +64,11 @@ def _count_nodes(options: str, have_connected: bool, messages: Messages) -> int:
     timer = threading.Timer(2 * _PATIENCE.total_seconds(), messages.say, [notice])
     timer.start()
     try:
-        difference, nodes = ranks.combine("options", compare, _PATIENCE if have_connected else None)
+        difference = ranks.combine("options", compare, _PATIENCE if have_connected else None)
     except Absent as absent:
         raise RuntimeError(f"ranks {absent} did not start under qcomm run; {_REMEDY}") from None
     finally:
         timer.cancel()
     if difference:
         raise ValueError(f"under qcomm run, {difference}; {_REMEDY}")
-    return int(nodes)
+    return nodes

@@ -1,4 +1,4 @@
-"""Give each model its hook, put all other sums under a region's rule, and report the bytes.
+"""Give each model its hook, and put all other sums under a region's rule.
 
 A model gets its hook as late as its first forward pass or checkpoint, so that the program can give
 it another first.
@@ -6,7 +6,7 @@ it another first.
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,19 +14,23 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from qcomm import _torch
-from qcomm.comm import meter, scope, topology
+from qcomm.comm import scope, topology
 from qcomm.formats import Format
-from qcomm.integrations import trainers
+from qcomm.integrations import ddp_guard, trainers
 from qcomm.integrations.ddp import HookState, allreduce_hook
-from qcomm.integrations.deepspeed import state_of
+from qcomm.integrations.deepspeed import compress_engine, state_of
+from qcomm.integrations.fsdp import compress_fsdp
 from qcomm.integrations.trainers import DDP, DEEPSPEED, FSDP2
 from qcomm.interception import patches, regions, rules
 from qcomm.interception.rules import Rule
 from qcomm.launcher import WhenImported
 from qcomm.launcher.messages import Messages
+from qcomm.launcher.savings import Savings
 from qcomm.metrics import text
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
 from qcomm.training.state import HookedState
+
+_HAS_HOOK = "it has a hook already"
 
 
 class _Covered:
@@ -40,20 +44,21 @@ class _Covered:
 
 
 class Models:
-    """The models of one process."""
+    """The models of one process. On rank 0, `nodes` has the node of each rank."""
 
-    def __init__(self, fmt: Format | None, ranks: int, nodes: int, messages: Messages) -> None:
-        self.fmt, self._messages = fmt, messages
-        self._where = f"{text.counted(ranks, 'rank')} on {text.counted(nodes, 'node')}"
-        self._others = "other nodes" if nodes > 1 else "other ranks"
+    def __init__(self, fmt: Format | None, nodes: Sequence[int], messages: Messages) -> None:
+        self.fmt, self._messages, self._savings = fmt, messages, Savings(nodes)
+        counts = text.counted(len(nodes), "rank"), text.counted(len(set(nodes)), "node")
+        self._where = " on ".join(counts)
         self._states: weakref.WeakKeyDictionary[nn.Module, Callable[[], HookedState | None]]
         self._states = weakref.WeakKeyDictionary()
         self._hooked: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # every module of FSDP2's
         self._covered, self._has_hooked = _Covered(), False
         others = fmt or rules.DEFAULT_FORMAT
-        line = f"sums of gradients that no hook sees travel as {others.spec}, among {self._where}."
+        line = f"found sums of gradients, with {self._where}. They travel as {others.spec}."
         self._rule = Rule(others, self._covered, collectives=rules.SUMS)
         self._rule.on_use = functools.partial(messages.say, line)
+        self._rule.on_exact = self._savings.count_exact if nodes else None
 
     def watch(self, when_imported: WhenImported) -> None:
         regions.enter_for_good(self._rule)
@@ -61,7 +66,9 @@ class Models:
         patches.wrap(_torch.ddp.WITHOUT_DATA, self._without_data)
         patches.wrap(_torch.fsdp.root_method(), self._before_root)
         when_imported("deepspeed.runtime.engine", self._watch_engines)
-        self._messages.at_exit(self._sum_up)
+        self._messages.at_exit(
+            lambda: self._messages.say(self._savings.line(self._has_hooked, self._rule.reasons))
+        )
 
     @_torch.c10d.never_traced
     def hook(self, model: nn.Module) -> HookedState | None:
@@ -100,10 +107,10 @@ class Models:
         return method(engine, *a, **k)
 
     def _attach(self, model: Any) -> HookedState | None:
-        name = text.plain(type(getattr(model, "module", model)).__name__)
+        name = text.plain(type(_torch.modules.uncompiled(getattr(model, "module", model))).__name__)
         try:
             wrapper = trainers.wrapper_of(model)
-            if wrapper is None or (wrapper == DDP and model.process_group.size() == 1):
+            if wrapper is None:
                 return None
             if wrapper == FSDP2 and any(each in self._hooked for each in model.modules()):
                 return None  # a trainer's model and FSDP2's root may hold one another
@@ -126,49 +133,43 @@ class Models:
         return state
 
     def _compress(self, model: Any, wrapper: str) -> HookedState:
-        if wrapper != DDP:
+        if wrapper == DEEPSPEED:
+            (engines := compress_engine(model, self.fmt)).count_own_steps()
+            return engines
+        if wrapper == FSDP2:
             # The model keeps its state alive, since a table that did would never free the model.
-            model.qcomm_state = trainers.HOOKS[wrapper](model, self.fmt)
+            model.qcomm_state = compress_fsdp(model, self.fmt)
             return model.qcomm_state
-        if _torch.ddp.delayed_parameters(model):
-            raise NotImplementedError("DDP sends delay_all_reduce_named_params past any hook")
+        if _torch.ddp.delayed_parameters(model) or not _torch.ddp.has_buckets(model):
+            raise NotImplementedError("DDP delays some of its sums, or leaves them to the compiler")
+        ddp_guard.lenient.add(model)
         # Unlike `compress_ddp` this sends nothing, so one rank may run a forward pass alone.
         model.register_comm_hook(state := HookState(self.fmt), allreduce_hook)
         return state
 
     def _obstacle(self, model: Any, wrapper: str) -> str:
-        """Say why a model is the program's own business. Its hook's sums then stay exact."""
+        """Say why a model gets no hook, if it does not. The sums of its own hook stay exact."""
         now = scope.current()
         if now and any(each is not self._rule for each in now.rules):
             return "it runs in a region of the program's"
-        ranks: set[frozenset[int]] = set()
-        if wrapper == DEEPSPEED and state_of(model):
-            return "it has a hook already"
-        if wrapper == DDP and _torch.ddp.hook_name(model):
-            ranks = {topology.ranks_of(model.process_group)}
-        if wrapper == FSDP2:
-            ranks = {
-                frozenset(group.mesh.mesh.flatten().tolist())
-                for group in _torch.fsdp.sharded_groups(model)
-                if not _torch.fsdp.is_default_reduce_scatter(group.collectives[0])
-            }
-        self._covered.spared |= ranks
-        return "it has a hook already" if ranks else ""
-
-    def _sum_up(self) -> None:
-        sent, plain = meter.total.sent, meter.total.plain
-        compared = f"It sent {text.size(sent)} to {self._others}, and plain bf16 at its best "
-        compared += f"sends {text.size(plain)}"
-        if sent < plain:
-            fewer = f"{plain / max(sent, 1):.2f} times fewer bytes"
-            line = f"rank 0 saved {text.size(plain - sent)}. {compared}: {fewer}."
-        elif sent:
-            why = "The format is too wide, or the run or its tensors are too small"
-            line = f"rank 0 saved no bytes. {compared}. {why}."
-        elif self._has_hooked:
-            line = f"rank 0 saved no bytes, since no hooked model sent any to {self._others}."
+        if wrapper == DEEPSPEED:
+            return _HAS_HOOK if state_of(model) else ""
+        if wrapper == DDP:
+            groups, device = [model.process_group], model.device
+            spared = {topology.ranks_of(groups[0])} if _torch.ddp.hook_name(model) else set()
         else:
-            reasons = "; ".join(sorted(self._rule.reasons))
-            why = f"Its calls stayed exact: {reasons}" if reasons else "It ran no collective"
-            line = f"rank 0 saved no bytes, and hooked no model. {why}."
-        self._messages.say(line)
+            sharded = _torch.fsdp.sharded_groups(model)
+            meshes, device = dict.fromkeys(each.mesh for each in sharded), sharded[0].device
+            groups = [group for mesh in meshes for group in mesh.get_all_groups()]
+            spared = {
+                frozenset(each.mesh.mesh.flatten().tolist())
+                for each in sharded
+                if not _torch.fsdp.is_default_reduce_scatter(each.collectives[0])
+            }
+        self._covered.spared |= spared
+        if spared:
+            return _HAS_HOOK
+        # A hook cannot tell that the job has further nodes, and would quantize between ranks.
+        if all(g.size() == 1 or topology.is_inside_one_of_several_nodes(g, device) for g in groups):
+            return "its gradients stay inside a node"
+        return ""

@@ -1,12 +1,11 @@
 """`qcomm run --profile`: find a job's steps, and run a profile around a few of them."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from qcomm import _torch
@@ -41,7 +40,7 @@ class Profiler:
         # These last from now to the end, since adding or removing one makes Dynamo compile again.
         patches.apply(dispatch.install())
         when_imported("deepspeed", lambda _: patches.apply(engines.needed_patches()))
-        register_module_forward_pre_hook(self._before_forward)
+        _torch.autograd.hook_every_module(self._before_forward, slot=1)
         register_optimizer_step_post_hook(self._after_optimizer)
         messages.at_exit(self._say_if_unfinished)
 
@@ -62,14 +61,15 @@ class Profiler:
         if torch.compiler.is_compiling() or self._optimizer or not torch.is_grad_enabled():
             return
         parameter = self._parameter()
-        if parameter is None:
+        if parameter is None and isinstance(module, Hashable):  # as `parameters()` needs
             parameter = next((each for each in module.parameters() if each.requires_grad), None)
             if parameter is not None and not nn.parameter.is_lazy(parameter):
                 self._parameter, self._module = weakref.ref(parameter), weakref.ref(module)
                 self._version = _torch.tensors.version(parameter)
-        elif module is self._module() and _torch.tensors.version(parameter) != self._version:
-            self._version = _torch.tensors.version(parameter)
-            self._end_step()
+        elif parameter is not None and module is self._module():
+            before, self._version = self._version, _torch.tensors.version(parameter)
+            if before != self._version:
+                self._end_step()
 
     def _end_step(self) -> None:
         self._steps += 1

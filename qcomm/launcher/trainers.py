@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from qcomm.integrations.trainer_files import restart
+from qcomm.integrations.trainer_files import Load, load_or_warm_up
 from qcomm.integrations.trainers import Compression
 from qcomm.interception import patches
 from qcomm.launcher import WhenImported
@@ -40,11 +40,8 @@ class _Automatic(Compression):
         if rewound or step == 0:
             state.follow_trainer(0, rewound=True)
 
-    def _load(self, state: HookedState, load: Callable[[HookedState, int], None], _: int) -> None:
-        try:
-            load(state, 0)
-        except ValueError as error:
-            restart(state, {"step": 0}, str(error).partition(";")[0])
+    def _load(self, state: HookedState, load: Load, step: int) -> None:
+        load_or_warm_up(state, load)
 
 
 def watch(models: Models, when_imported: WhenImported) -> None:

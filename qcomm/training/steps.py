@@ -112,12 +112,12 @@ class Steps:
 @functools.cache
 def _counters() -> "weakref.WeakSet[Steps]":
     """Return all live `Steps`. The first call registers one hook on all optimizers for them."""
-    counters: weakref.WeakSet[Steps] = weakref.WeakSet()
+    register_optimizer_step_post_hook(_after_step)
+    return weakref.WeakSet()
 
-    @never_compiled
-    def after_step(optimizer: Optimizer, *_: Any) -> None:
-        for each in list(counters):
-            each.after_optimizer(optimizer)
 
-    register_optimizer_step_post_hook(after_step)
-    return counters
+@never_compiled
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
+    """dill reaches torch's global hooks from any optimizer, and would pickle a closure's cells."""
+    for each in list(_counters()):
+        each.after_optimizer(optimizer)

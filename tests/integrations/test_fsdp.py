@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 import qcomm
 from tests.collectives.truth import (
@@ -160,3 +161,33 @@ def _misuse(rank, world):
 
 def test_mistakes_are_refused_at_set_up(ranks):
     ranks(4).run(_misuse)
+
+
+def _two_meshes(rank, world):
+    """The weights are sharded over all ranks, and the biases inside a node, as experts may be."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_common as common
+
+    other = common.HSDPMeshInfo(fsdp_mesh(2, 2), shard_mesh_dim=1, replicate_mesh_dim=0)
+
+    def place(parameter):
+        return common.ShardPlacementResult(Shard(0), other) if parameter.dim() == 1 else None
+
+    ours, twin = mlp(2), mlp(2)
+    for module in (*ours, ours, *twin, twin):
+        fully_shard(module, mesh=fsdp_mesh(world), shard_placement_fn=place)
+    state = qcomm.compress_fsdp(ours, "int8", error_feedback=True)
+    for step in range(2):
+        assert torch.equal(ours(batch(rank, step)), twin(batch(rank, step)))
+        ours.zero_grad(), twin.zero_grad()
+        _backward(ours, rank, step), _backward(twin, rank, step)
+        for found, wanted in zip(ours.parameters(), twin.parameters(), strict=True):
+            assert (
+                0 < relative_error(found.grad.full_tensor(), wanted.grad.full_tensor()) < INT8_ERROR
+            )
+    state.load_state_dict(state.state_dict())
+    return state.step
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="a module has one mesh there")
+def test_a_module_with_a_mesh_for_each_parameter(ranks):
+    assert ranks("aabb").run(_two_meshes) == [2] * 4

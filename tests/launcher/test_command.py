@@ -44,8 +44,9 @@ def test_it_reaches_the_ranks_that_a_child_starts(tmp_path):
     )
     # 3 steps of 512 * 512 values, in 16 bits against 4.25 and a byte for each row and column.
     assert saved == (
-        "qcomm: rank 0 saved 1.15 MB. It sent 421 kB to other nodes, and plain bf16 at its best "
-        "sends 1.57 MB: 3.74 times fewer bytes."
+        "qcomm: rank 0 saved 1.15 MB. qcomm sent 421 kB to other nodes, where plain bf16 at its "
+        "best sends 1.57 MB: 3.74 times fewer bytes. With about 524 kB that torch sent exactly, "
+        "mostly in broadcast, that is 2.22 times fewer."
     )
     assert not list(tmp_path.glob("qcomm-run-*"))
 

@@ -4,6 +4,7 @@ import contextlib
 import gc
 import io
 import multiprocessing.util
+import re
 import weakref
 from datetime import timedelta
 
@@ -46,6 +47,10 @@ def _train(model, steps=3, by_hand=False, microbatches=1):
     return weights(model)
 
 
+class Unhashable(torch.nn.Identity):
+    __hash__ = None
+
+
 def _with(line, model):
     line(model)
     return model
@@ -86,6 +91,14 @@ def _as_the_lines(rank, world):
     dist.all_reduce(total := values.clone())
     assert torch.equal(total, world * values)
 
+    assert Unhashable()(1) == 1
+    late = mlp(2, WIDTH)
+    late[0].requires_grad_(False)
+    late = DistributedDataParallel(late)
+    late.module.requires_grad_(True)
+    with pytest.warns(RuntimeWarning, match="drift apart, with or without qcomm"):
+        _train(late)
+
     model = weakref.ref(model)
     gc.collect()
     assert model() is None
@@ -98,7 +111,7 @@ def test_models_train_as_with_their_lines(ranks):
     assert first == [
         f"hooked Sequential under DDP, with {default}.",
         f"hooked FSDPSequential under FSDP2, with {default}, and weights losslessly.",
-        "sums of gradients that no hook sees travel as rot8, among 4 ranks on 2 nodes.",
+        "found sums of gradients, with 4 ranks on 2 nodes. They travel as rot8.",
     ]
     assert not any(others)
 
@@ -135,6 +148,42 @@ def test_a_programs_own_hooks_and_regions_hold(ranks):
     ]
 
 
+def _inside_a_node(rank, world):
+    """As in a pipeline whose stages are the nodes."""
+    mesh = fsdp_mesh(2, 2)["shard"]
+    jobs = [
+        lambda: _train(DistributedDataParallel(mlp(2, WIDTH), process_group=mesh.get_group())),
+        lambda: _train(fully_shard(mlp(2, WIDTH), mesh=mesh)),
+    ]
+    expected = [each() for each in jobs]
+    with lines() as said:
+        switch_on()
+        assert all(torch.equal(each(), ours) for each, ours in zip(jobs, expected, strict=True))
+    assert [line.endswith("its gradients stay inside a node.") for line in said] == [True] * 2 * (
+        rank == 0
+    )
+
+    # 1 MB of gradients in rot8, a gather of 4 MB that stays exact, and a sum inside the node.
+    model = torch.nn.Linear(1000, 512, bias=False).bfloat16()
+    model(torch.randn(8, 1000).bfloat16()).sum().backward()
+    dist.all_reduce(model.weight.grad)
+    dist.all_gather(list(torch.zeros(world, 250_000)), torch.zeros(250_000))
+    dist.all_reduce(torch.zeros(10**6), group=mesh.get_group())
+    return _last_line()
+
+
+def test_only_what_leaves_a_node_is_compressed_and_counted(ranks):
+    (line,), *_ = run_once(ranks("aabb"), _inside_a_node)
+    figures = [float(each) for each in re.findall(r"([\d.]+) (?:kB|MB|times)", line)]
+    saved, sent, plain, fewer, exact, in_all = figures
+    # Rank 0 has half of what leaves its node. A ring takes three quarters of a gather round.
+    assert (plain, exact) == (512, 1.5)
+    assert sent == pytest.approx(plain * 8.25 / 16, rel=0.02)
+    assert (saved, fewer) == pytest.approx((plain - sent, plain / sent), rel=0.005)
+    assert in_all == pytest.approx((plain + 1500) / (sent + 1500), abs=0.006)
+    assert "mostly in all_gather" in line
+
+
 def _joined(rank, world):
     """Rank 1 has no data at all."""
 
@@ -161,8 +210,8 @@ def _nothing_to_compress(rank, world):
 
 def test_the_last_line_says_why_nothing_was_saved(ranks):
     assert run_once(ranks(2), _nothing_to_compress)[0] == [
-        "rank 0 saved no bytes, and hooked no model. Its calls stayed exact: fewer values "
-        "than min_numel; not known to be a gradient, or an activation in a named layer."
+        "rank 0 saved no bytes. It hooked no model, and no sum with other ranks was known to hold "
+        "gradients, of at least 16,384 values."
     ]
     assert run_once(ranks(1), _nothing_to_compress) == [
         ["there was nothing to compress, since the job has one rank."]

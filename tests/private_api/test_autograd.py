@@ -221,3 +221,15 @@ def test_recompile_on_hooks():
         run(torch.zeros(()))
         layer.register_forward_hook(lambda _, inputs, output: output + 1)
         assert run(torch.zeros(())) == 2
+
+
+def test_hide_hooks_from_export():
+    model, x = torch.nn.Sequential(torch.nn.Linear(2, 2)), torch.ones(2)
+    undos = [_torch.autograd.hook_every_module(lambda *_: None, slot) for slot in range(2)]
+    undos.append(_torch.autograd.hide_hooks_from_export())
+    try:
+        assert torch.equal(torch.export.export(model, (x,), strict=True).module()(x), model(x))
+        assert len(torch.nn.modules.module._global_forward_pre_hooks) == 2
+    finally:
+        for undo in undos:
+            undo()

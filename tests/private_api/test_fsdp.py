@@ -30,6 +30,20 @@ def test_sharded_groups(ranks):
     assert ranks(2).run(_groups) == [[1, 2]] * 2
 
 
+def _set(rank, world, method, index):
+    _, group = sharded(2)
+    getattr(group, method)(collective := object())
+    return group.collectives[index] is collective
+
+
+def test_set_reduce_scatter(ranks):
+    assert all(ranks(2).run(_set, "set_reduce_scatter", 0))
+
+
+def test_set_all_gather(ranks):
+    assert all(ranks(2).run(_set, "set_all_gather", 1))
+
+
 def _roots(rank, world):
     model = nn.Sequential(fully_shard(nn.Linear(2, 2), mesh=fsdp_mesh(2)))
     fully_shard(model, mesh=fsdp_mesh(2))

@@ -18,7 +18,12 @@ if not all(map(importlib.util.find_spec, ("deepspeed", "transformers", "accelera
 
 def _trainer(folder, stage):
     engines.deepspeed()
+    import accelerate
     import transformers
+
+    # Accelerate looks for other ranks on the CPU only if it is told to leave DeepSpeed out.
+    find = accelerate.PartialState._prepare_backend
+    accelerate.PartialState._prepare_backend = lambda state, _, *rest: find(state, True, *rest)
 
     config = {"zero_optimization": {"stage": stage}, "train_micro_batch_size_per_gpu": "auto"}
     arguments = transformers.TrainingArguments(
@@ -31,6 +36,7 @@ def _trainer(folder, stage):
         report_to=[],
         disable_tqdm=True,
     )
+    assert (arguments.process_index, arguments.world_size) == (dist.get_rank(), 2)
     return transformers.Trainer(Model(), arguments, train_dataset=rows(64))
 
 
@@ -62,6 +68,13 @@ def _launched(rank, world, folder):
     qcomm.integrations.transformers.compress_trainer(lined)
     lined.train()
 
+    for name in ("plain", "with residuals"):
+        engine = engines.initialize(engines.Net(), 3)
+        if name != "plain":
+            compress_engine(engine, error_feedback=True)
+        engines.train(engine, 2)
+        engine.save_checkpoint(folder / name)
+
     with lines() as said:
         switch_on()
         (trainer := _trainer(folder, 2)).train()
@@ -74,6 +87,17 @@ def _launched(rank, world, folder):
         resumed.load_checkpoint(folder / "engine")
         assert state_of(resumed).bytes_sent >= sent > 0
         assert engines.train(resumed, 2) == engines.train(whole, 2)
+
+        # Without a state that fits it warms up again, and a later checkpoint remembers that.
+        for name in ("plain", "with residuals"):
+            whole.load_checkpoint(folder / name)
+            assert (whole.global_steps, state_of(whole).step) == (2, 0)
+        engines.train(whole, 1)
+        whole.save_checkpoint(folder / "later")
+        resumed.load_checkpoint(folder / "later")
+        assert (resumed.global_steps, state_of(resumed).step) == (3, 1)
+        resumed.load_checkpoint(folder / "later", load_optimizer_states=False)
+        assert state_of(resumed).step == 0
 
         state = compress_engine(own, "int8")
         engines.train(own, 1)

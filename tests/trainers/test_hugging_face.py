@@ -1,9 +1,11 @@
 """The real `Trainer` and `Accelerator`, beside uncompressed twins."""
 
 import importlib.util
+import pickle
 import shutil
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -211,6 +213,22 @@ def test_accelerate_saves_and_loads_on_any_world_size(ranks, tmp_path):
     for path in Path(folder).glob("qcomm_state_*"):
         path.write_bytes(path.read_bytes()[:-99])
     ranks(2).run(_damaged, folder)
+
+
+def _pickled(rank, world):
+    as_torchrun_would(rank, world)
+    accelerator, _, train = _prepared(**OPTIONS)
+    train(range(1))
+    accelerator.free_memory()  # or else the copy would wrap its model anew
+    copy = pickle.loads(pickle.dumps(accelerator))
+    copy.trackers = [tracker := mock.Mock()]
+    copy.log({"loss": 1})
+    return [tuple(each) for each in tracker.log.call_args_list]
+
+
+def test_an_accelerator_can_still_be_pickled(ranks):
+    """No `Trainer` has run on these ranks. It would leave weak references in Accelerate."""
+    assert ranks("abc").run(_pickled)[0] == [(({"loss": 1},), {"step": None})]
 
 
 def test_a_profile_names_the_trainers_line(ranks, tmp_path):
