@@ -33,8 +33,10 @@ class Prepared:
         self._compression, self._name = compression, ""
         accelerator.register_save_state_pre_hook(self._save)
         accelerator.register_load_state_pre_hook(self._load)
-        theirs = vars(accelerator).get("log") or functools.partial(_log_by_class, accelerator)
-        accelerator.log = functools.partial(self._log, theirs)
+        if accelerator not in _counts:  # the scalars cover all models
+            _counts[accelerator] = 0
+            theirs = vars(accelerator).get("log") or functools.partial(_log_by_class, accelerator)
+            accelerator.log = functools.partial(self._log, theirs)
         compression.begin_log()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -46,7 +48,7 @@ class Prepared:
             return None
         self._compression.hook(model, accelerator.scaler)
         if self._compression.managed and not self._name:
-            index = _counts[accelerator] = _counts.get(accelerator, -1) + 1
+            index, _counts[accelerator] = _counts[accelerator], _counts[accelerator] + 1
             self._name = f"qcomm_{index}_state" if index else "qcomm_state"
         return self._compression.managed
 
