@@ -18,7 +18,7 @@ from qcomm.integrations.deepspeed_gradients import Frame, Gradients
 from qcomm.integrations.deepspeed_weights import Weights
 from qcomm.integrations.fsdp_weights import Place, check_place
 from qcomm.metrics.monitor import Monitor
-from qcomm.training import checkpoint, placement
+from qcomm.training import checkpoint
 from qcomm.training.checkpoint import Record
 from qcomm.training.placement import Placement
 from qcomm.training.policy import Formats, Overrides, Policy, aliases
@@ -141,14 +141,8 @@ class DeepSpeedState(HookedState):
         return record
 
     def _accept(self, records: Sequence[Record]) -> dict[str, list[Piece]]:
-        pieces: dict[str, list[Piece]] = {}
-        for record in records:
-            placement.check_same_model(record.placements, self._known)
-            checkpoint.check_pieces(record)
-            for name, some in record.pieces.items():
-                moved = placement.moved(some, record.placements[name], self._known[name])
-                pieces.setdefault(name, []).extend(map(self._frame(name).framed, moved))
-        return pieces
+        pieces = checkpoint.pieces_for(records, self._known)
+        return {name: list(map(self._frame(name).framed, some)) for name, some in pieces.items()}
 
     def _frame(self, name: str) -> Frame:
         return Frame.of(name, self._known[name].shape, self._known[name].shards)

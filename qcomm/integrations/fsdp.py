@@ -21,7 +21,7 @@ from qcomm.integrations.fsdp_collectives import (
 from qcomm.integrations.fsdp_passes import Passes
 from qcomm.integrations.fsdp_weights import Place
 from qcomm.metrics.monitor import Monitor
-from qcomm.training import checkpoint, migrations, placement
+from qcomm.training import checkpoint, migrations
 from qcomm.training.checkpoint import Record
 from qcomm.training.placement import Placement
 from qcomm.training.policy import Formats, Overrides, Policy, aliases
@@ -135,14 +135,7 @@ class FSDPState(HookedState):
         return migrations.read_version_1(state_dict, shape, dist.get_rank(), self._known, divisor)
 
     def _accept(self, records: Sequence[Record]) -> dict[str, list[Piece]]:
-        pieces: dict[str, list[Piece]] = {}
-        for record in records:
-            placement.check_same_model(record.placements, self._known)
-            checkpoint.check_pieces(record)
-            for name, some in record.pieces.items():
-                moved = placement.moved(some, record.placements[name], self._known[name])
-                pieces.setdefault(name, []).extend(moved)
-        return pieces
+        return checkpoint.pieces_for(records, self._known)
 
     def _first_rank(self, name: str) -> int:
         return int(self._scatters[name].sharded.mesh.mesh.min())

@@ -134,8 +134,9 @@ class Models:
 
     def _compress(self, model: Any, wrapper: str) -> HookedState:
         if wrapper == DEEPSPEED:
-            (engines := compress_engine(model, self.fmt)).count_own_steps()
-            return engines
+            of_engine = compress_engine(model, self.fmt)
+            of_engine.count_own_steps()
+            return of_engine
         if wrapper == FSDP2:
             # The model keeps its state alive, since a table that did would never free the model.
             model.qcomm_state = compress_fsdp(model, self.fmt)

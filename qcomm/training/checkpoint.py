@@ -16,7 +16,7 @@ from loading, and a rank that is new in a larger world has no record to find the
 import contextlib
 import copy
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from qcomm.comm.traffic import ByteCount
 from qcomm.formats import round_up
-from qcomm.training.placement import Placement
+from qcomm.training.placement import Placement, check_same_model, moved
 from qcomm.training.residuals import SCATTER, STAGES, Piece
 
 VERSION = 3
@@ -126,6 +126,17 @@ def _read_record(saved: Mapping[str, Any]) -> Record:
             f"it has {_residual_count(record)} of its {saved['residual_count']} residuals"
         )
     return record
+
+
+def pieces_for(records: Sequence[Record], ours: Mapping[str, Placement]) -> dict[str, list[Piece]]:
+    """Check that the records are of this sharded model, and fit their residuals to our shards."""
+    pieces: dict[str, list[Piece]] = {}
+    for record in records:
+        check_same_model(record.placements, ours)
+        check_pieces(record)
+        for name, some in record.pieces.items():
+            pieces.setdefault(name, []).extend(moved(some, record.placements[name], ours[name]))
+    return pieces
 
 
 def check_pieces(record: Record) -> None:
