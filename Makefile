@@ -5,6 +5,7 @@ CUDA_VENV ?= .venv-cuda
 BIN := $(VENV)/bin
 
 # The tests start hundreds of processes. Without cached bytecode, each would compile the sources.
+# They import a small part of what is installed, so pip compiles none of it.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-streams lint api-docs gpu-report
@@ -33,13 +34,14 @@ gpu-report:
 
 $(VENV)/.project: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet torch==2.13.0 --editable .
+	$(BIN)/python -m pip install --quiet --no-compile torch==2.13.0 --editable .
 	touch $@
 
 # TorchRec asks for FBGEMM's GPU build, so it comes without its dependencies. DeepSpeed is built
 # from source: with the torch that is here, and none of its extensions.
 $(VENV)/.dev: $(VENV)/.project requirements-dev.txt
-	$(BIN)/python -m pip install --quiet --no-warn-conflicts --requirement requirements-dev.txt
+	$(BIN)/python -m pip install --quiet --no-compile --no-warn-conflicts \
+		--requirement requirements-dev.txt
 	$(BIN)/python -m pip install --quiet --no-deps torchrec==1.8.0
 	DS_ACCELERATOR=cpu DS_BUILD_OPS=0 $(BIN)/python -m pip install --quiet --no-build-isolation \
 		deepspeed==0.20.4

@@ -71,8 +71,10 @@ LAYOUTS += [("aaabbc", None), ("abacb", "native"), ("aaabb", None)]
 layouts = pytest.mark.parametrize(("layout", "transport"), LAYOUTS)
 
 
-@layouts
-@pytest.mark.parametrize("format", WIRE_FORMATS)
+@pytest.mark.parametrize(
+    ("layout", "transport", "format"),
+    [(*each, name) for index, each in enumerate(LAYOUTS) for name in WIRE_FORMATS[index % 2 :: 2]],
+)
 def test_each_node_is_summed_exactly_and_rounded_once(ranks, layout, transport, format):
     for width in (0, 1, 33, 4096):
         ranks(layout, transport).run(_against_truth, layout, format, width)

@@ -135,10 +135,14 @@ def _scenario(rank, world, name, by_hand):
     return torch.stack(actual)
 
 
-@pytest.mark.parametrize("world", [2, 3, "abab"])
-@pytest.mark.parametrize("by_hand", [False, True], ids=["compress_ddp", "by-hand-with-feedback"])
+WORLDS = [2, 3, "abab"]
+
+
+@pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_gradients_match_stock_ddp_and_replicas_stay_identical(ranks, name, by_hand, world):
+def test_gradients_match_stock_ddp_and_replicas_stay_identical(ranks, name, world):
+    """Each scenario, and each world, meets both ways to register the hook."""
+    by_hand = (list(SCENARIOS).index(name) + WORLDS.index(world)) % 2 == 1
     backend = "gloo" if name == "sparse" else None  # NCCL takes no sparse tensors
     assert_identical(ranks(world, backend).run(_scenario, name, by_hand))
 

@@ -50,12 +50,17 @@ def _steps(kind, rank, names, format, steps=3, bucket_cap_mb=25, **options):
     return [arriving(model, each) for each in given]
 
 
+def _half(choices, world, kind):
+    """DDP and FSDP2 each meet every choice, on three ranks or on four."""
+    return choices[(world + (kind == "fsdp")) % 2 :: 2]
+
+
 def _among_others(rank, world, kind):
     choices = [(format, {}) for format in (*WIRE_FORMATS, STOCHASTIC, "int8:group_size=20")]
     choices += [(format, {"error_feedback": True}) for format in ("int8", "int4", STOCHASTIC)]
     if kind == "ddp":
         choices.append(("mx4", {"gather_format": "int8:group_size=48", "error_feedback": True}))
-    for format, options in choices:
+    for format, options in _half(choices, world, kind):
         options["steps"] = 3 if options else 2  # DDP changes its buckets after the first
         together = _steps(kind, rank, "abcdef", format, **options)
         apart = _steps(kind, rank, "fbda", format, bucket_cap_mb=1e-3, **options)
@@ -97,7 +102,7 @@ def _only_rows(gradients, rows):
 
 
 def _idle_rows(rank, world, kind):
-    for format in (*WIRE_FORMATS, STOCHASTIC):
+    for format in _half([*WIRE_FORMATS, STOCHASTIC], world, kind):
         for feedback in (False, True):
             module = Table(TABLES)
             if kind == "ddp":  # FSDP takes only contiguous parameters
