@@ -1,7 +1,6 @@
 """The last line of `qcomm run`: what rank 0 saved, in the calls that qcomm took and in all."""
 
 import collections
-import functools
 from collections.abc import Collection, Sequence
 
 import torch.distributed as dist
@@ -19,22 +18,21 @@ class Savings:
 
     def __init__(self, nodes: Sequence[int]) -> None:
         is_one = len(set(nodes)) == 1
-        self._nodes = range(len(nodes)) if is_one else nodes
+        self._neighbours = {0} if is_one else {r for r, n in enumerate(nodes) if n == nodes[0]}
         self._others = "other ranks" if is_one else "other nodes"
         self._exact: collections.Counter[str] = collections.Counter()  # bytes, by collective
-        self._neighbours = functools.cache(self._count_neighbours)
 
     def count_exact(self, call: Call) -> None:
         """Add this rank's part of what one of torch's calls sends out of the node, on a ring."""
         ranks = topology.ranks_of(call.group)
-        here, collective = self._neighbours(ranks), call.collective
-        if here == len(ranks) or collective in ("barrier", "recv"):
+        here, collective = len(ranks & self._neighbours), call.collective
+        if here in (0, len(ranks)) or collective in ("barrier", "recv"):
             return
         whole = [each for each in call.whole(call.pieces[0]) if not each.is_sparse]
         nbytes = sum(each.nbytes for each in whole)
         if collective == "send":
             peer = dist.get_global_rank(call.group, call.peer or 0)
-            nbytes *= self._nodes[peer] != self._nodes[0]
+            nbytes *= peer not in self._neighbours
         elif collective == "all_to_all":
             nbytes = nbytes * (len(ranks) - here) // len(ranks)
         else:
@@ -71,6 +69,3 @@ class Savings:
             f"It hooked no model, and no sum with {self._others} was known to hold gradients, of "
             f"at least {rules.MIN_NUMEL:,} values"
         )
-
-    def _count_neighbours(self, ranks: frozenset[int]) -> int:
-        return sum(self._nodes[rank] == self._nodes[0] for rank in ranks)
