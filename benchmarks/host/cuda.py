@@ -27,7 +27,7 @@ FORMAT = "int8"
 BUCKET = 25 * 2**20 // 4  # values
 BUCKETS = 3
 PARAMETERS = 40  # in a bucket: at four launches each, a step does not fill a GPU's queue
-MOST_FOR_THE_HOOK = 3
+MOST_FOR_THE_HOOK = 2
 
 after_backward = torch.autograd.Variable._execution_engine.queue_callback
 
@@ -41,7 +41,8 @@ def rows() -> Iterator[Row]:
     yield hook(f"in backward, {PARAMETERS} parameters a bucket", hooks_in_backward)
     yield hook("in backward, with error feedback", hooks_in_backward, error_feedback=True)
     mesh = init_device_mesh("cuda", (2, RANKS // 2))
-    yield hook("in backward, on two nodes of four", hooks_in_backward, group=mesh)
+    yield hook("in backward, on two nodes of four", hooks_in_backward, nodes=2)
+    yield hook("in backward, on two nodes that a mesh names", hooks_in_backward, group=mesh)
     yield Row("FSDP2's reduce-scatter", "FSDP2's own", None, reduce_scatters)
     yield Row("`all_reduce`", "`dist.all_reduce`", None, all_reduces)
     yield from kernels.rows("cuda")
@@ -77,16 +78,17 @@ def hooks_alone() -> tuple[Timer, Timer]:
     return of(qcomm.allreduce_hook, state), of(bf16_compress_hook, None)
 
 
-def hooks_in_backward(**options: Any) -> tuple[Timer, Timer]:
+def hooks_in_backward(nodes: int = 1, **options: Any) -> tuple[Timer, Timer]:
+    group = models.group_on_nodes(nodes)
     return (
-        in_backward(lambda model: qcomm.compress_ddp(model, FORMAT, **options)),
-        in_backward(lambda model: model.register_comm_hook(None, bf16_compress_hook)),
+        in_backward(group, lambda model: qcomm.compress_ddp(model, FORMAT, **options)),
+        in_backward(group, lambda model: model.register_comm_hook(group, bf16_compress_hook)),
     )
 
 
-def in_backward(install: Callable[[nn.Module], object]) -> Timer:
+def in_backward(group: dist.ProcessGroup, install: Callable[[nn.Module], object]) -> Timer:
     """Time a hook in real steps, with whatever it runs before forward and after backward."""
-    model = models.ddp(BUCKETS, models.uneven(PARAMETERS, BUCKET))
+    model = models.ddp(BUCKETS, models.uneven(PARAMETERS, BUCKET), process_group=group)
     model._set_ddp_runtime_logging_sample_rate(10**9)  # DDP's own timers stall the host
     watch, sizes, register = Stopwatch(), [], model.register_comm_hook
 

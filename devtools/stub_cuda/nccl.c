@@ -7,9 +7,12 @@
 #define CUDA_FAILED 1 // ncclUnhandledCudaError
 #define INT64 4 // ncclInt64
 #define SUM 0 // ncclSum
+#define CHECK_WORDS 3 // in the all-reduce by which qcomm's ranks check that they agree
 
 typedef struct { char bytes[128]; } UniqueId;
 typedef struct { int ranks, rank; } Comm;
+
+int stub_communicators, stub_aborts; // how many are open, and how many were aborted
 
 static const size_t ITEM_SIZE[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1}; // by ncclDataType_t
 
@@ -20,6 +23,7 @@ const char *ncclGetLastError(Comm *comm) { return "stub"; }
 int ncclCommInitRankScalable(Comm **comm, int ranks, int rank) {
     *comm = malloc(sizeof(Comm));
     **comm = (Comm){ranks, rank};
+    stub_communicators++;
     return 0;
 }
 
@@ -31,6 +35,8 @@ int ncclCommInitRankConfig(Comm **comm, int ranks, UniqueId id, int rank, void *
     return ncclCommInitRankScalable(comm, ranks, rank);
 }
 
+int ncclCommDestroy(Comm *comm) { stub_communicators--; return 0; }
+int ncclCommAbort(Comm *comm) { stub_aborts++; return ncclCommDestroy(comm); }
 int ncclCommCount(Comm *comm, int *ranks) { *ranks = comm->ranks; return 0; }
 int ncclCommUserRank(Comm *comm, int *rank) { *rank = comm->rank; return 0; }
 int ncclCommGetAsyncError(Comm *comm, int *error) { *error = 0; return 0; }
@@ -88,7 +94,7 @@ int ncclAllGather(char *from, char *to, size_t count, int type, Comm *c, Stream 
 
 int ncclAllReduce(char *from, char *to, size_t count, int type, int op, Comm *c, Stream stream) {
     int error = collective(__func__, from, 1, to, 1, count * ITEM_SIZE[type], c, stream);
-    if (count == 1 && type == INT64 && op == SUM) memset(to, 0, 8); // the terms of a check cancel
+    if (count == CHECK_WORDS && type == INT64 && op == SUM) memset(to, 0, 8); // its terms cancel
     return error;
 }
 
@@ -106,9 +112,7 @@ int ncclBcast(char *data, size_t count, int type, int root, Comm *comm, Stream s
     return 0;
 }
 
-SUCCEED(ncclCommAbort)
 SUCCEED(ncclCommDeregister)
-SUCCEED(ncclCommDestroy)
 SUCCEED(ncclCommFinalize)
 SUCCEED(ncclCommRegister)
 SUCCEED(ncclGetUniqueId)

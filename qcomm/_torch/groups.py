@@ -1,5 +1,7 @@
-"""torch's private API for the options of process groups, and for building their backends."""
+"""torch's private API for process groups: their options, their backends and their end."""
 
+import functools
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -22,26 +24,66 @@ def timeout_of(options: Any) -> timedelta:
     return options._timeout
 
 
-def gloo_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[int]) -> Any:
+def gloo_backend(parent: Any, store: dist.Store, rank: int, ranks: list[int], name: str) -> Any:
     """A new gloo backend, with the network interfaces and timeout of the options `parent`."""
-    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-    options._devices, options._timeout, options._threads = parent._devices, parent._timeout, 1
-    options.global_ranks_in_group = global_ranks
-    return dist.ProcessGroupGloo(store, rank, len(global_ranks), options)
+    kind: Any = dist.ProcessGroupGloo
+    options = _options(kind._Options(), parent, ranks, name)
+    is_gloos = isinstance(parent, kind._Options)
+    options._devices = parent._devices if is_gloos else [kind.create_default_device()]
+    options._threads = 1
+    return kind(store, rank, len(ranks), options)
 
 
-def nccl_backend(parent: Any, store: dist.Store, rank: int, global_ranks: list[int]) -> Any:
+def nccl_backend(parent: Any, store: dist.Store, rank: int, ranks: list[int], name: str) -> Any:
     """A new NCCL backend, with the configuration and timeout of the options `parent`."""
-    options: Any = dist.ProcessGroupNCCL.Options()
-    options.config, options._timeout = parent.config, parent._timeout
-    options.global_ranks_in_group = global_ranks
-    return dist.ProcessGroupNCCL(store, rank, len(global_ranks), options)
+    kind: Any = dist.ProcessGroupNCCL
+    options = _options(kind.Options(), parent, ranks, name)
+    if isinstance(parent, kind.Options):
+        options.config = parent.config
+    return kind(store, rank, len(ranks), options)
 
 
-def install_backend(
-    group: dist.ProcessGroup, name: str, device: torch.device, backend: Any
-) -> None:
-    """Make a bare `ProcessGroup` run its collectives on `backend`. `name` is "gloo" or the like."""
-    kind = dist.Backend.backend_type_map[name]
-    group._set_default_backend(kind)
-    group._register_backend(torch.device(device.type), kind, backend)
+def _options(options: Any, parent: Any, global_ranks: list[int], name: str) -> Any:
+    """Set what all backends' options have. Under TorchComms, `parent` has nothing more."""
+    options._timeout = parent._timeout
+    options.global_ranks_in_group, options.group_name = global_ranks, name
+    return options
+
+
+def install_backend(group: Any, kind: str, device: torch.device, backend: Any, name: str) -> None:
+    """Make a bare `ProcessGroup` run its collectives on `backend`. `kind` is "gloo" or the like."""
+    backend_type = dist.Backend.backend_type_map[kind]
+    group._set_default_backend(backend_type)
+    group._register_backend(torch.device(device.type), backend_type, backend)
+    group._set_group_name(name)
+    group._set_group_desc("qcomm")
+
+
+@functools.cache
+def before_closing(callback: Callable[[dist.ProcessGroup, str], None]) -> None:
+    """From now on, call `callback(group, method)` before any group's `shutdown` or `abort`.
+
+    `destroy_process_group` and torch's abort end in those methods, which have no hooks.
+    """
+    for method in ("shutdown", "abort"):
+        original = vars(dist.ProcessGroup)[method]
+        setattr(dist.ProcessGroup, method, _ClosingMethod(original, method, callback))
+
+
+class _ClosingMethod:
+    """Wraps a method of `ProcessGroup`, but not for its subclasses.
+
+    On a subclass, C++ would take the wrapper for an override, and the two would call each other.
+    """
+
+    def __init__(self, original: Any, name: str, callback: Callable[[Any, str], None]) -> None:
+        self._original, self._name, self._callback = original, name, callback
+
+    def __get__(self, group: Any, kind: type | None = None) -> Any:
+        method = self._original.__get__(group, kind)
+
+        def close() -> None:
+            self._callback(group, self._name)
+            method()
+
+        return close if type(group) is dist.ProcessGroup else method

@@ -19,22 +19,25 @@ def all_gather(route: Route, rows: Tensor, values: Tensor, fmt: Format, encoder:
     """Put rank r's flat `values` in row r of every rank's `rows`, its own too."""
     link = route.links[0]  # some ranks have no link across, and all links are of one class
     unit, depth = slicing.unit(route.alignment, fmt), len(route.carried(0))
-    for window in slicing.windows(slice(0, len(values)), unit, route.size * route.spread):
-        with route.scratch:
-            trips = []
-            for span in slicing.slices(link, window, unit, depth * fmt.nbytes(length(window))):
-                room = round_up(fmt.nbytes(length(span)), route.alignment)
-                by_carrier = route.scratch.take(route.node_size, depth, room)
-                encode = functools.partial(encoder.encode, values[span], fmt=fmt)
-                transfer = to_carriers(route, by_carrier[route.local_rank], encode)
-                trips.append((span, by_carrier, transfer))
 
-            for span, by_carrier, transfer in trips:
-                if transfer:
-                    transfer.wait()
-                if route.inside:
-                    route.inside.all_gather(by_carrier.flatten(1)).send().wait()
-                decode_rows(_by_rank(route, by_carrier), rows[:, span], fmt, route.scratch)
+    def gather(window: slice) -> None:
+        trips = []
+        for span in slicing.slices(link, window, unit, depth * fmt.nbytes(length(window))):
+            room = round_up(fmt.nbytes(length(span)), route.alignment)
+            by_carrier = route.scratch.take(route.node_size, depth, room)
+            encode = functools.partial(encoder.encode, values[span], fmt=fmt)
+            transfer = to_carriers(route, by_carrier[route.local_rank], encode)
+            trips.append((span, by_carrier, transfer))
+
+        for span, by_carrier, transfer in trips:
+            if transfer:
+                transfer.wait()
+            if route.back:
+                route.back.all_gather(by_carrier.flatten(1)).send().wait()
+            decode_rows(_by_rank(route, by_carrier), rows[:, span], fmt, route.scratch)
+
+    height = route.size * route.spread * route.in_flight
+    route.scratch.for_each(slicing.windows(slice(0, len(values)), unit, height), gather)
 
 
 def to_carriers(route: Route, inbox: Tensor, fill: Callable[[Tensor], None]) -> Transfer | None:

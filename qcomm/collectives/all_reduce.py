@@ -1,14 +1,14 @@
 """All-reduce: each chunk goes to an owner, who sums it in fp32 and sends it back.
 
 For each window of the buffer:
-1. The ranks of a node sum it exactly, and each carrier is left with a share.
+1. The ranks of a node sum it without quantizing, and each carrier is left with a share.
 2. A carrier encodes its share in `fmt`, and sends a chunk to the owner on each node.
 3. An owner decodes and sums what arrives, divides, and encodes the result in `gather_fmt`.
 4. The owners' results are gathered between nodes, and then inside each node.
 5. Every rank, the owner too, decodes the same bytes.
 
-A share is sent in slices, so that kernels overlap with the network. Every path here gives the same
-bits.
+On gloo a share is sent in slices, so that kernels overlap with the network. On NCCL whole windows
+overlap. Every path here gives the same bits.
 """
 
 import math
@@ -18,7 +18,7 @@ from typing import NamedTuple, cast
 from torch import Tensor
 
 from qcomm.collectives import slicing
-from qcomm.collectives.encoder import Encoder, decode, divide, sum_dtype
+from qcomm.collectives.encoder import Encoder, decode, divide, pad
 from qcomm.collectives.slicing import length
 from qcomm.comm import agreement, tape
 from qcomm.comm.lane import Lane
@@ -60,7 +60,8 @@ def plan(route: Route, span: slice, fmt: Format, gather_fmt: Format) -> list[Win
     across = route.across
     unit = slicing.unit(route.alignment, fmt, gather_fmt)
     windows = []
-    for window in slicing.windows(span, unit * route.nodes * route.carriers, route.spread):
+    step = unit * route.nodes * route.carriers
+    for window in slicing.windows(span, step, route.spread * route.in_flight):
         room = round_up(math.ceil(length(window) / route.carriers), unit * route.nodes)
         share = slicing.part(window, route.local_rank, room)
         slices = []
@@ -83,28 +84,30 @@ def all_reduce(
     route: Route, windows: Sequence[Window], values: Tensor, divisor: float, encoder: Encoder
 ) -> None:
     """Sum the flat `values` over the ranks and divide, in place."""
-    for window in windows:
-        with route.scratch:
-            share = _sum_in_node(route, window, values)
-            if route.crosses:
-                _between_nodes(route, window, share, values, divisor, encoder)
-            elif route.inside:
-                results = route.scratch.take(route.node_size, window.room, dtype=values.dtype)
-                tape.do(divide, results[route.local_rank], share, divisor)
-                route.inside.all_gather(results).send().wait()
-                tape.do(Tensor.copy_, values[window.span], results.view(-1)[: length(window.span)])
+
+    def reduce(window: Window) -> None:
+        share = _sum_in_node(route, window, values, divisor)
+        if route.crosses:
+            _between_nodes(route, window, share, values, divisor, encoder)
+        elif route.inside:
+            results = route.scratch.take(route.node_size, window.room, dtype=values.dtype)
+            tape.do(divide, results[route.local_rank], share, divisor)
+            route.inside.all_gather(results).send().wait()
+            tape.do(Tensor.copy_, values[window.span], results.view(-1)[: length(window.span)])
+
+    route.scratch.for_each(windows, reduce)
 
 
-def _sum_in_node(route: Route, window: Window, values: Tensor) -> Tensor:
+def _sum_in_node(route: Route, window: Window, values: Tensor, divisor: float) -> Tensor:
     """Return this rank's share of its node's sum, followed by any padding."""
     values = values[window.span]
     if route.inside is None:
         return values
-    take, dtype = route.scratch.take, sum_dtype(values)
+    take, dtype = route.scratch.take, route.inside.sum_dtype(values.dtype, divisor)
     numel = route.node_size * window.room
     if (values.dtype, len(values)) != (dtype, numel):
         padded = take(numel, dtype=dtype)
-        tape.do(Tensor.copy_, padded[: len(values)], values)
+        pad(padded, values)
         values = padded
     share = take(window.room, dtype=dtype)
     route.inside.sum_rows(share, values.view(route.node_size, -1), take)
@@ -138,8 +141,8 @@ def _between_nodes(
         if route.inside is None:
             encoder.decode(trip.replies, values[each.span], gather_fmt, each.span)
 
-    if route.inside:  # the shares are smaller while they are still encoded
-        route.inside.all_gather(result).send().wait()
+    if route.back:  # the shares are smaller while they are still encoded
+        route.back.all_gather(result).send().wait()
         decode(result, values[window.span], gather_fmt)
 
 

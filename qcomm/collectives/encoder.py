@@ -81,9 +81,12 @@ def no_wider(fmt: Format, dtype: torch.dtype) -> Format:
     return _NATIVE.get(dtype, fmt) if fmt.dtype is torch.float32 else fmt
 
 
-def sum_dtype(values: Tensor) -> torch.dtype:
-    """Return the dtype for a node's sum. In 16 bits, it could overflow where the mean would not."""
-    return torch.promote_types(values.dtype, torch.float32)
+def pad(out: Tensor, values: Tensor) -> None:
+    """Copy `values` into longer rows for a sum. Zeros follow, since torch can check it for NaN."""
+    width = values.shape[-1]
+    tape.do(Tensor.copy_, out[..., :width], values)
+    if out.shape[-1] > width:
+        tape.do(Tensor.zero_, out[..., width:])
 
 
 def divide(out: Tensor, total: Tensor, divisor: float) -> None:

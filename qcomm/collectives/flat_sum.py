@@ -57,9 +57,10 @@ def flat_sum(
             blocks[:, -1] = 0
             blocks.flatten(1)[:, : length(window)] = rows[:, window]
             ours = _marks(blocks, known[:, first : first + count], reach=group // block - 1)
-            shares = route.zeroed_shares(ours.numel())
-            shares.view(-1)[: ours.numel()] = ours.view(-1)
-            marks = route.largest(shares)[: ours.numel()].cpu().view(ours.shape)
+            room = route.room_for_largest(ours.numel())
+            room[: ours.numel()] = ours.view(-1)
+            route.largest(room)
+            marks = room[: ours.numel()].cpu().view(ours.shape)
             output[window] = _sum(route, blocks, marks, fmt, divisor, encoder)[: length(window)]
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from qcomm.collectives import slicing
-from qcomm.collectives.encoder import Encoder, decode_sum, divide, sum_dtype
+from qcomm.collectives.encoder import Encoder, decode_sum, divide, pad
 from qcomm.collectives.slicing import length
 from qcomm.comm import tape
 from qcomm.comm.link import Link
@@ -24,20 +24,22 @@ def reduce_scatter(
     encoder: Encoder,
 ) -> None:
     """Sum those `columns` of the [ranks, length] `rows`, and divide, into the flat `output`."""
-    unit = slicing.unit(Link.alignment, fmt)
-    for window in slicing.windows(columns, unit, route.size * route.spread):
-        with route.scratch:
-            share = sum_in_node(route, rows[:, window])
-            if not route.crosses:
-                tape.do(divide, output[window], share[0], divisor)
-                continue
-            served = len(route.served(route.local_rank)[route.node])
-            others = route.scratch.take(max(served - 1, 0), length(window), dtype=output.dtype)
-            if route.across:
-                results = [output[window], *others]
-                _between_nodes(route, route.across, window, share, results, fmt, divisor, encoder)
-            if route.inside and route.node_size > route.carriers:
-                _pass_on(route, route.inside, others, output[window])
+
+    def scatter(window: slice) -> None:
+        share = sum_in_node(route, rows[:, window], divisor)
+        if not route.crosses:
+            tape.do(divide, output[window], share[0], divisor)
+            return
+        served = len(route.served(route.local_rank)[route.node])
+        others = route.scratch.take(max(served - 1, 0), length(window), dtype=output.dtype)
+        if route.across:
+            results = [output[window], *others]
+            _between_nodes(route, route.across, window, share, results, fmt, divisor, encoder)
+        if route.back and route.node_size > route.carriers:
+            _pass_on(route, route.back, others, output[window])
+
+    unit, height = slicing.unit(Link.alignment, fmt), route.size * route.spread * route.in_flight
+    route.scratch.for_each(slicing.windows(columns, unit, height), scatter)
 
 
 def rows_carried(route: Route) -> list[int]:
@@ -52,8 +54,8 @@ def pick_rows(route: Route, rows: Tensor, indices: Tensor) -> Tensor:
     return picked
 
 
-def sum_in_node(route: Route, rows: Tensor) -> Tensor:
-    """Return this node's sum of the rows that this rank carries."""
+def sum_in_node(route: Route, rows: Tensor, divisor: float = 1) -> Tensor:
+    """Return this node's sum of the rows that this rank carries, before `divisor` is applied."""
     width = rows.shape[1]
     if route.order is not None:
         by_carrier = pick_rows(route, rows, route.order.ranks).view(route.node_size, -1, width)
@@ -61,12 +63,13 @@ def sum_in_node(route: Route, rows: Tensor) -> Tensor:
         by_carrier = rows.unflatten(0, (route.nodes, -1)).transpose(0, 1)
     if route.inside is None:
         return by_carrier[0]
-    take, dtype, depth = route.scratch.take, sum_dtype(rows), by_carrier.shape[1]
+    take, depth = route.scratch.take, by_carrier.shape[1]
+    dtype = route.inside.sum_dtype(rows.dtype, divisor)
     room = round_up(width, route.inside.alignment)
-    widened = take(route.node_size, depth, room, dtype=dtype)
-    tape.do(Tensor.copy_, widened[..., :width], by_carrier)
+    terms = take(route.node_size, depth, room, dtype=dtype)
+    pad(terms, by_carrier)
     share = take(depth, room, dtype=dtype)
-    route.inside.sum_rows(share.view(-1), widened.flatten(1), take)
+    route.inside.sum_rows(share.view(-1), terms.flatten(1), take)
     return share[: len(route.carried(route.local_rank)), :width]
 
 

@@ -19,10 +19,11 @@ from torch import Tensor
 from qcomm import _torch, environment
 from qcomm.comm.link import Handshake, Link
 
-_PROTOCOL = 4  # changes whenever two releases would cut or order their messages differently
+_PROTOCOL = 5  # changes whenever two releases would cut or order their messages differently
 _SHOWN = 8  # the most ranks or pairs that an error lists for one thing
 _MODULUS = 2**61 - 1
 _COUNT_BITS = 20  # the low bits of the ranks' sum, which count the ranks whose hosts read it
+_TOTALS = 2  # the numbers that a check can add up on its way
 _ON_DEVICE = (
     "qcomm's ranks disagree on a collective's format, op, dtype or size; make these match on all "
     "of them, and set QCOMM_CHECK=1 on all to see which differs"
@@ -58,37 +59,43 @@ def check(
     settings: Settings,
     waits: bool = True,
     splits: Splits | None = None,
-    largest: Tensor | None = None,
+    totals: Tensor | None = None,
 ) -> int:
     """Raise on every rank unless they agree. Each rank may choose whether its host `waits`.
 
-    `largest` holds a few int64, which are replaced with their maxima over the ranks. On the CPU
-    that takes no further round trip.
+    `totals` holds two int64, which are replaced with their sums over the ranks, in the same round
+    trip. Unless the check is `wanted` on the host, a rank may pass None for zeros.
     Returns the most values that any rank sends in an all-to-all, or 0 where that is not known.
     """
-    if not links or (not wanted(links[0].device) and _on_device(links, settings, waits, splits)):
-        for link in links if largest is not None else ():
-            dist.all_reduce(largest, dist.ReduceOp.MAX, link.group)
+    if not links:
         return 0
+    if not wanted(links[0].device):
+        if _on_device(links, settings, waits, splits, totals):
+            return 0
+        totals = None
     if splits:
         return check_splits(links[0], settings, splits)
     found = ""
     for link in links:  # each dimension of a mesh in turn, so that a mismatch reaches every rank
-        handshake = link.handshake(0 if largest is None else largest.nbytes)
-        if largest is not None:
-            handshake.ours.view(torch.int64).copy_(largest)
+        handshake = link.handshake(0 if totals is None else totals.nbytes)
+        if totals is not None:
+            handshake.ours.view(torch.int64).copy_(totals)
         rows = handshake.exchange(-1 if found else _digest_settings(*settings.items()))
         if found or rows is None:
             found = _explain(link, settings, _NO_SPLITS, found)
-        elif largest is not None:
-            torch.amax(rows.view(torch.int64), 0, out=largest)
+        elif totals is not None:
+            torch.sum(rows.view(torch.int64), 0, out=totals)
     if found:
         raise Disagreement(found)
     return 0
 
 
 def _on_device(
-    links: Sequence[Link], settings: Settings, waits: bool, splits: Splits | None
+    links: Sequence[Link],
+    settings: Settings,
+    waits: bool,
+    splits: Splits | None,
+    totals: Tensor | None,
 ) -> bool:
     """Check by a sum on the device. Return False if ranks disagree, and all can find out how."""
     rank, size = 0, 1
@@ -98,11 +105,16 @@ def _on_device(
     term = (term + (_balance(rank, splits) if splits else 0) << _COUNT_BITS) + waits
     if waits:
         links[0].check_host_may_wait()
-    total = torch.full(
-        (), (term + 2**63) % 2**64 - 2**63, dtype=torch.int64, device=links[0].device
-    )
+    # One launch fills every word with the term, whose sum is then taken off the totals.
+    term = (term + 2**63) % 2**64 - 2**63
+    words = torch.full((1 + _TOTALS,), term, dtype=torch.int64, device=links[0].device)
+    if totals is not None:
+        words[1:] += totals
     for link in links:
-        dist.all_reduce(total, dist.ReduceOp.SUM, link.group)
+        link.add_up(words)
+    total = words[0]
+    if totals is not None:
+        torch.sub(words[1:], total, out=totals)
     if not waits:
         _torch.tensors.assert_on_device(
             total.bitwise_right_shift_(_COUNT_BITS).logical_not_(), _ON_DEVICE

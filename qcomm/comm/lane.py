@@ -2,7 +2,7 @@
 
 A *job* is a plain function that takes the lane, communicates over its links, and may block. A
 synchronous job runs on the caller's thread and stream. An asynchronous job runs on the lane's
-thread on gloo, and on its side stream on a GPU.
+thread on gloo, and on one of its side streams on a GPU.
 """
 
 import functools
@@ -24,6 +24,7 @@ from qcomm.comm.meter import stopwatch
 from qcomm.comm.private_groups import PrivateGroups
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
+from qcomm.comm.streams import SideStreams
 from qcomm.comm.tape import Scratch
 
 _Result = TypeVar("_Result")
@@ -103,7 +104,7 @@ class Lane:
         self._route: Route | None = None
 
         on_gloo = any(private.backend == "gloo" for private in self._private)
-        self._stream = torch.Stream(device, priority=-1) if device.type == "cuda" else None
+        self.streams = SideStreams(device) if device.type == "cuda" else None
         # Python waits for an executor's jobs before it exits, and the peers may need ours.
         self._thread = futures.ThreadPoolExecutor(1, "qcomm") if on_gloo else None
         self._thread_id: int | None = None
@@ -111,7 +112,6 @@ class Lane:
         self._last.set_result(None)
         self._turn = threading.Lock()
         self._failure = ""
-        self._has_used_stream = False
 
     @property
     def groups(self) -> list[dist.ProcessGroup]:
@@ -144,7 +144,9 @@ class Lane:
                 self._route, self.is_on_one_node = found
             else:
                 shape = self._users[0].size, self._users[-1].size
-                self._route = topology.mesh_route(self.scratch, self.links, *shape)
+                self._route = topology.mesh_route(
+                    self.scratch, self.links, self._private[-1], *shape
+                )
         return self._route
 
     def agree(self, settings: agreement.Settings, splits: agreement.Splits | None = None) -> int:
@@ -177,43 +179,38 @@ class Lane:
         outputs: list[Tensor],
         *inputs: Tensor,
         bare: bool = False,
+        overlaps: bool = False,
         label: JobLabel | None = None,
     ) -> Work:
-        """Queue `job`. The memory of `outputs` and `inputs` is not reused until it has run."""
-        job, work, ready = self._scoped(job, label), Work(outputs, bare), None
-        if self._stream is not None:
-            self._has_used_stream = True
+        """Queue `job`. The memory of `outputs` and `inputs` is not reused until it has run.
+
+        On NCCL, jobs that are marked `overlaps` may run side by side. Such a job must call
+        `run_alone` before it touches memory that another of them does.
+        """
+        job, work, stream, ready = self._scoped(job, label), Work(outputs, bare), None, None
+        if self.streams:
+            stream = self.streams.take(overlaps and self._thread is None)
             ready = torch.accelerator.current_stream(outputs[0].get_device()).record_event()
             for tensor in (*outputs, *inputs):
                 if not tensor.is_sparse:
-                    (tensor.detach() if tensor.requires_grad else tensor).record_stream(
-                        self._stream
-                    )
+                    (tensor.detach() if tensor.requires_grad else tensor).record_stream(stream)
         if self._thread is None or self._in_callback():
-            self._complete(job, work, ready)
+            self._complete(job, work, stream, ready)
         else:
-            self._last = self._thread.submit(self._serve, job, work, ready)
+            self._last = self._thread.submit(self._serve, job, work, stream, ready)
         return work
 
+    def run_alone(self) -> None:
+        """From inside a job: overlap no further with the jobs before it and after it."""
+        if self.streams:
+            self.streams.run_alone()
+
     def join(self) -> None:
-        """Wait for the thread's jobs, and make the current stream wait for the side stream."""
+        """Wait for the thread's jobs, and make the current stream wait for the side streams."""
         if self._thread and not self._in_callback():
             self._last.result()
-        stream = self._stream
-        if stream is None or not self._has_used_stream:
-            return
-        # A CUDA graph cannot wait for work from before its capture. Capturing synchronises the
-        # device first, so that work is done.
-        if torch.cuda.is_current_stream_capturing():
-            with stream:
-                if not torch.cuda.is_current_stream_capturing():
-                    return
-        torch.accelerator.current_stream(stream.device_index).wait_stream(stream)
-
-    def shut_down(self) -> None:
-        """Shut the private groups down, once the jobs that are queued have run."""
-        for private in self._private:
-            self._last.add_done_callback(functools.partial(_shut_down, private))
+        if self.streams:
+            self.streams.join()
 
     def _in_callback(self) -> bool:
         """A future's callbacks run on the lane's thread, between two jobs."""
@@ -230,14 +227,15 @@ class Lane:
             return job
         return scope.entered(outer.of_job(self.groups, label))(job)
 
-    def _serve(self, job: Job, work: Work, ready: torch.Event | None) -> None:
+    def _serve(self, *arguments: Any) -> None:
         self._thread_id = threading.get_ident()
-        self._complete(job, work, ready)
+        self._complete(*arguments)
 
-    def _complete(self, job: Job, work: Work, ready: torch.Event | None) -> None:
-        stream = self._stream
+    def _complete(
+        self, job: Job, work: Work, stream: torch.Stream | None, ready: torch.Event | None
+    ) -> None:
         if stream is None or ready is None:
-            self._finish(job, work)
+            self._finish(job, work, None)
             return
         # `torch.cuda.stream` takes ten times as long, and `with stream` is not for several threads.
         with torch.accelerator.device_index(stream.device_index):
@@ -245,17 +243,17 @@ class Lane:
             torch.accelerator.set_stream(stream)
             try:
                 stream.wait_event(ready)
-                self._finish(job, work)
+                self._finish(job, work, stream)
             finally:
                 torch.accelerator.set_stream(callers)
 
-    def _finish(self, job: Job, work: Work) -> None:
+    def _finish(self, job: Job, work: Work, stream: torch.Stream | None) -> None:
         try:
             self._execute(job)
         except Exception as error:
-            work.finish(error, self._stream)
+            work.finish(error, stream)
         else:
-            work.finish(None, self._stream)
+            work.finish(None, stream)
 
     def _execute(self, job: Callable[["Lane"], _Result]) -> _Result:
         with self._turn:
@@ -280,7 +278,7 @@ _lanes: dict[tuple[object, ...], Lane] = {}
 
 
 def lane_of(groups: Sequence[dist.ProcessGroup], device: torch.device, channel: str = "") -> Lane:
-    """Return the lane of one group, or of a mesh's groups. It is closed when any of them goes.
+    """Return the lane of one group, or of a mesh's groups. It lasts as long as all of them.
 
     A lane with a `channel` has connections of its own, to the ranks that name the same channel.
     """
@@ -289,17 +287,6 @@ def lane_of(groups: Sequence[dist.ProcessGroup], device: torch.device, channel: 
     if lane is None:
         lane = _lanes[key] = Lane(groups, device, channel)
         for group in groups:
-            weakref.finalize(group, _close, key, weakref.ref(group))
+            # This also runs at exit, so that gloo's threads end before Python does.
+            weakref.finalize(group, _lanes.pop, key, None)
     return lane
-
-
-def _close(key: tuple[object, ...], group: weakref.ref[dist.ProcessGroup]) -> None:
-    """This also runs at exit, so that gloo's threads end before Python does."""
-    lane = _lanes.pop(key, None)
-    # Shutting NCCL down waits for the peers, which a rank that exits on an error must not.
-    if lane and (group() is None or not dist.is_initialized()):
-        lane.shut_down()
-
-
-def _shut_down(private: PrivateGroups, _: object) -> None:
-    private.shut_down()

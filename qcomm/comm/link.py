@@ -69,11 +69,13 @@ class Link:
     alignment = 16  # bytes; NCCL copies a payload that is less aligned byte by byte
     overlaps = False  # whether kernels can run between a `send` and its `wait`
 
-    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
+    def __init__(
+        self, group: dist.ProcessGroup, device: torch.device, neighbours: Sequence[int] = ()
+    ) -> None:
         self._group = weakref.ref(group)  # a lane must not keep the user's group alive
         self.device, self.size, self.rank = device, group.size(), group.rank()
         self.sent = 0  # bytes sent to other nodes
-        self.neighbours = [self.rank]  # the link's ranks that are on this node
+        self.neighbours = neighbours or [self.rank]  # the link's ranks that are on this node
 
     @property
     def group(self) -> dist.ProcessGroup:
@@ -127,6 +129,31 @@ class Link:
 
     def hang_up(self) -> None:
         """After a failure, make the peers' calls fail at once, where the backend allows it."""
+
+    def sum_dtype(self, dtype: torch.dtype, divisor: float) -> torch.dtype:
+        """Return the dtype for a sum that will be divided: its own, as in NCCL's collectives.
+
+        Only a sum of fp16 can overflow where the mean would not, so that one is widened.
+        """
+        return torch.float32 if dtype is torch.float16 and divisor != 1 else dtype
+
+    def add_up(self, values: Tensor) -> None:
+        """Replace each value with its sum over the ranks."""
+        tape.do(self._call, dist.all_reduce, values, dist.ReduceOp.SUM)
+
+    def average(self, values: Tensor, divisor: float) -> None:
+        """Divide, and sum in place with the backend's own all-reduce, just as DDP does."""
+        if divisor != 1:
+            tape.do(Tensor.div_, values, divisor)
+        self.add_up(values)
+
+    def average_rows(self, out: Tensor, rows: Tensor, divisor: float) -> None:
+        """Sum and divide with the backend's own reduce-scatter, as in FSDP2. `rows` may change."""
+        is_mean = divisor == self.size
+        if not is_mean and divisor != 1:
+            tape.do(Tensor.div_, rows, divisor)
+        op = dist.ReduceOp.AVG if is_mean else dist.ReduceOp.SUM
+        tape.do(self._call, reduce_scatter_single, out, rows.view(-1), op)
 
     def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
         """Sum row r of every rank into rank r's `out`, in their dtype. `take` gives scratch."""
@@ -234,6 +261,9 @@ class GlooLink(Link):
             with contextlib.suppress(RuntimeError):
                 buffer = torch.empty(1, device=self.device)
                 self.group.recv([buffer], peer, _TAGS).wait(timedelta(milliseconds=1))
+
+    def sum_dtype(self, dtype: torch.dtype, divisor: float) -> torch.dtype:
+        return torch.promote_types(dtype, torch.float32)
 
     def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
         outbox = rows.unbind()

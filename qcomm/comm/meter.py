@@ -36,19 +36,24 @@ class Stopwatch:
     """Adds up the time of lanes' jobs, once `is_on` is set.
 
     On a GPU, events around each job measure its stream. A job counts only once it has finished
-    there, so the host never waits.
+    there, so the host never waits. Time in which jobs overlap counts once.
     """
 
     def __init__(self) -> None:
         self.is_on, self._seconds = False, 0.0
         self._pending: collections.deque[tuple[torch.Event, torch.Event]] = collections.deque()
+        self._counted_until: dict[torch.device, torch.Event] = {}
         self._lock = threading.Lock()
 
     def seconds(self) -> float:
         with self._lock:
             while self._pending and self._pending[0][1].query():
                 start, end = self._pending.popleft()
-                self._seconds += start.elapsed_time(end) / 1000
+                until = self._counted_until.get(end.device, start)
+                milliseconds = min(start.elapsed_time(end), until.elapsed_time(end))
+                if milliseconds > 0:
+                    self._seconds += milliseconds / 1000
+                    self._counted_until[end.device] = end
             return self._seconds
 
     def run(self, job: Callable[[Any], _Result], device: torch.device, lane: Any) -> _Result:

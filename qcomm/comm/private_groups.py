@@ -2,7 +2,8 @@
 
 `dist.new_group` needs every rank of the job, or else a name that depends on how many groups each
 rank has, and it changes the names of the user's later groups. So private groups are built straight
-from the parent's store, and are not registered with torch.
+from the parent's store, and are not registered with torch. Instead, they are shut down or aborted
+along with their parent.
 """
 
 import contextlib
@@ -16,13 +17,15 @@ import torch.distributed as dist
 
 from qcomm import _torch
 
-# A builder takes the parent's options, a store, this rank and the members' global ranks.
-BUILDERS: dict[str, Callable[[Any, dist.Store, int, list[int]], Any]] = {
+# A builder takes the parent's options, a store, this rank, the members' global ranks and a name.
+BUILDERS: dict[str, Callable[[Any, dist.Store, int, list[int], str], Any]] = {
     "gloo": _torch.groups.gloo_backend,
     "nccl": _torch.groups.nccl_backend,
 }
 
 _counts: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+# The private groups of each parent, oldest first, which is the same order on all their ranks.
+_children: weakref.WeakKeyDictionary[Any, list[dist.ProcessGroup]] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[Any, dict[torch.device, str]] = weakref.WeakKeyDictionary()
 
 
@@ -40,6 +43,7 @@ class PrivateGroups:
                 _counts[parent] = _counts.get(parent, 0) + 1
                 name = str(_counts[parent])
             self._store = dist.PrefixStore(f"qcomm/{name}", parent.get_group_store())
+            self._parent, self._name = weakref.ref(parent), f"qcomm/{parent.group_name}/{name}"
             self._rank, self._global_ranks = parent.rank(), dist.get_process_group_ranks(parent)
             self._options = _torch.groups.backend_options(parent, device)
             self.timeout: timedelta = _torch.groups.timeout_of(self._options)
@@ -55,10 +59,14 @@ class PrivateGroups:
         store = dist.PrefixStore(f"{name}/{generation}", store)
 
         rank, ranks = members.index(self._rank), [self._global_ranks[r] for r in members]
-        backend = BUILDERS[self.backend](self._options, store, rank, ranks)
+        label = f"{self._name}/{name}/{generation}/{ranks[0]}"  # for the flight recorder
+        backend = BUILDERS[self.backend](self._options, store, rank, ranks, label)
         group = dist.ProcessGroup(store, rank, len(members))
-        _torch.groups.install_backend(group, self.backend, self.device, backend)
+        _torch.groups.install_backend(group, self.backend, self.device, backend, label)
         self._groups.append(group)
+        if self.backend != "gloo":  # gloo closes a group's sockets only once the group is freed
+            _torch.groups.before_closing(_close_children)
+            _children.setdefault(self._parent(), []).append(group)
         return group
 
     def follow_timeout(self) -> None:
@@ -68,9 +76,10 @@ class PrivateGroups:
             for group in self._groups:
                 group.set_timeout(self.timeout)
 
-    def shut_down(self) -> None:
-        for group in self._groups:
-            group.shutdown()
+
+def _close_children(parent: dist.ProcessGroup, method: str) -> None:
+    for group in _children.pop(parent, ()):
+        getattr(group, method)()
 
 
 def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
@@ -79,6 +88,15 @@ def backend_name(group: dist.ProcessGroup, device: torch.device) -> str:
     except (ValueError, TypeError):  # a group that was not made by torch.distributed's functions
         return "custom"
     return dict(pair.split(":") for pair in pairs).get(device.type, "none")
+
+
+def sending_device(group: dist.ProcessGroup, tensors: Sequence[torch.Tensor] = ()) -> torch.device:
+    """Return the device that this rank sends from. Its type depends on the group alone."""
+    backend = backend_name(group, torch.device("cuda"))
+    if backend in ("gloo", "none") or not torch.cuda.is_available():
+        return torch.device("cpu")
+    in_use = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    return group.bound_device_id or in_use or torch.device("cuda", torch.cuda.current_device())
 
 
 def checked_backend(group: dist.ProcessGroup, device: torch.device) -> str:

@@ -1,9 +1,9 @@
-"""The path that a sum or a gather takes: exact inside each node, and quantized between nodes."""
+"""The path that a sum or a gather takes: plain inside each node, and quantized between nodes."""
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -13,6 +13,9 @@ from qcomm.comm import tape, traffic
 from qcomm.comm.link import Link
 from qcomm.comm.tape import Scratch
 from qcomm.formats import round_up
+
+_TRIAL_BYTES = 1 << 10, 1 << 15, 1 << 20, 1 << 25  # from the least message to a whole window
+_MOST_EXPONENTS = 1 << 20  # bytes, for the rows and columns of a large bucket
 
 
 class RowOrder(NamedTuple):
@@ -33,9 +36,13 @@ class Route:
     scratch: Scratch
     links: Sequence[Link]  # together they reach every rank, for checks of agreement
     across: Link | None  # to the carriers of the same local rank on other nodes; quantized
-    inside: Link | None  # to this node's ranks; exact
+    inside: Link | None  # to this node's ranks; not quantized
+    # To the same ranks, for what has come back from the network. On NCCL it is a communicator of
+    # its own, so that the next sum inside the node does not queue behind it.
+    back: Link | None
     grid: Sequence[Sequence[int]]  # the ranks of each node
     node: int  # this rank's node
+    _connected: list[bool] = field(default_factory=list)
 
     @property
     def nodes(self) -> int:
@@ -108,41 +115,91 @@ class Route:
         """A tape cannot replay gloo's early receives. There the network is the limit anyway."""
         return not any(link.overlaps for link in (self.across, self.inside) if link)
 
-    def zeroed_shares(self, nbytes: int) -> Tensor:
-        """Return scratch memory for `largest`, whose first `nbytes` the caller fills."""
-        share = round_up(math.ceil(nbytes / self.carriers), self.alignment)
-        shares = self.scratch.take(self.node_size, share)
-        tape.do(Tensor.zero_, shares)
-        return shares
+    @functools.cached_property
+    def whole(self) -> Link | None:
+        """A link to all the ranks, if its backend's own collectives are quick across nodes."""
+        return self.links[0] if len(self.links) == 1 and not self.links[0].overlaps else None
 
-    def largest(self, shares: Tensor) -> Tensor:
-        """Return each byte's maximum over all ranks, flat. Each byte leaves a node once."""
+    @property
+    def in_flight(self) -> int:
+        """The most windows of a buffer that are worked on at once."""
+        return 1 if self.links and self.links[0].overlaps else 2
+
+    def as_one_node(self) -> "Route":
+        """Return a route over the same ranks that quantizes nothing. They must have one link."""
+        (link,) = self.links
+        return Route(self.scratch, self.links, None, link, link, [range(self.size)], 0)
+
+    def connect(self) -> None:
+        """Make each kind of call, in each range of sizes, so that no step has to connect.
+
+        NCCL picks an algorithm by the call and its size. It allocates an algorithm's buffers on
+        first use, which in backward would be when memory is shortest.
+        """
+        if not self.crosses or self.links[0].device.type != "cuda" or self._connected:
+            return
+        self._connected.append(True)
+
+        def rows(link: Link, nbytes: int) -> Tensor:
+            width = round_up(math.ceil(nbytes / link.size), link.alignment)
+            return torch.zeros(link.size, width, dtype=torch.uint8, device=link.device)
+
+        for nbytes in _TRIAL_BYTES:
+            if self.inside and self.back:
+                terms = rows(self.inside, nbytes).view(torch.bfloat16)
+                self.inside.sum_rows(torch.empty_like(terms[0]), terms, self.scratch.take)
+                self.back.all_gather(terms).send().wait()
+            if self.across:
+                outbox = rows(self.across, nbytes // self.carriers)
+                self.across.all_to_all(torch.empty_like(outbox), outbox).send().wait()
+                self.across.all_gather(outbox).send().wait()
+            self.largest(self.room_for_largest(min(nbytes, _MOST_EXPONENTS)))
+
+    def room_for_largest(self, nbytes: int) -> Tensor:
+        """Return flat scratch memory for `largest`, whose first `nbytes` the caller fills."""
+        if self.whole:
+            return self.scratch.take(nbytes)
+        share = round_up(math.ceil(nbytes / self.carriers), self.alignment)
+        room = self.scratch.take(self.node_size * share)
+        tape.do(Tensor.zero_, room)
+        return room
+
+    def largest(self, room: Tensor) -> None:
+        """Replace each byte with its maximum over all ranks."""
+        if self.whole:  # which carries no payloads, so these bytes queue behind none
+            self.whole.largest(room)
+            return
+        shares = room.view(self.node_size, -1)  # so that each byte leaves a node once
         if self.inside:
             self.inside.largest(shares)
         if self.across:
             self.across.largest(shares[self.local_rank])
         if self.inside:
             self.inside.all_gather(shares).send().wait()
-        return shares.view(-1)
 
     def largest_ints(self, values: Tensor) -> None:
         """Replace each of a few integers with its maximum over all ranks."""
-        for link in (self.inside, self.across, None if self.is_even else self.inside):
+        levels = self.inside, self.across, None if self.is_even else self.inside
+        for link in [self.whole] if self.whole else levels:
             if link:
                 link.largest(values)
 
     @property
     def sent(self) -> int:
         """The bytes that this rank has sent between nodes so far."""
-        return self.across.sent if self.across else 0
+        links = {self.across, self.whole} if self.crosses else ()
+        return sum(link.sent for link in links if link)
 
-    def fewest_bytes(self, collective: str, whole: Tensor) -> int:
-        """Return this rank's part of the fewest bytes that could leave its node in bf16."""
+    def fewest_bytes(self, collective: str, whole: Tensor, most_bytes: int = 2) -> int:
+        """Return this rank's part of the fewest bytes that could leave its node.
+
+        A value takes at most `most_bytes`, which by default are those of bf16.
+        """
         neighbours = len(self.across.neighbours) if self.across else 1
         share = traffic.least_share(
             collective, self.nodes // neighbours, self.node_size * neighbours, self.size
         )
-        return round(whole.numel() * min(whole.element_size(), 2) * share)
+        return round(whole.numel() * min(whole.element_size(), most_bytes) * share)
 
     def ring_bytes(self, nbytes: int) -> int:
         """Return this rank's part of what leaves its node when `nbytes` go once round a ring."""

@@ -3,20 +3,25 @@
 On a GPU the kernels take less time than the Python that cuts buffers for them. So an algorithm
 passes all that it does to tensors through `do` or `launch`, and takes all its memory from a
 `Scratch`. It must not look at values or draw random numbers. Making views needs no recording.
+
+A recording touches nothing but what it was given, so a replay can overlap the parts of a buffer.
 """
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from qcomm import _torch
+from qcomm._torch.tensors import is_intercepted, is_wrapped, mark_written
 from qcomm.codec import backends, launches
+from qcomm.comm import streams
 from qcomm.formats import round_up
 
+_Part = TypeVar("_Part")
 _CACHE_LINE = 128  # bytes: one line of a GPU, and two of a CPU
 
 
@@ -65,7 +70,6 @@ class Recording:
                 function(*arguments)
         finally:
             self._storage.resize_(0)
-        _torch.tensors.mark_written(tensors[:1])
 
     def _find(self, place: int, value: Any, whole: bool) -> _View | None:
         if not isinstance(value, Tensor):
@@ -84,6 +88,10 @@ def _view(tensor: Tensor, geometry: tuple[Sequence[int], Sequence[int], int] | N
         return tensor
     shape, strides, start = geometry
     return tensor.as_strided(shape, strides, tensor.storage_offset() + start)
+
+
+def _play_in_turns(parts: Sequence[Recording], *tensors: Tensor) -> None:
+    streams.in_turns([functools.partial(part.play, tensors) for part in parts], tensors[0].device)
 
 
 class _Thread(threading.local):
@@ -127,26 +135,49 @@ class Tape:
         The tensors are contiguous, and only the first two may overlap. `key` holds everything else
         that `function` depends on. Any other tensor that it uses must stay the same object.
         """
-        settings = backends.settings()
-        case = key, settings
-        alike = self._matches is not None and case == self._case and self._matches(tensors)
+        if not self.play(key, tensors):
+            self.record(key, function, tensors)
+
+    def play(self, key: Hashable, tensors: tuple[Tensor, ...]) -> bool:
+        """The first half of `run`: play the recording if it fits, and return whether it did."""
         # A dispatch mode would not see the kernels of a replay.
-        if alike and self._recording and not _torch.tensors.is_intercepted():
-            self._recording.play(tensors)
-        elif settings is None or any(_torch.tensors.is_wrapped(t) or t.is_neg() for t in tensors):
+        if not (self._recording and self._is_alike(key, tensors)) or is_intercepted():
+            return False
+        self._recording.play(tensors)
+        mark_written(tensors[:1])
+        return True
+
+    def record(
+        self, key: Hashable, function: Callable[..., None], tensors: tuple[Tensor, ...]
+    ) -> None:
+        """The second half of `run`: call `function`, and record it if the last run was alike."""
+        settings = backends.settings()
+        if settings is None or any(is_wrapped(tensor) or tensor.is_neg() for tensor in tensors):
             self.erase()
             function(*tensors)
-        elif alike:
-            current.recording = recording = Recording(tensors)
-            try:
-                function(*tensors)
-            finally:
-                current.recording = None
-                recording.release()
-            self._recording = recording
+        elif self._is_alike(key, tensors):
+            self._recording = _recorded(tensors, function, *tensors)
         else:
-            self._case, self._matches, self._recording = case, launches.matcher(tensors), None
+            self._case, self._matches = (key, settings), launches.matcher(tensors)
+            self._recording = None
             function(*tensors)
+
+    def _is_alike(self, key: Hashable, tensors: tuple[Tensor, ...]) -> bool:
+        matches = self._matches
+        return matches is not None and (key, backends.settings()) == self._case and matches(tensors)
+
+
+def _recorded(
+    tensors: Sequence[Tensor], function: Callable[..., None], *arguments: Any
+) -> Recording:
+    outer = current.recording
+    current.recording = recording = Recording(tensors)
+    try:
+        function(*arguments)
+    finally:
+        current.recording = outer
+        recording.release()
+    return recording
 
 
 class Scratch:
@@ -172,6 +203,28 @@ class Scratch:
             if self._used <= len(block):
                 return block[start : start + nbytes].view(dtype).view(shape)
         return torch.empty(shape, dtype=dtype, device=self._device)
+
+    def for_each(self, parts: Sequence[_Part], function: Callable[[_Part], None]) -> None:
+        """Call `function` on each part of a buffer, in a `with` block of its own.
+
+        A replay runs the parts two at a time, so none may write what another reads or writes.
+        """
+
+        def run(part: _Part) -> None:
+            with self:
+                function(part)
+
+        outer = current.recording
+        if not outer or len(parts) < 2:
+            for part in parts:
+                run(part)
+            return
+        used, self._used = self._used, 0  # each part's recording has a block of its own
+        try:
+            recordings = [_recorded(outer.tensors, run, part) for part in parts]
+        finally:
+            self._used = used
+        outer.add(_play_in_turns, (recordings, *outer.tensors), whole=True)
 
     def __enter__(self) -> None:
         self._marks.append(self._used)

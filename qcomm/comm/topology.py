@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -19,7 +19,7 @@ import torch.distributed as dist
 from qcomm import _torch
 from qcomm.comm.agreement import digest
 from qcomm.comm.link import GlooLink, Link
-from qcomm.comm.private_groups import BUILDERS, PrivateGroups
+from qcomm.comm.private_groups import BUILDERS, PrivateGroups, backend_name
 from qcomm.comm.route import Route
 from qcomm.comm.tape import Scratch
 
@@ -63,12 +63,19 @@ def open_link(private: PrivateGroups, name: str, members: Sequence[int]) -> Link
     return Link(group, private.device)
 
 
-def mesh_route(scratch: Scratch, links: Sequence[Link], nodes: int, node_size: int) -> Route:
+def mesh_route(
+    scratch: Scratch, links: Sequence[Link], inner: PrivateGroups, nodes: int, node_size: int
+) -> Route:
     """Return the route of a mesh of [nodes, ranks in a node], or of a single rank."""
     across = links[0] if nodes > 1 else None
     inside = links[-1] if node_size > 1 else None
     grid = [range(node * node_size, (node + 1) * node_size) for node in range(nodes)]
-    return Route(scratch, links, across, inside, grid, across.rank if across else 0)
+    back = inside
+    if across and inside and not inside.overlaps and inner.backend in BUILDERS:
+        back, world = open_link(inner, "back", range(node_size)), cast(Any, dist.group.WORLD)
+        if nodes * node_size == world.size() and backend_name(world, inner.device) == inner.backend:
+            links = [Link(world, inner.device, dist.get_process_group_ranks(inside.group))]
+    return Route(scratch, links, across, inside, back, grid, across.rank if across else 0)
 
 
 def find_route(scratch: Scratch, link: Link, private: PrivateGroups) -> tuple[Route, bool]:
@@ -78,7 +85,8 @@ def find_route(scratch: Scratch, link: Link, private: PrivateGroups) -> tuple[Ro
     """
     grid = ranks_by_node(link.gather_ints(node_id()))
     ours = next(node for node in grid if link.rank in node)
-    flat = Route(scratch, [link], link, None, [[rank] for rank in range(link.size)], link.rank)
+    singles = [[rank] for rank in range(link.size)]
+    flat = Route(scratch, [link], link, None, None, singles, link.rank)
     if len(grid) in (1, link.size):
         return flat, len(grid) == 1
     if private.backend not in BUILDERS:
@@ -92,19 +100,14 @@ def find_route(scratch: Scratch, link: Link, private: PrivateGroups) -> tuple[Ro
         link.neighbours = ours
         return flat, False
 
-    local_rank, inside, across = ours.index(link.rank), None, None
+    local_rank, inside, back, across = ours.index(link.rank), None, None, None
     if len(ours) > 1:
         inside = open_link(private, f"node {ours[0]}", ours)
+        back = inside if inside.overlaps else open_link(private, f"back {ours[0]}", ours)
     if all(local_rank < len(node) for node in grid):
         across = open_link(private, f"place {local_rank}", [node[local_rank] for node in grid])
-    for level in filter(None, (inside, across)):
-        level.gather_ints(0)  # NCCL connects on first use, which should not be in backward
-    return Route(scratch, [link], across, inside, grid, grid.index(ours)), False
-
-
-def as_one_node(flat: Route) -> Route:
-    """Return a route that quantizes nothing, for the ranks of a flat route."""
-    return Route(flat.scratch, flat.links, None, flat.across, [range(flat.size)], 0)
+    whole = link if link.overlaps else Link(link.group, link.device, ours)
+    return Route(scratch, [whole], across, inside, back, grid, grid.index(ours)), False
 
 
 def ranks_of(group: dist.ProcessGroup) -> frozenset[int]:

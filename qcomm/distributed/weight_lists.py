@@ -54,7 +54,9 @@ class WeightList:
         ours = [agreement.digest(settings), agreement.digest(self.ties)]
         ours = [int(self.error is not None), *ours, *(-each for each in ours)]
         largest = torch.tensor(ours, device=lane.device)
-        agreement.check(lane.links, _OPERATION, waits=False, largest=largest)
+        agreement.check(lane.links, _OPERATION, waits=False)
+        for link in lane.links:
+            link.largest(largest)
         has_error, lists, ties, least_lists, least_ties = largest.tolist()
         if has_error:
             _refuse(lane, self.error and f"{type(self.error).__name__}: {self.error}")

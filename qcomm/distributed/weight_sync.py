@@ -79,7 +79,7 @@ class WeightSync:
             return
         weights = WeightList(tensors, src, groups[0])
         if groups[0].size() > 1:
-            device = _device(groups[0], weights.tensors)
+            device = private_groups.sending_device(groups[0], weights.tensors)
             like = torch.empty(0, dtype=_main_dtype(weights.tensors), device=device)
             call = _Call(weights, self._kept, self._count, groups[0].rank() == weights.sender)
             call.run(lane_of(groups, device), JobLabel("broadcast", like, "weight sync"))
@@ -202,15 +202,6 @@ def _listed(keys: Sequence[Any], most: int | None = None) -> str:
     shown = [repr(key) for key in keys[:most]]
     more = f" and {len(keys) - len(shown)} more" if len(keys) > len(shown) else ""
     return ", ".join(shown) + more or "none"
-
-
-def _device(group: dist.ProcessGroup, tensors: Sequence[Tensor]) -> torch.device:
-    """Return the device that this rank sends from. Its type depends on the group alone."""
-    backend = private_groups.backend_name(group, torch.device("cuda"))
-    if backend in ("gloo", "none") or not torch.cuda.is_available():
-        return torch.device("cpu")
-    in_use = next((tensor.device for tensor in tensors if tensor.is_cuda), None)
-    return group.bound_device_id or in_use or torch.device("cuda", torch.cuda.current_device())
 
 
 def _main_dtype(tensors: Sequence[Tensor]) -> torch.dtype:

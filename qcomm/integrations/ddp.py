@@ -148,7 +148,8 @@ class HookState(HookedState):
     def attach(self, model: DistributedDataParallel) -> None:
         """For `compress_ddp` alone: take the model's ranks, and check that they agree."""
         self._bind(model)
-        self._lane(next(p for p in model.parameters() if p.requires_grad)).run(self._route)
+        lane = self._lane(next(p for p in model.parameters() if p.requires_grad))
+        lane.run(lambda lane: self._route(lane).connect())
         self._parameters.check_matches(self._policy)
         self._unchecked = True  # some ranks may yet load a state, and all must then compare again
         self._watch(model)
@@ -286,7 +287,13 @@ class HookState(HookedState):
             else:
                 held = Earlier(earlier, abstains=counts_ranks and not has_data)
                 reduction = Reduction(
-                    segments, float(ranks), settings, is_off=policy.is_off, earlier=held
+                    segments,
+                    float(ranks),
+                    settings,
+                    is_off=policy.is_off,
+                    earlier=held,
+                    is_a_hooks=True,
+                    run_alone=lane.run_alone,
                 )
                 reducer.all_reduce(route, gradient, reduction)
             if reducer.residuals:
@@ -303,7 +310,7 @@ class HookState(HookedState):
 
         label = JobLabel("all_reduce", gradient, "the DDP hook")
         inputs = [] if earlier is None else [earlier]
-        self._latest = lane.start(job, [gradient], *inputs, bare=True, label=label)
+        self._latest = lane.start(job, [gradient], *inputs, bare=True, overlaps=True, label=label)
         return self._latest
 
     def _follow_ranks_with_data(self, lane: Lane, has_data: bool) -> None:
@@ -326,6 +333,8 @@ class HookState(HookedState):
         overflowed = None
         if peaks:  # data-parallel ranks hold the same averages, so they need not compare
             device = peaks[0].device
+            for each in {peak.device for peak in peaks if peak.is_cuda}:
+                lane_of(self._groups, each).join()  # the latest bucket may have overtaken another
             highest = torch.stack([peak.to(device) for peak in peaks]).amax()
             overflowed = overflow.on_any_rank(~(highest < math.inf), self._tensor_parallel)
         self._reducer.end_pass(overflowed)

@@ -63,6 +63,7 @@ class DeepSpeedState(HookedState):
             return
 
         route, reducer = lane.run(lambda lane: lane.route), self._reducer
+        lane.run(lambda _: route.connect())
         nbytes = internals.copy_bytes(engine, len(route.carried(0)))
         weights = Weights(lane, route, reducer.count, weight_copy, nbytes)
         scaled = functools.partial(internals.scaled, engine)

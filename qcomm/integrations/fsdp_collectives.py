@@ -78,8 +78,10 @@ class Context:
 
         def find(lane: Lane) -> Route:
             route = lane.route
-            is_exact = lane.is_on_one_node and self._spans_nodes[mesh]
-            return topology.as_one_node(route) if is_exact else route
+            if lane.is_on_one_node and self._spans_nodes[mesh]:
+                return route.as_one_node()
+            route.connect()
+            return route
 
         route = self._routes.get((mesh, group))
         if route is None:
@@ -189,7 +191,14 @@ class ReduceScatter:
     def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
         later = self.divisors()[stages_done] if self._reducer.residuals else 1
         divisor = _divisor(op, group.size())
-        return Reduction(self._reduced, divisor, self._settings, later, is_off=self._policy.is_off)
+        return Reduction(
+            self._reduced,
+            divisor,
+            self._settings,
+            later,
+            is_off=self._policy.is_off,
+            is_a_hooks=True,
+        )
 
 
 class ReplicaGroup:

@@ -13,7 +13,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -21,6 +21,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from qcomm._torch.compiler import never_compiled
+from qcomm.comm import agreement
 from qcomm.training.layout import bucket_layout
 
 _WORDS = 1024  # 64-bit words in each row that a checksum folds into one word
@@ -35,22 +36,22 @@ class Earlier(NamedTuple):
     abstains: bool = False  # this rank's bucket is not averaged, so it agrees with any values
     share: float = 1  # the fraction of `values` in the bucket, if DDP has divided it already
 
-    def checksum_range(self, device: torch.device) -> Tensor:
-        """Return the checksum and its complement, whose maxima over ranks give the extremes."""
+    def vote(self, device: torch.device) -> Tensor | None:
+        """Return a checksum and the number of abstentions, for `agreement.check` to add up."""
+        if self.values is None and not (self.abstains or agreement.wanted(device)):
+            return None
+        vote = torch.zeros(2, dtype=torch.int64, device=device)
         if self.values is not None:
-            ours = checksum(self.values)
-            return torch.stack([ours, ~ours])
-        if self.abstains:
-            return torch.full((2,), -(2**63), dtype=torch.int64, device=device)
-        return torch.arange(0, -2, -1, device=device)
+            vote[0] = _scrambled(checksum(self.values))
+        elif self.abstains:
+            vote[1].fill_(1)
+        return vote
 
     @contextlib.contextmanager
-    def taken_out(self, buffer: Tensor, maxima: Tensor) -> Iterator[None]:
-        """Subtract the values for the block, if the `maxima` of `checksum_range` show a match."""
-        if self.values is None:
-            yield
-            return
-        values = self.values[: len(buffer)].masked_fill_(maxima[0] != ~maxima[1], 0)
+    def taken_out(self, buffer: Tensor, vote: Tensor, totals: Tensor, ranks: int) -> Iterator[None]:
+        """Subtract the values for the block, if the `totals` show that all votes equal this one."""
+        values = cast(Tensor, self.values)[: len(buffer)]
+        values.masked_fill_(totals[0] != (ranks - totals[1]) * vote[0], 0)
         buffer.sub_(values, alpha=self.share)
         yield
         buffer.add_(values)
@@ -154,6 +155,13 @@ def checksum(values: Tensor) -> Tensor:
         values = (words >> 32).bitwise_xor_(words).mul_(_weights(words.device)).sum(1)
         if len(values) <= 1:
             return values.sum()
+
+
+def _scrambled(word: Tensor) -> Tensor:
+    """A checksum is nearly linear, so that of one rank could be the mean of unequal others."""
+    for mixer in _MIXERS:
+        word = (word >> 31).bitwise_xor_(word).mul_(mixer)
+    return (word >> 31).bitwise_xor_(word)
 
 
 def _weights(device: torch.device) -> Tensor:

@@ -5,11 +5,13 @@ For each buffer, the reducer:
 2. pads and balances each parameter (`layout.py`);
 3. runs the collective, whose `GradientEncoder` adds the residuals and draws the noise;
 4. undoes the padding and balancing, and counts the bytes.
+
+On NCCL, a hook's buffer of which nothing would be rounded goes to torch's own collective instead.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +22,7 @@ from qcomm.collectives.all_reduce import Window
 from qcomm.collectives.encoder import no_wider
 from qcomm.collectives.reduce_scatter import reduce_scatter, rows_carried
 from qcomm.comm import agreement, tape
+from qcomm.comm.link import Link
 from qcomm.comm.meter import Metered
 from qcomm.comm.route import Route
 from qcomm.comm.tape import Tape
@@ -28,7 +31,7 @@ from qcomm.training import handover
 from qcomm.training.accumulation import Earlier
 from qcomm.training.gradient_encoder import FusedEncoder, GradientEncoder
 from qcomm.training.layout import Layout, Segment, layouts
-from qcomm.training.policy import OFF, Policy
+from qcomm.training.policy import FP32, OFF, Policy
 from qcomm.training.residuals import BEFORE_SUM, SCATTER, Residuals
 
 
@@ -43,16 +46,17 @@ class Reduction(NamedTuple):
     noise_key: str = ""  # differs between groups of ranks whose results will be summed
     is_off: bool = False  # compression is off, so bf16 travels as bf16 even after a node's sum
     earlier: Earlier | None = None  # what the buffer held before this backward pass
+    is_a_hooks: bool = False  # a direct call promises a sum in fp32, even if it rounds nothing
+    run_alone: Callable[[], None] | None = None  # the lane's, if its jobs overlap
 
 
 class _Plan(NamedTuple):
     """What stays the same for one buffer from step to step."""
 
     stage: str  # SCATTER for a reduce-scatter, and BEFORE_SUM for an all-reduce
-    route: Route
-    segments: Sequence[Segment]
-    dtype: torch.dtype
-    is_off: bool
+    case: tuple[Route, Sequence[Segment], torch.dtype, bool]  # and whether compression is off
+    route: Route  # the case's route, or its ranks as one node if `by_torch`
+    by_torch: Link | None  # the link whose own collective sums the buffer, if nothing is rounded
     layouts: list[tuple[Layout, list[Window]]]  # a reduce-scatter has no windows
     summary: str  # of the segments, for ranks to compare
     numel: int
@@ -121,11 +125,13 @@ class Reducer:
     def all_reduce(self, route: Route, values: Tensor, reduction: Reduction) -> None:
         """Sum the flat `values` over the ranks and divide, in place."""
         earlier = reduction.earlier if route.crosses and not reduction.is_off else None
-        checksums = earlier.checksum_range(values.device) if earlier else None
-        plan = self._agreed_plan(BEFORE_SUM, route, values, reduction, checksums)
-        with contextlib.ExitStack() as stack:
-            if earlier and checksums is not None and plan.is_lossy:
-                stack.enter_context(earlier.taken_out(values, checksums))
+        vote = earlier.vote(values.device) if earlier else None
+        totals = None if vote is None else vote.clone()
+        plan = self._agreed_plan(BEFORE_SUM, route, values, reduction, totals)
+        if plan.is_lossy and earlier and earlier.values is not None:
+            with earlier.taken_out(values, cast(Tensor, vote), cast(Tensor, totals), route.size):
+                self._run(self._all_reduce, plan, reduction, values)
+        else:
             self._run(self._all_reduce, plan, reduction, values)
 
     def reduce_scatter(
@@ -138,25 +144,39 @@ class Reducer:
     def _all_reduce(self, plan: _Plan, reduction: Reduction, values: Tensor) -> None:
         fuses = plan.can_fuse and not (self.residuals or self._is_sampling)
         kind = FusedEncoder if fuses and backends.resolve(values) == "cpu" else GradientEncoder
-        for layout, windows in plan.layouts:
+
+        def reduce(part: tuple[Layout, list[Window]]) -> None:
+            layout, windows = part
             packed = values[None, layout.span]
             with self._encoder(kind, plan, reduction, layout, windows, packed) as encoder:
-                padded = encoder.padded
-                all_reduce.all_reduce(plan.route, windows, padded[0], reduction.divisor, encoder)
+                padded, divisor = encoder.padded, reduction.divisor
+                if plan.by_torch:
+                    plan.by_torch.average(padded[0], divisor)
+                else:
+                    all_reduce.all_reduce(plan.route, windows, padded[0], divisor, encoder)
                 encoder.unpad(padded, packed)
+
+        plan.route.scratch.for_each(plan.layouts, reduce)
 
     def _reduce_scatter(
         self, plan: _Plan, reduction: Reduction, output: Tensor, input: Tensor
     ) -> None:
         route, divisor = plan.route, reduction.divisor
-        for layout, windows in plan.layouts:
+
+        def scatter(part: tuple[Layout, list[Window]]) -> None:
+            layout, windows = part
             rows = input.view(route.size, len(output))[:, layout.span]
             packed = output[None, layout.span]
             with self._encoder(GradientEncoder, plan, reduction, layout, windows, rows) as encoder:
-                result = layout.room_for(packed, route)
+                result, padded = layout.room_for(packed, route), encoder.padded
                 for span, fmt, _ in layout.by_format():
-                    reduce_scatter(route, result[0], encoder.padded, span, fmt, divisor, encoder)
+                    if plan.by_torch:  # all its segments have one format
+                        plan.by_torch.average_rows(result[0], padded, divisor)
+                    else:
+                        reduce_scatter(route, result[0], padded, span, fmt, divisor, encoder)
                 encoder.unpad(result, packed, plan.own_row)
+
+        route.scratch.for_each(plan.layouts, scatter)
 
     @contextlib.contextmanager
     def _encoder(
@@ -172,14 +192,16 @@ class Reducer:
         route, monitor = plan.route, self._monitor if self._is_sampling else None
         noise_key = f"{plan.stage} {self.step} {self.passes} {reduction.noise_key}"
         before = route.sent
-        with route.scratch:
-            encoder = kind(route, layout, packed, noise_key, plan.carried)
-            encoder.monitor, encoder.monitors_first = monitor, reduction.monitors_first
-            if self.residuals:
-                self._add_residuals(self.residuals, encoder, plan.stage, windows, reduction)
-            yield encoder
+        encoder = kind(route, layout, packed, noise_key, plan.carried)
+        encoder.monitor, encoder.monitors_first = monitor, reduction.monitors_first
+        if self.residuals:
+            self._add_residuals(self.residuals, encoder, plan.stage, windows, reduction)
+        yield encoder
         collective = "reduce_scatter" if plan.stage == SCATTER else "all_reduce"
-        sent, plain = route.sent - before, route.fewest_bytes(collective, packed)
+        real = plan.case[0]
+        sent, plain = route.sent - before, real.fewest_bytes(collective, packed)
+        if plan.by_torch:  # NCCL does not say which algorithm it ran
+            sent = real.fewest_bytes(collective, packed, packed.element_size())
         tape.do(self.count.add, sent, plain)
         if monitor is not None:
             monitor.count(layout.widths, sent, plain - sent)
@@ -193,15 +215,22 @@ class Reducer:
         self, function: Callable[..., None], plan: _Plan, reduction: Reduction, *buffers: Tensor
     ) -> None:
         """Call `function(plan, reduction, *buffers)`, or play the plan's tape of that call."""
-        if plan.tape and self._would_be_stale(plan, buffers[0].device):
-            plan.tape.erase()
-        elif plan.tape and not self._is_sampling:
-            # The loss scale is a new tensor in each step, so the tape takes it as an argument.
-            scale = () if self.loss_scale is None else (self.loss_scale,)
-            key = reduction.divisor, reduction.later_divisor
-            plan.tape.run(key, lambda *_: function(plan, reduction, *buffers), *buffers, *scale)
+        # The loss scale is a new tensor in each step, so the tape takes it as an argument.
+        tensors = buffers if self.loss_scale is None else (*buffers, self.loss_scale)
+        key, taped = (reduction.divisor, reduction.later_divisor), plan.tape
+        if taped and self.residuals and self._would_be_stale(plan, buffers[0].device):
+            taped.erase()
+            taped = None
+        elif self._is_sampling:
+            taped = None
+        if taped and taped.play(key, tensors):
             return
-        function(plan, reduction, *buffers)
+        if reduction.run_alone:  # buffers hand residuals to each other, and share the monitor
+            reduction.run_alone()
+        if taped:
+            taped.record(key, lambda *_: function(plan, reduction, *buffers), tensors)
+        else:
+            function(plan, reduction, *buffers)
 
     def _would_be_stale(self, plan: _Plan, device: torch.device) -> bool:
         """A tape holds the residuals that it was recorded with, and cannot move the loss scale."""
@@ -216,14 +245,13 @@ class Reducer:
         route: Route,
         values: Tensor,
         reduction: Reduction,
-        checksums: Tensor | None = None,
+        totals: Tensor | None = None,
     ) -> _Plan:
         """Ranks check that they agree. A GPU's host waits for the answer only for a new plan."""
         segments = reduction.segments
         key = (stage, segments[0].name)
         plan = self._plans.get(key)
-        wanted = route, segments, values.dtype, reduction.is_off
-        is_new = plan is None or (plan.route, plan.segments, plan.dtype, plan.is_off) != wanted
+        is_new = plan is None or plan.case != (route, segments, values.dtype, reduction.is_off)
         if plan is None or is_new:
             plan = _new_plan(stage, route, reduction, values, self.residuals is not None)
         if values.numel() != plan.numel:
@@ -235,7 +263,7 @@ class Reducer:
         settings["compression"] = "off" if reduction.is_off else "on"
         if self.residuals:
             settings["residuals"] = "new or just loaded" if is_new else "in use"
-        agreement.check(route.links, settings, waits=is_new, largest=checksums)
+        agreement.check(route.links, settings, waits=is_new, totals=totals)
         self._plans[key] = plan
         return plan
 
@@ -280,10 +308,15 @@ def _new_plan(
     stage: str, route: Route, reduction: Reduction, like: Tensor, has_residuals: bool
 ) -> _Plan:
     device, dtype, segments = like.device, like.dtype, reduction.segments
-    narrowed = segments if has_residuals else _narrowed(route, reduction, dtype)
-    as_sent = [segment.for_gradients(dtype) for segment in narrowed]
+    case = route, segments, dtype, reduction.is_off
+    by_torch = route.whole if reduction.is_a_hooks and _rounds_nothing(*case) else None
+    if by_torch:
+        route, as_sent = route.as_one_node(), [each.in_formats(FP32, FP32) for each in segments]
+    else:
+        as_sent = list(segments if has_residuals else _narrowed(route, reduction, dtype))
+    as_sent = [segment.for_gradients(dtype) for segment in as_sent]
     planned, height = [], route.size if stage == SCATTER else 1
-    for layout in layouts(as_sent, device, height):
+    for layout in layouts(as_sent, device, height, route.in_flight):
         ranges = [] if stage == SCATTER else layout.by_format()
         planned.append((layout, [w for each in ranges for w in all_reduce.plan(route, *each)]))
     carried = own_row = None
@@ -292,13 +325,12 @@ def _new_plan(
         own_row = torch.tensor([route.rank], device=device)
     values = sum(segment.width for segment in segments)
     digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
-    is_noisy = any(fmt.is_stochastic for each in segments for fmt in each.formats)
+    is_noisy = any(fmt.is_stochastic for each in as_sent for fmt in each.formats)
     return _Plan(
         stage=stage,
+        case=case,
         route=route,
-        segments=segments,
-        dtype=dtype,
-        is_off=reduction.is_off,
+        by_torch=by_torch,
         layouts=planned,
         summary=f"{len(segments)} parameters of {values} values (layout {digest:08x})",
         numel=height * values,
@@ -310,13 +342,21 @@ def _new_plan(
     )
 
 
+def _rounds_nothing(
+    route: Route, segments: Sequence[Segment], dtype: torch.dtype, is_off: bool
+) -> bool:
+    is_lossy = dtype is torch.float64 or any(each.is_lossy(dtype) for each in segments)
+    return is_off or not route.crosses or not is_lossy
+
+
 def _narrowed(route: Route, reduction: Reduction, dtype: torch.dtype) -> Sequence[Segment]:
     """Replace "fp32" with the buffer's 16-bit dtype wherever the values have no more bits.
 
-    A node's sum has more bits. With compression off, a sum of bf16 is narrowed all the same, as
-    torch narrows it. A sum of fp16 is not, since it could overflow where the mean would not.
+    On gloo a node's sum has more bits. With compression off, a sum of bf16 is narrowed all the
+    same, as torch narrows it. A sum of fp16 is not: it could overflow where the mean would not.
     """
-    is_plain = route.size == route.nodes or (reduction.is_off and dtype is torch.bfloat16)
+    is_narrow = dtype is torch.bfloat16 and (reduction.is_off or route.whole is not None)
+    is_plain = route.size == route.nodes or is_narrow
     first = dtype if is_plain else torch.float32
     return [
         s.in_formats(no_wider(s.fmt, first), no_wider(s.gather_fmt, dtype))

@@ -104,10 +104,12 @@ def bucket_layout(parameter: Tensor, is_row_major: bool) -> Tensor:
     return torch.view_as_real(like) if like.is_complex() else like
 
 
-def layouts(segments: Sequence[Segment], device: torch.device, height: int) -> list["Layout"]:
+def layouts(
+    segments: Sequence[Segment], device: torch.device, height: int, in_flight: int
+) -> list["Layout"]:
     """Lay a buffer out: whole, or in several layouts if a padded copy would be too large."""
     is_copied = any(s.width % s.unit or s.formats != segments[0].formats for s in segments)
-    most = slicing.WINDOW // height if is_copied else math.inf
+    most = slicing.WINDOW // (height * in_flight) if is_copied else math.inf
     found, start, stop = [], 0, 0
     some: list[Segment] = []
     for segment in (segment for segment in segments if segment.width):
@@ -184,11 +186,12 @@ class Layout:
         """Return each row's and column's largest exponent on any rank. This is a collective."""
         if not self.exponent_count or not route.crosses:
             return None
-        shares = route.zeroed_shares(self.exponent_count)
+        exponents = route.room_for_largest(self.exponent_count)
         kernels = backends.kernels("balance", "measure", packed)
         counts = self._row_count, self.exponent_count
-        tape.launch(kernels.measure, packed, shares.view(-1), self.table, *counts)
-        return route.largest(shares)
+        tape.launch(kernels.measure, packed, exponents, self.table, *counts)
+        route.largest(exponents)
+        return exponents
 
     def pad(self, packed: Tensor, route: Route, exponents: Tensor | None) -> Tensor:
         """Pad `packed`, and balance it by any `exponents`: in place, if it needs no padding."""

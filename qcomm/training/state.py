@@ -1,12 +1,13 @@
 """What users hold of a training run: its counters, step and formats, and their checkpoints."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
 from qcomm import _torch, checks
 from qcomm.collectives import arguments
+from qcomm.comm import objects
 from qcomm.comm.traffic import ByteCount
 from qcomm.training import checkpoint, migrations, placement
 from qcomm.training.checkpoint import Record
@@ -15,8 +16,6 @@ from qcomm.training.placement import Placement
 from qcomm.training.policy import Formats, Policy
 from qcomm.training.residuals import Piece, Residuals
 from qcomm.training.steps import Steps
-
-_Sent = TypeVar("_Sent")
 
 
 class State:
@@ -108,7 +107,7 @@ class State:
             raise TypeError(f"summed must be True or False, not {summed!r}")
         arguments.groups(None)
         ours = self._record()
-        arriving = _gather((ours, {name: self._first_rank(name) for name in ours.pieces}))
+        arriving = objects.gather((ours, {name: self._first_rank(name) for name in ours.pieces}))
         records = _add_up(arriving) if summed else [record for record, _ in arriving]
         if dist.get_rank() != 0:
             return None
@@ -215,21 +214,6 @@ class HookedState(State):
 
     def _loaded(self) -> None:
         self._steps.go_to(self._reducer.step)
-
-
-def _gather(ours: _Sent) -> Iterator[_Sent]:
-    """Yield each rank's value on rank 0. It uses gloo, to keep the values off rank 0's GPU."""
-    group = dist.new_group(backend="gloo")
-    if dist.get_rank() != 0:
-        dist.send_object_list([ours], 0, group)
-    else:
-        yield ours
-        for rank in range(1, dist.get_world_size()):
-            box: list[Any] = [None]
-            dist.recv_object_list(box, rank, group)
-            yield box[0]
-    dist.barrier(group)
-    dist.destroy_process_group(group)
 
 
 def _add_up(arriving: Iterator[tuple[Record, Mapping[str, int]]]) -> list[Record]:

@@ -135,11 +135,11 @@ class WeightCopy:
     def _spread(self, held: Tensor, out: Tensor) -> None:
         """Gather the carriers' rows inside the node, into the bytes `out` in the order of ranks."""
         route, by_carrier, (height, width) = self.route, held[None], held.shape
-        if route.inside:
+        if route.back:
             shape = route.node_size, len(route.carried(0)), round_up(width, route.alignment)
             by_carrier = route.scratch.take(*shape, dtype=held.dtype)
             by_carrier[route.local_rank, :height, :width].copy_(held)
-            route.inside.all_gather(by_carrier.flatten(1).view(torch.uint8)).send().wait()
+            route.back.all_gather(by_carrier.flatten(1).view(torch.uint8)).send().wait()
         if route.order is None:
             source = by_carrier.transpose(0, 1)
         else:

@@ -77,7 +77,7 @@ def cluster(world, node_size):
         watcher.members[group] = list(members)
         return group
 
-    def build(options, store, rank, ranks):
+    def build(options, store, rank, ranks, name):
         return FakeProcessGroup._create_internal(rank, len(ranks))
 
     dist.init_process_group(

@@ -1,7 +1,9 @@
 """A test for each name in qcomm/_torch/groups.py. A failure means that torch has changed."""
 
 import os
+import types
 from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -53,11 +55,12 @@ def _sum_on_new_backend(rank, world, installed):
     parent = dist.group.WORLD
     store = dist.PrefixStore(f"test {installed}", parent.get_group_store())
     group = backend = _torch.groups.gloo_backend(
-        _torch.groups.backend_options(parent, CPU), store, rank, [0, 1]
+        _torch.groups.backend_options(parent, CPU), store, rank, [0, 1], "ours"
     )
     if installed:
         group = dist.ProcessGroup(store, rank, world)
-        _torch.groups.install_backend(group, "gloo", CPU, backend)
+        _torch.groups.install_backend(group, "gloo", CPU, backend, "ours")
+        assert (group.group_name, group.group_desc) == ("ours", "qcomm")
     group.allreduce([x := torch.tensor([rank + 1.0])]).wait()
     dist.barrier()
     return x.item(), _torch.groups.timeout_of(backend.options).seconds
@@ -71,13 +74,47 @@ def test_install_backend(ranks):
     assert ranks(2).run(_sum_on_new_backend, True) == [(3, 120)] * 2
 
 
+def _sum_without_gloos_options(rank, world):
+    """Under TorchComms, a group's options are of a class that has little but a timeout."""
+    parent = types.SimpleNamespace(_timeout=timedelta(seconds=77))
+    store = dist.PrefixStore("test foreign", dist.group.WORLD.get_group_store())
+    backend = _torch.groups.gloo_backend(parent, store, rank, [0, 1], "ours")
+    backend.allreduce([x := torch.tensor([rank + 1.0])]).wait()
+    dist.barrier()
+    return x.item(), _torch.groups.timeout_of(backend.options).seconds
+
+
+def test_a_parent_with_options_of_another_kind(ranks):
+    assert ranks(2).run(_sum_without_gloos_options) == [(3, 77)] * 2
+
+
+def _closed(rank, world):
+    class Subclass(dist.ProcessGroup):
+        pass
+
+    seen, groups = [], [dist.new_group() for _ in range(2)]
+    with mock.patch.multiple(
+        dist.ProcessGroup, **{name: vars(dist.ProcessGroup)[name] for name in ("shutdown", "abort")}
+    ):
+        _torch.groups.before_closing(lambda *call: seen.append(call))
+        Subclass(0, 1).shutdown()
+        dist.destroy_process_group(groups[0])
+        groups[1].abort()
+    assert seen == [(groups[0], "shutdown"), (groups[1], "abort")]
+    dist.destroy_process_group(groups[1])
+
+
+def test_before_closing(ranks):
+    ranks(2).run(_closed)
+
+
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="this build of torch has no NCCL")
 def test_nccl_backend():
     parent = dist.ProcessGroupNCCL.Options()
     parent._timeout, parent.config.max_ctas = timedelta(seconds=77), 5
     if not torch.cuda.is_available():  # the options were still made, and accepted
         with pytest.raises(ValueError, match="no GPUs found"):
-            _torch.groups.nccl_backend(parent, dist.HashStore(), 0, [3])
+            _torch.groups.nccl_backend(parent, dist.HashStore(), 0, [3], "ours")
         return
-    options = _torch.groups.nccl_backend(parent, dist.HashStore(), 0, [3]).options
+    options = _torch.groups.nccl_backend(parent, dist.HashStore(), 0, [3], "ours").options
     assert (_torch.groups.timeout_of(options).seconds, options.config.max_ctas) == (77, 5)

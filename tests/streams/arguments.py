@@ -40,14 +40,16 @@ def run(call, *args):
     return Run(names, arguments, triton_kernels.counts["ordinary"] - before)
 
 
-def assert_same(ours, expected, lasting):
+def assert_same(ours, expected, lasting, ignored=()):
     """Arguments must be equal, but an address outside the `lasting` memory only in its role."""
     assert ours.names == expected.names, f"{ours.names} are not {expected.names}"
     for index, name in enumerate(ours.names):
         for one, other in zip(ours.arguments[index], expected.arguments[index], strict=True):
             is_temporary = one.role and not memory.find(one.value, lasting)
             got, wanted = (one.role, other.role) if is_temporary else (one.value, other.value)
-            assert got == wanted, f"launch {index}, {name}, has {one.name} {got}, not {wanted}"
+            assert got == wanted or one.name in ignored, (
+                f"launch {index}, {name}, has {one.name} {got}, not {wanted}"
+            )
 
 
 def _arguments(launch, writers):

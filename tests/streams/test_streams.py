@@ -15,8 +15,12 @@ if reason := stub_cuda.obstacle():
 
 
 def checks():
-    topics = "tracer", "ordering", "repeats", "compiling", "capture", "regions", "weights"
-    for topic in (*topics, "sanitizer"):  # which is last, since it slows the process for good
+    topics = "tracer", "ordering", "stages", "repeats", "compiling", "capture", "regions", "weights"
+    for topic in (
+        *topics,
+        "communicators",
+        "sanitizer",
+    ):  # which is last, since it slows the process for good
         module = importlib.import_module(f"tests.streams.checks.{topic}")
         for name, check in vars(module).items():
             if name.startswith("check_"):

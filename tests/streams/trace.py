@@ -16,6 +16,8 @@ from tests.streams import log, torch_kernels
 from tests.streams.log import Kind, NotObserved, Span
 from tests.streams.triton_kernels import Call
 
+_LAUNCHES = Kind.COPY, Kind.NCCL, Kind.TORCH_KERNEL, Kind.TRITON_KERNEL
+
 
 @dataclass(eq=False)
 class Launch:
@@ -25,6 +27,7 @@ class Launch:
     stream: int
     capture: int  # the id of the capture that took it, or 0
     clock: dict[int, int]  # for each stream, how many of its launches finish before this does
+    queued: dict[int, int]  # the same, given that NCCL runs each communicator's calls in order
     name: str = "copy"
     communicator: int | None = None
     call: Call | None = None
@@ -39,6 +42,11 @@ class Launch:
     def waits_for(self, earlier):
         """Whether this cannot start until `earlier` has finished."""
         return self.clock.get(earlier.stream, 0) >= earlier.clock[earlier.stream]
+
+    def can_overlap(self, other):
+        """Whether neither must finish before the other starts, NCCL's own order included."""
+        pairs = (self, other), (other, self)
+        return not any(a.queued.get(b.stream, 0) >= b.queued[b.stream] for a, b in pairs)
 
     def changes(self, spans):
         return any(ours.overlaps(span) for ours in self.writes for span in spans)
@@ -94,9 +102,30 @@ def watch(*, expect_triton=True, torch_too=True):
 
 
 def _replay(entries, trace):
-    host, streams, events, latest = {}, defaultdict(dict), {}, {}
+    latest, clocks = {}, zip(_clocks(entries, False), _clocks(entries, True), strict=True)
     for entry in entries:
         kind, stream, capture, a, b = entry
+        match kind:
+            case Kind.REFUSED:
+                trace.refused.append((ctypes.string_at(b).decode(), a))
+            case _ if kind in _LAUNCHES:
+                latest[stream] = Launch(kind, stream, capture, *next(clocks), **_fields(entry))
+                trace.launches.append(latest[stream])
+            case Kind.PAYLOAD:
+                latest[stream].payloads.append(Span(a, b))
+            case Kind.READ if b:
+                latest[stream].reads.append(Span(a, b))
+            case Kind.WRITE if b:
+                latest[stream].writes.append(Span(a, b))
+        trace.host_syncs += kind in (Kind.SYNC_STREAM, Kind.SYNC_EVENT, Kind.SYNC_DEVICE)
+
+
+def _clocks(entries, in_nccls_order):
+    """Yield the clock of each launch."""
+    host, streams, events, communicators = {}, defaultdict(dict), {}, {}
+    for kind, stream, _, a, _ in entries:
+        if kind in (Kind.PAYLOAD, Kind.READ, Kind.WRITE):
+            continue
         clock = streams[stream]
         _merge(clock, host)  # what the host has waited for precedes all that it queues later
         match kind:
@@ -110,19 +139,13 @@ def _replay(entries, trace):
                 _merge(host, events.get(a, {}))
             case Kind.SYNC_DEVICE:
                 _merge(host, *streams.values())
-            case Kind.REFUSED:
-                trace.refused.append((ctypes.string_at(b).decode(), a))
-            case Kind.COPY | Kind.NCCL | Kind.TORCH_KERNEL | Kind.TRITON_KERNEL:
+            case _ if kind in _LAUNCHES:
+                is_ordered = in_nccls_order and kind is Kind.NCCL
+                _merge(clock, communicators.get(a, {}) if is_ordered else {})
                 clock[stream] = clock.get(stream, 0) + 1
-                latest[stream] = Launch(kind, stream, capture, dict(clock), **_fields(entry))
-                trace.launches.append(latest[stream])
-            case Kind.PAYLOAD:
-                latest[stream].payloads.append(Span(a, b))
-            case Kind.READ if b:
-                latest[stream].reads.append(Span(a, b))
-            case Kind.WRITE if b:
-                latest[stream].writes.append(Span(a, b))
-        trace.host_syncs += kind in (Kind.SYNC_STREAM, Kind.SYNC_EVENT, Kind.SYNC_DEVICE)
+                if is_ordered:
+                    communicators[a] = dict(clock)
+                yield dict(clock)
 
 
 def _fields(entry):

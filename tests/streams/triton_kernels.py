@@ -1,19 +1,24 @@
 """Log Triton's kernels as the driver gets them, however they were launched.
 
-The driver sees only addresses. So a kernel counts as touching everything from each of its pointers
-to the end of that allocation, and its IR says which of them it writes through.
+The driver sees only addresses. So a kernel counts as touching all of each tensor that Triton was
+given in an ordinary launch with the same numbers, and its IR says which of them it writes.
 """
 
 import collections
 import ctypes
+import itertools
 import re
 from typing import NamedTuple
 
-from tests.streams import log, memory
+from torch import Tensor
+
+from tests.streams import log, memory, torch_kernels
 
 counts = collections.Counter()  # of "compiled" kernels, and of Triton's "ordinary" launches
 heads = []  # of the IR of each kernel that was loaded
 _loaded = {}  # by the driver's handle: a kernel's name and parameters
+_given = []  # the arguments of the ordinary launch that is under way
+_extents = collections.defaultdict(set)  # by a launch's numbers and a pointer's name, from there
 
 
 class Parameter(NamedTuple):
@@ -37,20 +42,27 @@ class _Config(ctypes.Structure):
 
 @ctypes.CFUNCTYPE(None, ctypes.POINTER(_Config), ctypes.c_uint64, ctypes.POINTER(ctypes.c_void_p))
 def _on_launch(config, function, addresses):
-    if not log.integer("watching"):
-        return
     name, parameters = _loaded[function]
     values = tuple(
         (each, int.from_bytes(ctypes.string_at(addresses[index], each.nbytes), "little"))
         for index, each in enumerate(parameters)
     )
+    numbers = function, *config.contents.dimensions, *(v for e, v in values if not e.is_pointer)
+    pointers = [(each, address) for each, address in values if each.is_pointer and address]
+    for (each, address), tensor in itertools.product(pointers, _given):
+        if tensor.data_ptr() == address:
+            found = [(span.start - address, span.nbytes) for span in torch_kernels.spans(tensor)]
+            _extents[numbers, each.name].update(found)
+    if not log.integer("watching"):
+        return
     held, reads, writes, dangling = memory.allocations(), [], [], []
-    for each, address in values:
-        if each.is_pointer and address:
-            allocation = memory.find(address, held)
-            span = log.Span(address, allocation.stop - address if allocation else 1)
+    for each, address in pointers:
+        allocation = memory.find(address, held)
+        rest = allocation.stop - address if allocation else 1
+        for offset, nbytes in sorted(_extents.get((numbers, each.name)) or [(0, rest)]):
+            span = log.Span(address + offset, max(min(nbytes, rest - offset), 0))
             (writes if each.is_written else reads).append(span)
-            dangling += [] if allocation else [each.name]
+        dangling += [] if allocation else [each.name]
     call = Call(function, tuple(config.contents.dimensions), values)
     fields = {"name": name, "call": call, "dangling": dangling}
     log.add_kernel(log.Kind.TRITON_KERNEL, config.contents.stream, reads, writes, **fields)
@@ -77,7 +89,11 @@ def install():
 
     def count_and_run(kernel, *args, **options):
         counts["ordinary"] += 1
-        return run(kernel, *args, **options)
+        _given[:] = [each for each in args if isinstance(each, Tensor)]
+        try:
+            return run(kernel, *args, **options)
+        finally:
+            _given.clear()
 
     CUDABackend.add_stages = stop_at_the_ir
     CompiledKernel._init_handles = load_and_describe

@@ -102,29 +102,35 @@ def ddp_step(
     *,
     bucket_view=False,
     nodes=1,
+    by_mesh=False,
+    dtype=torch.float32,
     scaled=False,
     microbatches=1,
     format=FORMAT,
     **options,
 ):
     """A step of three buckets, each of four parameters."""
-    model = models.ddp(3, models.uneven(4, numel), gradient_as_bucket_view=bucket_view)
+    group = models.group_on_nodes(nodes) if nodes > 1 and not by_mesh else None
+    shapes = models.uneven(4, numel)
+    model = models.ddp(3, shapes, dtype, gradient_as_bucket_view=bucket_view, process_group=group)
     model._set_ddp_runtime_logging_sample_rate(10**9)  # DDP's own timers stall the host
-    if nodes > 1:
+    if by_mesh:
         options["group"] = torch.distributed.init_device_mesh("cuda", (nodes, RANKS // nodes))
     scaler = torch.amp.GradScaler() if scaled else None
     qcomm.compress_ddp(model, format, grad_scaler=scaler, **options)
     return training_step(model, scaler, microbatches)
 
 
-def fsdp_step(numel=SMALL, *, async_unshard=False):
+def fsdp_step(numel=SMALL, *, async_unshard=False, nodes=1, dtype=torch.float32, format=FORMAT):
     from torch.distributed.fsdp import fully_shard
 
-    model = models.layers(3, models.uneven(4, numel))
+    model, mesh = models.layers(3, models.uneven(4, numel), dtype), None
+    if nodes > 1:
+        mesh = torch.distributed.DeviceMesh.from_group(models.group_on_nodes(nodes), "cuda")
     for module in (*model, model):
-        fully_shard(module)
+        fully_shard(module, mesh=mesh)
     model._set_unshard_async_op(async_unshard)
-    qcomm.compress_fsdp(model, FORMAT, error_feedback=True)
+    qcomm.compress_fsdp(model, format, error_feedback=True, weight_copy=None if mesh else "auto")
     return training_step(model)
 
 
@@ -133,7 +139,8 @@ HOOKS = {
     "ddp-feedback-scaler": functools.partial(
         ddp_step, bucket_view=True, error_feedback=True, scaled=True
     ),
-    "ddp-two-nodes": functools.partial(ddp_step, nodes=2),
+    "ddp-two-nodes": functools.partial(ddp_step, nodes=2, dtype=torch.bfloat16),
+    "ddp-mesh": functools.partial(ddp_step, nodes=2, by_mesh=True),
     "ddp-accumulating": functools.partial(ddp_step, microbatches=2),
     "fsdp": fsdp_step,
     "fsdp-async-unshard": functools.partial(fsdp_step, async_unshard=True),

@@ -132,4 +132,4 @@ def check_hook_repeats_its_first_settled_step(make_step):
         later.append(run(step))
         lasting &= set(memory.allocations())
     for each in later:
-        assert_same(each, first, lasting)
+        assert_same(each, first, lasting, ignored=["stream"])  # buckets take turns on two
