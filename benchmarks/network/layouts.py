@@ -124,20 +124,21 @@ def estimates(device, args):
     for name, make in jobs.items():
         job = make(Size(256, 4096) if name in SENDS_ACTIVATIONS else Size(1024, 64))
         before, found = [], {format: [] for format in args.formats}
-        link = _profiled(job.step, steps, gbits=None).estimate().gbits
+        link = _profiled(job.step, steps, gbits=None).estimate()
         for _ in range(rounds):  # a machine's speed drifts, so each estimate is tried at once
             traffic = _profiled(job.step, steps)
             before.append(traffic.to_dict()["seconds"])
             for format, pairs in found.items():
                 with qcomm.compress(format):
                     taken = _profiled(job.step, steps).to_dict()["seconds"]
-                pairs.append((taken, traffic.estimate(format, link).seconds_after / taken - 1))
+                guess = traffic.estimate(format, link.gbits, intranode_gbits=link.intranode_gbits)
+                pairs.append((taken, guess.seconds_after / taken - 1))
         medians = [
             list(map(statistics.median, zip(*pairs, strict=True))) for pairs in found.values()
         ]
         cells = [f"{taken / steps * 1e3:.0f} ({error:+.0%})" for taken, error in medians]
         met = verdict(all(abs(error) <= 0.25 for _, error in medians))
         profiled = f"{statistics.median(before) / steps * 1e3:.0f}"
-        rows.append([name, f"{link:.3g}", profiled, *cells, met])
+        rows.append([name, f"{link.gbits:.3g}", profiled, *cells, met])
     title = "A step in fp32: median ms (the error of the profile's estimate)"
     show(title, ["", "Gbit/s measured", "Profiled", *args.formats, "Within 25%"], rows)

@@ -1,5 +1,6 @@
 """`profile`: count a job's traffic without changing it, and report on it."""
 
+import functools
 import math
 import threading
 import time
@@ -13,10 +14,11 @@ from qcomm.collectives import arguments
 from qcomm.comm import scope
 from qcomm.comm.scope import Scope
 from qcomm.formats import Format
-from qcomm.interception import dispatch, engines, estimates, patches, rules
+from qcomm.interception import dispatch, engines, estimates, patches, probes, rules, suggestions
 from qcomm.interception.estimates import Estimate
 from qcomm.interception.ledger import COMPRESSED, COULD, Ledger
 from qcomm.interception.regions import refuse_in_compiled_code
+from qcomm.interception.stages import Machine
 from qcomm.interception.summary import Exchange, Node, Row
 from qcomm.metrics import text
 
@@ -36,10 +38,13 @@ class Traffic:
         self._ledger: Ledger | None = None
         self._nodes: list[Node] | None = None
         self._measured_gbits: float | None = None
+        self._intranode_gbits: float | None = None  # measured, as is the next
+        self._host_seconds: float | None = None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Release 1a8ee1b measured no link, and had no trainer before the block."""
-        vars(self).update({"_measured_gbits": None, "_trainer": "", **state})
+        """Release 1a8ee1b measured nothing, and had no trainer before the block."""
+        unmeasured = dict.fromkeys(("_measured_gbits", "_intranode_gbits", "_host_seconds"))
+        vars(self).update({**unmeasured, "_trainer": "", **state})
 
     @never_traced
     def __enter__(self) -> "Traffic":
@@ -65,30 +70,44 @@ class Traffic:
         if failure is None and ledger is not None:  # after an error, other ranks may never arrive
             self._nodes, self._device = self._add_up(ledger), ledger.device
             if self._gbits is None and estimates.reached_gbits(self._nodes):
-                self._measured_gbits = estimates.measure_link(self._device) * 8 / 1e9
+                measured = probes.measure(self._device)
+                self._measured_gbits, self._intranode_gbits, self._host_seconds = measured
             if self._show and (not dist.is_initialized() or dist.get_rank() == 0):
                 print(self, flush=True)
         self._exchange = None
 
-    def estimate(self, format: str | Format | None = None, gbits: float | None = None) -> Estimate:
+    def estimate(
+        self,
+        format: str | Format | None = None,
+        gbits: float | None = None,
+        *,
+        intranode_gbits: float | None = None,
+    ) -> Estimate:
         """Estimate the gain from compressing the gradients. This times kernels, and sends nothing.
 
         Args:
             format: None takes the default of a hook, and "rot8" for a region.
             gbits: the speed in Gbit/s of each node's link. None takes the profile's own.
+            intranode_gbits: the speed in Gbit/s at which each rank sends to the others on its node,
+                which is 8 times NCCL's bus bandwidth there in GB/s. None takes the measured speed.
+                A profile that was given `gbits` has none, and those links then take no time.
 
         Returns:
             The bytes and seconds before and after, and the lines to add.
 
         Raises:
-            TypeError: `gbits` is not a number.
-            ValueError: `gbits` is not positive, or the format hides NaN or Inf.
+            TypeError: a speed is not a number.
+            ValueError: a speed is not positive, or the format hides NaN or Inf.
             RuntimeError: the block has not ended, or it raised.
         """
-        fmt, gbits, nodes = _checked_format(format), _checked_speed(gbits), self._results()
-        return estimates.estimate(
-            nodes, fmt, gbits or self._link_gbits(), self._device, self._trainer
+        fmt, gbits = _checked_format(format), _checked_speed("gbits", gbits)
+        intranode_gbits, nodes = _checked_speed("intranode_gbits", intranode_gbits), self._results()
+        own = self._machine()
+        asked = own._replace(
+            gbits=gbits or own.gbits, intranode_gbits=intranode_gbits or own.intranode_gbits
         )
+        ran_on = own if self._measured_gbits else None
+        return estimates.estimate(nodes, fmt, asked, self._trainer, ran_on)
 
     def to_dict(self) -> dict[str, Any]:
         """The table as plain Python values.
@@ -148,14 +167,25 @@ class Traffic:
             raise RuntimeError("the profile has no results yet; read it after its `with` block")
         return self._nodes
 
+    def _machine(self) -> Machine:
+        """The job's own machine. No measured link counts as slower than the job found it."""
+        reached = estimates.reached_intranode_gbits(self._results())
+        return Machine(
+            on_cpu=self._device.type == "cpu",
+            gbits=self._link_gbits(),
+            intranode_gbits=self._intranode_gbits and max(self._intranode_gbits, reached),
+            host_seconds=self._host_seconds,
+            round_trip=functools.partial(probes.round_trip, device=self._device),
+        )
+
     def _link_gbits(self) -> float:
         """The speed that was given, or else the one measured, but no less than the job reached."""
         fastest = max(self._measured_gbits or 0, estimates.reached_gbits(self._results()))
-        return self._gbits or fastest / estimates.EFFICIENCY or _NO_LINK
+        return self._gbits or fastest / probes.EFFICIENCY or _NO_LINK
 
     def _on_call(self) -> None:
         self._open_exchange()  # a trainer may have made the process group inside the block
-        self._trainer = self._trainer or estimates.running_trainer(self._thread)
+        self._trainer = self._trainer or suggestions.running_trainer(self._thread)
 
     def _open_exchange(self) -> None:
         if self._exchange is None and self._ledger is not None and dist.is_initialized():
@@ -184,7 +214,7 @@ def profile(
 
     Args:
         format, gbits: for the printed estimate, as `Traffic.estimate` takes them. Without `gbits`,
-            the ranks measure the link when the block ends, which takes a second or two.
+            the ranks measure their links when the block ends, which takes a second or two.
         show: whether rank 0 prints.
 
     Returns:
@@ -197,22 +227,20 @@ def profile(
     """
     if not isinstance(show, bool):
         raise TypeError(f"show must be True or False, not {show!r}")
-    return Traffic(_checked_format(format), _checked_speed(gbits), show, trainer="")
+    return Traffic(_checked_format(format), _checked_speed("gbits", gbits), show, trainer="")
 
 
 def _checked_format(format: str | Format | None) -> Format | None:
     return None if format is None else arguments.wire_format("format", format)
 
 
-def _checked_speed(gbits: float | None) -> float | None:
+def _checked_speed(name: str, gbits: float | None) -> float | None:
     if gbits is None:
         return None
     if isinstance(gbits, bool) or not isinstance(gbits, int | float):
-        raise TypeError(f"gbits must be a number, not {gbits!r}; pass 100 for 100 Gbit/s")
+        raise TypeError(f"{name} must be a number, not {gbits!r}; pass 100 for 100 Gbit/s")
     if not 0 < gbits < math.inf:
-        raise ValueError(
-            f"gbits={gbits} is no speed; pass the Gbit/s of a node's link, such as 100"
-        )
+        raise ValueError(f"{name}={gbits} is no speed; pass the Gbit/s of a link, such as 100")
     return gbits
 
 

@@ -38,6 +38,9 @@ class Row(NamedTuple):
     link_bytes: float  # bytes that take the link's time; sends count both ways, as they take turns
     link_values: float  # values that would cross the link if qcomm compressed the calls
     values: int  # on each rank
+    # A profile that release 1a8ee1b pickled takes these defaults.
+    ranks_on_node: int = 1  # of the group
+    intranode_bytes: int = 0  # the most that one rank sends to others on its node
 
 
 class Node(NamedTuple):
@@ -90,19 +93,21 @@ def _row(key: Key, entry: Entry, rank: int, nodes: Sequence[int]) -> Row:
 
     size, grid = len(key.group.ranks), ranks_by_node([nodes[r] for r in key.group.ranks])
     leaving = sum(n for ring, n in entry.rings.items() if _ring_leaves(ring, rank, nodes))
+    direct = sum(nbytes for peer, nbytes in entry.sent.items() if is_remote(peer))
+    sent = entry.sent.total() + entry.rings.total()
+    intranode_bytes = sent - leaving - direct
     is_tree = (key.collective, key.group.backend, len(grid)) == ("all_reduce", "nccl", 2)
     if is_tree and key.status != COMPRESSED:  # a tree sends the tensor once, a ring nearly twice
         leaving = leaving * size // (2 * (size - 1))
-    leaving += sum(nbytes for peer, nbytes in entry.sent.items() if is_remote(peer))
+    leaving += direct
     link_bytes: float = leaving
     if key.collective == "send":
         arriving = sum(nbytes for peer, nbytes in entry.received.items() if is_remote(peer))
         peers = set(filter(is_remote, entry.sent | entry.received))
         link_bytes = (leaving + arriving) / max(1, len(peers))
 
-    link_values = 0.0
+    link_values, here = 0.0, sum(not is_remote(r) for r in key.group.ranks)
     if key.status == COULD:
-        here = sum(not is_remote(r) for r in key.group.ranks)
         link_values = entry.values * least_share(key.collective, len(grid), here, size)
     return Row(
         collective=key.collective,
@@ -112,11 +117,13 @@ def _row(key: Key, entry: Entry, rank: int, nodes: Sequence[int]) -> Row:
         detail=key.detail,
         spans_nodes=len(grid) > 1,
         calls=entry.calls,
-        bytes=entry.sent.total() + entry.rings.total(),
+        bytes=sent,
         bytes_between_nodes=leaving,
         link_bytes=link_bytes,
         link_values=link_values,
         values=entry.values,
+        ranks_on_node=here,
+        intranode_bytes=intranode_bytes,
     )
 
 
@@ -152,6 +159,7 @@ def _add(ranks: Sequence[Node]) -> Node:
             link_bytes=sum(each.link_bytes for each in some),
             link_values=sum(each.link_values for each in some),
             values=max(each.values for each in some),
+            intranode_bytes=max(each.intranode_bytes for each in some),
         )
         for some in alike.values()
     ]

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 from qcomm import _torch
 from qcomm._torch.compiler import never_compiled
 from qcomm.formats import Format
-from qcomm.interception import dispatch, engines, estimates, patches
+from qcomm.interception import dispatch, engines, patches, suggestions
 from qcomm.interception.profiles import Traffic
 from qcomm.launcher import WhenImported
 from qcomm.launcher.messages import Messages
@@ -29,7 +29,7 @@ class Profiler:
     """
 
     def __init__(self, fmt: Format | None, messages: Messages, when_imported: WhenImported) -> None:
-        self._traffic = Traffic(fmt, None, show=True, trainer=estimates.LAUNCHER)
+        self._traffic = Traffic(fmt, None, show=True, trainer=suggestions.LAUNCHER)
         self._messages, self._steps = messages, 0
         self._optimizer: weakref.ref[Optimizer] | None = None
         self._node = -1  # autograd's next node, as the latest step ended

@@ -1,9 +1,10 @@
-"""A profile's counts, by the sockets; its report; and its estimate, by worked examples."""
+"""A profile's counts, by the sockets; its report; and what it measures."""
 
 import contextlib
 import gc
 import io
 import json
+import math
 import pickle
 import sys
 import time
@@ -18,9 +19,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
 from qcomm.comm.link import GlooLink, all_gather_single, reduce_scatter_single
-from qcomm.interception import estimates, ledger, rules, summary
+from qcomm.interception import ledger, probes, rules, summary
 from qcomm.interception.calls import Call
-from qcomm.interception.summary import Node, Row
 from tests.integrations.models import batch, fsdp_mesh, mlp
 from tests.interception import wire
 from tests.interception.jobs import in_backward
@@ -146,31 +146,84 @@ def test_the_report_says_what_becomes_of_each_call(ranks):
     assert text.endswith("compression will not pay.")
 
 
-def _on_a_slow_link(rank, world):
-    """Every exchange between nodes takes as long as its bytes would at 0.1 Gbit/s for a node."""
+def _on_slow_links(rank, world):
+    """Bytes take as long as at 0.1 Gbit/s between nodes, and at 0.4 from a rank to its node."""
 
     def slowly(link, inbox, outbox):
-        time.sleep(world // 2 * outbox.nbytes / 2 * 8 / 0.1e9)
+        time.sleep(2 * outbox.nbytes / 2 * 8 / 0.1e9)  # two carriers send half of theirs
         return all_to_all(link, inbox, outbox)
 
-    all_to_all, model = GlooLink.all_to_all, DistributedDataParallel(mlp(1, 512))
-    with mock.patch.object(GlooLink, "all_to_all", slowly), qcomm.profile(show=False) as traffic:
+    def gather_slowly(link, rows):
+        time.sleep(2 * rows.nbytes / 2 * 8 / 0.4e9)  # for the sum too, which sends as much
+        return all_gather(link, rows)
+
+    all_to_all, all_gather = GlooLink.all_to_all, GlooLink.all_gather
+    model = DistributedDataParallel(mlp(1, 512))
+    with (
+        mock.patch.multiple(GlooLink, all_to_all=slowly, all_gather=gather_slowly),
+        qcomm.profile(show=False) as traffic,
+    ):
         model(batch(rank, 0, 512)).sum().backward()
         time.sleep(0.5)
-    return traffic.estimate(), str(traffic)
+    return traffic, str(traffic)
 
 
-def test_it_measures_the_link_that_it_is_not_given(ranks):
-    (estimate, text), *others = ranks("aabb").run(_on_a_slow_link)
-    assert all(each[0].gbits == estimate.gbits for each in others)
-    assert 0.06 < estimate.gbits <= 0.1 / 0.95  # loopback's own time only slows it
+def test_it_measures_the_links_that_it_is_not_given(ranks):
+    (traffic, text), *others = ranks("aabb").run(_on_slow_links)
+    estimate = traffic.estimate()
+    for other, _ in others:
+        assert other.estimate() == estimate
+    # Loopback's own time only slows the links.
+    assert 0.06 < estimate.gbits <= 0.1 / 0.95
+    assert 0.24 < estimate.intranode_gbits <= 0.4
     assert f"The link was measured at {estimate.gbits:.3g}." in text
+    assert f"and {estimate.intranode_gbits:.3g} inside it" in text
     assert estimate.lines == ("qcomm.compress_ddp(model)",)
+
+    # Each rank sends its neighbour half of the gradients in fp32, and half of them in rot5.
+    bits = 513 * 512 * (32 + 5.25) / 2
+    slow, fast = (traffic.estimate(gbits=0.1, intranode_gbits=each) for each in (0.15, 1.5))
+    assert slow.seconds_after - fast.seconds_after == pytest.approx(bits / 0.15e9 - bits / 1.5e9)
+    assert slow.intranode_gbits == 0.15
+    assert traffic.estimate(gbits=10, intranode_gbits=0.03).limit == "intranode"
+
+
+def _inside(rank, world):
+    small_probe = mock.patch.object(probes, "_MAX_PROBE_BYTES", 1 << 18)
+    with small_probe, qcomm.profile(show=False) as traffic:
+        in_backward(lambda: dist.all_reduce(torch.ones(60_000)))
+    rows = {node.ranks[0]: node.rows[0] for node in traffic._results()}
+    found = [(rows[first].ranks_on_node, rows[first].intranode_bytes) for first in sorted(rows)]
+    return found, traffic._intranode_gbits
+
+
+@pytest.mark.parametrize(
+    ("layout", "expected"),
+    [
+        pytest.param("ab", [(1, 0), (1, 0)], id="no-links-inside"),
+        pytest.param("aabb", [(2, 360_000), (2, 360_000)], id="a-ring-passes-3/4-twice"),
+        pytest.param("abcab", [(2, 0), (2, 0), (1, 0)], id="every-hop-leaves-its-node"),
+    ],
+)
+def test_it_counts_and_measures_inside_nodes_of_any_size(ranks, layout, expected):
+    (found, gbits), *others = ranks(layout).run(_inside)
+    assert found == expected
+    assert all(each == (found, gbits) for each in others)
+    assert gbits is None if layout == "ab" else 0 < gbits < math.inf
+
+
+@pytest.mark.parametrize(
+    ("speed", "error"),
+    [("fast", TypeError), (True, TypeError), (0, ValueError), (math.nan, ValueError)],
+)
+def test_a_speed_inside_nodes_must_be_a_positive_number(speed, error):
+    with pytest.raises(error, match=f"^intranode_gbits.*{speed}"):
+        qcomm.profile().estimate(intranode_gbits=speed)
 
 
 def _verdict(rank, world):
     # Loopback is so fast that the link's probe grows to its limit.
-    small_probe = mock.patch.object(estimates, "_MAX_PROBE_BYTES", 1 << 20)
+    small_probe = mock.patch.object(probes, "_MAX_PROBE_BYTES", 1 << 20)
     with small_probe, qcomm.profile(show=False) as traffic:
         dist.all_reduce(torch.ones(N))
     return str(traffic).splitlines()[-1]
@@ -185,30 +238,6 @@ def _verdict(rank, world):
 )
 def test_it_says_when_there_is_nothing_to_gain(ranks, layout, reason):
     assert ranks(layout).run(_verdict)[0].startswith(reason)
-
-
-@pytest.mark.parametrize(
-    ("seconds", "idle", "before", "after"),
-    [
-        pytest.param(3, 2, 3, 1.5, id="it-waits-for-all"),
-        pytest.param(3, 0.4, 3, 2.7, id="most-is-hidden"),
-        pytest.param(3, 0, 3, 3, id="all-is-hidden"),
-        pytest.param(9, 8, 9, 7.5, id="it-waits-for-other-things"),
-        pytest.param(1.25, 0.25, 3, 1.5, id="it-ran-on-a-faster-link"),
-    ],
-)
-def test_the_estimate_shortens_only_the_wait(seconds, idle, before, after):
-    """The link needs 2 s for these bytes, and a quarter of that in 8 bits. No kernel runs."""
-    nbytes = int(2 * 0.95e9 / 8)
-    row = Row("all_reduce", "", "float32", "could", "", True, 0, 0, nbytes, nbytes, nbytes / 4, 0)
-    eight_bits = qcomm.get_format("fp8", group_size=2**15)
-    with mock.patch.object(estimates, "_round_trip", return_value=1):
-        found = estimates.estimate(
-            [Node([0], seconds, idle, [row])], eight_bits, 1, torch.device("cpu"), ""
-        )
-    assert (found.seconds_before, found.seconds_after) == pytest.approx((before, after), rel=1e-3)
-    assert found.pays == (after < before)
-    assert ("will not pay" in str(found)) != found.pays
 
 
 def _growth(rank, world):

@@ -61,7 +61,8 @@ def test_an_estimate_from_an_old_profile_counts_the_weights_as_changes(saved):
 def test_an_estimate_keeps_its_fields_and_its_text(saved):
     estimate, fields, text = saved["estimate"]
     assert isinstance(estimate, qcomm.Estimate)
-    assert estimate.to_dict() == {**fields, "bytes_in_bf16": 0}
+    added = {"bytes_in_bf16": 0, "intranode_gbits": None, "limit": ""}
+    assert estimate.to_dict() == {**fields, **added}
     assert str(estimate) == text
 
 

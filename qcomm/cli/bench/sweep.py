@@ -22,7 +22,8 @@ from qcomm.cli.bench.collectives import Collective
 from qcomm.cli.bench.timing import Call, take_turns
 from qcomm.cli.bench.truth import WINDOW, Truth
 from qcomm.formats import Format, round_up
-from qcomm.interception.estimates import EFFICIENCY, WORTHWHILE, measure_link
+from qcomm.interception.estimates import WORTHWHILE
+from qcomm.interception.probes import EFFICIENCY, measure_link
 
 _ROUNDS, _BUDGET_SECONDS = 15, 0.3  # for each rival at each size
 # Each all-reduce in a run multiplies the values by the number of ranks. Ten stay finite in bf16 on

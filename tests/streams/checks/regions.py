@@ -15,7 +15,9 @@ import qcomm
 from devtools.stub_cuda import models
 from qcomm import _torch
 from qcomm.comm import scope, topology
-from qcomm.comm.link import all_gather_single, reduce_scatter_single
+from qcomm.comm.lane import Lane
+from qcomm.comm.link import Link, all_gather_single, reduce_scatter_single
+from qcomm.interception import probes
 from tests.interception.jobs import COPIES, everything, in_backward, in_layer
 from tests.streams.checks.capture import capture, foreign
 from tests.streams.checks.ordering import assert_clean
@@ -302,3 +304,23 @@ def check_a_profile_counts_without_stalling_the_host():
     assert not trace.host_syncs
     assert (key.status, key.detail, entry.calls) == ("could", "DDP", 3)
     assert entry.rings.total() == pytest.approx(3 * 2 * 4 * SMALL * (RANKS - 1) / RANKS, abs=3)
+
+
+def check_a_profile_measures_links_host_and_kernels_without_a_race():
+    """The stubs move no values, so every rank is taken to report what this one does."""
+    nodes = [list(range(RANKS // 2)), list(range(RANKS // 2, RANKS))]
+    device = torch.device("cuda", 0)
+    lane = Lane([dist.new_group(list(range(RANKS)))], device, "")
+    with (
+        mock.patch.object(topology, "ranks_by_node", return_value=nodes),
+        mock.patch.object(Link, "gather_ints", lambda link, value: [value] * link.size),
+        mock.patch.object(probes, "_world_lane", return_value=lane),
+        watch() as trace,
+    ):
+        figures = [*probes.measure(device), probes.round_trip(qcomm.get_format(FORMAT), device)]
+    assert all(each > 0 for each in figures)
+    assert not trace.races, trace.races[:5]
+    assert not trace.dangling, trace.dangling[:5]
+    called = [each.name for each in trace.of(Kind.NCCL)]
+    for name in ("ncclReduceScatter", "ncclAllGather", "ncclAllReduce"):
+        assert called.count(name) == 3 * 8  # three rounds of eight in a row
