@@ -10,6 +10,7 @@ from qcomm.comm import topology
 from qcomm.comm.private_groups import BUILDERS
 from qcomm.comm.roll_call import Absent, RollCall
 from qcomm.formats import get_format
+from qcomm.integrations import one_node
 from qcomm.launcher import WhenImported, trainers
 from qcomm.launcher.messages import Messages
 from qcomm.launcher.models import Models
@@ -38,6 +39,7 @@ def start(mode: str, format: str, when_imported: WhenImported) -> None:
     if mode == "profile":
         Profiler(fmt, messages, when_imported)
     else:
+        one_node.say_once(ranks, len(set(nodes)) == 1)
         models = Models(fmt, nodes, messages)
         models.watch(when_imported)
         trainers.watch(models, when_imported)

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import qcomm
+from qcomm.integrations import one_node
 from qcomm.launcher import job
 from tests.integrations.models import batch, fsdp_mesh, mlp
 from tests.launcher.shared import lines, run_once, switch_on
@@ -199,6 +200,22 @@ def _joined(rank, world):
 
 def test_a_rank_with_no_forward_pass_joins(ranks):
     run_once(ranks(2), _joined)
+
+
+def _on_one_node(rank, world):
+    one_node._has_said = False
+    with lines() as at_the_start:
+        switch_on()
+    with lines() as later:
+        _train(_ddp())
+    return at_the_start, later
+
+
+def test_a_job_on_one_node_is_told_so_once(ranks):
+    ((notice,), (hooked,)), others = run_once(ranks(2), _on_one_node)
+    assert notice.startswith("all 2 ranks are on one node")
+    assert hooked.startswith("hooked Sequential under DDP")
+    assert others == ([], [])
 
 
 def _nothing_to_compress(rank, world):
