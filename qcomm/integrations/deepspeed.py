@@ -13,7 +13,7 @@ from qcomm.collectives import arguments
 from qcomm.comm import agreement
 from qcomm.comm.lane import lane_of
 from qcomm.integrations import deepspeed_internals as internals
-from qcomm.integrations import trainer_files
+from qcomm.integrations import one_node, trainer_files
 from qcomm.integrations.deepspeed_gradients import Frame, Gradients
 from qcomm.integrations.deepspeed_weights import Weights
 from qcomm.integrations.fsdp_weights import Place, check_place
@@ -64,6 +64,7 @@ class DeepSpeedState(HookedState):
 
         route, reducer = lane.run(lambda lane: lane.route), self._reducer
         lane.run(lambda _: route.connect())
+        one_node.say_once(route.size, lane.is_on_one_node)
         nbytes = internals.copy_bytes(engine, len(route.carried(0)))
         weights = Weights(lane, route, reducer.count, weight_copy, nbytes)
         scaled = functools.partial(internals.scaled, engine)

@@ -16,10 +16,12 @@ from torch import nn
 
 import qcomm
 from qcomm.comm import agreement
+from qcomm.integrations import one_node
 from qcomm.integrations.deepspeed import compress_engine as compress
 from qcomm.integrations.deepspeed import state_of
 from tests.integrations.models import Given, Several, normal, still_owed
 from tests.interception import wire
+from tests.launcher.shared import lines
 from tests.trainers.engines import (
     DTYPES,
     Net,
@@ -117,6 +119,18 @@ def test_settings_combine(ranks, stage, dtype, zero, accumulated, weight_copy, e
     options = {"weight_copy": weight_copy, "error_feedback": error_feedback}
     first, *others = ranks("aabb").run(_beside_a_twin, stage, dtype, config, None, options)
     assert_same(others, [first] * 3)
+
+
+def _notices(rank, world):
+    engine, one_node._has_said = initialize(Net(), 2), False
+    with lines() as said:
+        compress(engine)
+    return sum("ranks are on one node" in line for line in said)
+
+
+@pytest.mark.parametrize(("layout", "counts"), [("aa", [1, 0]), ("ab", [0, 0])])
+def test_a_job_on_one_node_is_told_so(ranks, layout, counts):
+    assert ranks(layout).run(_notices) == counts
 
 
 def _step(engine, gradients):
