@@ -27,6 +27,7 @@ from qcomm.comm.lane import Lane, Work, lane_of
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
 from qcomm.formats import Format
+from qcomm.integrations import one_node
 from qcomm.integrations.ddp_guard import Guard
 from qcomm.integrations.ddp_parameters import Parameters, find_model
 from qcomm.metrics.monitor import Monitor
@@ -245,6 +246,7 @@ class HookState(HookedState):
         if self._unchecked:
             self._agree(lane, self._policy)
             self._unchecked = False
+            one_node.say_once(lane.route.size, lane.is_on_one_node)
         return lane.route
 
     def _agree(self, lane: Lane, policy: Policy) -> None:

@@ -19,6 +19,7 @@ from qcomm.comm import agreement, topology
 from qcomm.comm.lane import Lane, lane_of
 from qcomm.comm.route import Route
 from qcomm.comm.scope import JobLabel
+from qcomm.integrations import one_node
 from qcomm.training.gradients import Reducer, Reduction
 from qcomm.training.layout import Segment
 from qcomm.training.policy import FP32, OFF, Aliases, Policy
@@ -51,6 +52,7 @@ class Context:
         for mesh in self._devices:
             self._agree(mesh, policy)
             self._spans_nodes[mesh] = self._lane(mesh).run(lambda e: topology.spans_nodes(e.links))
+            one_node.say_once(mesh.size(), not self._spans_nodes[mesh])
             for group in mesh.get_all_groups():
                 self.route(mesh, group)
         policy.check_matches(aliases)
