@@ -158,7 +158,7 @@ def _plain_steps(
         waited = had_waited * min(busy / was_busy, 1) + max(busy - was_busy, 0)
         return seconds + (waited - had_waited), waited, busy > was_busy
     is_slower_inside = reached_intranode_gbits(nodes) > (machine.intranode_gbits or math.inf)
-    if reached_gbits(nodes) > machine.gbits or is_slower_inside:
+    if reached_gbits(nodes) > machine.gbits or (is_slower_inside and not machine.on_cpu):
         return seconds + busy - idle * machine.on_cpu, busy, True
     return seconds, min(busy, idle), False
 

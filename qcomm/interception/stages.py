@@ -1,7 +1,7 @@
 """The model of time: how long a row of a profile keeps each stage busy, plain and compressed.
 
-The stages are the network, the links inside a node, the kernels and the host. Torch's collectives
-overlap the first two. On a GPU, qcomm's overlap all four, and a node sums in the tensor's dtype.
+The stages are the network, the links inside a node, the kernels and the host. On a GPU, NCCL
+overlaps the first two, qcomm overlaps all four, and a node sums in the tensor's dtype.
 On a CPU, a node sums in fp32, and every stage but the network takes the cores from the job.
 """
 
@@ -83,11 +83,12 @@ class Cost(NamedTuple):
 
 
 def as_profiled(row: Row, machine: Machine) -> Cost:
-    """A row that stays inside a node counts as the job's computation."""
+    """A row that stays inside a node counts as computation, and so does gloo's loopback."""
     on_gloo = machine.on_cpu and row.status != COMPRESSED
     network = machine.on_network(row.link_bytes)
     network *= _SLOW_ON_GLOO.get(row.collective, 1) if on_gloo else 1
-    intranode = machine.inside_node(row.intranode_bytes) if row.spans_nodes else 0
+    is_stage = row.spans_nodes and not machine.on_cpu
+    intranode = machine.inside_node(row.intranode_bytes) if is_stage else 0
     return Cost(row.bytes_between_nodes, Stages(network, intranode))
 
 

@@ -137,7 +137,7 @@ def test_fsdp_gathers_whole_weights_inside_a_node():
 
 
 @pytest.mark.parametrize(
-    ("intranode", "node_seconds", "limit"), [(1, 0.19125, "network"), (0.125, 1.53, "intranode")]
+    ("intranode", "node_seconds", "limit"), [(1, 0.19125, "network"), (0.05, 3.825, "intranode")]
 )
 def test_on_cpus_a_node_sums_in_fp32_and_nothing_hides_that(intranode, node_seconds, limit):
     """Two nodes of 2 all-reduce 160 MB of bf16, of which gloo sends 240 MB over a link: 2.4 s.
@@ -150,4 +150,5 @@ def test_on_cpus_a_node_sums_in_fp32_and_nothing_hides_that(intranode, node_seco
     cpus = machine(0.1, intranode, on_cpu=True, round_trip=1e-9)
     found = estimate([Node([0, 1], 3, 2.5, [sums])], ROT6, cpus, "")
     assert found.seconds_after == pytest.approx(0.6 + 0.625 + node_seconds + 0.16 + 0.005)
-    assert (found.limit, found.caveat) == (limit, "")
+    assert (found.seconds_before, found.limit, found.caveat) == (3, limit, "")
+    assert found.pays == (limit == "network")
