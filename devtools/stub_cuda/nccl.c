@@ -7,7 +7,7 @@
 #define CUDA_FAILED 1 // ncclUnhandledCudaError
 #define INT64 4 // ncclInt64
 #define SUM 0 // ncclSum
-#define CHECK_WORDS 3 // in the all-reduce by which qcomm's ranks check that they agree
+#define CHECK_WORDS 4 // in the all-reduce by which qcomm's ranks check that they agree
 
 typedef struct { char bytes[128]; } UniqueId;
 typedef struct { int ranks, rank; } Comm;

@@ -4,6 +4,6 @@ Look up torch's private names inside functions, never at import. A rename in tor
 the feature that uses the name.
 """
 
-from qcomm._torch import autograd, c10d, cuda, ddp, fsdp, groups, modules, tensors
+from qcomm._torch import autograd, c10d, collectives, cuda, ddp, fsdp, groups, modules, tensors
 
-__all__ = ["autograd", "c10d", "cuda", "ddp", "fsdp", "groups", "modules", "tensors"]
+__all__ = ["autograd", "c10d", "collectives", "cuda", "ddp", "fsdp", "groups", "modules", "tensors"]

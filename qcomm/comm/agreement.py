@@ -22,7 +22,6 @@ from qcomm.comm.link import Handshake, Link
 _PROTOCOL = 5  # changes whenever two releases would cut or order their messages differently
 _SHOWN = 8  # the most ranks or pairs that an error lists for one thing
 _MODULUS = 2**61 - 1
-_COUNT_BITS = 20  # the low bits of the ranks' sum, which count the ranks whose hosts read it
 _TOTALS = 2  # the numbers that a check can add up on its way
 _ON_DEVICE = (
     "qcomm's ranks disagree on a collective's format, op, dtype or size; make these match on all "
@@ -102,26 +101,25 @@ def _on_device(
     for link in links:
         rank, size = rank * link.size + link.rank, size * link.size
     term = _digest_settings(*settings.items()) * _weight(rank, size)
-    term = (term + (_balance(rank, splits) if splits else 0) << _COUNT_BITS) + waits
+    term = (term + (_balance(rank, splits) if splits else 0) + 2**63) % 2**64 - 2**63
     if waits:
         links[0].check_host_may_wait()
-    # One launch fills every word with the term, whose sum is then taken off the totals.
-    term = (term + 2**63) % 2**64 - 2**63
-    words = torch.full((1 + _TOTALS,), term, dtype=torch.int64, device=links[0].device)
+    # The words are the term, whether the host waits, and the totals. One launch fills them all
+    # with the term, whose sum is zero if ranks agree.
+    words = torch.full((2 + _TOTALS,), term, dtype=torch.int64, device=links[0].device)
+    if waits:
+        words[1:2] += 1
     if totals is not None:
-        words[1:] += totals
+        words[2:] += totals
     for link in links:
         link.add_up(words)
-    total = words[0]
     if totals is not None:
-        torch.sub(words[1:], total, out=totals)
+        totals.copy_(words[2:])
     if not waits:
-        _torch.tensors.assert_on_device(
-            total.bitwise_right_shift_(_COUNT_BITS).logical_not_(), _ON_DEVICE
-        )
+        _torch.tensors.assert_on_device(words[0].logical_not_(), _ON_DEVICE)
         return True
-    differs, waiting = divmod(int(total), 2**_COUNT_BITS)
-    if differs and waiting < size:
+    differs, waiting = words[:2].tolist()
+    if differs and (waiting - differs) % 2**64 < size:
         raise RuntimeError(f"{_ON_DEVICE}. This rank has {_spell(settings)}")
     return not differs
 

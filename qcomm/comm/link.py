@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from qcomm import _torch
+from qcomm._torch import collectives
 from qcomm.comm import tape
 from qcomm.comm.private_groups import PrivateGroups
 from qcomm.comm.traffic import ring_bytes
@@ -94,12 +95,12 @@ class Link:
         """Send row r of `outbox` to rank r. `received` and `sent` give uneven splits, in bytes."""
         self._count_direct(outbox, sent)
         flat = inbox.view(-1), outbox.view(-1)
-        return Transfer(self._call, dist.all_to_all_single, *flat, received, sent)
+        return Transfer(self._call, collectives.all_to_all, *flat, received or (), sent or ())
 
     def all_gather(self, rows: Tensor) -> Transfer:
         """Send each rank's own row to all the others, in place."""
         self._count_ring(rows)
-        return Transfer(self._call, all_gather_single, rows.view(-1), rows[self.rank])
+        return Transfer(self._call, collectives.all_gather, rows.view(-1), rows[self.rank])
 
     def to_rank_0(self, inbox: Tensor, outbox: Tensor) -> Transfer:
         """Send each rank's `outbox` to a row of rank 0's `inbox`."""
@@ -124,7 +125,7 @@ class Link:
         elif senders:  # an all-gather would pad every part to the longest
             own, lengths = parts[self.rank], [len(part) for part in parts]
             inbox, sent = own.new_empty(sum(lengths)), [len(own)] * self.size
-            self._call(dist.all_to_all_single, inbox, own.repeat(self.size), lengths, sent)
+            self._call(collectives.all_to_all, inbox, own.repeat(self.size), lengths, sent)
             _torch.tensors.copy_each(list(parts), list(inbox.split_with_sizes(lengths)))
 
     def hang_up(self) -> None:
@@ -139,7 +140,7 @@ class Link:
 
     def add_up(self, values: Tensor) -> None:
         """Replace each value with its sum over the ranks."""
-        tape.do(self._call, dist.all_reduce, values, dist.ReduceOp.SUM)
+        tape.do(self._call, collectives.all_reduce, values, dist.ReduceOp.SUM)
 
     def average(self, values: Tensor, divisor: float) -> None:
         """Divide, and sum in place with the backend's own all-reduce, just as DDP does."""
@@ -153,17 +154,17 @@ class Link:
         if not is_mean and divisor != 1:
             tape.do(Tensor.div_, rows, divisor)
         op = dist.ReduceOp.AVG if is_mean else dist.ReduceOp.SUM
-        tape.do(self._call, reduce_scatter_single, out, rows.view(-1), op)
+        tape.do(self._call, collectives.reduce_scatter, out, rows.view(-1), op)
 
     def sum_rows(self, out: Tensor, rows: Tensor, take: Callable[..., Tensor]) -> None:
         """Sum row r of every rank into rank r's `out`, in their dtype. `take` gives scratch."""
-        tape.do(self._call, reduce_scatter_single, out, rows.view(-1), dist.ReduceOp.SUM)
+        tape.do(self._call, collectives.reduce_scatter, out, rows.view(-1), dist.ReduceOp.SUM)
 
     def largest(self, values: Tensor) -> None:
         """Replace each value with its maximum over the ranks."""
         for _ in ("reduce-scatter", "all-gather"):
             self._count_ring(values)
-        tape.do(self._call, dist.all_reduce, values, dist.ReduceOp.MAX)
+        tape.do(self._call, collectives.all_reduce, values, dist.ReduceOp.MAX)
 
     def handshake(self, nbytes: int = 0) -> Handshake:
         return Handshake(self, nbytes)
@@ -172,7 +173,7 @@ class Link:
         """Return every rank's `value`. On a GPU the host waits for them."""
         self.check_host_may_wait()
         rows = torch.full((self.size, 1), value, dtype=torch.int64, device=self.device)
-        all_gather_single(rows.view(-1), rows[self.rank], self.group)
+        collectives.all_gather(rows.view(-1), rows[self.rank], self.group)
         return rows.view(-1).tolist()
 
     def check_host_may_wait(self) -> None:
@@ -184,12 +185,11 @@ class Link:
 
     def gather_bytes(self, ours: Tensor) -> Tensor:
         rows = ours.new_empty(self.size, len(ours))
-        all_gather_single(rows.view(-1), ours, self.group)
+        collectives.all_gather(rows.view(-1), ours, self.group)
         return rows
 
     def _call(self, collective: Callable[..., object], *arguments: object) -> None:
-        # The group is looked up here so that a tape does not keep it alive. It is passed by
-        # position: given `group=`, torch replaces any error on a private group with its own.
+        # The group is looked up here so that a tape does not keep it alive.
         collective(*arguments, self.group)
 
     def _count_ring(self, buffer: Tensor) -> None:

@@ -292,9 +292,8 @@ class HookState(HookedState):
                     segments,
                     float(ranks),
                     settings,
-                    is_off=policy.is_off,
+                    policy=policy,
                     earlier=held,
-                    is_a_hooks=True,
                     run_alone=lane.run_alone,
                 )
                 reducer.all_reduce(route, gradient, reduction)

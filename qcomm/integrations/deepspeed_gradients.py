@@ -193,7 +193,7 @@ class Gradients:
         segments = [self._segments[each] for each in parameters]
         digest = agreement.digest([each.name for each in segments]) % 2**32
         settings = {"parameters with gradients": f"{segments[0].name}, ... ({digest:08x})"}
-        return Reduction(segments, divisor, settings, is_off=policy.is_off, is_a_hooks=True)
+        return Reduction(segments, divisor, settings, policy=policy)
 
     def _watch(self, result: Tensor) -> None:
         if self._reducer.residuals:

@@ -193,14 +193,7 @@ class ReduceScatter:
     def _reduction(self, group: dist.ProcessGroup, op: Any, stages_done: int) -> Reduction:
         later = self.divisors()[stages_done] if self._reducer.residuals else 1
         divisor = _divisor(op, group.size())
-        return Reduction(
-            self._reduced,
-            divisor,
-            self._settings,
-            later,
-            is_off=self._policy.is_off,
-            is_a_hooks=True,
-        )
+        return Reduction(self._reduced, divisor, self._settings, later, policy=self._policy)
 
 
 class ReplicaGroup:

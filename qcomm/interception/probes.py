@@ -22,7 +22,7 @@ EFFICIENCY = 0.95  # the share of a network link's speed that is left after pack
 _FIRST_PROBE_BYTES, _MAX_PROBE_BYTES = 1 << 18, 1 << 26
 _PROBE_SECONDS = 0.25  # a shorter exchange would measure latency and bursts
 _REPEATS = 3  # the best counts, so the first may open connections or load kernels
-_HOOK_OVER_TORCHS = 2  # the DDP hook's host time for a bucket, over that of torch's bf16 hook
+_HOOK_OVER_TORCHS = 5  # the DDP hook's host time for a bucket, over that of torch's bf16 hook
 
 
 class _Sizes(NamedTuple):

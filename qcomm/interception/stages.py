@@ -21,7 +21,7 @@ from qcomm.metrics.advice import DEFAULT_SCHEDULE
 # Gloo's time over the link's time, for the collectives that it copies through new buffers.
 _SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
 # The host's time for a compressed call, where it was not measured. On a CPU it is Python and the
-# check that ranks agree. For a GPU it is twice what torch's bf16 hook takes over stubs of CUDA.
+# check that ranks agree. For a GPU it is what the DDP hook takes over stubs of CUDA.
 _CPU_CALL_SECONDS, _GPU_CALL_SECONDS = 5e-4, 3e-4
 # The cost of balancing a hook's gradients, and of finding the blocks of a flat buffer that need
 # more bits, in round trips of the codec.

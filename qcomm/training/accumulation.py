@@ -27,6 +27,7 @@ from qcomm.training.layout import bucket_layout
 _WORDS = 1024  # 64-bit words in each row that a checksum folds into one word
 _ROW_BYTES = 8 * _WORDS
 _MIXERS = 0x2545F4914F6CDD1D, 0x5851F42D4C957F2D  # odd, with bits that look random
+_UNSEEN: Any = object()  # in place of the copy of a gradient that no pass has reached
 
 
 class Earlier(NamedTuple):
@@ -67,27 +68,34 @@ class Accumulation:
     def __init__(self, starts_step: Callable[[], bool]) -> None:
         self._starts_step = starts_step
         self.syncs = False  # whether the coming backward pass reduces, as its forward pass said
-        # An autograd node, and so its hook, lasts only while something holds it.
-        self._hooks: dict[Tensor, tuple[Node, RemovableHandle]] = {}
-        self._earlier: dict[Tensor, Tensor | None] = {}  # copies, until their bucket is taken
-        self._expected: dict[Tensor, Tensor] = {}  # gradients' checksums after a `no_sync` pass
+        # These go by a parameter's id, since hashing a tensor calls Python. An autograd node, and
+        # so its hook, lasts only while something holds it. A hook holds its parameter.
+        self._hooks: dict[int, tuple[Node, RemovableHandle]] = {}
+        self._earlier: dict[int, Tensor | None] = {}  # copies, until their bucket is taken
+        self._expected: dict[int, Tensor] = {}  # gradients' checksums after a `no_sync` pass
 
     def watch(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
-            if parameter not in self._hooks and parameter.requires_grad:
+            if id(parameter) not in self._hooks and parameter.requires_grad:
                 node = get_gradient_edge(parameter).node
                 hook = functools.partial(_before_adding, weakref.ref(self), parameter)
-                self._hooks[parameter] = node, node.register_prehook(hook)
+                self._hooks[id(parameter)] = node, node.register_prehook(hook)
 
     def take(
         self, parameters: Sequence[Tensor], bucket: Tensor, is_row_major: bool
     ) -> Tensor | None:
         """Return the copies of a bucket's gradients, laid out as it is; None if all are zeros."""
+        pop = self._earlier.pop
+        noted = [pop(id(parameter), _UNSEEN) for parameter in parameters]
+        if all(each is None for each in noted):
+            return None
         found = []
-        for parameter in parameters:
-            if parameter in self._hooks:
+        for parameter, copy in zip(parameters, noted, strict=True):
+            if copy is not _UNSEEN:
+                self._earlier[id(parameter)] = copy
+            if id(parameter) in self._hooks:
                 self._note(parameter)  # this rank's pass may not have reached it
-            found.append(self._earlier.pop(parameter, None))
+            found.append(pop(id(parameter), None))
         self.watch(parameters)
         if all(each is None for each in found):
             return None
@@ -103,14 +111,13 @@ class Accumulation:
         return flat
 
     def before_adding(self, parameter: Tensor, new: Tensor | None) -> None:
+        key = id(parameter)
         if self._starts_step() and not self.syncs:
-            self._earlier[parameter] = None  # a new step starts from zeros, so make no copy
+            self._earlier[key] = None  # a new step starts from zeros, so make no copy
         self._note(parameter)
         gradient = parameter.grad
-        if not self.syncs and self._earlier[parameter] is not None and gradient is not None:
-            self._expected[parameter] = _gradient_checksum(
-                gradient if new is None else gradient + new
-            )
+        if not self.syncs and self._earlier[key] is not None and gradient is not None:
+            self._expected[key] = _gradient_checksum(gradient if new is None else gradient + new)
 
     def forget(self) -> None:
         """Drop what was noted of gradients whose buckets were never taken."""
@@ -123,13 +130,14 @@ class Accumulation:
         self.forget()
 
     def _note(self, parameter: Tensor) -> None:
-        gradient, expected = parameter.grad, self._expected.pop(parameter, None)
+        key = id(parameter)
+        gradient, expected = parameter.grad, self._expected.pop(key, None)
         if gradient is None or gradient.is_sparse:
-            self._earlier[parameter] = None
-        elif parameter not in self._earlier:
+            self._earlier[key] = None
+        elif key not in self._earlier:
             is_zero = gradient.is_cpu and not gradient.count_nonzero()
-            self._earlier[parameter] = None if is_zero else gradient.detach().clone()
-        elif expected is not None and (earlier := self._earlier[parameter]) is not None:
+            self._earlier[key] = None if is_zero else gradient.detach().clone()
+        elif expected is not None and (earlier := self._earlier[key]) is not None:
             earlier.masked_fill_(
                 _gradient_checksum(gradient) != expected, 0
             )  # the user has changed it

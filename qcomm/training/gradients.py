@@ -6,7 +6,7 @@ For each buffer, the reducer:
 3. runs the collective, whose `GradientEncoder` adds the residuals and draws the noise;
 4. undoes the padding and balancing, and counts the bytes.
 
-On NCCL, a hook's buffer of which nothing would be rounded goes to torch's own collective instead.
+On NCCL, a hook's step that rounds nothing goes to torch's own collective instead.
 """
 
 import contextlib
@@ -44,17 +44,21 @@ class Reduction(NamedTuple):
     later_divisor: float = 1  # DDP or FSDP2 goes on to divide the result by this
     monitors_first: bool = True  # whether a monitor sees the quantization before the sum
     noise_key: str = ""  # differs between groups of ranks whose results will be summed
-    is_off: bool = False  # compression is off, so bf16 travels as bf16 even after a node's sum
+    policy: Policy | None = None  # a hook's, for this step; None in a direct call or a region
     earlier: Earlier | None = None  # what the buffer held before this backward pass
-    is_a_hooks: bool = False  # a direct call promises a sum in fp32, even if it rounds nothing
     run_alone: Callable[[], None] | None = None  # the lane's, if its jobs overlap
+
+    @property
+    def is_off(self) -> bool:
+        """Compression is off, so bf16 travels as bf16 even after a node's sum in fp32."""
+        return self.policy is not None and self.policy.is_off
 
 
 class _Plan(NamedTuple):
     """What stays the same for one buffer from step to step."""
 
     stage: str  # SCATTER for a reduce-scatter, and BEFORE_SUM for an all-reduce
-    case: tuple[Route, Sequence[Segment], torch.dtype, bool]  # and whether compression is off
+    case: tuple[Route, Sequence[Segment], torch.dtype, Policy | None]
     route: Route  # the case's route, or its ranks as one node if `by_torch`
     by_torch: Link | None  # the link whose own collective sums the buffer, if nothing is rounded
     layouts: list[tuple[Layout, list[Window]]]  # a reduce-scatter has no windows
@@ -251,7 +255,7 @@ class Reducer:
         segments = reduction.segments
         key = (stage, segments[0].name)
         plan = self._plans.get(key)
-        is_new = plan is None or plan.case != (route, segments, values.dtype, reduction.is_off)
+        is_new = plan is None or plan.case != (route, segments, values.dtype, reduction.policy)
         if plan is None or is_new:
             plan = _new_plan(stage, route, reduction, values, self.residuals is not None)
         if values.numel() != plan.numel:
@@ -307,9 +311,9 @@ class Reducer:
 def _new_plan(
     stage: str, route: Route, reduction: Reduction, like: Tensor, has_residuals: bool
 ) -> _Plan:
-    device, dtype, segments = like.device, like.dtype, reduction.segments
-    case = route, segments, dtype, reduction.is_off
-    by_torch = route.whole if reduction.is_a_hooks and _rounds_nothing(*case) else None
+    device, dtype, segments, policy = like.device, like.dtype, reduction.segments, reduction.policy
+    case = route, segments, dtype, policy
+    by_torch = route.whole if policy and not (route.crosses and policy.rounds(dtype)) else None
     if by_torch:
         route, as_sent = route.as_one_node(), [each.in_formats(FP32, FP32) for each in segments]
     else:
@@ -340,13 +344,6 @@ def _new_plan(
         own_row=own_row,
         tape=Tape() if route.can_be_taped and not is_noisy else None,
     )
-
-
-def _rounds_nothing(
-    route: Route, segments: Sequence[Segment], dtype: torch.dtype, is_off: bool
-) -> bool:
-    is_lossy = dtype is torch.float64 or any(each.is_lossy(dtype) for each in segments)
-    return is_off or not route.crosses or not is_lossy
 
 
 def _narrowed(route: Route, reduction: Reduction, dtype: torch.dtype) -> Sequence[Segment]:

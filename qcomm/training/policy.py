@@ -119,6 +119,12 @@ class Policy(NamedTuple):
         begun = [fmt for first, fmt in self.schedule if first <= step]
         return self._replace(schedule=((0, begun[-1]),))
 
+    def rounds(self, dtype: torch.dtype) -> bool:
+        """Whether a step sends any gradient of this dtype in fewer bits. Call `at` first."""
+        formats = self.schedule[0][1], self.gather_fmt, *(fmt for _, fmt in self.overrides)
+        exact = (dtype, torch.promote_types(dtype, torch.float32))
+        return not self.is_off and any(fmt and fmt.dtype not in exact for fmt in formats)
+
     def gradient_formats(self, names: Aliases) -> tuple[Format, Format]:
         """Return a parameter's formats before the sum and after it. Call `at` first."""
         fmt, override = self.schedule[0][1], self._override(names)

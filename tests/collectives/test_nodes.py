@@ -14,6 +14,8 @@ from torch.distributed.device_mesh import init_device_mesh
 import qcomm
 from qcomm.collectives import slicing
 from qcomm.comm.lane import lane_of
+from qcomm.comm.link import Link
+from qcomm.comm.tape import Scratch
 from qcomm.training.gradients import Reducer, Reduction
 from qcomm.training.layout import Segment
 from qcomm.training.policy import Policy
@@ -41,7 +43,7 @@ def _against_truth(
     """`layout` has a letter for each rank of the group. Each part has a row for each."""
     parts, async_op = data(world, world, width, dtype=dtype), width % 2 == 1
     sums, options = (
-        node_sums(parts, layout),
+        node_sums(parts, layout, average=True),
         {"group": group, "format": format, "async_op": async_op},
     )
     reduced, scattered = parts[rank].clone(), torch.empty(width, dtype=dtype, device=device())
@@ -125,8 +127,49 @@ def _reduce(rank, world, values, dtype, format):
         ),
     ],
 )
-def test_nothing_is_rounded_inside_a_node(ranks, values, dtype, format, mean):
+@pytest.mark.on_cpu
+def test_gloo_rounds_nothing_inside_a_node(ranks, values, dtype, format, mean):
     assert ranks("aabb").run(_reduce, values, dtype, format) == [(mean, mean)] * 4
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "mean"),
+    [
+        pytest.param([256, 1, 0, 0], torch.bfloat16, 64, id="inside-a-node-bf16-has-no-257"),
+        pytest.param([256, 1, -256, 1], torch.bfloat16, 0.25, id="but-it-has-255"),
+        pytest.param([40000.0] * 4, torch.float16, 40000, id="the-mean-of-fp16-cannot-overflow"),
+    ],
+)
+def test_nccl_sums_a_node_in_the_tensors_dtype(ranks, values, dtype, mean):
+    assert ranks("aabb", "native").run(_reduce, values, dtype, "fp32") == [(mean, mean)] * 4
+
+
+def test_nccl_sums_between_nodes_in_fp32(ranks):
+    values = [256, 1, -256] + [0] * 3
+    results = ranks("abcabc", "native").run(_reduce, values, torch.bfloat16, "bf16")
+    assert results == [(torch.tensor(1 / 6).bfloat16().item(),) * 2] * 6
+
+
+def _summed_with_no_nan(rank, world, layout):
+    """`TORCH_NCCL_NAN_CHECK=1` looks at all that a rank gives NCCL, padding included."""
+    take, sum_rows, seen = Scratch.take, Link.sum_rows, []
+
+    def poisoned(scratch, *shape, **options):
+        tensor = take(scratch, *shape, **options)
+        return tensor.fill_(float("nan")) if tensor.is_floating_point() else tensor
+
+    def checked(link, out, rows, take):
+        seen.append(bool(rows.isnan().any()))
+        sum_rows(link, out, rows, take)
+
+    with mock.patch.object(Scratch, "take", poisoned), mock.patch.object(Link, "sum_rows", checked):
+        _against_truth(rank, world, layout, "rot5", 37)
+    return seen
+
+
+def test_the_padding_of_a_sum_holds_no_nan(ranks):
+    seen = ranks("abacb", "native").run(_summed_with_no_nan, "abacb")
+    assert seen == [[False] * 2] * 3 + [[], [False] * 2]
 
 
 @pytest.mark.parametrize("bad", [float("nan"), float("inf")])

@@ -3,6 +3,7 @@
 import functools
 
 import torch
+import torch.distributed as dist
 
 import qcomm
 from tests.codecs.samples import NAMES
@@ -33,25 +34,32 @@ def all_reduced(parts, format, average=False, gather_format=None):
     return rounded(total(parts, format, average), gather_format or format).to(parts[0].dtype)
 
 
-def node_sums(parts, layout):
-    """The fp32 sum of each node's parts, in rank order. `layout` has a letter for each rank."""
+def node_sums(parts, layout, average=False):
+    """The sum of each node's parts, in rank order. `layout` has a letter for each rank.
+
+    Gloo's is in fp32. NCCL's is in the parts' own dtype, except for an `average` of fp16.
+    """
+    is_own = dist.get_backend() != "gloo" or device().type != "cpu"
+    is_own &= not (average and parts[0].dtype is torch.float16)
     nodes = [
-        [p.float() for p, at in zip(parts, layout, strict=True) if at == node]
+        [p if is_own else p.float() for p, at in zip(parts, layout, strict=True) if at == node]
         for node in dict.fromkeys(layout)
     ]
-    return [functools.reduce(torch.add, node) for node in nodes]
+    return [functools.reduce(torch.add, node).float() for node in nodes]
 
 
 def data(world, *shape, dtype=torch.float32):
     """A tensor for each rank. Every rank can make them all, on its device.
 
     On a GPU the backend sums a node's values in an order of its own. So there they are multiples
-    of 2**-16, whose sums are exact in fp32 up to 256.
+    of 2**-16, whose sums are exact in fp32 up to 256. In 16 bits they are multiples of 1/16, whose
+    sums are exact up to 16.
     """
     generator = torch.Generator().manual_seed(sum(shape))
     parts = [torch.randn(shape, generator=generator) for _ in range(world)]
     if device().type != "cpu":
-        parts = [(part * 2**16).round() / 2**16 for part in parts]
+        steps = 16 if dtype.itemsize == 2 else 2**16
+        parts = [(part * steps).round() / steps for part in parts]
     return [part.to(dtype).to(device()) for part in parts]
 
 

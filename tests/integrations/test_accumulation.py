@@ -1,12 +1,14 @@
 """The error does not grow with the microbatches, however they are added up and zeroed."""
 
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qcomm.comm import agreement
 from qcomm.training.accumulation import checksum
 from tests.collectives.truth import assert_identical, relative_error
 from tests.integrations.models import Table, compress, drawn, gradients_of, wrap
@@ -102,6 +104,22 @@ def _variants(rank, world):
 @pytest.mark.parametrize(("layout", "transport"), [(2, None), ("aab", "native")])
 def test_with_no_sync_unused_parameters_and_other_formats(ranks, layout, transport):
     assert_identical(ranks(layout, transport).run(_variants))
+
+
+def _checked_on_the_device(rank, world):
+    """The middle rank's values are the mean of the others', and none may be taken out."""
+    steps = _twice(_each_gradient(lambda grad, rank: grad.view(torch.int32).add_(rank << 14)))
+    with mock.patch.object(agreement, "wanted", return_value=False):
+        return [
+            _beside_plain(rank, _nothing),
+            _beside_plain(rank, BETWEEN["one to None"]),
+            _beside_plain(rank, steps, bound=ONE_PASS * 1.5),
+        ]
+
+
+@pytest.mark.on_cpu
+def test_votes_that_travel_with_a_gpus_check(ranks):
+    assert_identical(ranks("aab", "native").run(_checked_on_the_device))
 
 
 def _sharded(rank, world, kind):

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 import qcomm
+from tests.integrations import models
 from tests.integrations.models import (
     Table,
     arriving,
     assert_equal,
     compress,
-    drawn,
     still_owed,
     wrap,
 )
@@ -26,6 +26,11 @@ wrappers = pytest.mark.parametrize(
     [("ddp", 3, None), ("fsdp", 3, None), ("ddp", "abab", "native"), ("hsdp", "aabb", "native")],
 )
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
+
+
+def drawn(*arguments):
+    """Multiples of 2**-16, whose sum is the same in whichever order torch's collective adds."""
+    return {name: (x * 2**16).round() / 2**16 for name, x in models.drawn(*arguments).items()}
 
 
 def _new(kind, format, **options):
