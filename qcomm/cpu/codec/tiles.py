@@ -18,6 +18,7 @@ from qcomm.cpu.simd import flow
 from qcomm.cpu.simd.vector import F32, I64
 
 _ONE = np.float32(1)
+_LEAD = 2  # tiles to prefetch ahead; the next tile is needed before its lines could arrive
 
 _call = jit.staged(flow.call, [I64] * 8)
 _combine = jit.staged(loops.combine, [I64] * 5 + [F32] * 3)
@@ -71,29 +72,34 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
     """
     # `room` holds a padded tile in whole cache lines. Allocate two in fp32 and one for float64.
     room = (job.tile + max(source.groups.size, target.groups.size) + 15) // 16 * 16
-    memory = np.empty(4 * room, np.float32)
-    tile = np.int64(memory.ctypes.data)
+    memory = np.empty(4 * room + 16, np.float32)
+    tile = np.int64(memory.ctypes.data) + 63 & -64  # so that no vector straddles two lines
     other, staging = tile + 4 * room, tile + 8 * room
     scale, divisor, residual_scale = factors
     untouched = job.payloads == 1 and scale == divisor == 1 and not job.residual
     tiles_in_row = (job.row_length + job.tile - 1) // job.tile
     groups_in_row = (job.row_length + target.groups.size - 1) // target.groups.size
+    # The groups in a tile. Counting them here keeps slow divisions out of the loop.
+    reads, writes = job.tile // source.groups.size, job.tile // target.groups.size
 
-    row, column = first // tiles_in_row, first % tiles_in_row * job.tile
+    row, index = first // tiles_in_row, first % tiles_in_row
     for _ in range(first, last):
+        column = index * job.tile
         count = min(job.tile, job.row_length - column)
         position = row * job.row_length + column
-        read, write = _locate(source, row, column, staging), _locate(target, row, column, staging)
-        first_group = row * groups_in_row + column // target.groups.size
+        read = _locate(source, row, index * reads, staging)
+        write = _locate(target, row, index * writes, staging)
+        first_group = row * groups_in_row + index * writes
         if source.layout:
             _move(source, position, count, staging, True)
 
         # Prefetch by hand: the hardware stops at page ends, and idles while a tile is worked on.
-        next_read = _ahead(source, row, column + job.tile, staging)
+        later_read = _ahead(source, row, (index + _LEAD) * reads, staging)
         if untouched and source.groups.is_fp32 and count % target.groups.size == 0:
-            _encode(target, read, write, next_read, count, first_group, job)
+            _encode(target, read, write, later_read, count, first_group, job)
         elif untouched and target.groups.is_fp32 and count % source.groups.size == 0:
-            _decode(source, write, read, _ahead(target, row, column + count, staging), count)
+            later_write = _ahead(target, row, (index + _LEAD) * writes, staging)
+            _decode(source, write, read, later_write, count)
         else:
             residual = job.residual and job.residual + 4 * (row * job.residual_row + column)
             values = write if target.groups.is_fp32 and not residual else tile
@@ -103,36 +109,36 @@ def _convert(first: int, last: int, source: Side, target: Side, job: Job, factor
                     _combine((tile, total, addend, 0, count, _ONE, _ONE, _ONE))
                     total = tile
                 apart = k * job.payload_bytes
-                addend = _as_fp32(source, read + apart, other, next_read + apart, count)
+                addend = _as_fp32(source, read + apart, other, later_read + apart, count)
             if total != values or not untouched:
                 _combine((values, total, addend, residual, count, scale, divisor, residual_scale))
             if values == tile:
                 _pad(target, pointer(tile, np.float32), count)
-                _encode(target, tile, write, next_read, count, first_group, job)
+                _encode(target, tile, write, later_read, count, first_group, job)
             if residual:
                 _decode(target, other, write, residual + 4 * count, count)
                 _keep_error((residual, tile, other, count, residual_scale))
 
         if target.layout:
             _move(target, position, count, staging, False)
-        column += count
-        if column == job.row_length:
-            row, column = row + 1, 0
+        index += 1
+        if index == tiles_in_row:
+            row, index = row + 1, 0
     memory[0] = 0  # keeps `memory` alive: Numba does not count access by address as a use
 
 
 @jit.helper
-def _locate(side: Side, row: int, column: int, staging: int) -> int:
+def _locate(side: Side, row: int, group: int, staging: int) -> int:
     if side.layout:
         return staging
-    return side.address + row * side.row_bytes + column // side.groups.size * side.groups.nbytes
+    return side.address + row * side.row_bytes + group * side.groups.nbytes
 
 
 @jit.helper
-def _ahead(side: Side, row: int, column: int, staging: int) -> int:
+def _ahead(side: Side, row: int, group: int, staging: int) -> int:
     if side.mover:
-        return side.address + column * side.groups.nbytes
-    return _locate(side, row, column, staging)
+        return side.address + group * side.groups.nbytes
+    return _locate(side, row, group, staging)
 
 
 @jit.helper
