@@ -16,7 +16,7 @@ from qcomm.cpu.codec.elements import CODECS, Codec
 from qcomm.cpu.codec.payloads import Groups
 from qcomm.cpu.codec.wire import LANES, Wire
 from qcomm.cpu.simd.floats import INFINITY, MANTISSA, bits_of, magnitude_bits
-from qcomm.cpu.simd.flow import Pointer, Variable, loop, stack, when
+from qcomm.cpu.simd.flow import Pointer, Variable, loop, scratch, when
 from qcomm.cpu.simd.vector import (
     F32,
     U8,
@@ -62,8 +62,8 @@ def _encode_scaled(
     groups = Groups(codec.wire, codec.scale, values, payload, size)
     lanes = groups.lanes
     rotates = codec.wire.rotation is not None
-    rotated = stack(F32, _RUN * lanes)  # a format that rotates has one vector to a group
-    partials = [stack(lane, _BATCH * _BATCH) for lane, _ in codec.extremes]
+    rotated = scratch(F32, _RUN * lanes)  # a format that rotates has one vector to a group
+    partials = [scratch(lane, _BATCH * _BATCH) for lane, _ in codec.extremes]
 
     for run in loop(0, count, _RUN):
         filled = minimum(count - run, _RUN)
@@ -235,7 +235,7 @@ def _prefetch(source: Pointer, lanes: int) -> None:
 
 def _spill(x: Vector, batch: Vector) -> Pointer:
     """Store a batch's lanes in a stack array that has a slot for each group of the run."""
-    memory = stack(x.lane, _RUN)
+    memory = scratch(x.lane, _RUN)
     memory.store(batch, x)
     return memory
 

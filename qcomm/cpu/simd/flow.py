@@ -64,23 +64,31 @@ class Pointer:
         addend = broadcast(amount, self.lane).value
         return Vector(builder().atomic_rmw("add", self.value, addend, "seq_cst"), self.lane)
 
-    def prefetch(self, index: Operand) -> None:
+    def prefetch(self, index: Operand, level: int = 2) -> None:
         """Prefetch a cache line. This is a hint, not an access, so any address is safe.
 
-        It goes to the second-level cache. Fetching into the first is up to a third slower on Zen 4.
+        `level` is the cache to fill. The first is up to a third slower than the second on Zen 4.
         """
         address = (self + index).view(U8).value
         kind = ir.FunctionType(ir.VoidType(), [address.type] + [I32.llvm()] * 3)
         function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
-        flags = (0, 2, 1)  # for reading, with moderate locality, into the data cache
+        flags = (0, 4 - level, 1)  # for reading, with this locality, into the data cache
         builder().call(function, [address] + [I32.llvm()(flag) for flag in flags])
 
 
 def stack(lane: Lane, count: int) -> Pointer:
-    """An uninitialised array on the stack. It lasts for the whole function."""
+    """An array on the stack that lasts for the whole function. Every call starts by zeroing it."""
     memory = cgutils.alloca_once(builder(), ir.ArrayType(lane.llvm(), count))
     memory.align = 64
     with builder().goto_entry_block():
+        return Pointer(memory, lane)
+
+
+def scratch(lane: Lane, count: int) -> Pointer:
+    """Like `stack`, but never zeroed, for short routines. Write each element before reading it."""
+    with builder().goto_entry_block():
+        memory = builder().alloca(ir.ArrayType(lane.llvm(), count))
+        memory.align = 64
         return Pointer(memory, lane)
 
 
