@@ -22,13 +22,11 @@ from qcomm.formats import format_names
 
 
 def target_copies(format, device):
-    if device.type == "cpu" and format.startswith("rot"):
-        return 1.3
     if device.type == "cpu":
         from qcomm.cpu.simd.vector import has_feature  # a GPU's report runs without Numba
 
         if not has_feature("avx512bw"):
-            return 4 if format == "int4" else 2.5
+            return 1.3 if format.startswith("rot") else 4 if format == "int4" else 2.5
     return 2 if format == "int4" else 1.2
 
 

@@ -9,8 +9,11 @@ import qcomm
 from qcomm.codec import ops
 from tests.codecs.samples import (
     EVERY_NAME,
+    FLT_MAX,
+    INF,
     KEEPING_ZEROS,
     NAMES,
+    NAN,
     SCALED,
     VARIANTS,
     assert_same_bytes,
@@ -69,6 +72,17 @@ def test_awkward_values_among_zeros(compiled_backend, format):
     x = awkward(64)
     holed = x.where(torch.rand(len(x)) > 0.02, 0)
     check_round_trip(torch.cat([x, holed])[:-3], format, compiled_backend.device)
+
+
+@pytest.mark.parametrize("format", ["rot7", "rot5:keep_zeros=true"])
+def test_a_rot_group_is_unaffected_by_its_neighbour(compiled_backend, format):
+    """With AVX-512 two groups share each vector, and an odd one at the end has it to itself."""
+    kinds = torch.randn(7, 256)
+    kinds[0] = 0
+    kinds[1] = kinds[1].sign() * FLT_MAX  # overflows when decoded
+    kinds[2:6, 77] = torch.tensor([0, INF, NAN, -NAN])
+    pairs = torch.cartesian_prod(torch.arange(7), torch.arange(7)).flatten()
+    check_round_trip(kinds[pairs[:-1]].flatten(), format, compiled_backend.device)
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Staged operations on masks of bits. All but `compress` and `expand` run on any processor."""
 
-from numba.core.registry import cpu_target
-
 from qcomm.cpu.simd.vector import (
     BOOL,
     I64,
@@ -12,6 +10,7 @@ from qcomm.cpu.simd.vector import (
     constant,
     has_feature,
     intrinsic,
+    processor,
     where,
 )
 
@@ -66,8 +65,7 @@ def as_lanes(mask: Vector) -> Vector:
 
 def has_bit_moves() -> bool:
     """Whether `extract` and `deposit` are one fast instruction on a scalar."""
-    processor = cpu_target.target_context.codegen().magic_tuple()[1]
-    return has_feature("bmi2") and processor not in _MICROCODED
+    return has_feature("bmi2") and processor() not in _MICROCODED
 
 
 def extract(x: Vector, mask: Vector) -> Vector:

@@ -1,11 +1,28 @@
 """Staged conversions between fp32 and the dtypes that tensors are stored in."""
 
+import functools
 import platform
 import struct
+from collections.abc import Sequence
 
 import torch
 
-from qcomm.cpu.simd.vector import F16, F32, F64, I32, U16, U32, Vector, has_feature, minimum, where
+from qcomm.cpu.simd.vector import (
+    F16,
+    F32,
+    F64,
+    I32,
+    U16,
+    U32,
+    Vector,
+    broadcast,
+    constant,
+    has_feature,
+    intrinsic,
+    maximum,
+    minimum,
+    where,
+)
 
 STORAGE = {torch.float32: F32, torch.float64: F64, torch.float16: U16, torch.bfloat16: U16}
 
@@ -21,6 +38,8 @@ _HALF_DROPS = 23 - 10
 _HALF_REBIAS = 127 - 15
 _BF16_NAN = 0x7FC0
 
+_LESSER_MAGNITUDE, _GREATER_MAGNITUDE, _NO_SIGN = 2, 3, 8  # the choices of `vrangeps`
+
 
 def bits_of(number: float) -> int:
     """The fp32 pattern of a Python number."""
@@ -30,6 +49,31 @@ def bits_of(number: float) -> int:
 def magnitude_bits(x: Vector) -> Vector:
     """The pattern of |x|. As integers these order like the numbers, with Inf and NaN on top."""
     return x.view(I32) & MAGNITUDE
+
+
+def clamp(x: Vector, limit: float) -> Vector:
+    """Limit |x|, and keep the sign. NaN may become a number."""
+    if _has_range(x):
+        return _range(x, broadcast(limit, F32, x.lanes), _LESSER_MAGNITUDE)
+    return minimum(maximum(x, -limit), limit)
+
+
+def peak(vectors: Sequence[Vector]) -> Vector:
+    """The largest magnitude in each lane of two or more vectors. A number may hide a NaN."""
+    if _has_range(vectors[0]):
+        return functools.reduce(lambda a, b: _range(a, b, _GREATER_MAGNITUDE | _NO_SIGN), vectors)
+    return functools.reduce(maximum, map(magnitude_bits, vectors)).view(F32)
+
+
+def _has_range(x: Vector) -> bool:
+    return x.lanes == 16 and has_feature("avx512dq")
+
+
+def _range(a: Vector, b: Vector, choice: int) -> Vector:
+    """`vrangeps`, which picks one of two numbers, and by default gives it the sign of `a`."""
+    every_lane, current_rounding = constant(0xFFFF, U16), constant(4, I32)
+    name = "llvm.x86.avx512.mask.range.ps.512"
+    return intrinsic(name, a, b, constant(choice, I32), a, every_lane, current_rounding)
 
 
 def widen(stored: Vector, dtype: torch.dtype) -> Vector:

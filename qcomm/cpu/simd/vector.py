@@ -166,6 +166,11 @@ def has_feature(name: str) -> bool:
     return f"+{name}" in cpu_target.target_context.codegen().magic_tuple()[2].split(",")
 
 
+def processor() -> str:
+    """LLVM's name for the processor that Numba compiles for, such as "znver4"."""
+    return str(cpu_target.target_context.codegen().magic_tuple()[1])
+
+
 def lookup(table: Sequence[int], index: Vector) -> Vector:
     """Signed bytes from a table of 16, for byte indices from 0 to 15."""
     if index.lanes == 32 and has_feature("avx2"):
@@ -187,14 +192,39 @@ def lookup_words(table: Sequence[int], index: Vector) -> Vector:
     return found[: index.lanes]
 
 
-def pack(a: Vector, b: Vector) -> Vector:
-    """Pack two vectors of eight int32, none over 65535, into uint16. Negative lanes become 0.
+def interleave(a: Vector, b: Vector, run: int, span: int) -> tuple[Vector, Vector]:
+    """Alternate runs of lanes from `a` and `b`, within each `span` lanes.
 
-    The order is AVX2's: four of `a`, four of `b`, and then the rest of each.
+    The first result takes the lower half of each span, and the second takes the upper half.
     """
-    if has_feature("avx2"):
-        return intrinsic("llvm.x86.avx2.packusdw", a, b, result=U16)
-    return maximum(shuffle(a, b, [0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7, 12, 13, 14, 15]), 0).to(U16)
+    picks = [
+        side + start + at + lane
+        for start in range(0, a.lanes, span)
+        for at in range(0, span // 2, run)
+        for side in (0, a.lanes)
+        for lane in range(run)
+    ]
+    return shuffle(a, b, picks), shuffle(a, b, [pick + span // 2 for pick in picks])
+
+
+def pack_bytes(a: Vector, b: Vector, c: Vector, d: Vector) -> Vector:
+    """Clamp four vectors of int32 to between 0 and 255, and pack them into one of bytes.
+
+    The order is x86's: four lanes of `a`, of `b`, of `c` and of `d`, and then the next four.
+    """
+    for lanes, feature, name in ((16, "avx512bw", "avx512.{}.512"), (8, "avx2", "avx2.{}")):
+        if a.lanes == lanes and has_feature(feature):
+            to_words, to_bytes = (f"llvm.x86.{name.format(op)}" for op in ("packssdw", "packuswb"))
+            halves = intrinsic(to_words, a, b, result=I16), intrinsic(to_words, c, d, result=I16)
+            return intrinsic(to_bytes, *halves, result=U8)
+    if a.lanes > 4:
+        half = a.lanes // 2
+        low, high = (pack_bytes(*(x[at : at + half] for x in (a, b, c, d))) for at in (0, half))
+        return shuffle(low, high, range(4 * a.lanes))
+    # LLVM turns each of these clamps into one instruction that narrows with saturation.
+    both = (shuffle(x, y, range(8)) for x, y in ((a, b), (c, d)))
+    first, second = (minimum(maximum(x, -(2**15)), 2**15 - 1).to(I16) for x in both)
+    return minimum(maximum(shuffle(first, second, range(16)), 0), 255).to(U8)
 
 
 def dot_pairs(x: Vector, weights: Vector | Sequence[int]) -> Vector:
