@@ -25,7 +25,7 @@ from qcomm.split_embedding_configs import SparseType
 
 pickle_paths.register()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "ErrorFeedback",

@@ -39,7 +39,7 @@ def all_reduce(
 
     Values are quantized twice, however many ranks there are: to `format` before the sum, and to
     `gather_format` (by default `format`) after it. Ranks on several nodes first sum inside each
-    node, exactly. A 2-D `DeviceMesh` of [nodes, ranks in a node] says which ranks share one.
+    node, unquantized. A 2-D `DeviceMesh` of [nodes, ranks in a node] says which ranks share one.
 
     Args:
         tensor: one tensor, or a list of them on one device. They travel together, but each is

@@ -7,7 +7,7 @@ knows the true result at any size without communication.
 import functools
 import math
 import zlib
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor
 
 import qcomm
 from qcomm.cli.bench.collectives import Collective
+from qcomm.comm.lane import lane_of
 from qcomm.formats import Format
 
 WINDOW = 1024  # the values over which an error is averaged; a share is whole windows
@@ -39,6 +40,9 @@ class Truth:
         runs = np.random.default_rng(0).standard_normal((self._ranks, _PERIOD), np.float32)
         self._runs = torch.from_numpy(runs).bfloat16().to(device)
         self._sum = self._runs.sum(0, keepdim=True, dtype=torch.float64)
+        world: Any = dist.group.WORLD
+        route = lane_of([world], device).run(lambda lane: lane.route)
+        self._summed_in_bf16 = max(map(len, route.grid)) if route.whole else 1
 
     def input(self, length: int) -> Tensor:
         return self._runs[self._rank].repeat(math.ceil(length / _PERIOD))[:length]
@@ -63,20 +67,23 @@ class Truth:
             crc = zlib.crc32(output.cpu().view(torch.uint8).numpy().data)
         dist.all_reduce(most := worst.new_tensor([error, crc, -crc]), dist.ReduceOp.MAX)
         error, highest, minus_lowest = most.tolist()
-        limit = error_limit(collective, fmt, self._ranks)
+        limit = error_limit(collective, fmt, self._ranks, self._summed_in_bf16)
         verdict = "WRONG" if error > limit else "RANKS DIFFER" if highest + minus_lowest else "ok"
         return Check(error, limit, verdict)
 
 
-def error_limit(collective: Collective, fmt: Format | None, ranks: int) -> float:
+def error_limit(collective: Collective, fmt: Format | None, ranks: int, in_bf16: int = 1) -> float:
     """Independent errors add in squares, as do the ranks' values.
 
-    So quantizing all the terms of a sum errs as much as quantizing the sum. qcomm then rounds to
-    bf16 once. torch copies exactly, and rounds to bf16 after each addition.
+    So quantizing all the terms of a sum errs as much as quantizing the sum. torch copies exactly, and
+    rounds to bf16 after each addition. qcomm does so among `in_bf16` ranks, which on NCCL are those
+    of a node, and rounds once more at the end.
     """
     if fmt is None:
         return _MARGIN * _BF16_ERROR * math.sqrt(ranks - 1) if collective.sums else 0.0
-    return _MARGIN * math.sqrt(collective.passes * _gaussian_error(fmt) ** 2 + _BF16_ERROR**2)
+    in_bf16 = in_bf16 if collective.sums else 1
+    variance = collective.passes * _gaussian_error(fmt) ** 2 + in_bf16 * _BF16_ERROR**2
+    return _MARGIN * math.sqrt(variance)
 
 
 @functools.cache
