@@ -34,12 +34,10 @@ def launch(
     if INTERPRETED or device < 0:
         return slowly
 
-    # The arguments that `CompiledKernel[grid]` passes, with None for the launch hooks. Item 3 is
-    # the stream.
-    head = [*(*grid, 1, 1)[:3], 0, compiled.function, compiled.packed_metadata, None, None, None]
-    named = [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
-    template, slots = head + kept + named, [len(head) + place for place in places]
-    start = compiled.run.__call__  # a bound method is quicker to call than its object
+    # Indexing a compiled kernel gives Triton's own launcher, which calls a profiler's hooks. It
+    # takes a grid of three dimensions, and every parameter by position, the constants too.
+    start = compiled[(*grid, 1, 1)[:3]]
+    template = kept + [options.get(each.name, each.default) for each in kernel.params[len(args) :]]
     current_stream = triton.runtime.driver.active.get_current_stream
     current_device = torch.accelerator.current_device_index
 
@@ -47,10 +45,9 @@ def launch(
         if current_device() != device:
             return slowly(*tensors)
         values = template.copy()
-        values[3] = current_stream(device)
-        for index, slot in enumerate(slots):
-            values[slot] = tensors[index].data_ptr()  # a tensor would cost a driver query
-        start(*values)
+        for index, place in enumerate(places):
+            values[place] = tensors[index].data_ptr()  # a tensor would cost a driver query
+        start(*values, stream=current_stream(device))
 
     return again
 
