@@ -15,9 +15,9 @@ import torch.distributed as dist
 
 import qcomm
 from qcomm.cli import launch
-from qcomm.cli.check import case, collectives, hooks, kernels, sanitizer
+from qcomm.cli.check import case, collectives, hooks, kernels, lossless, sanitizer, weights
 from qcomm.cli.check.case import Case, Run, Tally
-from qcomm.cli.check.ranks import Ranks, forget_groups
+from qcomm.cli.check.ranks import Ranks, forget_groups, has_two_levels
 from qcomm.cli.errors import UsageError
 from qcomm.cli.pool import Pool, RanksFailed
 from qcomm.codec import backends
@@ -28,12 +28,15 @@ _Parts = Mapping[str, Callable[[Any], Iterable[Case]]]
 _ON_ONE_DEVICE: _Parts = {
     "formats": kernels.formats,
     "norms": kernels.norms,
+    "lossless": lossless.kernels,
     "compile": kernels.compiled,
     "graphs": kernels.graphs,
 }
 _ON_RANKS: _Parts = {
     "collectives": collectives.collectives,
     "hooks": hooks.hooks,
+    "lossless": lossless.collectives,
+    "weights": weights.weights,
     "graphs": collectives.graphs,
     "sanitizer": sanitizer.sanitizer,
 }
@@ -44,7 +47,7 @@ _MOST_RESTARTS = 4
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--device",
-        help="default: the GPUs, or else cpu. cuda:1 keeps both ranks on that GPU. "
+        help="default: the GPUs, or else cpu. cuda:1 keeps all ranks on that GPU. "
         "Under torchrun, each rank's own",
     )
     parser.add_argument(
@@ -85,7 +88,7 @@ def run(args: argparse.Namespace) -> int:
     backend = _introduce(device, tally, lambda fault: fault)
     tally.run(_cases(_ON_ONE_DEVICE, args.only, device), partial(case.fault, device=device))
     if set(args.only) & set(_ON_RANKS):
-        _check_two_ranks(torch.device(name), backend, args.only, args.timeout, tally)
+        _check_own_ranks(torch.device(name), backend, args.only, args.timeout, tally)
     return _conclude(device, tally)
 
 
@@ -100,24 +103,36 @@ def _check_as_a_rank(only: list[str], device: torch.device, placement: launch.Pl
     _introduce(device, tally, of_all_ranks)
     tally.run(_cases(_ON_ONE_DEVICE, only, device), fault_of)
     launch.say(f"{launch.describe_ranks(nodes)}, {placement}")
-    ranks = Ranks(device, dist.get_backend(), tuple(map(tuple, nodes)))
+    ranks = Ranks(device, dist.get_backend(), tuple(map(tuple, nodes))).in_every_layout()
     tally.run(_cases(_ON_RANKS, only, ranks), fault_of)
+    if set(only) & set(_ON_RANKS) and not any(map(has_two_levels, ranks.layouts().values())):
+        tally.add("skip", "several nodes of several ranks", "use 3 ranks or more, or no torchrun")
     forget_groups()
     return _conclude(device, tally)
 
 
-def _check_two_ranks(
+def _check_own_ranks(
     device: torch.device, backend: str, only: list[str], seconds: float, tally: Tally
 ) -> None:
+    """Two levels need four ranks. Two come first, since two GPUs can then use their own link."""
     if device.type not in ("cpu", "cuda"):
-        tally.add("skip", "two ranks", f"neither gloo nor NCCL carries {device.type} tensors")
+        tally.add("skip", "ranks", f"neither gloo nor NCCL carries {device.type} tensors")
         return
     try:
-        placement = launch.place(2, device)
+        two, four = launch.place(2, device), launch.place(4, device)
     except ValueError as error:
         raise UsageError(error) from None
-    launch.say(f"2 ranks, {placement}")
+    for placement, ranks in (
+        (two, Ranks(device, two.backend, ((0, 1),)).in_every_layout()),
+        (four, Ranks(device, four.backend, ((0, 1), (2, 3)))),
+    ):
+        launch.say(f"{len(placement.devices)} ranks, {placement}")
+        _check_in_a_pool(placement, _cases(_ON_RANKS, only, ranks), backend, seconds, tally)
 
+
+def _check_in_a_pool(
+    placement: launch.Placement, cases: list[Case], backend: str, seconds: float, tally: Tally
+) -> None:
     def fault_of(run: Run) -> str:
         job = partial(_on_the_same_backend, backends.requested(), backend, run)
         try:
@@ -126,7 +141,7 @@ def _check_two_ranks(
             return str(error)
 
     with contextlib.closing(Pool(placement)) as pool:
-        for each in _cases(_ON_RANKS, only, Ranks(device, placement.backend, ((0, 1),))):
+        for each in cases:
             given_up = f"the ranks have failed {pool.failures} times"
             skip = each.skip or given_up * (pool.failures > _MOST_RESTARTS)
             tally.run([each._replace(skip=skip)], fault_of)

@@ -85,6 +85,14 @@ def same(what: str, actual: Tensor, expected: Tensor) -> None:
     require(what, equal | (actual.isnan() & expected.isnan()), actual, expected)
 
 
+def same_bits(what: str, actual: Tensor, expected: Tensor) -> None:
+    """Raise `Mismatch` unless the tensors have the same bytes, so NaN must keep its bits too."""
+    actual, expected = (x.cpu().contiguous().view(-1).view(torch.uint8) for x in (actual, expected))
+    if len(actual) != len(expected):
+        raise Mismatch(f"there are {len(actual)} {what}, not {len(expected)}")
+    require(what, actual == expected, actual, expected)
+
+
 def require(what: str, right: Tensor, actual: Tensor, expected: Tensor) -> None:
     wrong = (~right).flatten().nonzero()
     if len(wrong):

@@ -1,5 +1,6 @@
 """Check the collectives against what the reference codec gives for every rank's values."""
 
+import functools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ import qcomm
 from qcomm.cli.check import ways
 from qcomm.cli.check.case import Case, same
 from qcomm.cli.check.ranks import (
+    DEFAULT_FORMAT,
     FORMAT,
     Nodes,
     Ranks,
@@ -36,6 +38,7 @@ class Call(NamedTuple):
     function: Callable[..., Any]  # takes (output, input, **options)
     input: Tensor
     expected: Tensor
+    format: str
 
 
 def collectives(ranks: Ranks) -> Iterator[Case]:
@@ -47,42 +50,53 @@ def collectives(ranks: Ranks) -> Iterator[Case]:
 
 def graphs(ranks: Ranks) -> Iterator[Case]:
     skip = ranks.needs_nccl("gloo works on the host, which a graph cannot replay")
-    for name in NAMES[:4]:  # splits are numbers on the host
-        yield Case(f"CUDA graph of {name}", partial(_replayed, name, ranks.nodes), skip)
+    for layout, nodes in ranks.main_layouts().items():
+        for name in NAMES[:4]:  # splits are numbers on the host
+            yield Case(f"CUDA graph of {name}, {layout}", partial(_replayed, name, nodes), skip)
 
 
+@functools.lru_cache(maxsize=20)  # a layout's cases share these, and the reference is slow
 def calls(name: str, nodes: Nodes, step: int = 0) -> list[Call]:
-    """Return a call that fits one message, and one that is cut among ranks. Both end mid-group."""
-    lengths = (1001, 300_000 // dist.get_world_size() | 1)
-    return [_call(name, nodes, every_ranks_values(length, step)) for length in lengths]
+    """Return a call that fits one message, and two that are cut among ranks. All end mid-group."""
+    world, found = dist.get_world_size(), []
+    for length, dtype, format in (
+        (1001, torch.float32, FORMAT),
+        (300_000 // world | 1, torch.float32, FORMAT),
+        (40_000 // world | 1, torch.bfloat16, DEFAULT_FORMAT),
+    ):
+        values = every_ranks_values(length, step, dtype, nodes)
+        function, input, expected = _call(name, nodes, values, partial(rounded, format=format))
+        found.append(Call(function, input.to(dtype), expected.to(dtype), format))
+    return found
 
 
-def _call(name: str, nodes: Nodes, values: list[Tensor]) -> Call:
+def _call(
+    name: str, nodes: Nodes, values: list[Tensor], sent: Callable[[Tensor], Tensor]
+) -> tuple[Callable[..., Any], Tensor, Tensor]:
+    """Return the function, this rank's input, and its output if `sent` is what a format does."""
     world, rank = dist.get_world_size(), dist.get_rank()
     ours, sums = values[rank], node_sums(values, nodes)
     if name == "all_reduce":
-        mean = in_order([rounded(total) for total in sums]) / torch.tensor(float(world))
-        return Call(_average, ours, rounded(mean))
+        return _average, ours, sent(in_order(list(map(sent, sums))) / torch.tensor(float(world)))
     if name == "reduce_scatter_tensor":
-        return Call(qcomm.reduce_scatter_tensor, ours, in_order([rounded(s[rank]) for s in sums]))
+        return qcomm.reduce_scatter_tensor, ours, in_order([sent(each[rank]) for each in sums])
     if name == "all_gather_into_tensor":
-        gathered = torch.stack([rounded(each[0]) for each in values])
-        return Call(qcomm.all_gather_into_tensor, ours[0], gathered)
+        return qcomm.all_gather_into_tensor, ours[0], torch.stack([sent(v[0]) for v in values])
     if name == "all_to_all_single":
-        return Call(qcomm.all_to_all_single, ours, torch.stack([rounded(v[rank]) for v in values]))
+        return qcomm.all_to_all_single, ours, torch.stack([sent(v[rank]) for v in values])
 
     def split(sender: int, receiver: int) -> Tensor:
         row = values[sender][receiver]
         return row[: len(row) * ((2 * sender + receiver + 1) % 4) // 3]  # from none of it to all
 
-    sent = [split(rank, peer) for peer in range(world)]
+    outgoing = [split(rank, peer) for peer in range(world)]
     received = [split(peer, rank) for peer in range(world)]
     exchange = partial(
         qcomm.all_to_all_single,
         output_split_sizes=list(map(len, received)),
-        input_split_sizes=list(map(len, sent)),
+        input_split_sizes=list(map(len, outgoing)),
     )
-    return Call(exchange, torch.cat(sent), torch.cat(list(map(rounded, received))))
+    return exchange, torch.cat(outgoing), torch.cat(list(map(sent, received)))
 
 
 def _average(out: Tensor, x: Tensor, **options: Any) -> Any:
@@ -92,7 +106,7 @@ def _average(out: Tensor, x: Tensor, **options: Any) -> Any:
 def run(call: Call, group: dist.ProcessGroup, async_op: bool, x: Tensor) -> list[Tensor]:
     """Run the collective between a kernel that writes its input and one that reads its output."""
     out = x.new_full(call.expected.shape, torch.nan)
-    work = call.function(out, x * 1, group=group, async_op=async_op, format=FORMAT)
+    work = call.function(out, x * 1, group=group, async_op=async_op, format=call.format)
     if async_op:
         work.wait()
     return [out * 1]
@@ -130,7 +144,7 @@ def _sync_and_async(name: str, nodes: Nodes, device: torch.device, **changes: An
             for call in calls(name, nodes, step)
         ]
     for call, async_op, actual in results:
-        same("values" + " with async_op" * async_op, actual, call.expected)
+        same(f"{call.format} values" + " with async_op" * async_op, actual, call.expected)
 
 
 def _replayed(name: str, nodes: Nodes, device: torch.device) -> None:

@@ -26,8 +26,7 @@ _NORM_CASES = (*_NORMS, f"batch_norm{_CHANNELS_LAST}", f"group_norm{_CHANNELS_LA
 
 
 def formats(device: torch.device) -> Iterator[Case]:
-    trivial = device.type == "cpu" and backends.resolve(torch.empty(0)) == "ref"
-    skip = "ref would be compared with itself" * trivial
+    skip = compares_ref_with_itself(device)
     for name in (*format_names(), *_VARIANTS):
         yield Case(f"format {name}", partial(_format, name), skip)
     yield Case("every format, repeating a launch", _repeated_formats, skip)
@@ -51,6 +50,11 @@ def graphs(device: torch.device) -> Iterator[Case]:
     for name in _NORM_CASES:
         run = partial(_norm, name, way=ways.replayed)
         yield Case(f"CUDA graph of {name}", run, skip or _handed_to_torch(name))
+
+
+def compares_ref_with_itself(device: torch.device) -> str:
+    trivial = device.type == "cpu" and backends.resolve(torch.empty(0)) == "ref"
+    return "ref would be compared with itself" * trivial
 
 
 def _handed_to_torch(name: str) -> str:

@@ -12,8 +12,10 @@ from torch import Tensor
 
 import qcomm
 from qcomm.cli.check.case import needs_gpu, random
+from qcomm.metrics.advice import DEFAULT_SCHEDULE
 
 FORMAT = "mx4"
+DEFAULT_FORMAT = DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)]  # the hooks', after their warm-up
 
 Nodes = tuple[tuple[int, ...], ...]  # the ranks of each node
 
@@ -21,19 +23,37 @@ Nodes = tuple[tuple[int, ...], ...]  # the ranks of each node
 class Ranks(NamedTuple):
     device: torch.device  # the first rank's
     backend: str
-    nodes: Nodes  # the real nodes, not pretended ones
+    nodes: Nodes
+    others: tuple[Nodes, ...] = ()  # further layouts that the ranks pretend to have
+
+    def in_every_layout(self) -> "Ranks":
+        """Add one node, a node for each rank, and two levels if the real nodes lack them."""
+        everyone = tuple(range(sum(map(len, self.nodes))))
+        others = [(everyone,), tuple((rank,) for rank in everyone)]
+        if len(everyone) > 2 and not has_two_levels(self.nodes):
+            others.append((everyone[: len(everyone) // 2], everyone[len(everyone) // 2 :]))
+        return self._replace(others=tuple(others))
 
     def layouts(self) -> dict[str, Nodes]:
-        everyone = tuple(range(sum(map(len, self.nodes))))
-        layouts = {
-            self.nodes: f"{len(self.nodes)} nodes",
-            tuple((rank,) for rank in everyone): "each rank its own node",
-            (everyone,): "one node",
-        }
-        return {name: nodes for nodes, name in layouts.items()}
+        return {_name(nodes): nodes for nodes in (self.nodes, *self.others)}
+
+    def main_layouts(self) -> dict[str, Nodes]:
+        """Return the layouts for slow cases: the ranks' own, and any of two levels."""
+        return self._replace(others=tuple(filter(has_two_levels, self.others))).layouts()
 
     def needs_nccl(self, why: str) -> str:
         return needs_gpu(self.device) or ("" if self.backend == "nccl" else why)
+
+
+def has_two_levels(nodes: Nodes) -> bool:
+    """Whether values are summed inside a node before they cross to another."""
+    return len(nodes) > 1 and max(map(len, nodes)) > 1
+
+
+def _name(nodes: Nodes) -> str:
+    if not has_two_levels(nodes):
+        return "one node" if len(nodes) == 1 else "each rank its own node"
+    return f"{len(nodes)} nodes of {' or '.join(map(str, sorted(set(map(len, nodes)))))}"
 
 
 @contextlib.contextmanager
@@ -56,11 +76,19 @@ def _group(nodes: Nodes) -> dist.ProcessGroup:
 forget_groups = _group.cache_clear  # so that the cached groups end with the default group
 
 
-def every_ranks_values(length: int, step: int = 0) -> list[Tensor]:
-    """Return each rank's [ranks, length] values. They have few bits, so node sums are exact."""
-    world = dist.get_world_size()
-    seeds = range(step * world, (step + 1) * world)
-    return [(random(seed, world, length) * 1024).int() / 1024 for seed in seeds]
+def largest_term(dtype: torch.dtype, nodes: Nodes) -> int:
+    """Return how large integers may be, if a node is to sum them exactly in `dtype`, in any order.
+
+    A dtype holds every integer up to 2 / eps, which for bf16 is 256. No partial sum exceeds that.
+    """
+    return max(1, int(2 / torch.finfo(dtype).eps) // max(map(len, nodes)))
+
+
+def every_ranks_values(length: int, step: int, dtype: torch.dtype, nodes: Nodes) -> list[Tensor]:
+    """Return each rank's [ranks, length] values in fp32. Their node sums are exact in `dtype`."""
+    world, most = dist.get_world_size(), min(4096, largest_term(dtype, nodes))
+    normal = (random(seed, world, length) for seed in range(step * world, (step + 1) * world))
+    return [(x * (most / 3)).int().clamp(-most, most) / 1024 for x in normal]
 
 
 def node_sums(values: list[Tensor], nodes: Nodes) -> list[Tensor]:
@@ -70,11 +98,11 @@ def node_sums(values: list[Tensor], nodes: Nodes) -> list[Tensor]:
     return [torch.stack([values[rank] for rank in node]).sum(0) for node in nodes]
 
 
-def rounded(x: Tensor) -> Tensor:
+def rounded(x: Tensor, format: str | qcomm.Format) -> Tensor:
     if dist.get_world_size() == 1:
         return x
     with qcomm.use_backend("ref"):
-        return qcomm.decode(qcomm.encode(x, FORMAT), FORMAT, x.numel()).view(x.shape)
+        return qcomm.decode(qcomm.encode(x, format), format, x.numel()).view(x.shape)
 
 
 def in_order(terms: list[Tensor]) -> Tensor:

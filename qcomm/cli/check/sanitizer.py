@@ -8,29 +8,36 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
-import torch.distributed as dist
 
 import qcomm
 from qcomm import _torch
 from qcomm.cli.check import collectives, hooks
-from qcomm.cli.check.case import Case, Mismatch, needs_gpu
-from qcomm.cli.check.ranks import FORMAT, Nodes, Ranks, group_on
+from qcomm.cli.check.case import Case, Mismatch, Run, needs_gpu
+from qcomm.cli.check.ranks import FORMAT, Nodes, Ranks, group_on, has_two_levels
 
 _TIMED_STEPS = 10  # DDP times its first steps, and waits for the GPU to do so
 
 
 def sanitizer(ranks: Ranks) -> Iterator[Case]:
-    here, nodes = needs_gpu(ranks.device), ranks.nodes
+    here = needs_gpu(ranks.device)
     on_a_stream = ranks.needs_nccl("on gloo this runs on a thread, which it does not follow")
-    for name, run, skip in (
+    cases: list[tuple[str, Run, str]] = [
         ("catches a planted race between kernels", _unordered_kernels, here),
-        ("catches a planted missing wait()", partial(_missing_wait, nodes), on_a_stream),
-        ("on the collectives", partial(_collectives, False, nodes), here),
-        ("on the collectives with async_op", partial(_collectives, True, nodes), on_a_stream),
-        ("on the DDP hook", partial(_hook, "DDP", nodes), on_a_stream),
-        ("on the FSDP2 hook", partial(_hook, "FSDP2", nodes), here),
-    ):
-        yield Case(f"stream sanitizer {name}", run, skip)
+        ("catches a planted missing wait()", partial(_missing_wait, ranks.nodes), on_a_stream),
+    ]
+    for layout, nodes in ranks.main_layouts().items():
+        for how, async_op, skip in (("", False, here), (" with async_op", True, on_a_stream)):
+            run = partial(_collectives, async_op, nodes)
+            cases.append((f"on the collectives{how}, {layout}", run, skip))
+        for kind, skip in (("DDP", on_a_stream), ("FSDP2", here)):
+            training = hooks.Training(kind, format=FORMAT, error_feedback=True)
+            cases.append((f"on the {kind} hook, {layout}", partial(_hook, training, nodes), skip))
+            if has_two_levels(nodes):
+                size, training = hooks.large(kind, ranks.device, nodes)
+                run = partial(_hook, training, nodes)
+                cases.append((f"on the {kind} hook {size}, {layout}", run, skip))
+    for name, check, skip in cases:
+        yield Case(f"stream sanitizer {name}", check, skip)
 
 
 def _races(step: Callable[[], object], warm_up: int = 1) -> list[tuple[str, str]]:
@@ -96,8 +103,8 @@ def _collectives(async_op: bool, nodes: Nodes, device: torch.device) -> None:
         _must_be_clean(step)
 
 
-def _hook(kind: str, nodes: Nodes, device: torch.device) -> None:
-    inputs = [torch.ones(dist.get_world_size(), length, device=device) for length in hooks.LENGTHS]
+def _hook(training: hooks.Training, nodes: Nodes, device: torch.device) -> None:
+    inputs = [torch.ones(shape, dtype=training.dtype, device=device) for shape in training.shapes]
     with group_on(nodes) as group:
-        step = hooks.training_step(kind, True, False, group, device)
+        step = hooks.training_step(training, group, device)
         _must_be_clean(partial(step, inputs), _TIMED_STEPS + 1)
