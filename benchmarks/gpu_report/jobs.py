@@ -1,6 +1,7 @@
 """Run commands side by side, show their lines as they come, and end them at a deadline."""
 
 import contextlib
+import math
 import os
 import signal
 import subprocess
@@ -9,27 +10,19 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-AGAIN = 75  # the exit status of a job that wants a new process
-
 
 @dataclass
 class Job:
     name: str
     command: list[str]
     cores: int = 1
+    limit: float = math.inf  # seconds, after which it is taken to hang
     environment: dict[str, str] = field(default_factory=dict)
     wanted: Callable[[], bool] = lambda: True  # asked when its turn comes
+    ended: Callable[["Job"], bool | None] = lambda job: None  # True asks for another process
     lines: list[str] = field(default_factory=list)
     status: int | None = None  # None unless it ended by itself
-    seconds: float | None = None  # None unless it started
-
-    @property
-    def fault(self):
-        if self.seconds is None:
-            return "no time was left to start it"
-        if self.status is None:
-            return "stopped, out of time"
-        return f"exit status {self.status}" if self.status else ""
+    seconds: float = 0
 
 
 class _Running:
@@ -38,8 +31,7 @@ class _Running:
     def __init__(self, job, prefix):
         self.job, self._prefix, self._start = job, prefix, time.monotonic()
         self._log, self._shown = tempfile.TemporaryFile("ab+"), 0  # noqa: SIM115
-        job.status = None
-        self.process = subprocess.Popen(
+        self._process = subprocess.Popen(
             job.command,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **job.environment},
             stdin=subprocess.DEVNULL,
@@ -47,6 +39,10 @@ class _Running:
             stderr=self._log,
             start_new_session=True,
         )
+
+    @property
+    def is_over(self):
+        return self._process.poll() is not None or time.monotonic() > self._start + self.job.limit
 
     def show(self, all_of_it=False):
         new = os.pread(self._log.fileno(), 2**24, self._shown)
@@ -58,12 +54,13 @@ class _Running:
 
     def end(self):
         """With every process that it started. One stuck in the GPU's driver is not waited for."""
-        self.job.status = self.process.poll()
+        self.job.status = self._process.poll()
         self.job.seconds = time.monotonic() - self._start
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
+            os.killpg(self._process.pid, signal.SIGKILL)
         self.show(all_of_it=True)
         self._log.close()
+        return self.job.ended(self.job)
 
 
 def run(jobs, cores, deadline, progress=lambda: None):
@@ -77,13 +74,12 @@ def run(jobs, cores, deadline, progress=lambda: None):
                 if job.wanted():
                     running.append(_Running(job, f"[{job.name}] " * (len(jobs) > 1)))
                 continue
-            time.sleep(0.1)
+            time.sleep(0.05)
             for each in list(running):
                 each.show()
-                if each.process.poll() is not None:
+                if each.is_over:
                     running.remove(each)
-                    each.end()
-                    if each.job.status == AGAIN:
+                    if each.end():
                         waiting.insert(0, each.job)
             if time.monotonic() > last + 30:
                 last = time.monotonic()
@@ -91,3 +87,8 @@ def run(jobs, cores, deadline, progress=lambda: None):
     finally:
         for each in running:
             each.end()
+
+
+def usable_cores():
+    """A container may have fewer cores than its machine."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -7,17 +7,20 @@ must pass over its input twice going forward, and three times going backward. "x
 rival's time over qcomm's, so above 1 qcomm is quicker. The cast is to or from bf16, and for recode
 a sum of two bf16 tensors. Codecs are set beside their compiled reference, and norms beside torch's.
 The lossless code runs on bf16 weights after a step at two learning rates, and with no base.
+"hook" times the kernels that balance a bucket of bf16 gradients, and then all six that a default
+all-reduce runs. Its GB/s is that of bf16 values, to set beside a link's.
 """
 
 import argparse
 import math
-import os
+import shlex
 import sys
 
 import torch
 
+from benchmarks.gpu_report.jobs import usable_cores
 from benchmarks.kernels import workers
-from benchmarks.kernels.rivals import CODEC_KERNELS, LOSSLESS, NORMS, Codec, Norm, Setting
+from benchmarks.kernels.rivals import CODEC_KERNELS, HOOK, LOSSLESS, NORMS, Codec, Norm, Setting
 from benchmarks.timing import Timing, verdict
 from qcomm.codec import backends
 from qcomm.formats import format_names
@@ -51,8 +54,8 @@ def codec_rows(task, timings, setting):
     yield str(task), row, share >= LEAST_BANDWIDTH, ("qcomm", "copy"), timings
 
 
-def lossless_rows(task, timings, setting):
-    """The lossless code has no target for its speed."""
+def bf16_rows(task, timings, setting):
+    """The hook and the lossless code have no target for their speed."""
     rate = 2 * setting.numel / timings["qcomm"].seconds / 1e9
     yield str(task), [*cells(timings, task.copies, ())[1], f"{rate:.1f}"], None, (), timings
 
@@ -71,10 +74,14 @@ def norm_rows(task, timings, setting):
 
 
 def show(results, rows_of, columns, setting):
-    """Print the rows, and return their verdicts and what went wrong."""
+    """Print the rows, and return their verdicts and a line for what went wrong or was not run."""
     verdicts, faults = [], []
     for task, timings, fault in results:
-        faults += [f"{task}: {fault}"] * bool(fault)
+        if fault in (workers.OUT_OF_TIME, workers.LOST):
+            again = f"python -m benchmarks.kernels --only {shlex.quote(task[0])}"
+            faults.append(f"not run  torch.compile's rival, since {fault}: {again}")
+        elif fault:
+            faults.append(f"FAIL  {task}: {fault}")
         if timings is None:
             print_row(str(task), *"-" * len(columns), "FAILED")
             verdicts.append("-")
@@ -90,12 +97,12 @@ def show(results, rows_of, columns, setting):
 
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    names = [*format_names(), "lossless", *NORMS]
+    names = [*format_names(), "hook", "lossless", *NORMS]
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--mib", type=int, default=512, help="of a codec's fp32 input")
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--dtype", choices=DTYPES, default="bf16", help="of a norm's input")
-    parser.add_argument("--compiler", default="inductor", help="torch.compile's backend")
+    parser.add_argument("--compiler", default="inductor", help="torch.compile's backend, or none")
     parser.add_argument("--compile-seconds", type=float, default=600, help="for all of it")
     args = parser.parse_args()
     if args.mib < 1:
@@ -113,9 +120,12 @@ def main():
         sys.exit(f"only the ref backend runs on {args.device} here; `qcomm check` says why")
     formats = [name for name in args.only if name in format_names()]
     codecs = [Codec(format, kernel) for format in formats for kernel in CODEC_KERNELS]
+    hook = HOOK if "hook" in args.only else []
     lossless = LOSSLESS if "lossless" in args.only else []
     norms = [Norm(name) for name in args.only if name in NORMS]
-    count = min(os.cpu_count() or 1, len(codecs) + len(lossless) + len(norms))
+    # The slowest to compile go first: the norms, then the reference of the last formats.
+    order = norms + sorted(codecs, key=lambda task: task.is_compiled)[::-1] + hook + lossless
+    count = min(usable_cores(), len(order))
     if args.device != "cpu":
         free = torch.cuda.mem_get_info(args.device)[0]
         count = max(1, min(count, free // (_ROOM * 4 * setting.numel)))
@@ -124,15 +134,14 @@ def main():
         f"with the {backend} backend. Compiling with {args.compiler} in {count} processes.",
         flush=True,
     )
-    # The slowest to compile go first: the norms, then the reference of the last formats.
-    order = norms + sorted(codecs, key=lambda task: task.is_compiled)[::-1] + lossless
     outcomes = workers.prepare_all(order, setting, count, args.compile_seconds)
 
     totals, faults = [], []
     bandwidth = f"{LEAST_BANDWIDTH:.0%} of a copy's bandwidth"
     for tasks, rows_of, title, own, target in (
         (codecs, codec_rows, "Codec", ("x cast", "x compiled"), bandwidth),
-        (lossless, lossless_rows, "Lossless", ("GB/s",), None),
+        (hook, bf16_rows, "Hook", ("GB/s",), None),
+        (lossless, bf16_rows, "Lossless", ("GB/s",), None),
         (norms, norm_rows, "Norm", ("x eager", "x compiled"), "no slower than torch.compile"),
     ):
         if not tasks:
@@ -148,8 +157,8 @@ def main():
                 f"{title}s, {target}: {met} met, {missed} missed, {verdicts.count('-')} not judged"
             )
     print("\n* The GPU waited for the host in one of the row's times." * (args.device != "cpu"))
-    print(*(f"FAIL  {fault}" for fault in faults), *totals, sep="\n")
-    sys.exit(bool(faults))
+    print(*dict.fromkeys(faults), *totals, sep="\n")
+    sys.exit(any(fault.startswith("FAIL") for fault in faults))
 
 
 if __name__ == "__main__":

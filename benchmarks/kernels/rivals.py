@@ -9,12 +9,16 @@ from torch import nn
 
 import qcomm
 from benchmarks.timing import kernel_timings
-from qcomm.codec import lossless, ops
+from qcomm.codec import backends, lossless, ops
+from qcomm.formats import keeping_zeros
 from qcomm.formats.lossless import words_of
+from qcomm.metrics.advice import DEFAULT_SCHEDULE
 from qcomm.ref import codec as ref
+from qcomm.ref.segment_table import PAD, UNPAD, Entry
 
 CODEC_KERNELS = ("encode", "decode", "recode", "encode, residual", "recode, residual")
 STEPS = {"at 3e-4": 3e-4, "at 1e-6": 1e-6, "no base": None}  # how far bf16 weights have moved
+_WIDTH = 4096  # of a hook's parameters
 _IMAGE = (64, 56, 56)
 NORMS = {  # the module, and the shape of one sample
     "layer 1024": (functools.partial(nn.LayerNorm, 1024), (1024,)),
@@ -30,9 +34,13 @@ NORMS = {  # the module, and the shape of one sample
 
 class Setting(NamedTuple):
     device: str
-    numel: int  # of a codec's fp32 tensor. Weights have as many values, and a norm's input half
+    numel: int  # of a codec's fp32 tensor. bf16 tensors have as many, but a norm's input half
     compiler: str
     norm_dtype: torch.dtype
+
+    @property
+    def compiles(self):
+        return self.compiler != "none"
 
 
 class Codec(NamedTuple):
@@ -122,6 +130,60 @@ LOSSLESS = [
 ]
 
 
+class Hook(NamedTuple):
+    """The kernels that a hook runs on bf16 gradients, by default and between two nodes of one."""
+
+    kernel: str
+
+    is_compiled = False
+
+    def __str__(self):
+        return self.kernel
+
+    @property
+    def copies(self):
+        """The fewest bytes of gradients that it could read and write, over those of a copy."""
+        return 0.5 if self.kernel == "measure" else 1
+
+    def rivals(self, setting, compile):
+        """The bucket holds matrices of up to 4096 x 4096, each with its own rows and columns."""
+        rows = min(_WIDTH, setting.numel // _WIDTH)
+        size, count = rows * _WIDTH, setting.numel // (rows * _WIDTH)
+        numel, all_rows = count * size, count * rows
+        entries = [
+            Entry(k * size, size, k * size, 0, rows, _WIDTH, 1, k * rows, all_rows + k * _WIDTH)
+            for k in range(count)
+        ]
+        last = Entry(numel, first_row=all_rows, first_column=all_rows + count * _WIDTH)
+        table = torch.tensor([*entries, last], device=setting.device)
+        x = torch.randn(1, numel, device=setting.device).bfloat16()
+        padded, out = torch.empty_like(x), torch.empty_like(x)
+        exponents = x.new_zeros(last.first_column, dtype=torch.uint8)
+        measure = backends.kernels("balance", "measure", x).measure
+        run = backends.kernels("segments", "pad", x).run
+        fmt = keeping_zeros(qcomm.get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)]))
+        payload = x.new_empty(fmt.nbytes(numel), dtype=torch.uint8)
+        halves, reply = payload.view(2, -1), torch.empty_like(payload[: len(payload) // 2])
+        kernels = {
+            "measure": lambda: measure(x, exponents, table, all_rows, len(exponents)),
+            "pad": lambda: run(PAD, padded, x, table, 0, exponents),
+            "encode": lambda: ops.encode(padded[0], payload, fmt.spec, numel),
+            "recode": lambda: ops.recode(halves, reply, fmt.spec, fmt.spec, numel // 2, 2.0),
+            "decode": lambda: ops.decode(payload, padded[0], fmt.spec, numel),
+            "unpad": lambda: run(UNPAD, padded, out, table, 0, exponents),
+        }
+
+        def in_turn():
+            for kernel in kernels.values():
+                kernel()
+
+        in_turn()  # so that each kernel has a real input
+        return {"copy": functools.partial(out.copy_, x), "qcomm": kernels.get(self.kernel, in_turn)}
+
+
+HOOK = [Hook(kernel) for kernel in ("measure", "pad", "unpad", "all of an all-reduce")]
+
+
 class Norm(NamedTuple):
     name: str
 
@@ -178,7 +240,7 @@ def set_up(setting):
 
 def prepare(task, setting):
     try:
-        for call in task.rivals(setting, True).values():
+        for call in task.rivals(setting, setting.compiles).values():
             call()
     finally:
         call = None
@@ -186,6 +248,6 @@ def prepare(task, setting):
 
 
 def measure(task, setting, compile):
-    timings = kernel_timings(task.rivals(setting, compile), setting.device)
+    timings = kernel_timings(task.rivals(setting, compile and setting.compiles), setting.device)
     torch.cuda.empty_cache()
     return timings

@@ -12,6 +12,10 @@ from benchmarks.kernels import rivals
 _TIMING_SECONDS = 40  # for one task, with a new worker's start and qcomm's own compiling
 
 
+# Why a task lacks its compiled rival, through no fault of its own.
+OUT_OF_TIME, LOST = "no time was left to compile it", "its compiled code went with its process"
+
+
 class Failed(Exception):
     pass
 
@@ -55,7 +59,7 @@ def _serve(pipe, setting):
 
 def prepare_all(tasks, setting, count, seconds):
     """For each task, the worker that compiled it or else the reason why none did."""
-    outcomes = dict.fromkeys(tasks, f"not compiled within {seconds:g} seconds")
+    outcomes = dict.fromkeys(tasks, OUT_OF_TIME)
     todo, idle, busy = list(tasks), [Worker(setting) for _ in range(count)], {}
     deadline = time.monotonic() + seconds
     while (busy or (todo and idle)) and time.monotonic() < deadline:
@@ -86,13 +90,17 @@ def measure_all(tasks, outcomes, setting):
     for task in tasks:
         worker, note = outcomes[task], ""
         if isinstance(worker, str) or not worker.process.is_alive():
-            note = worker if isinstance(worker, str) else "its compiled code went with its process"
+            note = worker if isinstance(worker, str) else LOST
             if spare is None or not spare.process.is_alive():
                 spare = Worker(setting)
             worker = spare
         try:
             worker.pipe.send((rivals.measure, task, not note))
-            yield task, worker.reply(_TIMING_SECONDS), note * task.is_compiled
+            yield (
+                task,
+                worker.reply(_TIMING_SECONDS),
+                note * (task.is_compiled and setting.compiles),
+            )
         except (Failed, OSError) as error:
             worker.stop()  # an error on a GPU lasts as long as the process
             yield task, None, str(error)
