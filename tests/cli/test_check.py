@@ -116,7 +116,7 @@ def test_alone_it_starts_ranks_and_says_what_it_could_not_check(capsys, monkeypa
     assert "skip  CUDA graph of all_reduce, 2 nodes of 2: it needs a GPU" in lines
     assert "skip  stream sanitizer on the DDP hook, one node: it needs a GPU" in lines
     assert lines[-2].startswith("No GPU was checked: ")
-    assert lines[-1] == "56 passed, 0 failed, 29 skipped"
+    assert lines[-1] == "55 passed, 0 failed, 29 skipped"
 
 
 def test_under_torchrun_it_checks_the_real_nodes_and_others(tmp_path):

@@ -114,17 +114,17 @@ def _check_as_a_rank(only: list[str], device: torch.device, placement: launch.Pl
 def _check_own_ranks(
     device: torch.device, backend: str, only: list[str], seconds: float, tally: Tally
 ) -> None:
-    """Two levels need four ranks. Two come first, since two GPUs can then use their own link."""
+    """Four ranks have two levels. Two then check one level, over their own link if on two GPUs."""
     if device.type not in ("cpu", "cuda"):
         tally.add("skip", "ranks", f"neither gloo nor NCCL carries {device.type} tensors")
         return
     try:
-        two, four = launch.place(2, device), launch.place(4, device)
+        four, two = launch.place(4, device), launch.place(2, device)
     except ValueError as error:
         raise UsageError(error) from None
     for placement, ranks in (
-        (two, Ranks(device, two.backend, ((0, 1),)).in_every_layout()),
         (four, Ranks(device, four.backend, ((0, 1), (2, 3)))),
+        (two, Ranks(device, two.backend, ((0, 1),)).in_every_layout()),
     ):
         launch.say(f"{len(placement.devices)} ranks, {placement}")
         _check_in_a_pool(placement, _cases(_ON_RANKS, only, ranks), backend, seconds, tally)

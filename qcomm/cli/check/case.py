@@ -80,7 +80,7 @@ def random(seed: int, *shape: int) -> Tensor:
 
 def same(what: str, actual: Tensor, expected: Tensor) -> None:
     """Raise `Mismatch` unless the tensors are bitwise equal. Any NaN equals any other."""
-    actual = actual.cpu()
+    actual = actual.to(expected.device)
     equal = (actual == expected) & (actual.signbit() == expected.signbit())
     require(what, equal | (actual.isnan() & expected.isnan()), actual, expected)
 

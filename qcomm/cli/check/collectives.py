@@ -79,9 +79,10 @@ def _call(
     if name == "all_reduce":
         return _average, ours, sent(in_order(list(map(sent, sums))) / torch.tensor(float(world)))
     if name == "reduce_scatter_tensor":
-        return qcomm.reduce_scatter_tensor, ours, in_order([sent(each[rank]) for each in sums])
+        total = in_order([sent(each[rank]) for each in sums])
+        return qcomm.reduce_scatter_tensor, ours.flatten(), total
     if name == "all_gather_into_tensor":
-        return qcomm.all_gather_into_tensor, ours[0], torch.stack([sent(v[0]) for v in values])
+        return qcomm.all_gather_into_tensor, ours[0], torch.cat([sent(v[0]) for v in values])
     if name == "all_to_all_single":
         return qcomm.all_to_all_single, ours, torch.stack([sent(v[rank]) for v in values])
 

@@ -106,8 +106,9 @@ def hooks(ranks: Ranks) -> Iterator[Case]:
                 trainings.update([large(kind, ranks.device, nodes)])
             for name, training in trainings.items():
                 yield Case(f"{kind} hook {name}, {layout}", partial(_compare, training, nodes))
-    name = f"DDP hook under torch.compile ({ways.compiler(ranks.device)})"
-    yield Case(name, partial(_compare, Training("DDP", format=FORMAT, compile=True), ranks.nodes))
+        if len(nodes) == 1:  # compiling is slow, and does not depend on the nodes
+            name = f"DDP hook under torch.compile ({ways.compiler(ranks.device)})"
+            yield Case(name, partial(_compare, Training("DDP", format=FORMAT, compile=True), nodes))
 
 
 def large(kind: str, device: torch.device, nodes: Nodes) -> tuple[str, Training]:
@@ -224,9 +225,9 @@ def _compare(training: Training, nodes: Nodes, device: torch.device) -> None:
         for step, mean in enumerate(_expected(training, nodes, turns)):
             actual, format = results[step][index], training.formats[step]
             what = f"gradients of step {step}, in {format or 'no format'},"
-            expected = (mean * units.to(mean.dtype)).repeat(1, training.tiles)
-            if format:
-                same(what, actual, expected)
+            expected = mean * units.to(mean.dtype)
+            if format:  # on the device, since a host would take long over a large parameter
+                same(what, actual, expected.to(device).repeat(1, training.tiles))
                 continue
             # torch may divide before it sums, and in any order. Each of the ranks' divisions and
             # additions rounds by half an ulp, on values whose mean magnitude is under 1.375 units.
