@@ -22,7 +22,7 @@ tasks = [
     step("gate", gate),
     step("late", "pass"),
     step("broken", "print('FAIL  planted'); raise SystemExit(1)"),
-    step("hung", "time.sleep(1000)", limit=0.1),
+    step("hung", "time.sleep(1000)", patience=0.1),
     Skipped("absent", "it needs a GPU"),
     Suite("tests", ["test_toy.py"]),
 ]

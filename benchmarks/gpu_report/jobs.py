@@ -16,12 +16,13 @@ class Job:
     name: str
     command: list[str]
     cores: int = 1
-    limit: float = math.inf  # seconds, after which it is taken to hang
+    patience: float = math.inf  # seconds without output, after which it is taken to hang
     environment: dict[str, str] = field(default_factory=dict)
     wanted: Callable[[], bool] = lambda: True  # asked when its turn comes
     ended: Callable[["Job"], bool | None] = lambda job: None  # True asks for another process
     lines: list[str] = field(default_factory=list)
     status: int | None = None  # None unless it ended by itself
+    hangs: bool = False
     seconds: float = 0
 
 
@@ -31,6 +32,7 @@ class _Running:
     def __init__(self, job, prefix):
         self.job, self._prefix, self._start = job, prefix, time.monotonic()
         self._log, self._shown = tempfile.TemporaryFile("ab+"), 0  # noqa: SIM115
+        self._heard = self._start
         self._process = subprocess.Popen(
             job.command,
             env={**os.environ, "PYTHONUNBUFFERED": "1", **job.environment},
@@ -40,22 +42,26 @@ class _Running:
             start_new_session=True,
         )
 
-    @property
     def is_over(self):
-        return self._process.poll() is not None or time.monotonic() > self._start + self.job.limit
+        self.job.hangs = time.monotonic() > self._heard + self.job.patience
+        return self._process.poll() is not None or self.job.hangs
 
     def show(self, all_of_it=False):
         new = os.pread(self._log.fileno(), 2**24, self._shown)
         new = new if all_of_it else new[: new.rfind(b"\n") + 1]
         self._shown += len(new)
         for line in new.decode(errors="replace").splitlines():
+            self._heard = time.monotonic()
             self.job.lines.append(line)
             print(self._prefix + line, flush=True)
 
     def end(self):
-        """With every process that it started. One stuck in the GPU's driver is not waited for."""
+        """With every process that it started. One stuck in the GPU's driver is left behind."""
         self.job.status = self._process.poll()
         self.job.seconds = time.monotonic() - self._start
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.terminate()  # torchrun then ends its ranks, which are in other groups
+            self._process.wait(1)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self.show(all_of_it=True)
@@ -77,7 +83,7 @@ def run(jobs, cores, deadline, progress=lambda: None):
             time.sleep(0.05)
             for each in list(running):
                 each.show()
-                if each.is_over:
+                if each.is_over():
                     running.remove(each)
                     if each.end():
                         waiting.insert(0, each.job)

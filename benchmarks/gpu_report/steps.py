@@ -1,5 +1,6 @@
 """What the report runs, the most important first."""
 
+import math
 import shutil
 import sys
 
@@ -19,7 +20,8 @@ ORDER = (
 STEPS = [step for stage in ORDER for step in stage]
 
 _RANKS = 4  # the most that `qcomm check` starts
-_COMPILING = 180  # seconds for torch.compile's rivals, in a benchmark of kernels
+_COMPILING = 150  # seconds for torch.compile's rivals, in a benchmark of kernels
+_FORMATS = 6  # in one command, since the end of a part wastes the command that it stops
 
 
 def stages(only, device, gpus):
@@ -39,8 +41,10 @@ def _tasks(device, gpus):
     def timed(name, *only, compiler="inductor" if device == "cuda" else "aot_eager"):
         options = [f"--device={device}", f"--compiler={compiler}", *["--mib=1"] * (device == "cpu")]
         options += [f"--compile-seconds={_COMPILING}", "--only", *only]
-        return [Command(name, _python("benchmarks.kernels", *options))]
+        return Command(name, _python("benchmarks.kernels", *options), cores=math.inf)
 
+    names = format_names()
+    batches = [names[at : at + _FORMATS] for at in range(0, len(names), _FORMATS)]
     sample = ["--one-in=10"] * (device == "cpu")
     folders = [
         f"tests/{name}" for name in ("collectives", "integrations", "interception", "metrics")
@@ -50,12 +54,12 @@ def _tasks(device, gpus):
     kernels += ["-k", "cpu" if device == "cpu" else "triton", "--batch=4"]
     return {
         "default": checks(_RANKS, "hooks", "weights", "collectives", "lossless"),
-        "speed": timed("speed", "hook", *DEFAULT_SCHEDULE.values(), "lossless", compiler="none"),
+        "speed": [timed("speed", "hook", *DEFAULT_SCHEDULE.values(), "lossless", compiler="none")],
         "nccl": [_beside_nccl(gpus)],
         "host": [Command("host", _python("benchmarks.host", f"--device={device}"))],
         "check": checks(_RANKS, "sanitizer", "graphs") + checks(1, "formats", "compile", "norms"),
-        "kernels": timed("kernels", *format_names()),
-        "norms": timed("norms", *NORMS),
+        "kernels": [timed(f"kernels {some[0]} to {some[-1]}", *some) for some in batches],
+        "norms": [timed("norms", *NORMS)],
         "memcheck": [_memcheck(device)],
         "rank-tests": [Suite("rank-tests", [*folders, "-m", "on_device", *sample], cores=2)],
         "kernel-tests": [Suite("kernel-tests", [*kernels, *sample])],

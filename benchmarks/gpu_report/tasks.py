@@ -45,15 +45,12 @@ class Skipped(NamedTuple):
 
 
 class Command(NamedTuple):
-    """One process, which starts over if the end of a part stops it.
-
-    It fails if it outlasts `limit`. That is shorter than a part, so that a hang is found out.
-    """
+    """One process, which starts over if the end of a part stops it."""
 
     name: str
     command: Sequence[str]
     cores: int = 1
-    limit: float = 420  # seconds
+    patience: float = 300  # seconds of silence. A part is longer, so that a hang is found out
     environment: Mapping[str, str] = {}
     unsupported: str = ""  # what it prints on a machine that it cannot run on
     is_all_table: bool = False  # the summary repeats all its lines, and not just Markdown tables
@@ -61,26 +58,28 @@ class Command(NamedTuple):
     def jobs(self, folder, cores):
         def save(job):
             draft = folder / "draft"  # so that the result is whole, even if the report is killed
-            draft.write_text(json.dumps([job.status, job.seconds, job.lines]))
+            draft.write_text(json.dumps([job.status, job.hangs, job.seconds, job.lines]))
             draft.replace(folder / "result.json")
 
-        return [Job(self.name, self.command, self.cores, self.limit, self.environment, ended=save)]
+        return [
+            Job(self.name, self.command, self.cores, self.patience, self.environment, ended=save)
+        ]
 
     def outcome(self, folder):
         if not (folder / "result.json").exists():
             return _NOT_REACHED
-        status, seconds, lines = json.loads((folder / "result.json").read_text())
+        status, hangs, seconds, lines = json.loads((folder / "result.json").read_text())
         if self.unsupported and any(self.unsupported in line for line in lines):
             return Outcome(SKIPPED, self.unsupported, is_finished=True)
         notes = [line for line in lines if line.startswith(("FAIL  ", "not run  ", "skip  "))]
         tables = ["\n".join(lines)] if self.is_all_table else _tables(lines)
         has_failures = any(note.startswith("FAIL") for note in notes)
-        if status is None and seconds < self.limit:
-            passes = sum(line.startswith("pass  ") for line in lines)
-            words = f"stopped after {seconds:.0f} s" + f", {passes} cases passed" * bool(passes)
+        if status is None and not hangs:
+            cases = sum(line.startswith(("pass  ", "FAIL  ")) for line in lines)
+            words = f"stopped after {seconds:.0f} s" + f" and {cases} of its cases" * bool(cases)
             return Outcome(FAILED if has_failures else NOT_RUN, words, False, notes, tables)
 
-        fault = f"no end in {self.limit:g} s" if status is None else f"exit status {status}"
+        fault = f"silent for {self.patience:g} s" if status is None else f"exit status {status}"
         if status != 0 and not has_failures:
             last = next(filter(str.strip, reversed(lines)), "nothing")
             notes.append(f"FAIL  {self.name} last said: {last}")
