@@ -21,6 +21,7 @@ from benchmarks.host.clock import Row, Stopwatch, Timer, report, timer
 from devtools import stub_cuda
 from devtools.stub_cuda import models
 from qcomm import _torch
+from qcomm.integrations import one_node
 
 RANKS = 8
 FORMAT = "int8"
@@ -153,6 +154,7 @@ def all_reduces() -> tuple[Timer, Timer]:
 
 if __name__ == "__main__":
     stub_cuda.be_rank_0(RANKS)
+    one_node.silence()
     if stub_cuda.is_stub("cudaMalloc"):
         where = "No GPU: over stubs of CUDA and NCCL, without cuDNN or the driver's own time"
     else:

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from qcomm.cli import language_model, launch, options
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
+from qcomm.integrations import one_node
 from qcomm.integrations.ddp import compress_ddp
 from qcomm.metrics.advice import DEFAULT_SCHEDULE, NARROW_FORMAT
 from qcomm.metrics.monitor import Monitor
@@ -89,6 +90,7 @@ def _read(path: Path | None) -> bytes:
 def _compare(
     device: torch.device, text: bytes, formats: Mapping[str, Formats], steps: int, feedback: bool
 ) -> None:
+    one_node.silence()  # the table's last lines say so
     corpus, one_machine = language_model.Corpus(text, device), launch.on_one_machine()
     size = sum(parameter.numel() for parameter in language_model.Transformer().parameters())
     nodes = launch.nodes()

@@ -12,6 +12,12 @@ _logger = logging.getLogger("qcomm.one_node")  # a documented name, so not `__na
 _has_said = False
 
 
+def silence() -> None:
+    """For qcomm's own commands, whose ranks share a machine on purpose."""
+    global _has_said
+    _has_said = True
+
+
 def say_once(ranks: int, share_a_node: bool) -> None:
     """Log on rank 0, if a compressed model's `ranks` show that the job has several on one node.
 

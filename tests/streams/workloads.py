@@ -189,5 +189,6 @@ CALLS = {
     **{name: functools.partial(collective, name) for name in COLLECTIVES},
     "small-all_reduce": functools.partial(collective, "all_reduce", 1024),
     "all_reduce-on-two-nodes": functools.partial(collective, "all_reduce", nodes=2),
+    "all_reduce-in-windows": functools.partial(collective, "all_reduce", HUGE // 2, nodes=2),
     "ragged-all_to_all": ragged_all_to_all,
 }

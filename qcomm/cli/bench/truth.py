@@ -75,9 +75,9 @@ class Truth:
 def error_limit(collective: Collective, fmt: Format | None, ranks: int, in_bf16: int = 1) -> float:
     """Independent errors add in squares, as do the ranks' values.
 
-    So quantizing all the terms of a sum errs as much as quantizing the sum. torch copies exactly, and
-    rounds to bf16 after each addition. qcomm does so among `in_bf16` ranks, which on NCCL are those
-    of a node, and rounds once more at the end.
+    So quantizing all the terms of a sum errs as much as quantizing the sum. torch copies exactly,
+    and rounds to bf16 after each addition. qcomm does so among `in_bf16` ranks, which on NCCL are
+    those of a node, and rounds once more at the end.
     """
     if fmt is None:
         return _MARGIN * _BF16_ERROR * math.sqrt(ranks - 1) if collective.sums else 0.0

@@ -12,6 +12,7 @@ from torch import Tensor
 
 import qcomm
 from qcomm.cli.check.case import needs_gpu, random
+from qcomm.integrations import one_node
 from qcomm.metrics.advice import DEFAULT_SCHEDULE
 
 FORMAT = "mx4"
@@ -59,6 +60,7 @@ def _name(nodes: Nodes) -> str:
 @contextlib.contextmanager
 def group_on(nodes: Nodes) -> Iterator[dist.ProcessGroup]:
     """A group of all ranks, in which qcomm finds these nodes."""
+    one_node.silence()
     earlier = os.environ.get("QCOMM_NODE", "")
     os.environ["QCOMM_NODE"] = str(next(node for node in nodes if dist.get_rank() in node)[0])
     try:
