@@ -49,7 +49,8 @@ def check_backward_connects_nothing(make_step):
         step()
     tried, users = kinds(installing), installing.of(Kind.NCCL)[0].communicator
     for key, nbytes in kinds(training).items():
-        if key != (users, "ncclAllGather"):  # FSDP2's own, in forward
+        # These two are on the user's groups: FSDP2's own gather, and the flag of an overflow.
+        if key != (users, "ncclAllGather") and nbytes > 4:
             assert tried.get(key, 0) >= nbytes, f"{key[1]} of {nbytes} bytes was not tried"
 
 
