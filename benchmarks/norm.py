@@ -9,13 +9,19 @@ on a GPU), it gets parameters of the input's dtype, which is its fastest path.
 `x.clone()` reads x and writes y, and an integer `x ^ dy` reads both and writes dx. The norms' times
 include Python and autograd, and that of moving does not.
 
-On one CPU thread, a bf16 norm is to be twice as fast as eager torch, or to take at most 1.3 times
-as long as moving. Other dtypes are to be no slower than eager torch.
+Channels-last batch norm must make eight passes, because it needs sums over the whole tensor before
+it can write. "Of memory" is the time of those passes, as the quickest of four compiled loops that
+do no other work, over the norm's time. The loops too leave out Python and autograd.
+
+On one CPU thread, channels-last bf16 batch norm is to be three times as fast as eager torch, or to
+reach 85% of memory. Any other bf16 norm is to be twice as fast as eager torch, or to take at most
+1.3 times as long as moving. Other dtypes are to be no slower than eager torch.
 """
 
 import argparse
 import copy
 import functools
+import inspect
 import itertools
 import os
 import statistics
@@ -28,6 +34,10 @@ from torch import nn
 
 from benchmarks.timing import best_seconds, print_table, verdict
 from qcomm import norm
+from qcomm.cpu import jit
+from qcomm.cpu.simd.caches import prefetch_near
+from qcomm.cpu.simd.flow import Pointer, Variable, fence, loop
+from qcomm.cpu.simd.vector import I64, Vector, constant
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 IMAGES, TOKENS = (32, 64, 56, 56), (4096, 1024)
@@ -53,6 +63,46 @@ def move(x: torch.Tensor, grad: torch.Tensor) -> Callable[[], object]:
     return lambda: (bits.clone(), bits ^ grad_bits)
 
 
+def sum_then_write(
+    streams: bool, prefetches: bool, inputs: int, out: Vector, size: Vector, *addresses: Vector
+) -> None:
+    """Read the first `inputs` tensors of `size` words, and then write their XOR to `out`.
+
+    The second pass takes its pieces in reverse, to start with those that are still in cache.
+    """
+    tensors, target = [Pointer(address, I64) for address in addresses[:inputs]], Pointer(out, I64)
+
+    def line(at: Vector) -> Vector:
+        for tensor in tensors if prefetches else ():
+            prefetch_near(tensor + at + 1536 // inputs)  # 12 KiB are in flight
+        return functools.reduce(Vector.__xor__, (tensor.load(at, 8) for tensor in tensors))
+
+    seen = Variable(constant([0] * 8, I64))
+    for at in loop(0, size, 8):
+        seen.set(seen.get() ^ line(at))
+    piece = size // IMAGES[0]
+    for done in loop(0, size, piece):
+        for at in loop(size - done - piece, size - done, 8):
+            # Using `seen` keeps the compiler from dropping the first pass.
+            (target.stream if streams else target.store)(at, line(at) ^ seen.get())
+    fence()
+
+
+@functools.cache
+def compile_passes(*variant: object) -> Callable[[tuple[int, ...]], None]:
+    key = f"{variant}{inspect.getsource(sum_then_write)}"  # the cache sees only qcomm's own edits
+    return jit.kernel(key, functools.partial(sum_then_write, *variant), [I64] * 4)
+
+
+def eight_passes(x: torch.Tensor, grad: torch.Tensor, *variant: bool) -> Callable[[], object]:
+    kernels = [compile_passes(*variant, inputs) for inputs in (1, 2)]
+    arguments = (x.nbytes // 8, x.data_ptr(), grad.data_ptr())
+    outputs = [torch.empty_like(x) for _ in kernels]
+    return lambda: [
+        kernel((out.data_ptr(), *arguments)) for kernel, out in zip(kernels, outputs, strict=True)
+    ]
+
+
 def step(module: nn.Module, x: torch.Tensor, grad: torch.Tensor) -> Callable[[], object]:
     inputs = (x, *module.parameters())
     return lambda: torch.autograd.grad(module(x), inputs, grad)
@@ -72,7 +122,15 @@ def measure(case: str, dtype: torch.dtype, device: str, compiled: bool) -> dict[
     if compiled:
         torch.compiler.reset()
         rivals["compiled"] = step(torch.compile(theirs, dynamic=False), x, grad)
-    return best_seconds(rivals, device, rounds=80, calls=1 if device == "cpu" else 20)
+    has_floor = case == "batch NHWC" and device == "cpu" and torch.get_num_threads() == 1
+    variants = list(itertools.product((False, True), repeat=2)) if has_floor else []
+    for variant in variants:  # like qcomm, each loop starts with the cache as moving leaves it
+        rivals[f"before {variant}"] = rivals["moving"]
+        rivals[f"passes {variant}"] = eight_passes(x, grad, *variant)
+    times = best_seconds(rivals, device, rounds=80, calls=1 if device == "cpu" else 20)
+    if has_floor:
+        times["memory"] = min(times[f"passes {variant}"] for variant in variants)
+    return times
 
 
 def main() -> None:
@@ -104,7 +162,12 @@ def main() -> None:
             key: statistics.median(run[key] / run["qcomm"] for run in runs) for key in runs[0]
         }
         speedup, cost = ratios["eager"], 1 / ratios["moving"]
-        met = (speedup >= 2 or cost <= 1.3) if name == "bf16" else speedup >= 1
+        if name != "bf16":
+            met = speedup >= 1
+        elif "memory" in ratios:
+            met = speedup >= 3 or ratios["memory"] >= 0.85
+        else:
+            met = speedup >= 2 or cost <= 1.3
         has_target = args.device == "cpu" and args.threads == 1
         rows.append(
             [
@@ -112,13 +175,14 @@ def main() -> None:
                 name,
                 f"{ours * 1e3:.2f}",
                 f"{cost:.2f}",
+                f"{ratios['memory']:.0%}" if "memory" in ratios else "-",
                 f"{speedup:.2f}",
                 f"{ratios['compiled']:.1f}" if "compiled" in ratios else "-",
                 verdict(met) if has_target else "-",
             ]
         )
-    header = ["norm", "input", "ms", "time over moving", "x eager", "x compiled", "target"]
-    print_table(header, rows)
+    header = ["norm", "input", "ms", "time over moving", "of memory", "x eager", "x compiled"]
+    print_table([*header, "target"], rows)
 
 
 if __name__ == "__main__":

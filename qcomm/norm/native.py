@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qcomm import environment
 from qcomm.codec import backends
 from qcomm.norm import plans, views
 from qcomm.ref.norm_view import NormView
+
+_NHWC_BATCHNORM, _OFF = os.environ.encodekey("QCOMM_NHWC_BATCHNORM"), os.environ.encodevalue("0")
 
 
 def is_wanted(input: Any) -> bool:
@@ -30,7 +33,7 @@ def _exporting() -> bool:
 def takes_nhwc(view: NormView) -> bool:
     """Whether QCOMM_NHWC_BATCHNORM=0 gives this batch norm to torch's kernels."""
     is_nhwc = view.channels_last and view.inner != 1
-    return is_nhwc and os.environ.get("QCOMM_NHWC_BATCHNORM") == "0"
+    return is_nhwc and environment.values.get(_NHWC_BATCHNORM) == _OFF
 
 
 def is_wanted_for_batch_norm(input: Tensor, view: NormView) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from qcomm.cpu.simd.caches import prefetch_near
 from qcomm.cpu.simd.floats import STORAGE, narrow, widen
 from qcomm.cpu.simd.flow import Pointer, Variable, fence, loop
 from qcomm.cpu.simd.vector import (
@@ -134,7 +135,7 @@ class Blocks(NamedTuple):
         size = self.lanes * self.dtype.itemsize
         if bank * size % _LINE == 0:
             for offset in range(0, size, _LINE):
-                (run + at).prefetch(offset // self.dtype.itemsize)
+                prefetch_near(run + at + offset // self.dtype.itemsize)
 
     def zeros(self) -> Vector:
         return constant([0.0] * self.lanes, F32)

@@ -3,31 +3,24 @@
 The input is samples of `rows` rows; batch norm sees all its rows as one sample. A sample is cut
 into `slabs`, which threads share, and a call covers slabs `start` to `stop` of all the samples.
 Each slab's sums by channel go to float64 `parts`, which is [samples * slabs, 2, channels]. Applying
-needs all of a sample's sums, so one call may do both only if a sample is one slab.
+needs all of a sample's sums, so one call may do both only if it covers whole samples.
 
 `scratch` holds fp32 tables of one value for each channel of the current sample.
 """
 
-from qcomm.cpu.norm.blocks import Blocks, add, add_each, float64_sums, merged, table_size
-from qcomm.cpu.norm.slabs import JOINED, Layout, Slab, Tile
+from qcomm.cpu.norm.blocks import Block, Blocks, add_each, float64_sums, table_size
+from qcomm.cpu.norm.slabs import Layout, Rows, Sample
 from qcomm.cpu.norm.statistics import Statistics, centerings
-from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
-from qcomm.cpu.simd.vector import (
-    BOOL,
-    F32,
-    F64,
-    Vector,
-    constant,
-    maximum,
-    minimum,
-    multiply_add,
-)
+from qcomm.cpu.simd.flow import Pointer, loop, when
+from qcomm.cpu.simd.vector import F32, F64, Vector, maximum, minimum, multiply_add
 
-_TABLES = 11  # for backward: 3 of statistics, 4 of terms, and those 4 in block order
+# Backward needs the most tables: 3 of statistics, 4 of terms, those 4 in block order, and the room
+# of 4 for the sample's float64 totals. Summing borrows some of those in block order.
+_TABLES = 15
 
 
 def scratch_size(channels: int) -> int:
-    return _TABLES * table_size(max(channels, JOINED))
+    return _TABLES * table_size(channels)
 
 
 def forward(
@@ -55,65 +48,73 @@ def forward(
     If `summing`, sum x and its square relative to the sample's first row. If `applying`, turn the
     sums into statistics, unless `parts` is null, and then normalize, unless `out` is null.
 
-    A tile is summed in fp32 relative to the median of three of its rows, so one outlier costs no
-    precision, and more cost at most 5 bits. Calls that share a sample store the same statistics.
+    A stretch is summed in fp32 relative to the median of three of its rows, so one outlier costs
+    no precision, and more cost at most 5 bits. Calls that share a sample store the same statistics.
     """
     layout = Layout(blocks, parts, rows, groups, width, slabs)
     x, out = blocks.pointer(x_address), blocks.pointer(out_address)
     statistics = Statistics(statistics_address, sets, eps)
-    tables = layout.tables(scratch, 6)
-    plain, arranged = tables[:3], tables[3:]
-    shifts = Variable(constant(True, BOOL))
+    channels = layout.channels
+    tables = blocks.tables(scratch, channels, 7)
+    plain, arranged, totals = tables[:3], tables[3:6], tables[6].view(F64)
+    pivots, *room = arranged
 
-    def wide(tile: Tile, values: Vector) -> Vector:
-        return blocks.in_memory_order(tile.block.fresh(values)).to(F64)
+    def wide(block: Block, values: Vector) -> Vector:
+        return blocks.in_memory_order(block.fresh(values)).to(F64)
 
-    def add_up(slab: Slab) -> None:
-        layout.clear(slab)
-        for tile in layout.tiles(slab):
-            sampled = (0, tile.height >> 1, tile.height - 1)
-            pivot = _median(*(blocks.load(x, tile.first + layout.channels * n) for n in sampled))
-            sums, squares = blocks.sums(), blocks.sums()
-            for bank, offset in layout.down(tile, x):
-                shifted = blocks.load(x, offset) - pivot
-                add(sums[bank], shifted)
-                add(squares[bank], shifted, shifted)
-            distance = wide(tile, pivot) - wide(tile, blocks.load(x + slab.origin, tile.block.at))
-            total, square = (wide(tile, merged(each)) for each in (sums, squares))
-            layout.add(slab, tile, *_move_pivot(total, square, tile.height, distance))
+    def shifted_twice(offset: Vector, pivot: Vector) -> tuple[Vector, Vector]:
+        shifted = blocks.load(x, offset) - pivot
+        return shifted, shifted
 
-    def finish(slab: Slab, group: Vector) -> None:
+    def add_up(sample: Sample, stretch: Rows, part: Pointer) -> None:
+        sampled = [
+            x + stretch.first + channels * n for n in (0, stretch.height >> 1, stretch.height - 1)
+        ]
+        for block in layout.columns():
+            pivots.store(block.slot, _median(*(blocks.load(row, block.at) for row in sampled)))
+        for block, total, square in layout.add_up(stretch, pivots, room, shifted_twice, x):
+            pivot, first = (
+                pivots.load(block.slot, blocks.lanes),
+                blocks.load(x + sample.origin, block.at),
+            )
+            distance = wide(block, pivot) - wide(block, first)
+            moved = _move_pivot(wide(block, total), wide(block, square), stretch.height, distance)
+            layout.add(part, block, *moved)
+
+    def finish(sample: Sample, group: Vector) -> None:
         def first_value(channel: Vector) -> Vector:
-            return Blocks(blocks.dtype, 1).load(x + slab.origin, channel).to(F64)
+            return Blocks(blocks.dtype, 1).load(x + sample.origin, channel).to(F64)
 
-        pivot, totals = first_value(group * width), float64_sums()
+        pivot, moments = first_value(group * width), float64_sums()
         for channel in layout.members(group):
-            sums, squares = layout.totals(slab, channel)
-            add_each(totals, *_move_pivot(sums, squares, rows, first_value(channel) - pivot))
-        means = (total.get() / (rows * width).to(F64) for total in totals)
-        statistics.store(slab.sample * groups + group, pivot, *means)
+            sums, squares = totals.load(channel), totals.load(channels + channel)
+            add_each(moments, *_move_pivot(sums, squares, rows, first_value(channel) - pivot))
+        means = (moment.get() / (rows * width).to(F64) for moment in moments)
+        statistics.store(sample.number * groups + group, pivot, *means)
 
-    def tabulate(slab: Slab, group: Vector) -> None:
-        standardizer = statistics.load(slab.sample * groups + group).folded(blocks)
+    def tabulate(sample: Sample, group: Vector) -> None:
+        standardizer = statistics.load(sample.number * groups + group).folded(blocks)
         for channel in layout.members(group):
             parameters = (Pointer(address, F32).load(channel) for address in (weight, bias))
             _store(plain, channel, standardizer.mean, *standardizer.affine(*parameters))
 
-    for slab in layout.walk(start, stop, summing == 0):
+    def write(sample: Sample) -> None:
+        for center in centerings(blocks, layout.arrange(plain, arranged)):
+            for offset, (mean, a, b) in layout.across(sample, arranged, out, x):
+                blocks.store(out, offset, multiply_add(center(blocks.load(x, offset), mean), a, b))
+
+    for sample in layout.samples(start, stop, summing == 0):
         with when(summing != 0):
-            add_up(slab)
-        with when((applying != 0) & slab.is_new):
+            for stretch, part in layout.stretches(sample):
+                add_up(sample, stretch, part)
+        with when((applying != 0) & (parts != 0)):
+            layout.add_slabs(sample, totals)
             for group in loop(0, groups):
-                with when(parts != 0):
-                    finish(slab, group)
-                tabulate(slab, group)
-            shifts.set(layout.arrange(plain, arranged))
+                finish(sample, group)
         with when((applying != 0) & (out_address != 0)):
-            for center in centerings(blocks, shifts.get()):
-                for offset, (mean, a, b) in layout.across(slab, arranged, x):
-                    blocks.store(
-                        out, offset, multiply_add(center(blocks.load(x, offset), mean), a, b)
-                    )
+            for group in loop(0, groups):
+                tabulate(sample, group)
+            write(sample)
     blocks.finish()
 
 
@@ -146,33 +147,40 @@ def backward(
     layout = Layout(blocks, parts, rows, groups, width, slabs)
     grad, x, grad_input = map(blocks.pointer, (grad_address, x_address, grad_input_address))
     statistics, weights = Statistics(statistics_address, sets, eps), Pointer(weight, F32)
-    remainders, scales, centers, *tables = layout.tables(scratch, _TABLES)
-    terms, arranged = tables[:4], tables[4:]
-    shifts = Variable(constant(True, BOOL))
+    channels = layout.channels
+    remainders, scales, centers, *tables = blocks.tables(scratch, channels, 12)
+    terms, arranged, totals = tables[:4], tables[4:8], tables[8].view(F64)
 
-    def add_up(slab: Slab) -> None:
-        layout.clear(slab)
-        for tile in layout.tiles(slab):
-            at = tile.block.at
-            mean = blocks.operand(centers.load(at, blocks.lanes))
-            products, sums = blocks.sums(), blocks.sums()
-            for bank, offset in layout.down(tile, x, grad):
-                dy = blocks.load(grad, offset)
-                add(products[bank], dy, blocks.load(x, offset) - mean)
-                add(sums[bank], dy)
-            product, total = (
-                blocks.in_memory_order(tile.block.fresh(merged(each))) for each in (products, sums)
-            )
-            remainder, scale = (table.load(at, blocks.lanes) for table in (remainders, scales))
-            layout.add(slab, tile, ((product - remainder * total) * scale).to(F64), total.to(F64))
+    def factors(offset: Vector, mean: Vector) -> tuple[Vector, Vector]:
+        return blocks.load(grad, offset), blocks.load(x, offset) - mean
 
-    def tabulate(slab: Slab, group: Vector) -> None:
-        standardizer = statistics.load(slab.sample * groups + group).folded(blocks)
+    def add_up(sample: Sample) -> None:
+        for group in loop(0, groups):
+            standardizer = statistics.load(sample.number * groups + group)
+            for channel in layout.members(group):
+                _store([centers, remainders, scales], channel, *standardizer)
+        blocks.arrange(centers, arranged[0], channels)
+        for stretch, part in layout.stretches(sample):
+            for block, *sums in layout.add_up(
+                stretch, arranged[0], arranged[1:3], factors, x, grad
+            ):
+                total, product = (blocks.in_memory_order(block.fresh(each)) for each in sums)
+                remainder, scale = (
+                    table.load(block.at, blocks.lanes) for table in (remainders, scales)
+                )
+                layout.add(
+                    part, block, ((product - remainder * total) * scale).to(F64), total.to(F64)
+                )
+
+    def tabulate(sample: Sample, group: Vector) -> None:
+        standardizer = statistics.load(sample.number * groups + group).folded(blocks)
         averages = float64_sums()
         with when(means == 0):
             for channel in layout.members(group):
                 gain = weights.load(channel).to(F64) / (rows * width).to(F64)
-                add_each(averages, *(gain * total for total in layout.totals(slab, channel)))
+                add_each(
+                    averages, *(gain * totals.load(channel + channels * row) for row in range(2))
+                )
         with when(means != 0):
             given = (Pointer(means, F32).load(group + sets * row).to(F64) for row in range(2))
             add_each(averages, *(weights.load(group).to(F64) * value for value in given))
@@ -181,24 +189,22 @@ def backward(
             gain = weights.load(channel).to(F64) * standardizer.scale
             _store(terms, channel, standardizer.mean, gain, a, b)
 
-    for slab in layout.walk(start, stop, summing == 0):
-        with when(slab.is_new):
-            for group in loop(0, groups):
-                standardizer = statistics.load(slab.sample * groups + group)
-                for channel in layout.members(group):
-                    _store([centers, remainders, scales], channel, *standardizer)
+    def write(sample: Sample) -> None:
+        for center in centerings(blocks, layout.arrange(terms, arranged)):
+            for offset, (mean, gain, a, b) in layout.across(sample, arranged, grad_input, x, grad):
+                rest = multiply_add(center(blocks.load(x, offset), mean), a, b)
+                dx = multiply_add(blocks.load(grad, offset), gain, rest)
+                blocks.store(grad_input, offset, dx)
+
+    for sample in layout.samples(start, stop, summing == 0):
         with when(summing != 0):
-            add_up(slab)
+            add_up(sample)
         with when((applying != 0) & (grad_input_address != 0)):
-            with when(slab.is_new):
-                for group in loop(0, groups):
-                    tabulate(slab, group)
-                shifts.set(layout.arrange(terms, arranged))
-            for center in centerings(blocks, shifts.get()):
-                for offset, (mean, gain, a, b) in layout.across(slab, arranged, x, grad):
-                    rest = multiply_add(center(blocks.load(x, offset), mean), a, b)
-                    dx = multiply_add(blocks.load(grad, offset), gain, rest)
-                    blocks.store(grad_input, offset, dx)
+            with when(means == 0):
+                layout.add_slabs(sample, totals)
+            for group in loop(0, groups):
+                tabulate(sample, group)
+            write(sample)
     blocks.finish()
 
 

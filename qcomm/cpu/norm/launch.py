@@ -166,15 +166,17 @@ def _channels_last(body: Any, x: Tensor, view: NormView) -> _Job:
     width, slabs = view.channels // view.groups, items // samples
     sizes = (view.sets, view.groups, width, view.set_size // width, slabs)
     scratch = channels_last.scratch_size(view.channels)
-    add_up, apply = (
-        _job(body, x, view, (), sizes + phase, items, scratch)
-        for phase in (_BOTH if slabs == 1 else _SUM, _APPLY)
+    add_up, apply, both = (
+        _job(body, x, view, (), sizes + phase, items, scratch) for phase in (_SUM, _APPLY, _BOTH)
     )
 
     def run(arguments: tuple[Any, ...], target: int) -> None:
-        if arguments[-1]:
+        if not arguments[-1]:
+            apply(arguments, target)
+        elif slabs == 1 or torch.get_num_threads() == 1:
+            both(arguments, target)
+        else:
             add_up(arguments, target)
-        if slabs > 1 or not arguments[-1]:
             apply(arguments, target)
 
     return run

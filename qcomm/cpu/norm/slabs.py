@@ -1,48 +1,36 @@
-"""How the staged kernels of `channels_last.py` walk over rows, and where they keep their sums."""
+"""How the staged kernels of `channels_last.py` walk over rows, and where they keep their sums.
 
-from collections.abc import Iterator
+Every pass goes through memory a band of rows at a time, and takes a band one block of columns at a
+time, so that those columns' sums or coefficients stay in registers. Meanwhile it prefetches a later
+band in memory order. Both bands fit the first-level cache, unless rows are very wide.
+"""
+
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from qcomm.cpu.norm.blocks import (
-    Block,
-    Blocks,
-    add_at,
-    float64_sums,
-)
+from qcomm.cpu.norm.blocks import Block, Blocks, add, add_at, merged
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
-from qcomm.cpu.simd.vector import (
-    BOOL,
-    F64,
-    I64,
-    Vector,
-    constant,
-    minimum,
-    where,
-)
+from qcomm.cpu.simd.vector import BOOL, F64, I64, Operand, Vector, constant, maximum, minimum, where
 
-JOINED = 256  # the most values in a run that joins several narrow rows
-
-_AHEAD = 2048  # values to fetch ahead while applying
-_TILE = 64  # rows over which a block of columns is summed in registers
+_STRETCH = 64  # rows that are summed in fp32
+_BAND_BYTES = 8192  # in a band, shared among the tensors
+_BAND_ROWS = 4  # the fewest rows in a band
+_AHEAD_BYTES = 8192  # how far beyond the band to prefetch, shared among the tensors
 
 
-class Slab(NamedTuple):
-    sample: Vector
-    is_new: Vector  # whether this is the call's first slab of its sample
-    origin: Vector  # the offset of the sample's first value
-    start: Vector  # the slab is rows `start` to `stop` of the sample
+class Sample(NamedTuple):
+    number: Vector
+    origin: Vector  # the offset of its first value
+    parts: Pointer  # the sums of all its slabs
+    start: Vector  # this call covers its slabs `start` to `stop`
     stop: Vector
-    part: Pointer
-    first_part: Pointer  # the `part` of the sample's first slab
 
 
-class Tile(NamedTuple):
-    """One block of columns in some rows."""
+class Rows(NamedTuple):
+    """A slab, a stretch or a band."""
 
-    block: Block
-    first: Vector  # offset of the top block
+    first: Vector  # the offset of its first value
     height: Vector
-    ahead: Vector  # where to start fetching
 
 
 class Layout(NamedTuple):
@@ -57,84 +45,128 @@ class Layout(NamedTuple):
     def channels(self) -> Vector:
         return self.groups * self.width
 
-    @property
-    def span(self) -> Vector:
-        """The values in one run of `across`. Narrow rows of whole blocks are joined."""
-        joins = (self.channels < JOINED) & (self.channels % self.blocks.lanes == 0)
-        return where(joins, JOINED - constant(JOINED, I64) % self.channels, self.channels)
-
-    def walk(self, start: Vector, stop: Vector, backwards: Vector) -> Iterator[Slab]:
-        """Yield the slabs. Going `backwards` after summing starts with those still in cache."""
-        for step in loop(start, stop):
-            item = where(backwards, start + stop - 1 - step, step)
-            sample, slab = item // self.slabs, item % self.slabs
-            origin = sample * self.rows * self.channels
-            ends = [self.rows * (slab + n) // self.slabs for n in (0, 1)]
-            parts = [Pointer(self.parts, F64) + n * 2 * self.channels for n in (item, item - slab)]
-            is_new = (slab == where(backwards, self.slabs - 1, 0)) | (step == start)
-            yield Slab(sample, is_new, origin, *ends, *parts)
-
-    def tiles(self, slab: Slab) -> Iterator[Tile]:
-        for row in loop(slab.start, slab.stop, _TILE):
-            height = minimum(slab.stop - row, _TILE)
-            first = slab.origin + row * self.channels
-            for block in self.blocks.covering(self.channels):
-                ahead = first + (self.channels + block.slot) * height
-                yield Tile(block, first + block.at, height, ahead)
-
-    def down(self, tile: Tile, *fetched: Pointer) -> Iterator[tuple[int, Vector]]:
-        """Yield (bank, offset) for each row of a tile, and prefetch as many values below it."""
-        pairs = tile.height & -2  # the rows that fill both banks
-        for row in loop(0, pairs, 2):
-            for bank in range(2):
-                for tensor in fetched:
-                    ahead = tile.ahead + (row + bank) * self.blocks.lanes
-                    self.blocks.prefetch(tensor, ahead, bank)
-                yield bank, tile.first + (row + bank) * self.channels
-        with when(pairs < tile.height):
-            yield 0, tile.first + pairs * self.channels
-
-    def across(
-        self, slab: Slab, tables: list[Pointer], *fetched: Pointer
-    ) -> Iterator[tuple[Vector, list[Vector]]]:
-        """Yield each block's offset, in memory order, with its columns' entries in `tables`."""
-        start, stop = (slab.origin + row * self.channels for row in (slab.start, slab.stop))
-        span = self.span
-        for first in loop(start, stop, span):
-            for block in self.blocks.along(0, minimum(stop - first, span)):
-                for tensor in fetched:
-                    self.blocks.prefetch(tensor + first + _AHEAD, block.at, block.bank)
-                entries = [table.load(block.slot, self.blocks.lanes) for table in tables]
-                yield first + block.at, entries
-
     def members(self, group: Vector) -> Iterator[Vector]:
         return loop(group * self.width, (group + 1) * self.width)
 
-    def clear(self, slab: Slab) -> None:
-        for index in loop(0, 2 * self.channels):
-            slab.part.store(index, constant(0.0, F64))
+    def columns(self) -> Iterator[Block]:
+        return self.blocks.covering(self.channels)
 
-    def add(self, slab: Slab, tile: Tile, *sums: Vector) -> None:
+    def samples(self, start: Vector, stop: Vector, backwards: Vector) -> Iterator[Sample]:
+        """Yield each sample that has any of the slabs `start` to `stop`."""
+        for number in _steps(start // self.slabs, (stop - 1) // self.slabs + 1, backwards):
+            first = number * self.slabs
+            parts = Pointer(self.parts, F64) + first * 2 * self.channels
+            ends = maximum(start - first, 0), minimum(stop - first, self.slabs)
+            yield Sample(number, number * self.rows * self.channels, parts, *ends)
+
+    def stretches(self, sample: Sample) -> Iterator[tuple[Rows, Pointer]]:
+        """Yield the rows to sum in fp32, each with its slab's part, which starts at zero."""
+        for number in loop(sample.start, sample.stop):
+            part = sample.parts + number * 2 * self.channels
+            part.clear(2 * self.channels)
+            for stretch in self._cut(self._slab(sample, number), _STRETCH):
+                yield stretch, part
+
+    def add_up(
+        self,
+        stretch: Rows,
+        centers: Pointer,
+        room: list[Pointer],
+        terms: Callable[[Vector, Vector], tuple[Vector, Vector]],
+        *fetched: Pointer,
+    ) -> Iterator[tuple[Block, Vector, Vector]]:
+        """Yield each block of columns with sum(u) and sum(u * v), for (u, v) = terms(at, center).
+
+        `centers` is a table in block order, and `room` is two tables to overwrite.
+        """
+        blocks = self.blocks
+        for block in self.columns():
+            for table in room:
+                table.store(block.slot, blocks.zeros())
+        for band in self._bands(stretch, len(fetched)):
+            for block in self.columns():
+                center = centers.load(block.slot, blocks.lanes)
+                sums, products = blocks.sums(), blocks.sums()
+                for bank, offset in self._down(band, block, fetched):
+                    u, v = terms(offset, center)
+                    add(sums[bank], u)
+                    add(products[bank], u, v)
+                for table, banks in zip(room, (sums, products), strict=True):
+                    add_at(table, block.slot, merged(banks))
+        for block in self.columns():
+            yield (
+                block,
+                room[0].load(block.slot, blocks.lanes),
+                room[1].load(block.slot, blocks.lanes),
+            )
+
+    def add(self, part: Pointer, block: Block, *sums: Vector) -> None:
         for row, values in enumerate(sums):
-            add_at(slab.part + self.channels * row, tile.block.at, values)
+            add_at(part + self.channels * row, block.at, values)
 
-    def totals(self, slab: Slab, channel: Vector) -> list[Vector]:
-        """A channel's two sums over all the slabs of the sample."""
-        sums = float64_sums()
-        for index in loop(channel, self.slabs * 2 * self.channels, 2 * self.channels):
-            for row, total in enumerate(sums):
-                total.set(total.get() + slab.first_part.load(index + self.channels * row))
-        return [total.get() for total in sums]
+    def add_slabs(self, sample: Sample, totals: Pointer) -> None:
+        """Fill `totals`, which is float64 [2, channels], with the sum of a sample's parts."""
+        size = 2 * self.channels
+        totals.copy_from(sample.parts, size)
+        for first in loop(size, self.slabs * size, size):
+            for index in loop(0, size):
+                add_at(totals, index, sample.parts.load(first + index))
 
-    def tables(self, scratch: Vector, count: int) -> list[Pointer]:
-        return self.blocks.tables(scratch, self.span, count)
+    def across(
+        self, sample: Sample, tables: list[Pointer], out: Pointer, *inputs: Pointer
+    ) -> Iterator[tuple[Vector, list[Vector]]]:
+        """Yield each block's offset, with its columns' entries in `tables`.
+
+        The last slab comes first, since summing has just left it in cache. Ordinary stores
+        read their cache line first, so `out` is prefetched too unless the stores are streamed.
+        """
+        fetched = inputs if self.blocks.streams else (*inputs, out)
+        for number in _steps(sample.start, sample.stop, constant(True, BOOL)):
+            for band in self._bands(self._slab(sample, number), len(fetched)):
+                for block in self.columns():
+                    entries = [table.load(block.slot, self.blocks.lanes) for table in tables]
+                    for _, offset in self._down(band, block, fetched):
+                        yield offset, entries
 
     def arrange(self, plain: list[Pointer], arranged: list[Pointer]) -> Vector:
         """Fill the tables that `across` reads. Return whether any mean (table 0) is non-zero."""
         for values, table in zip(plain, arranged, strict=True):
-            for first in loop(0, self.span, self.channels):
-                self.blocks.arrange(values, table + first, self.channels)
+            self.blocks.arrange(values, table, self.channels)
         shifts = Variable(constant(False, BOOL))
         for channel in loop(0, self.channels):
             shifts.set(shifts.get() | (plain[0].load(channel) != 0.0))
         return shifts.get()
+
+    def _slab(self, sample: Sample, number: Vector) -> Rows:
+        top, bottom = (self.rows * (number + n) // self.slabs for n in (0, 1))
+        return Rows(sample.origin + top * self.channels, bottom - top)
+
+    def _bands(self, rows: Rows, tensors: int) -> Iterator[Rows]:
+        fitting = (
+            constant(_BAND_BYTES // tensors // self.blocks.dtype.itemsize, I64) // self.channels
+        )
+        return self._cut(rows, maximum(fitting & -2, _BAND_ROWS))
+
+    def _cut(self, rows: Rows, height: Operand) -> Iterator[Rows]:
+        for row in loop(0, rows.height, height):
+            yield Rows(rows.first + row * self.channels, minimum(rows.height - row, height))
+
+    def _down(
+        self, band: Rows, block: Block, fetched: tuple[Pointer, ...]
+    ) -> Iterator[tuple[int, Vector]]:
+        """Yield (bank, offset) for a block in each row of a band, and prefetch as many values."""
+        beyond = _AHEAD_BYTES // len(fetched) // self.blocks.dtype.itemsize
+        ahead = band.first + (self.channels + block.slot) * band.height + beyond
+        top, pairs = band.first + block.at, band.height & -2  # the rows that fill both banks
+        for row in loop(0, pairs, 2):
+            for bank in range(2):
+                for tensor in fetched:
+                    self.blocks.prefetch(tensor, ahead + (row + bank) * self.blocks.lanes, bank)
+                yield bank, top + (row + bank) * self.channels
+        with when(pairs < band.height):
+            yield 0, top + pairs * self.channels
+
+
+def _steps(start: Vector, stop: Vector, backwards: Vector) -> Iterator[Vector]:
+    for step in loop(start, stop):
+        yield where(backwards, start + stop - 1 - step, step)
