@@ -23,11 +23,12 @@ import copy
 import functools
 import inspect
 import itertools
+import operator
 import os
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import nn
@@ -35,7 +36,7 @@ from torch import nn
 from benchmarks.timing import best_seconds, print_table, verdict
 from qcomm import norm
 from qcomm.cpu import jit
-from qcomm.cpu.simd.caches import prefetch_near
+from qcomm.cpu.simd.caches import prefetch_near, prefetch_page
 from qcomm.cpu.simd.flow import Pointer, Variable, fence, loop
 from qcomm.cpu.simd.vector import I64, Vector, constant
 
@@ -66,25 +67,23 @@ def move(x: torch.Tensor, grad: torch.Tensor) -> Callable[[], object]:
 def sum_then_write(
     streams: bool, prefetches: bool, inputs: int, out: Vector, size: Vector, *addresses: Vector
 ) -> None:
-    """Read the first `inputs` tensors of `size` words, and then write their XOR to `out`.
-
-    The second pass takes its pieces in reverse, to start with those that are still in cache.
-    """
+    """Read the first `inputs` tensors of `size` words, and then write their XOR to `out`."""
     tensors, target = [Pointer(address, I64) for address in addresses[:inputs]], Pointer(out, I64)
 
-    def line(at: Vector) -> Vector:
-        for tensor in tensors if prefetches else ():
-            prefetch_near(tensor + at + 1536 // inputs)  # 12 KiB are in flight
-        return functools.reduce(Vector.__xor__, (tensor.load(at, 8) for tensor in tensors))
+    def lines(*written: Pointer) -> Iterator[tuple[Vector, Vector]]:
+        for first in loop(0, size, 128):
+            for tensor in (*tensors, *written) if prefetches else ():
+                prefetch_page(tensor + first)
+            for at in (first + offset for offset in range(0, 128, 8)):
+                for tensor in tensors if prefetches else ():
+                    prefetch_near(tensor + at + 1536 // inputs)  # 12 KiB are in flight
+                yield at, functools.reduce(operator.xor, (each.load(at, 8) for each in tensors))
 
     seen = Variable(constant([0] * 8, I64))
-    for at in loop(0, size, 8):
-        seen.set(seen.get() ^ line(at))
-    piece = size // IMAGES[0]
-    for done in loop(0, size, piece):
-        for at in loop(size - done - piece, size - done, 8):
-            # Using `seen` keeps the compiler from dropping the first pass.
-            (target.stream if streams else target.store)(at, line(at) ^ seen.get())
+    for _, line in lines():
+        seen.set(seen.get() ^ line)
+    for at, line in lines(target):  # using `seen` keeps the compiler from dropping the first pass
+        (target.stream if streams else target.store)(at, line ^ seen.get())
     fence()
 
 

@@ -29,8 +29,8 @@ from qcomm.cpu.simd.vector import (
 )
 
 WIDEST = 32 if has_feature("avx512bw") else 16  # lanes in one register of 16-bit values
+LINE = 64  # bytes in a cache line
 
-_LINE = 64  # bytes in a cache line
 _BANKS = 2  # blocks per loop iteration, each with its own sums to hide the latency of adding
 _TABLE_GAP = 80  # values between tables: a load stalls on a store a multiple of 4 KiB away
 
@@ -133,8 +133,8 @@ class Blocks(NamedTuple):
     def prefetch(self, run: Pointer, at: Vector, bank: int) -> None:
         """Prefetch a block's cache lines, unless the previous bank's prefetch covers them."""
         size = self.lanes * self.dtype.itemsize
-        if bank * size % _LINE == 0:
-            for offset in range(0, size, _LINE):
+        if bank * size % LINE == 0:
+            for offset in range(0, size, LINE):
                 prefetch_near(run + at + offset // self.dtype.itemsize)
 
     def zeros(self) -> Vector:

@@ -103,7 +103,7 @@ def forward(
             for offset, (mean, a, b) in layout.across(sample, arranged, out, x):
                 blocks.store(out, offset, multiply_add(center(blocks.load(x, offset), mean), a, b))
 
-    for sample in layout.samples(start, stop, summing == 0):
+    for sample in layout.samples(start, stop):
         with when(summing != 0):
             for stretch, part in layout.stretches(sample):
                 add_up(sample, stretch, part)
@@ -196,7 +196,7 @@ def backward(
                 dx = multiply_add(blocks.load(grad, offset), gain, rest)
                 blocks.store(grad_input, offset, dx)
 
-    for sample in layout.samples(start, stop, summing == 0):
+    for sample in layout.samples(start, stop):
         with when(summing != 0):
             add_up(sample)
         with when((applying != 0) & (grad_input_address != 0)):

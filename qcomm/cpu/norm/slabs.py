@@ -8,14 +8,17 @@ band in memory order. Both bands fit the first-level cache, unless rows are very
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from qcomm.cpu.norm.blocks import Block, Blocks, add, add_at, merged
+from qcomm.cpu.norm.blocks import LINE, Block, Blocks, add, add_at, merged
+from qcomm.cpu.simd.caches import prefetch_page
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import BOOL, F64, I64, Operand, Vector, constant, maximum, minimum, where
 
 _STRETCH = 64  # rows that are summed in fp32
-_BAND_BYTES = 8192  # in a band, shared among the tensors
 _BAND_ROWS = 4  # the fewest rows in a band
-_AHEAD_BYTES = 8192  # how far beyond the band to prefetch, shared among the tensors
+_BAND_BYTES = {1: 8192, 2: 2048, 3: 2048}  # of each tensor, by the number of tensors in a pass
+_AHEAD_BYTES = {1: 16384, 2: 7168, 3: 5120}  # the least distance from a band to its prefetches
+_LINEAR_BYTES = 2048  # walked in memory order between two calls of `prefetch_page`
+_LINEAR_AHEAD = 2048  # values to prefetch ahead when walking in memory order
 
 
 class Sample(NamedTuple):
@@ -51,9 +54,9 @@ class Layout(NamedTuple):
     def columns(self) -> Iterator[Block]:
         return self.blocks.covering(self.channels)
 
-    def samples(self, start: Vector, stop: Vector, backwards: Vector) -> Iterator[Sample]:
+    def samples(self, start: Vector, stop: Vector) -> Iterator[Sample]:
         """Yield each sample that has any of the slabs `start` to `stop`."""
-        for number in _steps(start // self.slabs, (stop - 1) // self.slabs + 1, backwards):
+        for number in loop(start // self.slabs, (stop - 1) // self.slabs + 1):
             first = number * self.slabs
             parts = Pointer(self.parts, F64) + first * 2 * self.channels
             ends = maximum(start - first, 0), minimum(stop - first, self.slabs)
@@ -64,7 +67,7 @@ class Layout(NamedTuple):
         for number in loop(sample.start, sample.stop):
             part = sample.parts + number * 2 * self.channels
             part.clear(2 * self.channels)
-            for stretch in self._cut(self._slab(sample, number), _STRETCH):
+            for stretch in self._cut(self._slabs(sample, number, number + 1), _STRETCH):
                 yield stretch, part
 
     def add_up(
@@ -83,7 +86,9 @@ class Layout(NamedTuple):
         for block in self.columns():
             for table in room:
                 table.store(block.slot, blocks.zeros())
-        for band in self._bands(stretch, len(fetched)):
+        # fp32 has so little arithmetic for each cache line that one band of a stretch is faster.
+        height = self._band_height(fetched) if self._is_16_bit else _STRETCH
+        for band in self._cut(stretch, height):
             for block in self.columns():
                 center = centers.load(block.slot, blocks.lanes)
                 sums, products = blocks.sums(), blocks.sums()
@@ -117,16 +122,23 @@ class Layout(NamedTuple):
     ) -> Iterator[tuple[Vector, list[Vector]]]:
         """Yield each block's offset, with its columns' entries in `tables`.
 
-        The last slab comes first, since summing has just left it in cache. Ordinary stores
-        read their cache line first, so `out` is prefetched too unless the stores are streamed.
+        Ordinary stores read their cache line first, so `out` is prefetched unless it is streamed.
+        Streaming goes in memory order where that is faster than keeping the entries in registers:
+        for fp32, and for blocks that would leave a cache line partly written.
         """
-        fetched = inputs if self.blocks.streams else (*inputs, out)
-        for number in _steps(sample.start, sample.stop, constant(True, BOOL)):
-            for band in self._bands(self._slab(sample, number), len(fetched)):
-                for block in self.columns():
-                    entries = [table.load(block.slot, self.blocks.lanes) for table in tables]
-                    for _, offset in self._down(band, block, fetched):
-                        yield offset, entries
+        blocks = self.blocks
+        rows = self._slabs(sample, sample.start, sample.stop)
+        if blocks.streams and not (self._is_16_bit and self._values(LINE) == blocks.lanes):
+            yield from self._along(rows, tables, out, inputs)
+            return
+        fetched = inputs if blocks.streams else (*inputs, out)
+        for band in self._cut(rows, self._band_height(fetched)):
+            for block in self.columns():
+                if blocks.streams:
+                    prefetch_page(out + band.first + block.slot * band.height)
+                entries = [table.load(block.slot, blocks.lanes) for table in tables]
+                for _, offset in self._down(band, block, fetched):
+                    yield offset, entries
 
     def arrange(self, plain: list[Pointer], arranged: list[Pointer]) -> Vector:
         """Fill the tables that `across` reads. Return whether any mean (table 0) is non-zero."""
@@ -137,15 +149,13 @@ class Layout(NamedTuple):
             shifts.set(shifts.get() | (plain[0].load(channel) != 0.0))
         return shifts.get()
 
-    def _slab(self, sample: Sample, number: Vector) -> Rows:
-        top, bottom = (self.rows * (number + n) // self.slabs for n in (0, 1))
+    def _slabs(self, sample: Sample, start: Vector, stop: Vector) -> Rows:
+        top, bottom = (self.rows * number // self.slabs for number in (start, stop))
         return Rows(sample.origin + top * self.channels, bottom - top)
 
-    def _bands(self, rows: Rows, tensors: int) -> Iterator[Rows]:
-        fitting = (
-            constant(_BAND_BYTES // tensors // self.blocks.dtype.itemsize, I64) // self.channels
-        )
-        return self._cut(rows, maximum(fitting & -2, _BAND_ROWS))
+    def _band_height(self, fetched: tuple[Pointer, ...]) -> Vector:
+        fitting = constant(self._values(_BAND_BYTES[len(fetched)]), I64) // self.channels
+        return maximum(minimum(fitting & -2, _STRETCH), _BAND_ROWS)
 
     def _cut(self, rows: Rows, height: Operand) -> Iterator[Rows]:
         for row in loop(0, rows.height, height):
@@ -155,8 +165,11 @@ class Layout(NamedTuple):
         self, band: Rows, block: Block, fetched: tuple[Pointer, ...]
     ) -> Iterator[tuple[int, Vector]]:
         """Yield (bank, offset) for a block in each row of a band, and prefetch as many values."""
-        beyond = _AHEAD_BYTES // len(fetched) // self.blocks.dtype.itemsize
-        ahead = band.first + (self.channels + block.slot) * band.height + beyond
+        position = band.first + block.slot * band.height  # as far as if reading in memory order
+        for tensor in fetched:
+            prefetch_page(tensor + position)
+        least = self._values(_AHEAD_BYTES[len(fetched)])
+        ahead = position + maximum(self.channels * band.height, least)
         top, pairs = band.first + block.at, band.height & -2  # the rows that fill both banks
         for row in loop(0, pairs, 2):
             for bank in range(2):
@@ -166,7 +179,25 @@ class Layout(NamedTuple):
         with when(pairs < band.height):
             yield 0, top + pairs * self.channels
 
+    def _along(
+        self, rows: Rows, tables: list[Pointer], out: Pointer, inputs: tuple[Pointer, ...]
+    ) -> Iterator[tuple[Vector, list[Vector]]]:
+        """Yield what `across` does, in memory order. Rows must be whole blocks."""
+        blocks, column = self.blocks, Variable(constant(0, I64))
+        stop, step = rows.first + rows.height * self.channels, self._values(_LINEAR_BYTES)
+        for first in loop(rows.first, stop, step):
+            for tensor in (*inputs, out):
+                prefetch_page(tensor + first)
+            for block in blocks.along(0, minimum(stop - first, step)):
+                for tensor in inputs:
+                    blocks.prefetch(tensor + first + _LINEAR_AHEAD, block.at, block.bank)
+                yield first + block.at, [table.load(column.get(), blocks.lanes) for table in tables]
+                following = column.get() + blocks.lanes
+                column.set(where(following == self.channels, 0, following))
 
-def _steps(start: Vector, stop: Vector, backwards: Vector) -> Iterator[Vector]:
-    for step in loop(start, stop):
-        yield where(backwards, start + stop - 1 - step, step)
+    @property
+    def _is_16_bit(self) -> bool:
+        return self.blocks.dtype.itemsize == 2
+
+    def _values(self, size: int) -> int:
+        return size // self.blocks.dtype.itemsize

@@ -7,6 +7,9 @@ from numba.core.registry import cpu_target
 from qcomm.cpu.simd.flow import Pointer
 from qcomm.cpu.simd.vector import I32, U8, builder
 
+_LAST_IN_PAGE = 4095
+_PAGES_AHEAD = 5 * 4096
+
 
 def prefetch_near(line: Pointer) -> None:
     """Prefetch a cache line that is read soon, into the cache that serves this processor best.
@@ -22,3 +25,12 @@ def prefetch_near(line: Pointer) -> None:
     function = cgutils.get_or_insert_function(builder().module, kind, "llvm.prefetch.p0")
     flags = (0, 3, 1)  # for reading, with the highest locality, into the data cache
     builder().call(function, [address] + [I32.llvm()(flag) for flag in flags])
+
+
+def prefetch_page(position: Pointer) -> None:
+    """Prefetch one line of a page a little beyond `position`. Call this at least once a page.
+
+    That walks the page tables early. Otherwise a streamed store to a new page waits for the walk,
+    which on a virtual machine can make a pass take half as long again.
+    """
+    Pointer((position.address + _PAGES_AHEAD) | _LAST_IN_PAGE, U8).prefetch(0)
