@@ -53,22 +53,23 @@ def view_of(kind, x):
 
 
 @pytest.mark.parametrize(
-    ("kind", "shape", "last"),
+    ("kind", "shape", "last", "dtype"),
     [
-        pytest.param("batch", (8, 32, 4112), False, id="batch-planes"),
-        pytest.param("group", (8, 32, 4112), False, id="group-planes"),
-        pytest.param("batch", (3, 48, 7301), True, id="batch-slabs-of-joined-rows"),
-        pytest.param("inference", (3, 48, 7301), True, id="inference-slabs"),
-        pytest.param("group", (3, 38, 14001), True, id="group-slabs-across-threads"),
-        pytest.param("group", (70, 304, 50), True, id="group-whole-samples"),
-        pytest.param("layer", (1031, 1040), False, id="layer-slabs"),
-        pytest.param("rms", (130, 9001), False, id="rms-long-rows"),
+        pytest.param("batch", (8, 32, 4112), False, torch.bfloat16, id="batch-planes"),
+        pytest.param("group", (8, 32, 4112), False, torch.bfloat16, id="group-planes"),
+        pytest.param("batch", (3, 96, 3701), True, torch.bfloat16, id="batch-streamed-in-bands"),
+        pytest.param("batch", (3, 96, 3701), True, torch.float32, id="batch-streamed-in-order"),
+        pytest.param("inference", (3, 48, 7301), True, torch.bfloat16, id="inference-slabs"),
+        pytest.param("group", (3, 38, 14001), True, torch.bfloat16, id="group-shared-samples"),
+        pytest.param("group", (70, 304, 50), True, torch.bfloat16, id="group-whole-samples"),
+        pytest.param("layer", (1031, 1040), False, torch.bfloat16, id="layer-slabs"),
+        pytest.param("rms", (130, 9001), False, torch.bfloat16, id="rms-long-rows"),
     ],
 )
-def test_cpu_threads_and_streamed_stores_change_no_bit(kind, shape, last, monkeypatch):
+def test_cpu_threads_and_streamed_stores_change_no_bit(kind, shape, last, dtype, monkeypatch):
     from qcomm.cpu.norm import launch as cpu
 
-    x = (torch.randn(shape) + 3 * torch.randn(*shape[:-1], 1)).bfloat16()
+    x = (torch.randn(shape) + 3 * torch.randn(*shape[:-1], 1)).to(dtype)
     x = channels_last(x) if last else x
     grad, tensors = torch.randn_like(x), parameters(kind, x)
     with qcomm.use_backend("cpu"):

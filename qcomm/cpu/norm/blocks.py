@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from qcomm.cpu.simd.caches import prefetch_near
+from qcomm.cpu.simd.caches import PAGE, prefetch_near, prefetch_page
 from qcomm.cpu.simd.floats import STORAGE, narrow, widen
 from qcomm.cpu.simd.flow import Pointer, Variable, fence, loop
 from qcomm.cpu.simd.vector import (
@@ -136,6 +136,12 @@ class Blocks(NamedTuple):
         if bank * size % LINE == 0:
             for offset in range(0, size, LINE):
                 prefetch_near(run + at + offset // self.dtype.itemsize)
+
+    def prepare_stores(self, run: Pointer, length: Vector) -> None:
+        """If stores are streamed, prefetch the pages that lie a little ahead of a run."""
+        if self.streams:
+            for at in loop(0, length, PAGE // self.dtype.itemsize):
+                prefetch_page(run + at)
 
     def zeros(self) -> Vector:
         return constant([0.0] * self.lanes, F32)

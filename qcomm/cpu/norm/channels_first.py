@@ -20,10 +20,11 @@ _LONG_RUN = 16384  # a longer run is fetched just `_AHEAD` values ahead
 
 
 class _Pass(NamedTuple):
-    """A pass over a channel: the tensors to prefetch, and `step(run offset, block offset)`."""
+    """A pass over a channel: its inputs, `step(run offset, block offset)`, and any output."""
 
     fetched: list[Pointer]
     step: Callable[[Vector, Vector], Any]
+    written: Pointer | None = None
 
 
 _Writer = Callable[[Vector], _Pass]  # makes the writing pass for one channel of a set
@@ -58,6 +59,8 @@ class _Layout:
             ahead = run + where(wraps, self._ahead + self.span - self._end, self._ahead)
             for first, last in stretches(self._inner):
                 sums, products = blocks.sums(), blocks.sums()
+                if writing and writing.written:
+                    blocks.prepare_stores(writing.written + ahead + first, last - first)
                 for block in blocks.along(first, last):
                     for tensor in fetched:
                         blocks.prefetch(tensor + ahead, block.at, block.bank)
@@ -106,7 +109,7 @@ def forward(
         def write(run: Vector, at: Vector) -> None:
             blocks.store(out + origin + run, at, multiply_add(load(x + origin + run, at), a, b))
 
-        return _Pass([x + origin], write)
+        return _Pass([x + origin], write, out + origin)
 
     def measure(index: Vector, load: Load, alongside: _Writer | None = None) -> list[Vector]:
         """The means of what `load` gives and of its square."""
@@ -181,7 +184,7 @@ def backward(
             dx = multiply_add(blocks.load(grad + origin + run, at), gain, rest)
             blocks.store(grad_input + origin + run, at, dx)
 
-        return _Pass([x + origin, grad + origin], write)
+        return _Pass([x + origin, grad + origin], write, grad_input + origin)
 
     def add_up(
         index: Vector, standardizer: Standardizer, load: Load, alongside: _Writer | None = None

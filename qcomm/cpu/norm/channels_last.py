@@ -48,8 +48,10 @@ def forward(
     If `summing`, sum x and its square relative to the sample's first row. If `applying`, turn the
     sums into statistics, unless `parts` is null, and then normalize, unless `out` is null.
 
-    A stretch is summed in fp32 relative to the median of three of its rows, so one outlier costs
-    no precision, and more cost at most 5 bits. Calls that share a sample store the same statistics.
+    A stretch of rows is summed in fp32 relative to the median of three of them, so one outlier
+    costs no precision, and more cost at most 5 bits.
+
+    Calls that share a sample store the same statistics.
     """
     layout = Layout(blocks, parts, rows, groups, width, slabs)
     x, out = blocks.pointer(x_address), blocks.pointer(out_address)
@@ -67,18 +69,14 @@ def forward(
         return shifted, shifted
 
     def add_up(sample: Sample, stretch: Rows, part: Pointer) -> None:
-        sampled = [
-            x + stretch.first + channels * n for n in (0, stretch.height >> 1, stretch.height - 1)
-        ]
+        top, height = stretch
+        sampled = [x + top + channels * row for row in (0, height >> 1, height - 1)]
         for block in layout.columns():
             pivots.store(block.slot, _median(*(blocks.load(row, block.at) for row in sampled)))
         for block, total, square in layout.add_up(stretch, pivots, room, shifted_twice, x):
-            pivot, first = (
-                pivots.load(block.slot, blocks.lanes),
-                blocks.load(x + sample.origin, block.at),
-            )
-            distance = wide(block, pivot) - wide(block, first)
-            moved = _move_pivot(wide(block, total), wide(block, square), stretch.height, distance)
+            first = blocks.load(x + sample.origin, block.at)
+            distance = wide(block, pivots.load(block.slot, blocks.lanes)) - wide(block, first)
+            moved = _move_pivot(wide(block, total), wide(block, square), height, distance)
             layout.add(part, block, *moved)
 
     def finish(sample: Sample, group: Vector) -> None:
@@ -159,18 +157,14 @@ def backward(
             standardizer = statistics.load(sample.number * groups + group)
             for channel in layout.members(group):
                 _store([centers, remainders, scales], channel, *standardizer)
-        blocks.arrange(centers, arranged[0], channels)
+        shifts, *room = arranged[:3]
+        blocks.arrange(centers, shifts, channels)
         for stretch, part in layout.stretches(sample):
-            for block, *sums in layout.add_up(
-                stretch, arranged[0], arranged[1:3], factors, x, grad
-            ):
+            for block, *sums in layout.add_up(stretch, shifts, room, factors, x, grad):
                 total, product = (blocks.in_memory_order(block.fresh(each)) for each in sums)
-                remainder, scale = (
-                    table.load(block.at, blocks.lanes) for table in (remainders, scales)
-                )
-                layout.add(
-                    part, block, ((product - remainder * total) * scale).to(F64), total.to(F64)
-                )
+                centered = product - remainders.load(block.at, blocks.lanes) * total
+                grad_weight = centered * scales.load(block.at, blocks.lanes)
+                layout.add(part, block, grad_weight.to(F64), total.to(F64))
 
     def tabulate(sample: Sample, group: Vector) -> None:
         standardizer = statistics.load(sample.number * groups + group).folded(blocks)
@@ -178,9 +172,8 @@ def backward(
         with when(means == 0):
             for channel in layout.members(group):
                 gain = weights.load(channel).to(F64) / (rows * width).to(F64)
-                add_each(
-                    averages, *(gain * totals.load(channel + channels * row) for row in range(2))
-                )
+                sums = totals.load(channel), totals.load(channels + channel)
+                add_each(averages, *(gain * total for total in sums))
         with when(means != 0):
             given = (Pointer(means, F32).load(group + sets * row).to(F64) for row in range(2))
             add_each(averages, *(weights.load(group).to(F64) * value for value in given))

@@ -166,9 +166,10 @@ def _channels_last(body: Any, x: Tensor, view: NormView) -> _Job:
     width, slabs = view.channels // view.groups, items // samples
     sizes = (view.sets, view.groups, width, view.set_size // width, slabs)
     scratch = channels_last.scratch_size(view.channels)
-    add_up, apply, both = (
-        _job(body, x, view, (), sizes + phase, items, scratch) for phase in (_SUM, _APPLY, _BOTH)
+    add_up, apply = (
+        _job(body, x, view, (), sizes + phase, items, scratch) for phase in (_SUM, _APPLY)
     )
+    both = _job(body, x, view, (), sizes + _BOTH, samples, scratch, together=slabs)
 
     def run(arguments: tuple[Any, ...], target: int) -> None:
         if not arguments[-1]:
@@ -190,8 +191,12 @@ def _job(
     sizes: tuple[int, ...],
     items: int,
     scratch: int,
+    together: int = 1,
 ) -> _Job:
-    """Return a job that shares a kernel among threads, each with `scratch` fp32 values of room."""
+    """Return a job that shares a kernel among threads, each with `scratch` fp32 values of room.
+
+    Each of the `items` that a thread may take is `together` of the kernel's own.
+    """
     length, values = view.channels if view.channels_last else view.inner, x.numel()
     blocks = Blocks(x.dtype, WIDEST if length >= WIDEST else 4 if length >= 4 else 1, False)
     may_stream = x.nbytes >= _STREAMED_BYTES and length % WIDEST == 0
@@ -199,6 +204,7 @@ def _job(
     usual = _kernel(body, streaming if may_stream else blocks, *variant)
 
     def task(compiled: Any, arguments: tuple[Any, ...], start: int, stop: int) -> None:
+        start, stop = start * together, stop * together
         if scratch:
             tables = torch.empty(scratch, dtype=_FP32, device=_CPU)
             compiled((*arguments, *sizes, tables.data_ptr(), start, stop))

@@ -95,6 +95,7 @@ def forward(
             batch.store(row - first, standardizer.mean, *_standardizing(standardizer))
         for row in loop(first, last):
             mean, a, b = batch.load(row - first)
+            blocks.prepare_stores(out + row * width, width)
             for center in batch.centerings(mean):
                 for block in blocks.along(0, width):
                     blocks.prefetch(x + (row * width + ahead), block.at, block.bank)
@@ -167,6 +168,7 @@ def backward(
 
     def apply(row: Vector, place: Vector, ahead: Vector) -> None:
         (mean, a, b, scale), first = batch.load(place), row * width
+        blocks.prepare_stores(grad_input + first, width)
         for center in batch.centerings(mean):
             for block in blocks.along(0, width):
                 blocks.prefetch(grad + (first + ahead), block.at, block.bank)

@@ -1,8 +1,9 @@
 """How the staged kernels of `channels_last.py` walk over rows, and where they keep their sums.
 
-Every pass goes through memory a band of rows at a time, and takes a band one block of columns at a
-time, so that those columns' sums or coefficients stay in registers. Meanwhile it prefetches a later
-band in memory order. Both bands fit the first-level cache, unless rows are very wide.
+A pass takes a band of rows at a time, and goes down the band one block of columns at a time, so
+that those columns' sums or coefficients stay in registers. Meanwhile it prefetches later rows in
+memory order. The band and the prefetched rows fit the first-level cache, unless rows are very wide.
+The sizes below were tuned on Zen 5.
 """
 
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ class Sample(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A slab, a stretch or a band."""
+    """Consecutive rows: slabs, a stretch or a band."""
 
     first: Vector  # the offset of its first value
     height: Vector
@@ -86,7 +87,7 @@ class Layout(NamedTuple):
         for block in self.columns():
             for table in room:
                 table.store(block.slot, blocks.zeros())
-        # fp32 has so little arithmetic for each cache line that one band of a stretch is faster.
+        # fp32 has so little arithmetic for each cache line that short bands only slow it down.
         height = self._band_height(fetched) if self._is_16_bit else _STRETCH
         for band in self._cut(stretch, height):
             for block in self.columns():
@@ -99,11 +100,8 @@ class Layout(NamedTuple):
                 for table, banks in zip(room, (sums, products), strict=True):
                     add_at(table, block.slot, merged(banks))
         for block in self.columns():
-            yield (
-                block,
-                room[0].load(block.slot, blocks.lanes),
-                room[1].load(block.slot, blocks.lanes),
-            )
+            total, product = (table.load(block.slot, blocks.lanes) for table in room)
+            yield block, total, product
 
     def add(self, part: Pointer, block: Block, *sums: Vector) -> None:
         for row, values in enumerate(sums):

@@ -7,8 +7,9 @@ from numba.core.registry import cpu_target
 from qcomm.cpu.simd.flow import Pointer
 from qcomm.cpu.simd.vector import I32, U8, builder
 
-_LAST_IN_PAGE = 4095
-_PAGES_AHEAD = 5 * 4096
+PAGE = 4096  # bytes
+
+_PAGES_AHEAD = 5
 
 
 def prefetch_near(line: Pointer) -> None:
@@ -33,4 +34,4 @@ def prefetch_page(position: Pointer) -> None:
     That walks the page tables early. Otherwise a streamed store to a new page waits for the walk,
     which on a virtual machine can make a pass take half as long again.
     """
-    Pointer((position.address + _PAGES_AHEAD) | _LAST_IN_PAGE, U8).prefetch(0)
+    Pointer((position.address + _PAGES_AHEAD * PAGE) | (PAGE - 1), U8).prefetch(0)
