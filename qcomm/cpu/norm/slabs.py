@@ -9,13 +9,14 @@ The sizes below were tuned on Zen 5.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from qcomm.cpu.norm.blocks import LINE, Block, Blocks, add, add_at, merged
+from qcomm.cpu.norm.blocks import LINE, WIDEST, Block, Blocks, add, add_at, merged
 from qcomm.cpu.simd.caches import prefetch_page
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import BOOL, F64, I64, Operand, Vector, constant, maximum, minimum, where
 
 _STRETCH = 64  # rows that are summed in fp32
-_BAND_ROWS = 4  # the fewest rows in a band
+_BAND_ROWS = 8  # the fewest rows in a band
+_WIDE_ROW_BYTES = 1024  # wider rows compete for the same cache sets, so a band has half as many
 _BAND_BYTES = {1: 8192, 2: 2048, 3: 2048}  # of each tensor, by the number of tensors in a pass
 _AHEAD_BYTES = {1: 16384, 2: 7168, 3: 5120}  # the least distance from a band to its prefetches
 _LINEAR_BYTES = 2048  # walked in memory order between two calls of `prefetch_page`
@@ -121,15 +122,16 @@ class Layout(NamedTuple):
         """Yield each block's offset, with its columns' entries in `tables`.
 
         Ordinary stores read their cache line first, so `out` is prefetched unless it is streamed.
-        Streaming goes in memory order where that is faster than keeping the entries in registers:
-        for fp32, and for blocks that would leave a cache line partly written.
+        Memory order is faster than keeping the entries in registers for wide blocks of fp32, and
+        for streamed blocks that fill only part of a cache line.
         """
         blocks = self.blocks
         rows = self._slabs(sample, sample.start, sample.stop)
-        if blocks.streams and not (self._is_16_bit and self._values(LINE) == blocks.lanes):
-            yield from self._along(rows, tables, out, inputs)
-            return
         fetched = inputs if blocks.streams else (*inputs, out)
+        splits_lines = blocks.streams and blocks.lanes < self._values(LINE)
+        if splits_lines or (blocks.lanes == WIDEST and not self._is_16_bit):
+            yield from self._along(rows, tables, (*inputs, out), fetched)
+            return
         for band in self._cut(rows, self._band_height(fetched)):
             for block in self.columns():
                 if blocks.streams:
@@ -153,7 +155,9 @@ class Layout(NamedTuple):
 
     def _band_height(self, fetched: tuple[Pointer, ...]) -> Vector:
         fitting = constant(self._values(_BAND_BYTES[len(fetched)]), I64) // self.channels
-        return maximum(minimum(fitting & -2, _STRETCH), _BAND_ROWS)
+        is_wide = self.channels > self._values(_WIDE_ROW_BYTES)
+        fewest = where(is_wide, _BAND_ROWS // 2, constant(_BAND_ROWS, I64))
+        return maximum(minimum(fitting & -2, _STRETCH), fewest)
 
     def _cut(self, rows: Rows, height: Operand) -> Iterator[Rows]:
         for row in loop(0, rows.height, height):
@@ -178,20 +182,32 @@ class Layout(NamedTuple):
             yield 0, top + pairs * self.channels
 
     def _along(
-        self, rows: Rows, tables: list[Pointer], out: Pointer, inputs: tuple[Pointer, ...]
+        self,
+        rows: Rows,
+        tables: list[Pointer],
+        paged: tuple[Pointer, ...],
+        fetched: tuple[Pointer, ...],
     ) -> Iterator[tuple[Vector, list[Vector]]]:
-        """Yield what `across` does, in memory order. Rows must be whole blocks."""
-        blocks, column = self.blocks, Variable(constant(0, I64))
-        stop, step = rows.first + rows.height * self.channels, self._values(_LINEAR_BYTES)
-        for first in loop(rows.first, stop, step):
-            for tensor in (*inputs, out):
+        """Yield what `across` does, in memory order, from one loop over all the rows' blocks."""
+        blocks, step = self.blocks, self._values(_LINEAR_BYTES)
+        padded = (self.channels + (blocks.lanes - 1)) & -blocks.lanes
+        row, column = Variable(rows.first), Variable(constant(0, I64))
+        for done in loop(0, rows.height * padded, step):
+            first = row.get() + column.get()
+            for tensor in paged:
                 prefetch_page(tensor + first)
-            for block in blocks.along(0, minimum(stop - first, step)):
-                for tensor in inputs:
+            for block in blocks.along(0, minimum(rows.height * padded - done, step)):
+                for tensor in fetched:
                     blocks.prefetch(tensor + first + _LINEAR_AHEAD, block.at, block.bank)
-                yield first + block.at, [table.load(column.get(), blocks.lanes) for table in tables]
-                following = column.get() + blocks.lanes
-                column.set(where(following == self.channels, 0, following))
+                slot = column.get()
+                entries = [table.load(slot, blocks.lanes) for table in tables]
+                if blocks.streams:  # rows are whole blocks
+                    yield rows.first + done + block.at, entries
+                else:
+                    yield row.get() + minimum(slot, self.channels - blocks.lanes), entries
+                is_last = slot + blocks.lanes == padded
+                column.set(where(is_last, 0, slot + blocks.lanes))
+                row.set(row.get() + where(is_last, self.channels, 0))
 
     @property
     def _is_16_bit(self) -> bool:
