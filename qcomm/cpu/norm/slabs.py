@@ -168,8 +168,9 @@ class Layout(NamedTuple):
     ) -> Iterator[tuple[int, Vector]]:
         """Yield (bank, offset) for a block in each row of a band, and prefetch as many values."""
         position = band.first + block.slot * band.height  # as far as if reading in memory order
-        for tensor in fetched:
-            prefetch_page(tensor + position)
+        if self.blocks.streams:  # a smaller tensor has too few pages to repay this
+            for tensor in fetched:
+                prefetch_page(tensor + position)
         least = self._values(_AHEAD_BYTES[len(fetched)])
         ahead = position + maximum(self.channels * band.height, least)
         top, pairs = band.first + block.at, band.height & -2  # the rows that fill both banks
