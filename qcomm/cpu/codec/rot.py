@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from qcomm.cpu.codec.wire import Wire
+from qcomm.cpu.simd.caches import NEAR_LEVEL
 from qcomm.cpu.simd.floats import INFINITY, bits_of, clamp, magnitude_bits, peak
 from qcomm.cpu.simd.flow import Pointer, loop, scratch, when
 from qcomm.cpu.simd.vector import (
@@ -35,7 +36,6 @@ from qcomm.cpu.simd.vector import (
     minimum,
     multiply_add,
     pack_bytes,
-    processor,
     reduce,
     shuffle,
     where,
@@ -52,7 +52,6 @@ _RUN = 4  # groups whose steps are computed before any is used, to hide that lat
 _PLACES = [7 * block for block in range(_BLOCKS)] * _BATCH  # each block's bit offset in its scale
 _LINE = 64  # bytes in a cache line
 _PAYLOAD_LEAD = 2048  # bytes of payload to prefetch ahead
-_CACHE_LEVEL = 1 if processor() == "znver5" else 2  # to prefetch into; the first suits Zen 5
 
 
 def encode(
@@ -399,10 +398,10 @@ def _prefetch_values(batch: Pointer, part: int, parts: int) -> None:
     """Prefetch one of some equal parts of a batch. A whole batch at once would stall the loop."""
     lines = _BATCH * _GROUP * 4 // _LINE
     for line in range(lines * part // parts, lines * (part + 1) // parts):
-        batch.view(U8).prefetch(line * _LINE, _CACHE_LEVEL)
+        batch.view(U8).prefetch(line * _LINE, NEAR_LEVEL)
 
 
 def _prefetch_payload(batch: Pointer, element: Companded) -> None:
     """Prefetch a later batch's payload. A store that misses holds up all the stores after it."""
     for offset in range(0, _BATCH * (32 * element.bits + 8), _LINE):
-        batch.view(U8).prefetch(_PAYLOAD_LEAD + offset, _CACHE_LEVEL)
+        batch.view(U8).prefetch(_PAYLOAD_LEAD + offset, NEAR_LEVEL)
