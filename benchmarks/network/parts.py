@@ -43,9 +43,9 @@ def targets(device, args):
                 row[-1] += f", {shares[-1]:.0%}"
             row[-1] += ")"
         judged = shares and args.link == args.node_size == 1
-        rows.append([*row, verdict(min(shares) >= 0.9) if judged else ""])
+        rows.append([*row, verdict(min(shares) >= 0.93) if judged else ""])
     title = "25 MiB: ms (speed-up over fp32, share of line rate for the encoded bytes)"
-    show(title, ["", *rivals.TORCH, *args.formats, "At least 90%"], rows)
+    show(title, ["", *rivals.TORCH, *args.formats, "At least 93%"], rows)
 
 
 def small(device, args):
@@ -74,10 +74,10 @@ def transformer(device, args):
             steps[name] = rivals.ddp_step(module, tokens, name, adamw)[0]
         times = take_turns(steps, device, 40, 4 * args.budget)
         label = f"{batch * language_model.CONTEXT} tokens"
-        rows += _beside(label, times, rivals.SILENT, judged if args.link == 1 else [], 1.2)
+        rows += _beside(label, times, rivals.SILENT, judged if args.link == 1 else [], 1.15)
     size = sum(parameter.numel() for parameter in module.parameters())
     title = f"A step of {size:,} parameters: ms (times a step with no communication)"
-    show(title, ["On each rank", *names, "4 bits: at most 1.2"], rows)
+    show(title, ["On each rank", *names, "4 bits: at most 1.15"], rows)
 
 
 def _beside(label, times, base, judged, most):

@@ -37,10 +37,12 @@ def all_reduce(
         if not lane.is_mesh and reduction.fits_one_phase(lane, values, fmt, gather_fmt):
             reduction.in_one_phase(lane, settings, values, fmt, gather_fmt, divisor, encoder)
         else:
-            _on_route(lane, settings, encoder, in_two_phases, values)
+            windows = lane.cached(list, *settings.values())  # the link idles during planning
+            _on_route(lane, settings, encoder, functools.partial(in_two_phases, windows), values)
 
-    def in_two_phases(route: Route, values: Tensor) -> None:
-        windows = reduction.plan(route, slice(0, numel), fmt, gather_fmt)
+    def in_two_phases(windows: list[reduction.Window], route: Route, values: Tensor) -> None:
+        if not windows:
+            windows += reduction.plan(route, slice(0, numel), fmt, gather_fmt)
         reduction.all_reduce(route, windows, values, divisor, encoder)
 
     return on_flat_tensors(algorithm, tensor, tensor)

@@ -11,7 +11,7 @@ from qcomm.formats import Format, round_up
 
 WINDOW = 1 << 25  # values
 
-_SMALL_SLICE = 768 << 10  # bytes, on average; a smaller one costs more to launch than it hides
+_SMALL_SLICE = 640 << 10  # bytes, on average; a smaller one costs more to launch than it hides
 _ENOUGH_SLICES = 6  # more are cut only to keep each under `_LARGE_SLICE`
 _LARGE_SLICE = 4 << 20
 
@@ -45,12 +45,12 @@ def taper(link: Link, nbytes: int) -> list[int]:
 
     One slice is encoded or decoded while another is on the wire. The wire waits for the first
     one's encoding, and the caller for the last one's decoding, so those two are made small: six
-    slices are 1, 2, 4, 4, 2 and 1 parts.
+    slices are 1, 3, 6, 6, 3 and 1 parts.
     """
     if not link.overlaps:
         return [1]
     count = max(1, min(_ENOUGH_SLICES, nbytes // _SMALL_SLICE), math.ceil(nbytes / _LARGE_SLICE))
-    return [2 ** min(k, count - 1 - k, 2) for k in range(count)]
+    return [(1, 3, 6)[min(k, count - 1 - k, 2)] for k in range(count)]
 
 
 def cut(span: slice, step: int, weights: list[int]) -> list[slice]:

@@ -22,6 +22,7 @@ from torch.utils.hooks import RemovableHandle
 
 from qcomm._torch.compiler import never_compiled
 from qcomm.comm import agreement
+from qcomm.training import overflow
 from qcomm.training.layout import bucket_layout
 
 _WORDS = 1024  # 64-bit words in each row that a checksum folds into one word
@@ -135,7 +136,7 @@ class Accumulation:
         if gradient is None or gradient.is_sparse:
             self._earlier[key] = None
         elif key not in self._earlier:
-            is_zero = gradient.is_cpu and not gradient.count_nonzero()
+            is_zero = gradient.is_cpu and not overflow.peak(gradient.detach())
             self._earlier[key] = None if is_zero else gradient.detach().clone()
         elif expected is not None and (earlier := self._earlier[key]) is not None:
             earlier.masked_fill_(
