@@ -66,12 +66,15 @@ def open_link(private: PrivateGroups, name: str, members: Sequence[int]) -> Link
 def mesh_route(
     scratch: Scratch, links: Sequence[Link], inner: PrivateGroups, nodes: int, node_size: int
 ) -> Route:
-    """Return the route of a mesh of [nodes, ranks in a node], or of a single rank."""
+    """Return the route of a mesh of [nodes, ranks in a node], or of a single rank.
+
+    On NCCL, a mesh of the whole job has the default group as its link to all ranks.
+    """
     across = links[0] if nodes > 1 else None
     inside = links[-1] if node_size > 1 else None
     grid = [range(node * node_size, (node + 1) * node_size) for node in range(nodes)]
     back = inside
-    if across and inside and not inside.overlaps and inner.backend in BUILDERS:
+    if across and inside and inner.backend in BUILDERS and inner.backend != "gloo":
         back, world = open_link(inner, "back", range(node_size)), cast(Any, dist.group.WORLD)
         if nodes * node_size == world.size() and backend_name(world, inner.device) == inner.backend:
             links = [Link(world, inner.device, dist.get_process_group_ranks(inside.group))]
