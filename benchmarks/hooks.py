@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 import qcomm
 from benchmarks.timing import print_table, verdict
 from qcomm.cli.launch import start_ranks
+from qcomm.integrations import one_node
 
 MOST_EXTRA_BYTES = 0.02
 ROUNDS = 9
@@ -69,6 +70,7 @@ def measure(shapes: list[torch.Size], format: str, feedback: bool) -> tuple[floa
 
 
 def main(device: torch.device) -> None:
+    one_node.silence()
     rows = []
     for name, build in MODELS.items():
         with torch.device("meta"):

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -42,7 +42,6 @@ class Route:
     back: Link | None
     grid: Sequence[Sequence[int]]  # the ranks of each node
     node: int  # this rank's node
-    _connected: list[bool] = field(default_factory=list)
 
     @property
     def nodes(self) -> int:
@@ -136,9 +135,8 @@ class Route:
         NCCL picks an algorithm by the call and its size. It allocates an algorithm's buffers on
         first use, which in backward would be when memory is shortest.
         """
-        if not self.crosses or self.links[0].device.type != "cuda" or self._connected:
+        if not self.crosses or self.links[0].device.type != "cuda":
             return
-        self._connected.append(True)
 
         def rows(link: Link, nbytes: int) -> Tensor:
             width = round_up(math.ceil(nbytes / link.size), link.alignment)

@@ -202,7 +202,7 @@ class Reducer:
             self._add_residuals(self.residuals, encoder, plan.stage, windows, reduction)
         yield encoder
         collective = "reduce_scatter" if plan.stage == SCATTER else "all_reduce"
-        real = plan.case[0]
+        real, *_ = plan.case  # unlike `route`, it knows the nodes in any case
         sent, plain = route.sent - before, real.fewest_bytes(collective, packed)
         if plan.by_torch:  # NCCL does not say which algorithm it ran
             sent = real.fewest_bytes(collective, packed, packed.element_size())
@@ -328,7 +328,7 @@ def _new_plan(
         carried = torch.tensor(rows_carried(route), dtype=torch.int64, device=device)
         own_row = torch.tensor([route.rank], device=device)
     values = sum(segment.width for segment in segments)
-    digest = agreement.digest([segment[1:] for segment in segments]) % 2**32
+    digest = agreement.digest([bool(by_torch), *(segment[1:] for segment in segments)]) % 2**32
     is_noisy = any(fmt.is_stochastic for each in as_sent for fmt in each.formats)
     return _Plan(
         stage=stage,

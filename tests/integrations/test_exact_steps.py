@@ -40,6 +40,26 @@ def test_the_bits_are_torchs(ranks, kind, dtype, format, options):
         )
 
 
+def _drifted(rank, world):
+    """The parameters' formats agree, but rank 0's step is no longer one that rounds nothing."""
+    model, given = wrap(Table(SHAPES), "ddp", 1e-5), _given(rank, world, torch.float32)
+    compress(model, {0: "fp32", 3: "rot5"}, overrides=dict.fromkeys(SHAPES, "fp32"))
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    for _ in range(2):
+        arriving(model, given)
+        optimizer.step()
+    arriving(model, given)
+    if rank == 0:
+        optimizer.step()
+    with pytest.raises(ValueError, match="ranks disagree"):
+        arriving(model, given)
+
+
+@pytest.mark.on_cpu
+def test_ranks_agree_on_whose_collective_runs(ranks):
+    ranks("aabb", "native").run(_drifted)
+
+
 def _error(rank, world, dtype, format, options):
     model = wrap(Table(SHAPES, dtype), "ddp")
     compress(model, format, **options)
