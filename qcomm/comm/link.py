@@ -162,8 +162,8 @@ class Link:
 
     def largest(self, values: Tensor) -> None:
         """Replace each value with its maximum over the ranks."""
-        for _ in ("reduce-scatter", "all-gather"):
-            self._count_ring(values)
+        here = len(self.neighbours)  # these ranks share the bytes that leave the node
+        self.sent += 2 * values.nbytes * (self.size - here) // (self.size * here)
         tape.do(self._call, collectives.all_reduce, values, dist.ReduceOp.MAX)
 
     def handshake(self, nbytes: int = 0) -> Handshake:

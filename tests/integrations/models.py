@@ -152,5 +152,10 @@ def drawn(shapes, rank, step=0):
     }
 
 
+def summable(*arguments):
+    """`drawn`, in multiples of 3 / 2**16. Their mean on up to 4 ranks is exact in any order."""
+    return {name: (x * 2**16 / 3).round() * 3 / 2**16 for name, x in drawn(*arguments).items()}
+
+
 def assert_equal(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -8,13 +8,13 @@ import torch
 from torch import nn
 
 import qcomm
-from tests.integrations import models
 from tests.integrations.models import (
     Table,
     arriving,
     assert_equal,
     compress,
     still_owed,
+    summable,
     wrap,
 )
 from tests.ranks import device
@@ -28,18 +28,13 @@ wrappers = pytest.mark.parametrize(
 both = pytest.mark.parametrize("kind", ["ddp", "fsdp"])
 
 
-def drawn(*arguments):
-    """Multiples of 2**-16, whose sum is the same in whichever order torch's collective adds."""
-    return {name: (x * 2**16).round() / 2**16 for name, x in models.drawn(*arguments).items()}
-
-
 def _new(kind, format, **options):
     model = wrap(Table(SHAPES), kind)
     return model, compress(model, format, **options)
 
 
 def _step(model, rank, step=0):
-    return arriving(model, drawn(SHAPES, rank, step))
+    return arriving(model, summable(SHAPES, rank, step))
 
 
 def _alone(kind, rank, format, step=0, **options):
@@ -93,7 +88,7 @@ def _tied_gradient(kind, rank, format, **options):
     torch.manual_seed(0)
     model = wrap(Tied(), kind)
     compress(model, format, **options)
-    return next(iter(arriving(model, drawn({"x": (32,)}, rank)["x"]).values()))
+    return next(iter(arriving(model, summable({"x": (32,)}, rank)["x"]).values()))
 
 
 def _spelt(rank, world, kind):
@@ -222,7 +217,9 @@ def _nothing_lost(rank, world, kind):
         state.set_format(format)
         assert_equal(still_owed(state.state_dict()), before)
         for name, got in _step(model, rank, step).items():
-            mean = sum(drawn(SHAPES, other, step)[name].double() for other in range(world)) / world
+            mean = (
+                sum(summable(SHAPES, other, step)[name].double() for other in range(world)) / world
+            )
             missing[name] += mean - got
         # fp32's own rounding of six steps' values, which are under 8, is all that may be lost.
         largest = max(float(each.abs().max()) for each in missing.values())
@@ -236,7 +233,7 @@ def test_residuals_outlast_every_change_of_format(ranks, kind, layout, transport
 
 def _during_backward(rank, world, kind):
     model, state = _new(kind, "rot6")
-    gradients = drawn(SHAPES, rank)
+    gradients = summable(SHAPES, rank)
     early = torch.ones((), device=device(), requires_grad=True)
     refusals = []
 
@@ -264,7 +261,7 @@ def test_set_format_is_refused_where_it_could_not_work(ranks, kind):
 def _in_bf16(rank, world, kind):
     model = wrap(Table(SHAPES, torch.bfloat16), kind)
     state = compress(model, "rot6", start_step=1, **{"weight_copy": None} if kind == "fsdp" else {})
-    parts = [{n: g.bfloat16() for n, g in drawn(SHAPES, r).items()} for r in range(world)]
+    parts = [{n: g.bfloat16() for n, g in summable(SHAPES, r).items()} for r in range(world)]
     mean = {n: (sum(part[n].float() for part in parts) / world).bfloat16() for n in SHAPES}
     assert_equal(arriving(model, parts[rank]), mean)
     assert abs(state.bytes_saved) < 0.05 * state.bytes_sent  # which is padding

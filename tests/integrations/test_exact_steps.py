@@ -1,8 +1,11 @@
 """On NCCL, a step that rounds nothing is torch's own. Gloo stands in for NCCL on the CPU."""
 
+import math
+
 import pytest
 import torch
 
+import qcomm
 from tests.collectives.truth import data, relative_error
 from tests.integrations.models import Table, arriving, assert_equal, compress, wrap
 
@@ -38,6 +41,17 @@ def test_the_bits_are_torchs(ranks, kind, dtype, format, options):
         assert (
             counts == [(4 * 1927 * dtype.itemsize // 2, 4 * 1927 * (2 - dtype.itemsize) // 2)] * 4
         )
+
+
+def _monitored(rank, world):
+    model, monitor = wrap(Table(SHAPES), "ddp"), qcomm.Monitor(every=1)
+    compress(model, "rot5", start_step=1, monitor=monitor)
+    arriving(model, _given(rank, world, torch.float32))
+    return {name: math.isnan(each.snr_db) for name, each in monitor.latest.parameters.items()}
+
+
+def test_a_monitor_has_nothing_to_measure(ranks):
+    assert ranks("aabb", "native").run(_monitored) == [dict.fromkeys(SHAPES, True)] * 4
 
 
 def _drifted(rank, world):

@@ -61,6 +61,8 @@ def _among_others(rank, world, kind):
     if kind == "ddp":
         choices.append(("mx4", {"gather_format": "int8:group_size=48", "error_feedback": True}))
     for format, options in _half(choices, world, kind):
+        if format == "fp32" and device().type != "cpu":
+            continue  # that step is NCCL's own, whose order of addition follows the buckets
         options["steps"] = 3 if options else 2  # DDP changes its buckets after the first
         together = _steps(kind, rank, "abcdef", format, **options)
         apart = _steps(kind, rank, "fbda", format, bucket_cap_mb=1e-3, **options)

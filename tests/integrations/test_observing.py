@@ -36,14 +36,13 @@ class Three(nn.Module):
 
 def _observed(rank, world, kind):
     monitor = qcomm.Monitor(every=1)
+    exact = {"overrides": {"*": "fp32"}, "monitor": monitor}  # NCCL would take a step in "fp32"
     if kind != "two-levels":
         model = fully_shard(Three(), mesh=fsdp_mesh(world) if kind == "fsdp" else fsdp_mesh(2, 2))
-        qcomm.compress_fsdp(model, "fp32", monitor=monitor)
+        qcomm.compress_fsdp(model, **exact)
     else:
         model = DDP(Three())
-        qcomm.compress_ddp(
-            model, "fp32", group=init_device_mesh(device().type, (2, 2)), monitor=monitor
-        )
+        qcomm.compress_ddp(model, group=init_device_mesh(device().type, (2, 2)), **exact)
     model(torch.ones((), device=device())).backward()
     reports = monitor.latest.parameters.items()
     return {name[0]: (r.numel, r.min_value, r.max_value) for name, r in reports if r.numel}

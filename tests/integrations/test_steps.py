@@ -12,7 +12,7 @@ from torch import nn
 
 import qcomm
 from qcomm.training import steps
-from tests.integrations.models import Table, arriving, assert_equal, compress, drawn, wrap
+from tests.integrations.models import Table, arriving, assert_equal, compress, drawn, summable, wrap
 from tests.ranks import device
 
 SHAPES = {"a": (256, 256), "b": (512, 128)}
@@ -190,7 +190,7 @@ def _loaded(rank, world, kind, format, options, folder):
     for then in (None, None, "rot6"):  # "fp32" has only suspended the overrides
         if then:
             state.set_format(then), other.set_format(then)
-        assert_equal(*(arriving(each, drawn(SHAPES, rank)) for each in (model, twin)))
+        assert_equal(*(arriving(each, summable(SHAPES, rank)) for each in (model, twin)))
 
 
 @both
