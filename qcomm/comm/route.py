@@ -164,7 +164,7 @@ class Route:
 
     def largest(self, room: Tensor) -> None:
         """Replace each byte with its maximum over all ranks."""
-        if self.whole:  # which carries no payloads, so these bytes queue behind none
+        if self.whole:  # with two levels it carries no payloads, so these bytes queue behind none
             self.whole.largest(room)
             return
         shares = room.view(self.node_size, -1)  # so that each byte leaves a node once
