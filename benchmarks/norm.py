@@ -36,7 +36,7 @@ from torch import nn
 from benchmarks.timing import best_seconds, print_table, verdict
 from qcomm import norm
 from qcomm.cpu import jit
-from qcomm.cpu.simd.caches import prefetch_near, prefetch_page
+from qcomm.cpu.simd.caches import NEAR_LEVEL, prefetch_page
 from qcomm.cpu.simd.flow import Pointer, Variable, fence, loop
 from qcomm.cpu.simd.vector import I64, Vector, constant
 
@@ -76,7 +76,7 @@ def sum_then_write(
                 prefetch_page(tensor + first)
             for at in (first + offset for offset in range(0, 128, 8)):
                 for tensor in tensors if prefetches else ():
-                    prefetch_near(tensor + at + 1536 // inputs)  # 12 KiB are in flight
+                    tensor.prefetch(at + 1536 // inputs, NEAR_LEVEL)  # 12 KiB are in flight
                 yield at, functools.reduce(operator.xor, (each.load(at, 8) for each in tensors))
 
     seen = Variable(constant([0] * 8, I64))

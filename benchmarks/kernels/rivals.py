@@ -12,7 +12,7 @@ from benchmarks.timing import kernel_timings
 from qcomm.codec import backends, lossless, ops
 from qcomm.formats import keeping_zeros
 from qcomm.formats.lossless import words_of
-from qcomm.metrics.advice import DEFAULT_SCHEDULE
+from qcomm.metrics.advice import HOOK_FORMAT
 from qcomm.ref import codec as ref
 from qcomm.ref.segment_table import PAD, UNPAD, Entry
 
@@ -161,7 +161,7 @@ class Hook(NamedTuple):
         exponents = x.new_zeros(last.first_column, dtype=torch.uint8)
         measure = backends.kernels("balance", "measure", x).measure
         run = backends.kernels("segments", "pad", x).run
-        fmt = keeping_zeros(qcomm.get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)]))
+        fmt = keeping_zeros(qcomm.get_format(HOOK_FORMAT))
         payload = x.new_empty(fmt.nbytes(numel), dtype=torch.uint8)
         halves, reply = payload.view(2, -1), torch.empty_like(payload[: len(payload) // 2])
         kernels = {

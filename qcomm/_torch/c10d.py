@@ -158,13 +158,29 @@ def return_own_work() -> Callable[[], None]:
     originals = {name: stored[name] for name in _collective_names()}
     for name, original in originals.items():
         if hasattr(original, "__get__"):
-            setattr(dist.ProcessGroup, name, _CollectiveMethod(original))
+            setattr(dist.ProcessGroup, name, _GroupMethod(original, _call))
 
     def undo() -> None:
         for name, original in originals.items():
             setattr(dist.ProcessGroup, name, original)
 
     return undo
+
+
+@functools.cache
+def before_closing(callback: Callable[[dist.ProcessGroup, str], None]) -> None:
+    """From now on, call `callback(group, name)` before any group's `shutdown` or `abort`.
+
+    `destroy_process_group` and torch's abort end in those methods, which have no hooks.
+    """
+
+    def close(name: str, method: Any) -> None:
+        callback(method.__self__, name)
+        method()
+
+    for name in ("shutdown", "abort"):
+        wrapper = _GroupMethod(vars(dist.ProcessGroup)[name], functools.partial(close, name))
+        setattr(dist.ProcessGroup, name, wrapper)
 
 
 class _Thread(threading.local):
@@ -175,19 +191,20 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class _CollectiveMethod:
-    """Wraps a method of `ProcessGroup`, but not for its subclasses.
+class _GroupMethod:
+    """Makes a method of `ProcessGroup` run `around(method, *arguments)`, except on subclasses.
 
     On a subclass, C++ would take the wrapper for an override, and the two would call each other.
     """
 
-    def __init__(self, original: Any) -> None:
-        self._original = original
+    def __init__(self, original: Any, around: Callable[..., Any]) -> None:
+        self._original, self._around = original, around
 
     @never_traced
     def __get__(self, group: Any, kind: type | None = None) -> Any:
         method = self._original.__get__(group, kind)
-        return functools.partial(_call, method) if type(group) is dist.ProcessGroup else method
+        is_plain = type(group) is dist.ProcessGroup
+        return functools.partial(self._around, method) if is_plain else method
 
 
 @never_traced

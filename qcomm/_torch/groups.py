@@ -1,7 +1,5 @@
-"""torch's private API for process groups: their options, their backends and their end."""
+"""torch's private API for the options of process groups, and for building their backends."""
 
-import functools
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -57,33 +55,3 @@ def install_backend(group: Any, kind: str, device: torch.device, backend: Any, n
     group._register_backend(torch.device(device.type), backend_type, backend)
     group._set_group_name(name)
     group._set_group_desc("qcomm")
-
-
-@functools.cache
-def before_closing(callback: Callable[[dist.ProcessGroup, str], None]) -> None:
-    """From now on, call `callback(group, method)` before any group's `shutdown` or `abort`.
-
-    `destroy_process_group` and torch's abort end in those methods, which have no hooks.
-    """
-    for method in ("shutdown", "abort"):
-        original = vars(dist.ProcessGroup)[method]
-        setattr(dist.ProcessGroup, method, _ClosingMethod(original, method, callback))
-
-
-class _ClosingMethod:
-    """Wraps a method of `ProcessGroup`, but not for its subclasses.
-
-    On a subclass, C++ would take the wrapper for an override, and the two would call each other.
-    """
-
-    def __init__(self, original: Any, name: str, callback: Callable[[Any, str], None]) -> None:
-        self._original, self._name, self._callback = original, name, callback
-
-    def __get__(self, group: Any, kind: type | None = None) -> Any:
-        method = self._original.__get__(group, kind)
-
-        def close() -> None:
-            self._callback(group, self._name)
-            method()
-
-        return close if type(group) is dist.ProcessGroup else method

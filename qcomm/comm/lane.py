@@ -104,7 +104,7 @@ class Lane:
         self._route: Route | None = None
 
         on_gloo = any(private.backend == "gloo" for private in self._private)
-        self.streams = SideStreams(device) if device.type == "cuda" else None
+        self._streams = SideStreams(device) if device.type == "cuda" else None
         # Python waits for an executor's jobs before it exits, and the peers may need ours.
         self._thread = futures.ThreadPoolExecutor(1, "qcomm") if on_gloo else None
         self._thread_id: int | None = None
@@ -188,8 +188,8 @@ class Lane:
         `run_alone` before it touches memory that another of them does.
         """
         job, work, stream, ready = self._scoped(job, label), Work(outputs, bare), None, None
-        if self.streams:
-            stream = self.streams.take(overlaps and self._thread is None)
+        if self._streams:
+            stream = self._streams.take(overlaps and self._thread is None)
             ready = torch.accelerator.current_stream(outputs[0].get_device()).record_event()
             for tensor in (*outputs, *inputs):
                 if not tensor.is_sparse:
@@ -202,15 +202,15 @@ class Lane:
 
     def run_alone(self) -> None:
         """From inside a job: overlap no further with the jobs before it and after it."""
-        if self.streams:
-            self.streams.run_alone()
+        if self._streams:
+            self._streams.run_alone()
 
     def join(self) -> None:
         """Wait for the thread's jobs, and make the current stream wait for the side streams."""
         if self._thread and not self._in_callback():
             self._last.result()
-        if self.streams:
-            self.streams.join()
+        if self._streams:
+            self._streams.join()
 
     def _in_callback(self) -> bool:
         """A future's callbacks run on the lane's thread, between two jobs."""

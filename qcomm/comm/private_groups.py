@@ -65,7 +65,7 @@ class PrivateGroups:
         _torch.groups.install_backend(group, self.backend, self.device, backend, label)
         self._groups.append(group)
         if self.backend != "gloo":  # gloo closes a group's sockets only once the group is freed
-            _torch.groups.before_closing(_close_children)
+            _torch.c10d.before_closing(_close_children)
             _children.setdefault(self._parent(), []).append(group)
         return group
 

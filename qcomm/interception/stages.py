@@ -16,7 +16,7 @@ from qcomm.interception import rules
 from qcomm.interception.ledger import COMPRESSED, COULD
 from qcomm.interception.probes import EFFICIENCY
 from qcomm.interception.summary import Node, Row
-from qcomm.metrics.advice import DEFAULT_SCHEDULE
+from qcomm.metrics.advice import HOOK_FORMAT
 
 # Gloo's time over the link's time, for the collectives that it copies through new buffers.
 _SLOW_ON_GLOO = {"all_gather": 1.4, "reduce_scatter": 1.4}
@@ -30,7 +30,7 @@ _BALANCING_TRIPS, _FLAT_BUFFER_TRIPS = 1, 3
 # The further bits of a wider dtype travel whole.
 _CHANGE_BITS, _CHANGE_TRIPS = 3.5, 2
 
-_HOOK_FORMAT = get_format(DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)])  # the default, after warm-up
+_HOOK_FORMAT = get_format(HOOK_FORMAT)
 # The sums that end with the owners of shards. FSDP2's all-reduce is between replicas.
 _SHARDS_SUMS = {("reduce_scatter", FSDP2), ("reduce_scatter", DEEPSPEED), ("all_reduce", DEEPSPEED)}
 

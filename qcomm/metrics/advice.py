@@ -9,6 +9,7 @@ from qcomm.metrics.reports import ErrorStatistics
 
 # The hooks' default. rot5 is the narrowest format within 0.1% of fp32's loss in the accuracy study.
 DEFAULT_SCHEDULE = {0: "rot8", 16: "rot5"}
+HOOK_FORMAT = DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)]  # after the warm-up
 SAFE_FORMAT = "rot6"  # where `qcomm report` starts, since it cannot tell gradients from weights
 SAFE_SNR_DB = 31.0  # just under what SAFE_FORMAT gives most tensors
 NARROW_FORMAT = "rot4"  # for gradients, if the network is still the limit

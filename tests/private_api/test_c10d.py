@@ -270,3 +270,23 @@ def _in_blocks(rank, world):
 
 def test_is_coalescing(ranks):
     assert ranks(1).run(_in_blocks) == [[True, False, False, False, True, False, False]]
+
+
+def _closed(rank, world):
+    class Subclass(dist.ProcessGroup):
+        pass
+
+    seen, groups = [], [dist.new_group() for _ in range(2)]
+    with mock.patch.multiple(
+        dist.ProcessGroup, **{name: vars(dist.ProcessGroup)[name] for name in ("shutdown", "abort")}
+    ):
+        _torch.c10d.before_closing(lambda *call: seen.append(call))
+        Subclass(0, 1).shutdown()
+        dist.destroy_process_group(groups[0])
+        groups[1].abort()
+    assert seen == [(groups[0], "shutdown"), (groups[1], "abort")]
+    dist.destroy_process_group(groups[1])
+
+
+def test_before_closing(ranks):
+    ranks(2).run(_closed)

@@ -3,7 +3,6 @@
 import os
 import types
 from datetime import timedelta
-from unittest import mock
 
 import pytest
 import torch
@@ -86,26 +85,6 @@ def _sum_without_gloos_options(rank, world):
 
 def test_a_parent_with_options_of_another_kind(ranks):
     assert ranks(2).run(_sum_without_gloos_options) == [(3, 77)] * 2
-
-
-def _closed(rank, world):
-    class Subclass(dist.ProcessGroup):
-        pass
-
-    seen, groups = [], [dist.new_group() for _ in range(2)]
-    with mock.patch.multiple(
-        dist.ProcessGroup, **{name: vars(dist.ProcessGroup)[name] for name in ("shutdown", "abort")}
-    ):
-        _torch.groups.before_closing(lambda *call: seen.append(call))
-        Subclass(0, 1).shutdown()
-        dist.destroy_process_group(groups[0])
-        groups[1].abort()
-    assert seen == [(groups[0], "shutdown"), (groups[1], "abort")]
-    dist.destroy_process_group(groups[1])
-
-
-def test_before_closing(ranks):
-    ranks(2).run(_closed)
 
 
 @pytest.mark.skipif(not dist.is_nccl_available(), reason="this build of torch has no NCCL")

@@ -14,10 +14,9 @@ from qcomm.cli.bench.sweep import Plan, largest_size, run_sweep
 from qcomm.cli.bench.text import size
 from qcomm.cli.errors import UsageError
 from qcomm.collectives.arguments import wire_format
-from qcomm.metrics.advice import DEFAULT_SCHEDULE
+from qcomm.metrics.advice import HOOK_FORMAT
 from qcomm.metrics.text import plain
 
-_FORMAT = DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)]
 _STDOUT = Path("-")
 
 
@@ -26,9 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--formats",
         nargs="+",
-        default=[_FORMAT],
+        default=[HOOK_FORMAT],
         metavar="FORMAT",
-        help=f"separated by spaces or commas (default: {_FORMAT}, the hooks' after their warm-up)",
+        help="separated by spaces or commas "
+        f"(default: {HOOK_FORMAT}, the hooks' after their warm-up)",
     )
     add(
         "--collectives",
@@ -118,7 +118,7 @@ def _plan(args: argparse.Namespace, writes: bool) -> Plan:
     formats = options.formats(args.formats, lambda name: wire_format("format", name))
     if not formats:
         raise UsageError(
-            f"--formats {' '.join(args.formats)!r} is empty; name one, as in {_FORMAT}"
+            f"--formats {' '.join(args.formats)!r} is empty; name one, as in {HOOK_FORMAT}"
         )
     names = dict.fromkeys(" ".join(args.collectives).replace(",", " ").split() or [""])
     for name in (name for name in names if name not in COLLECTIVES):

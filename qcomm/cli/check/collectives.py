@@ -13,7 +13,6 @@ import qcomm
 from qcomm.cli.check import ways
 from qcomm.cli.check.case import Case, same
 from qcomm.cli.check.ranks import (
-    DEFAULT_FORMAT,
     FORMAT,
     Nodes,
     Ranks,
@@ -24,6 +23,7 @@ from qcomm.cli.check.ranks import (
     rounded,
 )
 from qcomm.comm.link import all_gather_single, reduce_scatter_single
+from qcomm.metrics.advice import HOOK_FORMAT
 
 NAMES = (
     "all_reduce",
@@ -62,7 +62,7 @@ def calls(name: str, nodes: Nodes, step: int = 0) -> list[Call]:
     for length, dtype, format in (
         (1001, torch.float32, FORMAT),
         (300_000 // world | 1, torch.float32, FORMAT),
-        (40_000 // world | 1, torch.bfloat16, DEFAULT_FORMAT),
+        (40_000 // world | 1, torch.bfloat16, HOOK_FORMAT),
     ):
         values = every_ranks_values(length, step, dtype, nodes)
         function, input, expected = _call(name, nodes, values, partial(rounded, format=format))

@@ -16,7 +16,6 @@ import qcomm
 from qcomm.cli.check import ways
 from qcomm.cli.check.case import Case, random, require, same
 from qcomm.cli.check.ranks import (
-    DEFAULT_FORMAT,
     FORMAT,
     Nodes,
     Ranks,
@@ -28,7 +27,7 @@ from qcomm.cli.check.ranks import (
     rounded,
 )
 from qcomm.formats import keeping_zeros
-from qcomm.metrics.advice import DEFAULT_SCHEDULE
+from qcomm.metrics.advice import DEFAULT_SCHEDULE, HOOK_FORMAT
 
 LARGE = 2**26  # values in a parameter that a GPU reduces in several windows
 
@@ -115,7 +114,7 @@ def large(kind: str, device: torch.device, nodes: Nodes) -> tuple[str, Training]
     """Return a name and a model of over `LARGE` values. On a CPU the model has two tiles."""
     values = sum(map(len, nodes)) * _TILE
     tiles = LARGE // values + 1 if device.type == "cuda" else 2
-    training = Training(kind, torch.bfloat16, DEFAULT_FORMAT, lengths=(_TILE,), tiles=tiles)
+    training = Training(kind, torch.bfloat16, HOOK_FORMAT, lengths=(_TILE,), tiles=tiles)
     return f"on {values * tiles:,} values", training
 
 

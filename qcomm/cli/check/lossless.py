@@ -11,8 +11,9 @@ from torch import Tensor
 import qcomm
 from qcomm.cli.check.case import Case, Mismatch, random, same_bits
 from qcomm.cli.check.kernels import compares_ref_with_itself
-from qcomm.cli.check.ranks import DEFAULT_FORMAT, Nodes, Ranks, group_on
+from qcomm.cli.check.ranks import Nodes, Ranks, group_on
 from qcomm.comm.link import all_gather_single
+from qcomm.metrics.advice import HOOK_FORMAT
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.uint8)
 _PART = 4096  # values of one kind, which fill several groups of any dtype
@@ -72,7 +73,7 @@ def _in_a_region(nodes: Nodes, device: torch.device) -> None:
     results = []
     with group_on(nodes) as group, warnings.catch_warnings(record=True) as caught:
         warnings.filterwarnings("always", ".*compressed nothing")
-        region = partial(qcomm.compress, DEFAULT_FORMAT, group, min_numel=0)
+        region = partial(qcomm.compress, HOOK_FORMAT, group, min_numel=0)
         for step in range(_STEPS):
             values = torch.stack([weights(each, step, world, length) for each in range(world)])
             ours = values[rank].to(device)

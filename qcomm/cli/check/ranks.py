@@ -13,10 +13,8 @@ from torch import Tensor
 import qcomm
 from qcomm.cli.check.case import needs_gpu, random
 from qcomm.integrations import one_node
-from qcomm.metrics.advice import DEFAULT_SCHEDULE
 
 FORMAT = "mx4"
-DEFAULT_FORMAT = DEFAULT_SCHEDULE[max(DEFAULT_SCHEDULE)]  # the hooks', after their warm-up
 
 Nodes = tuple[tuple[int, ...], ...]  # the ranks of each node
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import cast
 
 from qcomm.cpu.codec.wire import Wire
-from qcomm.cpu.simd.caches import NEAR_LEVEL
+from qcomm.cpu.simd.caches import LINE, NEAR_LEVEL
 from qcomm.cpu.simd.floats import INFINITY, bits_of, clamp, magnitude_bits, peak
 from qcomm.cpu.simd.flow import Pointer, loop, scratch, when
 from qcomm.cpu.simd.vector import (
@@ -50,7 +50,6 @@ _BATCH = 2 if has_feature("avx512bw") else 1  # groups
 _LANES = _BATCH * _BLOCKS
 _RUN = 4  # groups whose steps are computed before any is used, to hide that latency
 _PLACES = [7 * block for block in range(_BLOCKS)] * _BATCH  # each block's bit offset in its scale
-_LINE = 64  # bytes in a cache line
 _PAYLOAD_LEAD = 2048  # bytes of payload to prefetch ahead
 
 
@@ -396,12 +395,12 @@ def _scale(payload: Vector, group: Vector, element: Companded) -> Pointer:
 
 def _prefetch_values(batch: Pointer, part: int, parts: int) -> None:
     """Prefetch one of some equal parts of a batch. A whole batch at once would stall the loop."""
-    lines = _BATCH * _GROUP * 4 // _LINE
+    lines = _BATCH * _GROUP * 4 // LINE
     for line in range(lines * part // parts, lines * (part + 1) // parts):
-        batch.view(U8).prefetch(line * _LINE, NEAR_LEVEL)
+        batch.view(U8).prefetch(line * LINE, NEAR_LEVEL)
 
 
 def _prefetch_payload(batch: Pointer, element: Companded) -> None:
     """Prefetch a later batch's payload. A store that misses holds up all the stores after it."""
-    for offset in range(0, _BATCH * (32 * element.bits + 8), _LINE):
+    for offset in range(0, _BATCH * (32 * element.bits + 8), LINE):
         batch.view(U8).prefetch(_PAYLOAD_LEAD + offset, NEAR_LEVEL)

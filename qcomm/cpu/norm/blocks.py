@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from qcomm.cpu.simd.caches import PAGE, prefetch_near, prefetch_page
+from qcomm.cpu.simd.caches import LINE, NEAR_LEVEL, PAGE, prefetch_page
 from qcomm.cpu.simd.floats import STORAGE, narrow, widen
 from qcomm.cpu.simd.flow import Pointer, Variable, fence, loop
 from qcomm.cpu.simd.vector import (
@@ -29,7 +29,6 @@ from qcomm.cpu.simd.vector import (
 )
 
 WIDEST = 32 if has_feature("avx512bw") else 16  # lanes in one register of 16-bit values
-LINE = 64  # bytes in a cache line
 
 _BANKS = 2  # blocks per loop iteration, each with its own sums to hide the latency of adding
 _TABLE_GAP = 80  # values between tables: a load stalls on a store a multiple of 4 KiB away
@@ -135,7 +134,7 @@ class Blocks(NamedTuple):
         size = self.lanes * self.dtype.itemsize
         if bank * size % LINE == 0:
             for offset in range(0, size, LINE):
-                prefetch_near(run + at + offset // self.dtype.itemsize)
+                (run + at).prefetch(offset // self.dtype.itemsize, NEAR_LEVEL)
 
     def prepare_stores(self, run: Pointer, length: Vector) -> None:
         """If stores are streamed, prefetch the pages that lie a little ahead of a run."""

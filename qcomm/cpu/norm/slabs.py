@@ -9,8 +9,8 @@ The sizes below were tuned on Zen 5.
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from qcomm.cpu.norm.blocks import LINE, WIDEST, Block, Blocks, add, add_at, merged
-from qcomm.cpu.simd.caches import prefetch_page
+from qcomm.cpu.norm.blocks import WIDEST, Block, Blocks, add, add_at, merged
+from qcomm.cpu.simd.caches import LINE, prefetch_page
 from qcomm.cpu.simd.flow import Pointer, Variable, loop, when
 from qcomm.cpu.simd.vector import BOOL, F64, I64, Operand, Vector, constant, maximum, minimum, where
 

@@ -3,16 +3,11 @@
 from qcomm.cpu.simd.flow import Pointer
 from qcomm.cpu.simd.vector import U8, processor
 
-PAGE = 4096  # bytes
+LINE, PAGE = 64, 4096  # bytes in a cache line, and in a page
 # On Zen 5, prefetching into the first-level cache makes a pass that only reads a fifth faster.
 NEAR_LEVEL = 1 if processor() == "znver5" else 2
 
 _PAGES_AHEAD = 5
-
-
-def prefetch_near(line: Pointer) -> None:
-    """Prefetch a cache line that is read soon, into the cache that serves this processor best."""
-    line.prefetch(0, NEAR_LEVEL)
 
 
 def prefetch_page(position: Pointer) -> None:
